@@ -1,0 +1,157 @@
+"""Can the vehicle afford its security, and what does it get? One report for `plan` and `check`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dbc import cpu
+from dbc.errors import Problem
+from dbc.frames import id_text, priority
+from dbc.model import (
+    COMPANION_PAYLOADS,
+    MAX_PLUGIN_CANDIDATES,
+    MULTIPLE,
+    NONE,
+    SESSION,
+    SESSION_COUNTERS,
+    SINGLE,
+    Bus,
+    Secured,
+    Vehicle,
+)
+from dbc.response_time import response_times
+from dbc.traffic import Stream, frame_seconds, message_stream, streams, total_load_percent
+
+_CANDIDATES = {SESSION: 2, MULTIPLE: 2, SINGLE: 1, NONE: 1}  # the most that one frame can draw
+
+
+def late(bus: Bus, traffic: Sequence[Stream]) -> list[str]:
+    return [
+        stream.name
+        for stream, seconds in zip(traffic, response_times(bus, traffic), strict=True)
+        if stream.has_deadline and stream.period_s and seconds > stream.period_s
+    ]
+
+
+def fits(bus: Bus, traffic: Sequence[Stream]) -> bool:
+    return total_load_percent(bus, traffic) <= bus.max_load_percent and not late(bus, traffic)
+
+
+def assess(vehicle: Vehicle, measured: Sequence[cpu.Profile] = ()) -> dict[str, Any]:
+    profiles = [*measured, *cpu.PUBLISHED]
+    buses = {name: _bus(vehicle, bus) for name, bus in vehicle.buses.items()}
+    problems = [
+        *vehicle.problems,
+        *(p for name in buses for p in _budget_problems(vehicle.buses[name], buses[name])),
+    ]
+    return {
+        "vehicle": str(vehicle.path),
+        "ok": all(problem.severity == "warning" for problem in problems),
+        "messages": sum(len(bus.messages) for bus in vehicle.buses.values()),
+        "secured": len(vehicle.secured),
+        "repairs": [repair._asdict() for repair in vehicle.repairs],
+        "problems": [problem._asdict() for problem in problems],
+        "buses": buses,
+        "cpu_profiles": {profile.name: profile.origin for profile in profiles},
+        "nodes": {
+            name: {
+                "sends": len(role.sends),
+                "receives": len(role.receives),
+                "unknown_rate": sum(not m.cycle_ms for m in role.sends + role.receives),
+                "cpu_percent": {profile.name: round(profile.load_percent(role), 4) for profile in profiles},
+                "hsm_offload_percent": _rounded(
+                    cpu.offload_percent(cpu.AURIX.load_percent(role), cpu.AURIX_HSM.load_percent(role))
+                ),
+            }
+            for name, role in vehicle.roles.items()
+            if role.sends or role.receives
+        },
+    }
+
+
+def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
+    before, after = streams(vehicle, bus, secured=False), streams(vehicle, bus)
+    times_before, times = response_times(bus, before), response_times(bus, after)
+    unrated = [stream for stream in after if not stream.period_s]
+    first_unrated = min(
+        (priority(frame[0]) for stream in unrated for frame in stream.frames), default=math.inf
+    )
+    holders = {
+        key: [r.name for r in vehicle.roles.values() if key in r.static_keys]
+        for key in {m.key for m in bus.secured}
+    }
+    rows = []
+    for number, message in enumerate(bus.messages.values()):
+        stream = after[number]
+        row = {
+            "name": message.name,
+            "id": id_text(message.id),
+            "comment": message.definition.comment,
+            "sender": message.sender,
+            "secured": isinstance(message, Secured),
+            "frames": len(stream.frames),
+            "cycle_ms": message.cycle_ms,
+            "load_before_percent": _rounded(before[number].load_percent(bus)),
+            "load_after_percent": _rounded(stream.load_percent(bus)),
+            "response_before_ms": _rounded(1000 * times_before[number]),
+            "response_ms": _rounded(1000 * times[number]),
+            "response_guaranteed": max(priority(frame[0]) for frame in stream.frames) < first_unrated,
+        }
+        rows.append(row | _strength(vehicle, bus, message, holders) if isinstance(message, Secured) else row)
+    return {
+        "fd": bus.fd,
+        "bitrate": bus.bitrate,
+        "data_bitrate": bus.data_bitrate,
+        "max_load_percent": bus.max_load_percent,
+        "load_before_percent": _rounded(total_load_percent(bus, before)),
+        "load_after_percent": _rounded(total_load_percent(bus, after)),
+        "unknown_rate": [stream.name for stream in unrated],
+        "late_before": late(bus, before),
+        "late": late(bus, after),
+        "messages": rows,
+    }
+
+
+def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, list[str]]) -> dict[str, Any]:
+    layout, stream = message.layout, message_stream(message)
+    chances, guess_s = _CANDIDATES.get(message.scheme, MAX_PLUGIN_CANDIDATES), stream.seconds(bus)
+    if message.carrier == "companion":  # a forger sends only trailers, each tried against several payloads
+        chances, guess_s = chances * COMPANION_PAYLOADS, frame_seconds(bus, *stream.frames[-1])
+    counters = {SESSION: SESSION_COUNTERS, MULTIPLE: bus.sync.counters if bus.sync else None}.get(
+        message.scheme
+    )
+    counter_bits = layout.freshness_bits - (counters.flag_bits if counters else 0)
+    forgers = (
+        {*message.group.members, vehicle.key_service.node} if message.group else set(holders[message.key])
+    )
+    return {
+        "carrier": message.carrier,
+        "algorithm": layout.algorithm,
+        "mac_bits": layout.mac_bits,
+        "freshness_bits": layout.freshness_bits,
+        "mode": "observe" if message.observe else "enforce",
+        "forgery_s": 2**layout.mac_bits / chances * guess_s,
+        "rides_out_frames": 2**counter_bits - 1 if counters or message.scheme == SINGLE else None,
+        "forgers": sorted(node for node in forgers if node and node != message.sender),
+    }
+
+
+def _budget_problems(bus: Bus, figures: dict[str, Any]) -> Iterator[Problem]:
+    if (load := figures["load_after_percent"]) > bus.max_load_percent:
+        text = f"{bus.name} is loaded to {load:.1f}%, above max_load_percent ({bus.max_load_percent:g})"
+        yield Problem("finding", bus.where, text)
+    if names := figures["late"]:
+        text = f"on {bus.name}, {len(names)} can miss their cycle time: {some(names)}"
+        yield Problem("finding", bus.where, text)
+    if names := figures["unknown_rate"]:
+        text = f"the load of {bus.name} lacks {len(names)} with no known rate: {some(names)}"
+        yield Problem("warning", bus.where, f"{text}; set cycle_ms, or plan with --log")
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _rounded(number: float | None) -> float | None:
+    """JSON has no infinity, so an unbounded time is None."""
+    return None if number is None or math.isinf(number) else round(number, 4)

@@ -1,0 +1,156 @@
+"""What a DBC or ARXML file says, whichever it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dbc.errors import InputError, suggest
+from dbc.frames import EXTENDED, ID_MASK
+
+if TYPE_CHECKING:
+    from cantools.database import can as cantools
+
+
+class Repair(NamedTuple):
+    file: str
+    line: int
+    kind: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}{f':{self.line}' if self.line else ''}: {self.text}"
+
+
+@dataclass(slots=True)
+class Signal:
+    name: str
+    start: int
+    length: int
+    big_endian: bool
+    signed: bool = False
+    scale: float = 1
+    offset: float = 0
+    minimum: float | None = None
+    maximum: float | None = None
+    unit: str = ""
+    receivers: tuple[str, ...] = ()
+    floating: bool = False
+    choices: dict[int, str] | None = None
+    is_selector: bool = False
+    selector: str | None = None
+    selected_by: list[int] | None = None
+
+    @property
+    def byte_span(self) -> range:
+        first = self.start ^ 7 if self.big_endian else self.start
+        return range(first // 8, (first + self.length - 1) // 8 + 1)
+
+    def to_cantools(self) -> cantools.Signal:
+        from cantools.database import Signal
+        from cantools.database.conversion import BaseConversion
+        from cantools.database.namedsignalvalue import NamedSignalValue
+
+        choices: Any = self.choices and {n: NamedSignalValue(n, text) for n, text in self.choices.items()}
+        return Signal(
+            self.name,
+            self.start,
+            self.length,
+            "big_endian" if self.big_endian else "little_endian",
+            self.signed,
+            conversion=BaseConversion.factory(self.scale, self.offset, choices or None, self.floating),
+            minimum=self.minimum,
+            maximum=self.maximum,
+            unit=self.unit or None,
+            receivers=list(self.receivers),
+            is_multiplexer=self.is_selector,
+            multiplexer_ids=self.selected_by,
+            multiplexer_signal=self.selector,
+        )
+
+
+@dataclass(eq=False)
+class Definition:
+    """One message. `security` holds what the file says of it, under vehicle.toml's keys."""
+
+    name: str
+    id: int
+    length: int
+    line: int = 0
+    fd: bool = False
+    j1939: bool = False
+    senders: tuple[str, ...] = ()
+    receivers: tuple[str, ...] = ()
+    cycle_ms: float | None = None
+    comment: str = ""
+    signals: dict[str, Signal] = field(default_factory=dict)
+    security: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def codec(self) -> cantools.Message:
+        """Made on first use, so that a gateway, which reads no signal, never loads cantools."""
+        from cantools.database import Message
+
+        signals = [s.to_cantools() for s in self.signals.values() if s.byte_span.stop <= self.length]
+        extended = bool(self.id & EXTENDED)
+        return Message(
+            self.id & ID_MASK, self.name, self.length, signals, is_extended_frame=extended, strict=False
+        )
+
+    def decode(self, data: bytes) -> dict[str, Any]:
+        """Empty if the bytes make no sense to the DBC, as under an undefined multiplexer value."""
+        try:
+            return dict(self.codec.decode_simple(data, allow_truncated=True))
+        except Exception:  # cantools and bitstruct raise many kinds on a loose DBC
+            return {}
+
+    def encode(self, values: Mapping[str, Any]) -> bytes:
+        """Signals left out are sent as raw 0."""
+        for name in values.keys() - self.signals.keys():
+            raise InputError(f"{self.name} has no signal {name!r}{suggest(name, self.signals)}")
+        try:
+            raw = {signal.name: 0 for signal in self.codec.signals} | {
+                name: self._raw(name, value) for name, value in values.items()
+            }
+            return self.codec.encode(raw, scaling=False, strict=False)
+        except Exception as error:
+            raise InputError(f"cannot encode {self.name}: {error}") from None
+
+    def _raw(self, name: str, value: Any) -> Any:
+        signal = self.signals[name]
+        if signal.byte_span.stop > self.length:
+            raise ValueError(f"{name} lies beyond the message's {self.length} bytes")
+        if not isinstance(value, int | float):
+            labels = {text: number for number, text in (signal.choices or {}).items()}
+            if str(value) not in labels:
+                raise ValueError(f"{name} has no value {value!r}{suggest(str(value), labels)}")
+            return labels[str(value)]
+        raw = (value - signal.offset) / signal.scale if (signal.scale, signal.offset) != (1, 0) else value
+        if signal.floating:
+            return raw
+        # The DBC's own [min|max] is too often wrong to enforce; the bits are not.
+        lowest = -(1 << signal.length - 1) if signal.signed else 0
+        if not lowest <= round(raw) < lowest + (1 << signal.length):
+            raise ValueError(f"{name}={value} does not fit its {signal.length} bits")
+        return round(raw)
+
+
+@dataclass(frozen=True)
+class Database:
+    path: Path
+    messages: dict[str, Definition]
+    nodes: tuple[str, ...]
+    repairs: tuple[Repair, ...]
+
+
+def read_database(path: Path, cluster: str | None = None) -> Database:
+    if path.suffix.lower() == ".arxml":
+        from dbc.arxml import read_arxml
+
+        return read_arxml(path, cluster)
+    from dbc.reader import read_dbc
+
+    return read_dbc(path)

@@ -1,0 +1,92 @@
+"""A message while its settings are gathered: profile, then DBC, then bus, then its own table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dbc.database import Definition
+from dbc.document import Place
+from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
+from dbc.model import MULTIPLE, NONE, SESSION, SINGLE, Layout
+
+_SYNC = {"period_ms": 1000, "flag_bits": 2, "reserve_resets": 4}
+PROFILES: dict[str, dict[str, Any]] = {
+    "session": {"scheme": SESSION},
+    "autosar-1": {"scheme": SINGLE, "freshness_bits": 8, "mac_bits": 24},
+    "autosar-2": {"scheme": NONE, "freshness_bits": 0, "freshness_full_bits": 0, "mac_bits": 24},
+    "autosar-3": {
+        "scheme": MULTIPLE,
+        "freshness_bits": 4,
+        "mac_bits": 28,
+        "sync": _SYNC
+        | {"trip_bits": 24, "reset_bits": 16, "counter_bits": 22, "mac_bits": 24, "trip_wrap_window": 0},
+    },
+    "toyota": {
+        "scheme": MULTIPLE,
+        "carrier": "inline",
+        "freshness_bits": 4,
+        "mac_bits": 28,
+        "sync": _SYNC
+        | {"trip_bits": 16, "reset_bits": 20, "counter_bits": 8, "mac_bits": 28, "trip_wrap_window": 16}
+        | {"id": 0x00F},
+    },
+}
+
+
+@dataclass(eq=False)
+class Draft:
+    bus: str
+    definition: Definition
+    at: Place
+    keys: dict[str, Any]  # from the DBC, the bus and its own table
+    own: dict[str, Any]  # from its own table
+    secured: bool
+    sender: str | None
+    receivers: list[str]
+    origin: Draft | None = None  # where a forwarded message was secured
+    forwarded_to: int = 0
+
+    @property
+    def profile(self) -> str:
+        name: str = self.keys.get("profile") or ("autosar-1" if "key" in self.keys else "session")
+        return name.lower()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return PROFILES.get(self.profile, {"scheme": self.profile}) | self.keys
+
+    def wire_format(self, fd: bool, data_id: int, full_bits: int | None) -> tuple[str, Layout]:
+        """The carrier and layout, choosing what the files leave open."""
+        keys = self.settings
+        room = 64 if fd else 8
+        algorithm = keys.get("algorithm", "cmac")
+        least, usual = (MIN_CMAC_BITS, 64) if algorithm == "cmac" else (MIN_GMAC_BITS, MIN_GMAC_BITS)
+        header, link = keys.get("header_bytes", 0), keys.get("link_bits", 0)
+        length = keys.get("length_bytes", self.definition.length)
+        shortest = (keys.get("mac_bits", least) + keys.get("freshness_bits", 8) + link + 7) // 8
+        spare = {
+            "append": room - header - length,
+            "companion": room if header + length <= room else 0,
+            "isotp": 64,
+        }
+        carrier = keys.get("carrier") or next(name for name in spare if spare[name] >= min(shortest, 64))
+        bits = spare.get(carrier, 4) * 8 - link  # an inline trailer is 4 bytes unless the file says more
+        freshness = keys.get("freshness_bits", 16 if bits >= keys.get("mac_bits", 48) + 16 else 8)
+        mac = keys.get("mac_bits", max(least, min(usual, bits - freshness)))
+        if carrier == "inline" and "length_bytes" not in keys:
+            length -= header + (freshness + mac + 7) // 8
+        return carrier, Layout(
+            data_id=data_id,
+            length=length,
+            mac_bits=mac,
+            freshness_bits=freshness,
+            freshness_full_bits=full_bits or keys.get("freshness_full_bits", 64),
+            algorithm=algorithm,
+            header_bytes=header,
+            dynamic=keys.get("dynamic_length", header > 0 and carrier != "inline"),
+            area_offset=keys.get("area_offset_bytes", 0),
+            area_length=keys.get("area_length_bytes"),
+            link_position=keys.get("link_position_bits", 0),
+            link_bits=link,
+        )

@@ -1,0 +1,47 @@
+"""Errors that reach the user as a message, never as a traceback."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+
+class SecocError(Exception):
+    """The work failed. The message names the cause."""
+
+
+class InputError(SecocError, ValueError):
+    """A file or an argument cannot be used."""
+
+
+class Problem(NamedTuple):
+    """An `error` stops every command, a `finding` fails only `check`, a `warning` fails nothing."""
+
+    severity: Literal["error", "finding", "warning"]
+    where: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.text}"
+
+
+class VehicleError(InputError):
+    """The vehicle's files were read, and are wrong."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = list(problems)
+        super().__init__("\n".join(str(p) for p in self.problems if p.severity == "error"))
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a name that is not among `known`."""
+    names = {candidate.casefold(): candidate for candidate in known}
+    if close := difflib.get_close_matches(name[:100].casefold(), names, n=1):
+        return f"; did you mean {names[close[0]]!r}?"
+    shown = sorted(names.values())
+    return f"; choose from {', '.join(shown[:12])}{', ...' * (len(shown) > 12)}" if shown else ""
+
+
+def spelled(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` spells, give or take letter case and surrounding spaces."""
+    alike = [candidate for candidate in known if candidate.casefold() == name.strip().casefold()]
+    return name if name in alike else alike[0] if len(alike) == 1 else None

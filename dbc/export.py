@@ -1,0 +1,173 @@
+"""The secured bus as a DBC, for tools that know nothing of secoc."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dbc.database import Definition, Signal
+from dbc.frames import EXTENDED, padded
+from dbc.model import Bus, Message, Secured, Vehicle
+
+_NO_NODE = "Vector__XXX"
+_FRAME_FORMATS = ["StandardCAN", "ExtendedCAN", "reserved", "J1939PG", *["reserved"] * 10]
+_FRAME_FORMATS += ["StandardCAN_FD", "ExtendedCAN_FD"]
+_ATTRIBUTES = {  # name: type, default
+    "GenMsgCycleTime": ("INT 0 1000000000", "0"),
+    "VFrameFormat": ("ENUM " + ",".join(f'"{name}"' for name in _FRAME_FORMATS), '"StandardCAN"'),
+    "SC_Message": ('ENUM "No","Yes"', '"No"'),
+    "SCP_DataId": ("INT 0 65535", "0"),
+    "SCP_AuthInfoTxLength": ("INT 0 512", "0"),
+    "SCP_FreshnessValueLength": ("INT 0 512", "0"),
+    "SCP_FreshnessValueTxLength": ("INT 0 512", "0"),
+    "SecOC_PayloadLength": ("INT 0 65535", "0"),
+}
+
+
+def export_dbc(vehicle: Vehicle, bus: Bus) -> str:
+    frames = {frame.id: frame for frame in _frames(vehicle, bus)}  # a companion replaces its drawing
+    nodes = sorted({_word(node) for frame in frames.values() for node in frame.senders + frame.receivers})
+    body = ['VERSION ""', "", "NS_ :", "", "BS_:", "", f"BU_: {' '.join(nodes)}"]
+    comments, values, tail = [], [], []
+    names: set[str] = set()
+    for frame in frames.values():
+        sender = _word(frame.senders[0]) if frame.senders else _NO_NODE
+        body += ["", f"BO_ {frame.id} {_unique(frame.name, names)}: {frame.length} {sender}"]
+        signal_names: set[str] = set()
+        words = {name: _unique(name, signal_names) for name in frame.signals}
+        for signal in frame.signals.values():
+            body.append(_signal_line(signal, words[signal.name], frame))
+            tail += _signal_details(signal, words, frame)
+        if frame.comment:
+            comments.append(f"CM_ BO_ {frame.id} {_text(frame.comment)};")
+        frame_format = 3 if frame.j1939 and not frame.fd else 14 * frame.fd + bool(frame.id & EXTENDED)
+        attributes = {
+            "VFrameFormat": frame_format,
+            "GenMsgCycleTime": round(frame.cycle_ms or 0),
+        } | frame.security
+        values += [f'BA_ "{name}" BO_ {frame.id} {value};' for name, value in attributes.items()]
+    definitions = [f'BA_DEF_ BO_ "{name}" {kind};' for name, (kind, _) in _ATTRIBUTES.items()]
+    defaults = [f'BA_DEF_DEF_ "{name}" {default};' for name, (_, default) in _ATTRIBUTES.items()]
+    tail.sort(key=lambda line: ("VAL_", "SIG_", "SG_M").index(line[:4]))
+    return "\n".join([*body, "", *comments, *definitions, *defaults, *values, *tail, ""])
+
+
+def _frames(vehicle: Vehicle, bus: Bus) -> Iterator[Definition]:
+    for message in bus.messages.values():
+        if not isinstance(message, Secured):
+            yield _as_sent(message, message.id, message.length, message.definition.signals)
+    for message in bus.secured:
+        yield from _secured_frames(message)
+    if (sync := bus.sync) and not any(message.id == sync.id for message in bus.messages.values()):
+        fields = _fields(0, Trip=sync.trip_bits, Reset=sync.reset_bits, Authenticator=sync.mac_bits)
+        frame = Definition("SecOC_Sync", sync.id, padded(sync.length), fd=sync.length > 8, signals=fields)
+        yield replace(frame, senders=(sync.master,) if sync.master else (), cycle_ms=sync.period_ms)
+    service = (vehicle.key_service.node or "",)
+    if bus.key_sync_id is not None:
+        fields, cycle_ms = (
+            _fields(0, Generation=4, Period=12, Authenticator=48),
+            vehicle.key_service.sync_period_ms,
+        )
+        yield Definition(
+            "SecOC_KeySync", bus.key_sync_id, 8, senders=service, signals=fields, cycle_ms=cycle_ms
+        )
+    for node, (up, down) in bus.key_ids.items():
+        for name, can_id, senders in ((f"KeysFrom_{node}", up, (node,)), (f"KeysTo_{node}", down, service)):
+            yield Definition(
+                f"SecOC_{name}", can_id, 64 if bus.fd else 8, fd=bus.fd, senders=senders, comment="ISO-TP"
+            )
+
+
+def _secured_frames(message: Secured) -> Iterator[Definition]:
+    layout, name = message.layout, message.name
+    widths = {f"{name}_Freshness": layout.freshness_bits, f"{name}_Authenticator": layout.mac_bits}
+    widths[f"{name}_MsgLink"] = layout.link_bits
+    signals: dict[str, Signal] = {}
+    if message.carrier != "isotp" and layout.algorithm != "gcm":
+        shift = 0 if message.carrier == "inline" else 8 * layout.header_bytes
+        fitting = (s for s in message.definition.signals.values() if s.byte_span.stop <= message.length)
+        signals = {signal.name: replace(signal, start=signal.start + shift) for signal in fitting}
+    start = layout.header_bytes + layout.length
+    drawn = any(signal.byte_span.stop > start for signal in signals.values())
+    if message.carrier in ("inline", "append") and not (layout.dynamic or drawn):
+        signals |= _fields(8 * start, **widths)
+    if layout.header_bytes and message.carrier in ("append", "companion"):
+        signals |= _fields(0, **{f"{name}_Length": 8 * layout.header_bytes})
+    length = message.length if message.carrier == "inline" else message.frames()[0][1]
+    frame = _as_sent(message, message.id, length, signals)
+    frame.fd = message.frames()[0][2]
+    frame.comment = f"{frame.comment} Secured: {layout.algorithm}, {message.carrier}.".strip()
+    frame.security = {
+        "SC_Message": 1,
+        "SCP_DataId": layout.data_id,
+        "SCP_AuthInfoTxLength": layout.mac_bits,
+        "SCP_FreshnessValueLength": layout.freshness_full_bits,
+        "SCP_FreshnessValueTxLength": layout.freshness_bits,
+        "SecOC_PayloadLength": layout.length,
+    }
+    yield frame
+    if message.companion_id is not None:
+        trailer = _as_sent(message, message.companion_id, layout.trailer_bytes, _fields(0, **widths))
+        yield replace(trailer, name=f"{name}_Trailer", comment=f"The trailer of {name}.")
+    if message.flow_control_id is not None:
+        yield Definition(f"{name}_FlowControl", message.flow_control_id, 8, fd=message.bus_is_fd)
+
+
+def _as_sent(message: Message, can_id: int, length: int, signals: dict[str, Signal]) -> Definition:
+    return replace(
+        message.definition,
+        id=can_id,
+        length=padded(length),
+        fd=message.fd or length > 8,
+        senders=(message.sender,) if message.sender else (),
+        receivers=message.receivers,
+        cycle_ms=message.cycle_ms,
+        signals=signals,
+        security={},
+    )
+
+
+def _fields(position: int, /, **widths: int) -> dict[str, Signal]:
+    """Big-endian fields end to end. Most tools stop at 64 bits, so a longer one is split."""
+    signals = {}
+    for name, bits in widths.items():
+        for part, done in enumerate(range(0, bits, 64)):
+            label = f"{name}{part + 1}" if part else name
+            signals[label] = Signal(label, position + done ^ 7, min(64, bits - done), big_endian=True)
+        position += bits
+    return signals
+
+
+def _signal_line(signal: Signal, word: str, frame: Definition) -> str:
+    mark = (f"m{signal.selected_by[0]}" if signal.selected_by else "") + "M" * signal.is_selector
+    layout = f"{signal.start}|{signal.length}@{int(not signal.big_endian)}{'-' if signal.signed else '+'}"
+    scaling = f"({signal.scale},{signal.offset}) [{signal.minimum or 0}|{signal.maximum or 0}]"
+    receivers = ",".join(map(_word, frame.receivers)) or _NO_NODE
+    return f" SG_ {f'{word} {mark}'.strip()} : {layout} {scaling} {_text(signal.unit)} {receivers}"
+
+
+def _signal_details(signal: Signal, words: dict[str, str], frame: Definition) -> Iterator[str]:
+    subject = f"{frame.id} {words[signal.name]}"
+    if signal.choices:
+        yield f"VAL_ {subject} {' '.join(f'{n} {_text(label)}' for n, label in signal.choices.items())} ;"
+    if signal.floating:
+        yield f"SIG_VALTYPE_ {subject} : {1 if signal.length == 32 else 2};"
+    extended = sum(other.is_selector for other in frame.signals.values()) > 1
+    if signal.selector in words and signal.selected_by and (extended or len(signal.selected_by) > 1):
+        yield f"SG_MUL_VAL_ {subject} {words[signal.selector]} {', '.join(f'{n}-{n}' for n in signal.selected_by)};"
+
+
+def _word(name: str) -> str:
+    return re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII) or "_"
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    word = _word(name)
+    while word in taken:
+        word += "_"
+    taken.add(word)
+    return word
+
+
+def _text(text: str) -> str:
+    """DBC tools agree on no escape, so nothing that could end the string stays in it."""
+    return '"' + " ".join(text.replace('"', "'").replace("\\", "/").split()) + '"'

@@ -1,0 +1,66 @@
+"""Read the user's files within a size limit, and write ours so that a power cut cannot tear them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dbc.errors import InputError, SecocError
+
+
+def read_text(path: Path, limit: int) -> str:
+    """UTF-8 with any line ending. Other bytes become U+FFFD, for the caller to judge."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot read it: {describe(error)}") from None
+    if len(text) > limit:
+        raise InputError(f"{path}: larger than the limit of {limit:,} bytes")
+    if "\0" in text:
+        raise InputError(f"{path}: binary or UTF-16; save it as UTF-8 text")
+    if not text.strip():
+        raise InputError(f"{path}: the file is empty")
+    return text
+
+
+def describe(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft that takes the place of `path` once it is whole and on disk."""
+    if path.exists() and not path.is_file():  # a pipe or /dev/null cannot be renamed over
+        yield path
+        return
+    draft = path.with_name(f".new-{path.name}")
+    try:
+        draft.unlink(missing_ok=True)
+        yield draft
+        flush(draft)
+        os.replace(draft, path)
+        flush(path.parent)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise SecocError(f"{path}: cannot write it: {describe(error)}") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def write_bytes(path: Path, content: bytes, mode: int = 0o666) -> None:
+    with (
+        replacing(path) as draft,
+        open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
+    ):
+        file.write(content)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

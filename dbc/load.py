@@ -1,0 +1,259 @@
+"""DBCs and vehicle.toml in, one validated vehicle out."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dbc import rules, schema
+from dbc.database import Database, read_database
+from dbc.document import Source
+from dbc.drafts import PROFILES, Draft
+from dbc.errors import InputError, VehicleError, suggest
+from dbc.files import read_text
+from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, with_flag
+from dbc.ids import IdSpace
+from dbc.limits import MAX_NODES, MAX_TOML_BYTES
+from dbc.model import MULTIPLE, SESSION, Bus, Group, Message, Route, Secured, StaticSync, Vehicle, beside
+from dbc.resolve import Resolver, RouteDraft
+
+SAMPLE_TRUCK = Path(__file__).with_name("truck")
+
+
+def load_vehicle(path: str | PathLike[str]) -> Vehicle:
+    """Raises InputError if a file is unusable, and VehicleError with every problem if it is wrong."""
+    path = Path(path)
+    source = Source(path, read_text(path, MAX_TOML_BYTES))
+    return build_vehicle(source, source.parse())
+
+
+def build_vehicle(
+    source: Source, document: schema.Document | None, databases: Mapping[str, Database] | None = None
+) -> Vehicle:
+    if document is None:
+        raise VehicleError(source.problems)
+    databases = databases or {
+        name: read_database(beside(source.path, bus.dbc), bus.cluster) for name, bus in document.buses.items()
+    }
+    vehicle = _Builder(source, document, databases).vehicle()
+    if len(vehicle.roles) > MAX_NODES:
+        raise InputError(f"{source.path}: more than the limit of {MAX_NODES} nodes")
+    problems = source.problems + list(rules.problems(vehicle))
+    if any(problem.severity == "error" for problem in problems):
+        raise VehicleError(problems)
+    return replace(vehicle, problems=tuple(problems))
+
+
+class _Builder:
+    def __init__(self, source: Source, document: schema.Document, databases: Mapping[str, Database]) -> None:
+        self._source, self._document, self._databases = source, document, databases
+        self._resolved = Resolver(source, document, databases)
+        drafts = [draft for bus in self._resolved.drafts.values() for draft in bus.values()]
+        self._audience: dict[Draft, set[str]] = defaultdict(lambda: set(self._resolved.monitors))
+        for draft in drafts:
+            self._audience[draft.origin or draft].update(draft.receivers)
+        used = {draft.keys.get("data_id") for draft in drafts}
+        self._free_data_ids = (number for number in count(1) if number not in used)
+        self._spaces = {name: IdSpace(self._taken_ids(name)) for name in databases}
+        self._syncs = {name: self._sync(name) for name in databases}
+        self._messages: dict[Draft, Message] = {}
+        for draft in sorted(drafts, key=lambda draft: draft.origin is not None):
+            self._messages[draft] = self._message(draft)
+
+    def vehicle(self) -> Vehicle:
+        document, resolved = self._document, self._resolved
+        return Vehicle(
+            path=self._source.path,
+            buses={name: self._bus(name) for name in document.buses},
+            routes=tuple(map(self._route, resolved.routes)),
+            key_service=msgspec.structs.replace(
+                document.key_service, node=resolved.service, monitors=tuple(resolved.monitors)
+            ),
+            gateway=msgspec.structs.replace(document.gateway, node=resolved.gateway),
+            stores=document.stores,
+            hsm=document.hsm,
+            node_settings=document.nodes,
+            repairs=tuple(
+                dict.fromkeys(r for database in self._databases.values() for r in database.repairs)
+            ),
+        )
+
+    def _taken_ids(self, bus: str) -> set[int]:
+        table, drafts = self._document.buses[bus], self._resolved.drafts[bus].values()
+        written = [table.key_sync_id, table.sync.id, *(frame.id for frame in table.other_traffic)]
+        written += [can_id for ids in table.key_ids.values() for can_id in ids]
+        written += [draft.keys.get(key) for draft in drafts for key in ("companion_id", "flow_control_id")]
+        taken = {with_flag(number) for number in written if number is not None}
+        for route in self._resolved.routes:
+            if bus in (route.source, route.target) and (pattern := _pattern(route.table)):
+                taken |= {n for n in range(MAX_STANDARD_ID + 1) if n & pattern[1] == pattern[0]}
+        return taken | {_id(draft) for draft in drafts}
+
+    def _sync(self, bus: str) -> StaticSync | None:
+        drafts = self._resolved.drafts[bus].values()
+        first = next((d for d in drafts if d.secured and d.settings["scheme"] == MULTIPLE), None)
+        if first is None:
+            return None
+        keys = {"key": first.keys.get("key", "")} | PROFILES[first.profile]["sync"]
+        keys |= schema.given(self._document.buses[bus].sync, schema.Sync)
+        keys["id"] = self._given_id(keys.get("id")) if "id" in keys else self._spaces[bus].urgent()
+        keys["master"] = self._resolved.node(keys.get("master"), ("buses", bus, "sync", "master"))
+        return StaticSync(**{"data_id": keys["id"] & 0xFFFF} | keys)
+
+    def _message(self, draft: Draft) -> Message:
+        keys, definition = draft.settings, draft.definition
+        bus_is_fd = self._document.buses[draft.bus].data_bitrate is not None
+        cycle_ms = keys.get("cycle_ms", definition.cycle_ms)
+        plain: dict[str, Any] = {
+            "bus": draft.bus,
+            "name": definition.name,
+            "id": _id(draft),
+            "length": keys.get("length_bytes", definition.length),
+            "sender": draft.sender,
+            "receivers": tuple(sorted({*draft.receivers, *self._resolved.monitors} - {draft.sender})),
+            "cycle_ms": cycle_ms,
+            "timeout_ms": keys.get("timeout_ms", cycle_ms and max(3 * cycle_ms, 100)),
+            "any_priority": "source_address" in keys and bool(definition.id & EXTENDED),
+            "definition": definition,
+            "where": self._source.where(draft.at),
+        }
+        plain["fd"] = bus_is_fd and (definition.fd or plain["length"] > 8)
+        if not draft.secured:
+            return Message(**plain)
+        origin = self._messages[draft.origin] if draft.origin else None
+        audience = tuple(sorted(self._audience[draft.origin or draft] - {draft.sender}))
+        if isinstance(origin, Secured):
+            carrier, layout = origin.carrier, origin.layout
+        else:
+            sync = self._syncs[draft.bus] if keys["scheme"] == MULTIPLE else None
+            full_bits = sum(sync.counters) if sync else 64 if keys["scheme"] == SESSION else None
+            carrier, layout = draft.wire_format(bus_is_fd, self._data_id(draft), full_bits)
+            self._check_profile(draft, full_bits)
+        if carrier == "inline":
+            plain["length"] = definition.length
+        # A monitor may be unplugged at any time, so a sender never waits for one.
+        listeners = len(set(audience) - set(self._resolved.monitors))
+        answers = listeners == 1 or (not listeners and "flow_control_id" in keys)
+        answers &= carrier == "isotp" and not (origin or draft.forwarded_to)
+        return Secured(
+            **plain,
+            layout=layout,
+            carrier=carrier,
+            bus_is_fd=bus_is_fd,
+            scheme=keys["scheme"],
+            options=keys.get("profile_options", {}),
+            key=None if keys["scheme"] == SESSION else keys.get("key", ""),
+            group=Group(draft.sender or "", audience, layout.algorithm)
+            if keys["scheme"] == SESSION
+            else None,
+            companion_id=self._second_id(draft, "companion_id") if carrier == "companion" else None,
+            flow_control_id=self._second_id(draft, "flow_control_id") if answers else None,
+            forwarded=origin is not None,
+            observe=keys.get("mode") == "observe",
+        )
+
+    def _check_profile(self, draft: Draft, full_bits: int | None) -> None:
+        name, keys = draft.definition.name, draft.keys
+        if draft.profile not in PROFILES:
+            from importlib.metadata import entry_points
+
+            known = [*PROFILES, *entry_points(group="secoc.freshness").names]
+            if draft.profile not in known:
+                text = f"unknown profile {draft.profile!r}{suggest(draft.profile, known)}"
+                self._source.report((*draft.at, "profile"), text)
+        elif draft.profile == "session" and "key" in draft.own:
+            self._source.report(draft.at, f"{name}: session keys take no `key`; remove it or the profile")
+        elif draft.profile != "session" and full_bits not in (
+            None,
+            keys.get("freshness_full_bits", full_bits),
+        ):
+            text = f"{name}: its freshness has {keys['freshness_full_bits']} bits, the counters {full_bits}"
+            self._source.report(draft.at, f"{text}; set the widths in the bus's sync table")
+
+    def _data_id(self, draft: Draft) -> int:
+        if "data_id" in draft.keys:
+            return int(draft.keys["data_id"])
+        if draft.profile == "toyota" and draft.definition.id & ID_MASK <= 0xFFFF:
+            return draft.definition.id & ID_MASK
+        if draft.profile != "session":
+            self._source.report(draft.at, f"{draft.definition.name}: a static key needs a data_id; add one")
+        return next(self._free_data_ids)
+
+    def _second_id(self, draft: Draft, key: str) -> int:
+        if key in draft.keys:
+            return self._given_id(draft.keys[key])
+        return self._spaces[draft.bus].after(_id(draft), draft.definition.j1939)
+
+    def _given_id(self, number: Any) -> int:
+        can_id = with_flag(number)
+        if can_id & ~(EXTENDED | ID_MASK):
+            self._source.report((), f"the id {number:#x} does not fit 29 bits")
+        return can_id
+
+    def _bus(self, name: str) -> Bus:
+        table, resolved, space = self._document.buses[name], self._resolved, self._spaces[name]
+        messages = [self._messages[draft] for draft in resolved.drafts[name].values()]
+        nodes, keyed = {*self._databases[name].nodes, *resolved.monitors}, set()
+        for message in messages:
+            forwarded = isinstance(message, Secured) and message.forwarded
+            present = {*message.receivers, *([] if forwarded or not message.sender else [message.sender])}
+            nodes |= present
+            if isinstance(message, Secured) and message.group:
+                keyed |= present
+        if resolved.gateway and any(name in (route.source, route.target) for route in resolved.routes):
+            nodes.add(resolved.gateway)
+        if (sync := self._syncs[name]) and sync.master:
+            nodes.add(sync.master)
+        written = {resolved.node(n, ("buses", name, "key_ids", n)): ids for n, ids in table.key_ids.items()}
+        key_sync_id = None
+        if keyed:
+            key_sync_id = space.urgent() if table.key_sync_id is None else self._given_id(table.key_sync_id)
+        key_ids = {}
+        for node in sorted(keyed):
+            up, down = written.get(node) or (space.unhurried(), space.unhurried())
+            key_ids[node] = self._given_id(up), self._given_id(down)
+        return Bus(
+            name=name,
+            interface=table.interface.lower(),
+            channel=name if table.channel is None else str(table.channel),
+            options=table.options,
+            bitrate=table.bitrate,
+            data_bitrate=table.data_bitrate,
+            messages={message.name: message for message in messages},
+            nodes=frozenset(nodes),
+            where=self._source.where(("buses", name)),
+            sync=sync,
+            key_sync_id=key_sync_id,
+            key_ids=key_ids,
+            other_traffic=tuple(table.other_traffic),
+            max_load_percent=table.max_load_percent,
+            max_pdu_bytes=table.max_pdu_bytes,
+        )
+
+    def _route(self, route: RouteDraft) -> Route:
+        table, where = route.table, self._source.where(route.at)
+        pairs = tuple((self._messages[near], self._messages[far]) for near, far in route.pairs)
+        if bool(table.messages) == (table.id is not None) or (table.id is None and table.mask is not None):
+            self._source.report(route.at, "a route takes either `messages`, or `id` with an optional `mask`")
+        return Route(
+            route.source, route.target, table.action, pairs, _pattern(table), table.max_rate_hz, where
+        )
+
+
+def _id(draft: Draft) -> int:
+    can_id = draft.definition.id
+    if "source_address" in draft.keys and can_id & EXTENDED:
+        return can_id & ~0xFF | int(draft.keys["source_address"])
+    return can_id
+
+
+def _pattern(route: schema.Route) -> tuple[int, int] | None:
+    if route.id is None:
+        return None
+    mask = ID_MASK if route.mask is None else route.mask & ID_MASK
+    return with_flag(route.id) & (mask | EXTENDED), mask | EXTENDED

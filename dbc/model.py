@@ -1,0 +1,314 @@
+"""The vehicle: validated, immutable, and the same for every command and every node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dbc import schema
+from dbc.database import Definition, Repair
+from dbc.errors import InputError, Problem, spelled, suggest
+from dbc.frames import FD_FLAGS, J1939_PRIORITY, padded, segments
+
+# Freshness schemes. Any other name is a plug-in's.
+SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A secured PDU: [length header] | payload | low freshness bits | high MAC bits | [link]."""
+
+    data_id: int
+    length: int  # of the payload; the greatest, if `dynamic`
+    mac_bits: int
+    freshness_bits: int
+    freshness_full_bits: int = 64
+    algorithm: str = "cmac"
+    header_bytes: int = 0
+    dynamic: bool = False
+    area_offset: int = 0
+    area_length: int | None = None
+    link_position: int = 0
+    link_bits: int = 0
+
+    @property
+    def trailer_bytes(self) -> int:
+        return (self.freshness_bits + self.mac_bits + self.link_bits + 7) // 8
+
+    @property
+    def pdu_bytes(self) -> int:
+        return self.header_bytes + self.length + self.trailer_bytes
+
+
+class Counters(NamedTuple):
+    """The multiple-counter scheme's widths: period | message counter | low bits of the period."""
+
+    period_bits: int
+    counter_bits: int
+    flag_bits: int
+
+
+SESSION_COUNTERS = Counters(32, 30, 2)
+
+
+class Group(NamedTuple):
+    """Who shares one session key."""
+
+    sender: str
+    receivers: tuple[str, ...]
+    algorithm: str
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return (self.sender, *self.receivers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    bus: str
+    name: str
+    id: int
+    length: int  # as programs see it: the payload, with an inline trailer
+    fd: bool
+    sender: str | None
+    receivers: tuple[str, ...]
+    cycle_ms: float | None = field(compare=False)
+    timeout_ms: float | None = field(compare=False)
+    any_priority: bool
+    definition: Definition = field(compare=False, repr=False)
+    where: str = field(compare=False)
+
+    def __hash__(self) -> int:
+        return hash((self.bus, self.name))
+
+    @property
+    def flags(self) -> int:
+        return FD_FLAGS if self.fd else 0
+
+    @property
+    def ids(self) -> list[int]:
+        """Every id under which it arrives."""
+        if self.any_priority:
+            return [self.id & ~J1939_PRIORITY | level << 26 for level in range(8)]
+        return [self.id]
+
+    def frames(self) -> list[tuple[int, int, bool]]:
+        """The id, length and FD format of each frame that one transmission takes."""
+        if self.length > 64:
+            return [(self.id, size, self.fd) for size in segments(self.length, self.fd)]
+        return [(self.id, padded(self.length), self.fd)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secured(Message):
+    layout: Layout
+    carrier: str
+    bus_is_fd: bool
+    scheme: str
+    options: Mapping[str, Any]
+    key: str | None  # a static key's name
+    group: Group | None
+    companion_id: int | None
+    flow_control_id: int | None  # None: segments go out with no flow control
+    forwarded: bool  # this is the copy on a forward route's far bus
+    observe: bool = field(compare=False)
+
+    __hash__ = Message.__hash__
+
+    def frames(self) -> list[tuple[int, int, bool]]:
+        layout = self.layout
+        if self.carrier == "isotp":
+            sizes = segments(layout.pdu_bytes, self.bus_is_fd)
+            frames = [(self.id, size, self.bus_is_fd) for size in sizes]
+            if self.flow_control_id is not None:
+                frames += [(self.flow_control_id, 8, self.bus_is_fd)] * blocks(len(sizes), BLOCK_FRAMES)
+            return frames
+        parts = [(self.id, layout.pdu_bytes)]
+        if self.companion_id is not None:
+            parts = [
+                (self.id, layout.header_bytes + layout.length),
+                (self.companion_id, layout.trailer_bytes),
+            ]
+        return [(can_id, padded(size), self.fd or size > 8) for can_id, size in parts]
+
+
+BLOCK_FRAMES = 8  # ISO-TP block size for data; more overruns a kernel receiver's default buffer
+KEY_BLOCK_FRAMES = 32
+SEGMENT_POLL_S = 0.001  # how often a sender looks whether its last block has left
+MAX_PLUGIN_CANDIDATES = 8  # each is one more chance for a forger
+COMPANION_PAYLOADS = 4  # how many payloads wait for their trailer
+
+
+def blocks(frames: int, block_frames: int) -> int:
+    """How many flow-control frames a transfer of so many frames draws."""
+    return -(-(frames - 1) // block_frames)
+
+
+@dataclass(frozen=True)
+class StaticSync:
+    """The sync frame of the multiple-counter scheme: trip | reset | MAC."""
+
+    id: int
+    data_id: int
+    key: str
+    master: str | None
+    period_ms: float
+    trip_bits: int
+    reset_bits: int
+    counter_bits: int
+    flag_bits: int
+    mac_bits: int
+    trip_wrap_window: int
+    reserve_resets: int
+
+    @property
+    def counters(self) -> Counters:
+        return Counters(self.trip_bits + self.reset_bits, self.counter_bits, self.flag_bits)
+
+    @property
+    def length(self) -> int:
+        return (self.trip_bits + self.reset_bits + self.mac_bits + 7) // 8
+
+
+@dataclass(frozen=True)
+class Bus:
+    name: str
+    interface: str
+    channel: str
+    options: Mapping[str, Any]
+    bitrate: int
+    data_bitrate: int | None
+    messages: Mapping[str, Message]
+    nodes: frozenset[str]
+    where: str = ""
+    sync: StaticSync | None = None
+    key_sync_id: int | None = None
+    key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # to the service, to the node
+    other_traffic: tuple[schema.Traffic, ...] = ()
+    max_load_percent: float = 70
+    max_pdu_bytes: int = 4095
+
+    @property
+    def fd(self) -> bool:
+        return self.data_bitrate is not None
+
+    @property
+    def secured(self) -> list[Secured]:
+        return [message for message in self.messages.values() if isinstance(message, Secured)]
+
+    def security_ids(self) -> Iterator[tuple[int, str]]:
+        """Every id that security depends on, with what it is for."""
+        for message in self.secured:
+            yield from ((can_id, message.name) for can_id in message.ids)
+            if message.companion_id is not None:
+                yield message.companion_id, f"the companion of {message.name}"
+            if message.flow_control_id is not None:
+                yield message.flow_control_id, f"the flow control of {message.name}"
+        if self.sync:
+            yield self.sync.id, "the sync"
+        if self.key_sync_id is not None:
+            yield self.key_sync_id, "the key service's sync"
+        for node, ids in self.key_ids.items():
+            yield from ((can_id, f"the key channel of {node}") for can_id in ids)
+
+
+@dataclass(frozen=True)
+class Route:
+    source: str
+    target: str
+    action: str
+    pairs: tuple[tuple[Message, Message], ...]
+    pattern: tuple[int, int] | None = None  # id and mask, the extended flag in both
+    max_rate_hz: float | None = None
+    where: str = ""
+
+
+class Role(NamedTuple):
+    """What one node does."""
+
+    name: str
+    buses: tuple[Bus, ...]
+    sends: tuple[Secured, ...]
+    receives: tuple[Secured, ...]
+
+    @property
+    def groups(self) -> list[Group]:
+        """In the order in which the key protocol numbers them for this node."""
+        return sorted({message.group for message in self.sends + self.receives if message.group})
+
+    @property
+    def static_keys(self) -> set[str]:
+        syncs = {bus.sync.key for bus in self.buses if bus.sync and self.follows(bus)}
+        return {message.key for message in self.sends + self.receives if message.key} | syncs
+
+    def follows(self, bus: Bus) -> bool:
+        """Whether it takes part in the bus's static sync."""
+        if bus.sync and bus.sync.master == self.name:
+            return True
+        return any(m.scheme == MULTIPLE and m.bus == bus.name for m in self.sends + self.receives)
+
+
+@dataclass(frozen=True)
+class Vehicle:
+    path: Path
+    buses: Mapping[str, Bus]
+    routes: tuple[Route, ...]
+    key_service: schema.KeyService
+    gateway: schema.Gateway
+    stores: schema.Stores
+    hsm: schema.Hsm
+    node_settings: Mapping[str, schema.Node]
+    repairs: tuple[Repair, ...]
+    problems: tuple[Problem, ...] = ()
+
+    @cached_property
+    def secured(self) -> list[Secured]:
+        return [message for bus in self.buses.values() for message in bus.secured]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return sorted({message.group for message in self.secured if message.group})
+
+    @cached_property
+    def roles(self) -> Mapping[str, Role]:
+        nodes = sorted({node for bus in self.buses.values() for node in bus.nodes})
+        sends: dict[str, list[Secured]] = {node: [] for node in nodes}
+        receives: dict[str, dict[tuple[object, int], Secured]] = {node: {} for node in nodes}
+        for message in sorted(self.secured, key=lambda message: message.forwarded):
+            if message.sender and not message.forwarded:
+                sends[message.sender].append(message)
+            for node in message.receivers:
+                # A node that could hear a forwarded PDU on two buses takes it from one.
+                receives[node].setdefault((message.group or message.key, message.layout.data_id), message)
+        return {
+            node: Role(
+                node,
+                tuple(bus for bus in self.buses.values() if node in bus.nodes),
+                tuple(sends[node]),
+                tuple(receives[node].values()),
+            )
+            for node in nodes
+        }
+
+    @cached_property
+    def session_roles(self) -> list[Role]:
+        return [role for role in self.roles.values() if role.groups]
+
+    def role(self, node: str) -> Role:
+        if name := spelled(node, self.roles):
+            return self.roles[name]
+        hint = suggest(node, self.roles) or "; name senders and receivers there"
+        raise InputError(f"{self.path} has no node {node!r}{hint}")
+
+    def resolve(self, file: str) -> Path:
+        return beside(self.path, file)
+
+    def with_bus(self, bus: Bus) -> Vehicle:
+        return replace(self, buses={**self.buses, bus.name: bus})
+
+
+def beside(path: Path, file: str) -> Path:
+    return path.parent / file.strip().replace("\\", "/")

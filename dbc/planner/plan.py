@@ -1,0 +1,334 @@
+"""Draft a vehicle, let the loader give out its ids, choose its formats, and write it all down."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from dbc import schema
+from dbc.database import Database, Definition
+from dbc.document import Source
+from dbc.errors import InputError, suggest
+from dbc.frames import J1939_PRIORITY, id_text, padded
+from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
+from dbc.load import build_vehicle
+from dbc.model import Secured, Vehicle
+from dbc.planner.choice import Chooser
+from dbc.planner.observed import Observed
+from dbc.planner.toml_text import Hex, toml_text
+
+_PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}
+_GATEWAY_NAME = re.compile(r"gateway.*|.{0,2}gw[my]?", re.IGNORECASE)
+_MAC_SIGNAL = re.compile(r"(.*_)?(authenticator|authinfo|c?mac)", re.IGNORECASE)
+_ACTIONS = {(True, True): "resign", (True, False): "strip", (False, True): "sign", (False, False): "pass"}
+_WHY = {
+    "append": "The trailer fits after the payload.",
+    "companion": "The frame stays as it is, and the trailer follows in a second one.",
+    "isotp": "Too long for one frame, so it is segmented.",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    databases: Mapping[str, Database]
+    observed: Mapping[str, Observed] = field(default_factory=dict)
+    static: bool = False
+    fd: bool = False
+    bitrate: int = 500_000
+    data_bitrate: int = 2_000_000
+    interface: str = "softcan"
+    max_load_percent: float = 70
+    least_mac_bits: int = MIN_CMAC_BITS
+    secure: Sequence[str] = ()
+    leave_out: Sequence[str] = ()
+
+
+class Plan:
+    """`text` is vehicle.toml, `vehicle` what it loads as, and `advice` is empty if everything fits."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._notes: dict[tuple[str | int, ...], list[str]] = defaultdict(list)
+        self._open: dict[str, list[str]] = defaultdict(list)
+        self._data_ids: set[int] = set()
+        self._drawn: list[str] = []
+        self._placeholders: Counter[str] = Counter()
+        given = {d.security.get("data_id") for db in request.databases.values() for d in db.messages.values()}
+        self._free_data_ids = (number for number in count(1) if number not in given)
+        self._selected = self._select()
+        self._hub = self._gateway_name()
+        self._document: dict[str, Any] = {"format": schema.FORMAT}
+        self._draft()
+        self.advice = self._choose(self._build())
+        self._pin_ids(self._build())
+        self.text = toml_text(self._document, self._notes)
+        source = Source(request.path, self.text)
+        self.vehicle = build_vehicle(source, source.parse(), request.databases)
+
+    @property
+    def remarks(self) -> list[str]:
+        remarks = [
+            f"{number} messages name no {what}; {_PLACEHOLDERS[what]} stands in, marked PLACEHOLDER"
+            for what, number in self._placeholders.items()
+        ]
+        if self._drawn:
+            remarks.append(
+                f"the signals of {len(self._drawn)} messages already draw a SecOC trailer "
+                f"({', '.join(self._drawn[:8])}); to talk to those ECUs, see the comments in the file"
+            )
+        return remarks
+
+    def _select(self) -> set[Definition]:
+        everything = [d for database in self._request.databases.values() for d in database.messages.values()]
+
+        def matching(patterns: Sequence[str]) -> set[Definition]:
+            found: set[Definition] = set()
+            for pattern in (part.strip() for each in patterns for part in each.split(",")):
+                names = {d: (d.name, *d.senders[:1]) for d in everything}
+                hits = {
+                    d for d in everything if any(fnmatchcase(n.lower(), pattern.lower()) for n in names[d])
+                }
+                if not hits:
+                    known = [name for each in names.values() for name in each]
+                    raise InputError(f"{pattern!r} matches no message and no sender{suggest(pattern, known)}")
+                found |= hits
+            return found
+
+        marked = {d for d in everything if d.security.get("secured") or not self._request.secure}
+        return (marked | matching(self._request.secure)) - matching(self._request.leave_out)
+
+    def _gateway_name(self) -> str:
+        nodes = Counter(node for database in self._request.databases.values() for node in database.nodes)
+        named = [node for node, _ in nodes.most_common() if _GATEWAY_NAME.fullmatch(node)]
+        return named[0] if named else "Gateway" if len(self._request.databases) > 1 else "KeyService"
+
+    def _draft(self) -> None:
+        request, document, notes = self._request, self._document, self._notes
+        notes[()] += [
+            "Written by `secoc plan`, and yours to edit. Next: `secoc check`, then `secoc provision`."
+        ]
+        if not request.static:
+            document["key_service"] = {"node": self._hub, "rotate_after_s": 3600}
+            notes[("key_service",)] += [
+                'Add monitors = ["Tester"] for a node that holds every key, for `dump`.'
+            ]
+        routes = self._routes()
+        if routes:
+            document["gateway"] = {"node": self._hub}
+        document["nodes"] = {self._hub: {}} if routes or not request.static else {}
+        routed = {(route["to"], name) for route in routes for name in route["messages"]}
+        document["buses"] = {name: self._bus(name, routed) for name in request.databases}
+        document["nodes"] |= {_PLACEHOLDERS[what]: {} for what in self._placeholders}
+        for what in self._placeholders:
+            notes["nodes", _PLACEHOLDERS[what]] += [f"PLACEHOLDER where the DBC names no {what}."]
+        if not document["nodes"]:
+            del document["nodes"]
+        document["routes"] = routes
+
+    def _routes(self) -> list[dict[str, Any]]:
+        """A message of one name and length in several DBCs is taken to cross the gateway."""
+        copies: dict[tuple[str, int], dict[str, Definition]] = defaultdict(dict)
+        for bus, database in self._request.databases.items():
+            for definition in database.messages.values():
+                if definition.length <= 64:
+                    copies[definition.name, definition.length][bus] = definition
+        homes = Counter(
+            (bus, d.senders[:1]) for found in copies.values() if len(found) == 1 for bus, d in found.items()
+        )
+        routes: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+        for (name, _), found in copies.items():
+            ranks = {
+                bus: (bool(d.senders), homes[bus, d.senders[:1]])
+                for bus, d in found.items()
+                if d.senders[:1] != (self._hub,)
+            }
+            source = max(ranks, key=ranks.__getitem__, default=None)
+            for target in (bus for bus in found if source and bus != source):
+                assert source
+                action = _ACTIONS[found[source] in self._selected, found[target] in self._selected]
+                routes[source, target, action].append(name)
+        for number in range(len(routes)):
+            self._notes["routes", number] += ["Proposed, since both DBCs define these messages."]
+        return [
+            {"from": source, "to": target, "messages": names, "action": action}
+            for (source, target, action), names in routes.items()
+        ]
+
+    def _bus(self, name: str, routed: set[tuple[str, str]]) -> dict[str, Any]:
+        request = self._request
+        database, observed = request.databases[name], request.observed.get(name, Observed())
+        definitions = database.messages.values()
+        table: dict[str, Any] = {"dbc": _path_from(request.path.parent, database.path)}
+        table |= {"interface": request.interface, "channel": name, "bitrate": request.bitrate}
+        self._notes["buses", name, "interface"] += [
+            'On a real bus: interface = "socketcan" and channel = "can0".'
+        ]
+        if request.fd or observed.fd_ids or any(definition.fd for definition in definitions):
+            table["data_bitrate"] = request.data_bitrate
+        table["max_load_percent"] = request.max_load_percent
+        if (longest := max(definition.length for definition in definitions) + 18) > 4095:
+            table["max_pdu_bytes"] = min(longest, MAX_PDU_BYTES)
+        if request.static:
+            table |= {"profile": "autosar-1", "key": "vehicle"}
+        messages, known = {}, set()
+        taken = {definition.id & ~J1939_PRIORITY for definition in definitions}
+        for definition in definitions:
+            ids = observed.ids_of(definition)
+            if ids and (address := ids[0] & ~J1939_PRIORITY) != definition.id & ~J1939_PRIORITY:
+                ids = [] if address in taken else ids  # another message of the DBC has that source address
+                taken.add(address)
+            known.update(ids)
+            keys = self._measured(name, definition, observed, ids)
+            if definition in self._selected:
+                messages[definition.name] = (
+                    self._secure(name, definition, (name, definition.name) in routed, keys) | keys
+                )
+            elif keys or definition.security.get("secured"):
+                messages[definition.name] = {"secured": False} | keys
+        if strangers := sorted(observed.lengths.keys() - known):
+            self._notes["buses", name, "other_traffic"] += [
+                "In the log but not in the DBC. Their ids stay clear."
+            ]
+            table["other_traffic"] = [
+                {"id": Hex.of_frame(can_id), "length_bytes": max(observed.lengths[can_id])}
+                | ({"cycle_ms": cycle} if (cycle := observed.cycle_ms([can_id])) else {})
+                | ({"fd": True} if can_id in observed.fd_ids else {})
+                for can_id in strangers
+            ]
+        return table | {"key_ids": {}, "messages": messages}
+
+    def _measured(
+        self, bus: str, definition: Definition, observed: Observed, ids: list[int]
+    ) -> dict[str, Any]:
+        """What the log knows better than the DBC."""
+        keys: dict[str, Any] = {}
+        notes = self._notes["buses", bus, "messages", definition.name]
+        cycle_ms = observed.cycle_ms(ids)
+        if cycle_ms and abs(cycle_ms - (definition.cycle_ms or 0)) > cycle_ms / 100:
+            keys["cycle_ms"] = cycle_ms
+        if definition.j1939 and ids:
+            keys["source_address"] = ids[0] & 0xFF
+        elif definition.j1939:
+            notes.append("J1939: set source_address to match it by PGN, whatever its priority.")
+        lengths = {length for can_id in ids for length in observed.lengths[can_id]}
+        if lengths - {definition.length, padded(definition.length)} and not definition.security.get(
+            "secured"
+        ):
+            notes.append(f"The DBC gives {definition.length} bytes, the log {sorted(lengths)}.")
+            keys["length_bytes"] = max(lengths)
+            if len(lengths) > 1:
+                keys |= {"dynamic_length": True} | ({"header_bytes": 1} if max(lengths) > 8 else {})
+        return keys
+
+    def _secure(
+        self, bus: str, definition: Definition, routed: bool, measured: dict[str, Any]
+    ) -> dict[str, Any]:
+        at = ("buses", bus, "messages", definition.name)
+        notes, given = self._notes[at], definition.security
+        notes.insert(0, f"{id_text(definition.id)}, {definition.length} bytes.")
+        data_id = given.get("data_id")
+        if data_id is None or data_id in self._data_ids:
+            notes += [f"The DBC's data id {data_id} is used twice."] if data_id is not None else []
+            data_id = next(self._free_data_ids)
+        self._data_ids.add(data_id)
+        keys: dict[str, Any] = {"data_id": data_id}
+        sender = self._hub if routed else next(iter(definition.senders), None)
+        if sender is None:
+            keys["sender"] = _PLACEHOLDERS["sender"]
+        elif len(definition.senders) > 1 and not routed:
+            notes.append(f"Only one node can send it: {sender}, not {', '.join(definition.senders[1:])}.")
+        if not set(definition.receivers) - {sender}:
+            keys["receivers"] = [_PLACEHOLDERS["receivers"]]
+        for what in sorted(keys.keys() & _PLACEHOLDERS.keys(), reverse=True):
+            self._placeholders[what] += 1
+            self._notes[(*at, what)].append("PLACEHOLDER")
+        trailer = (given.get("mac_bits", MIN_CMAC_BITS) + given.get("freshness_bits", 8) + 7) // 8
+        if given.get("secured") and trailer <= definition.length <= 64:
+            notes.append("The DBC marks it as secured, so it keeps that layout, under a static key.")
+            return keys | {
+                "profile": "autosar-2" if given.get("freshness_full_bits") == 0 else "autosar-1",
+                "key": "vehicle",
+            }
+        keys |= {
+            "carrier": "isotp",
+            "mac_bits": 64,
+            "freshness_bits": 16,
+        }  # fits anything, until it is chosen
+        keys |= {"freshness_full_bits": 64} if "freshness_full_bits" in given else {}
+        if not measured.get("dynamic_length"):
+            self._open[bus].append(definition.name)
+        if any(_MAC_SIGNAL.fullmatch(s.name) and s.length >= 16 for s in definition.signals.values()):
+            self._drawn.append(definition.name)
+            toyota = {"RESET_FLAG", "MSG_CNT_LOWER", "RESET_CNT"} & definition.signals.keys()
+            how = (
+                'profile = "toyota" and a key, with no other setting'
+                if toyota
+                else 'carrier = "inline" and its widths'
+            )
+            notes.append(
+                f"Its signals already draw a SecOC trailer. If ECUs on the bus fill it in, use {how}."
+            )
+        return keys
+
+    def _build(self) -> Vehicle:
+        source = Source(self._request.path, "")
+        return build_vehicle(source, source.document(_plain(self._document)), self._request.databases)
+
+    def _choose(self, vehicle: Vehicle) -> list[str]:
+        advice = []
+        for name, bus in vehicle.buses.items():
+            chooser = Chooser(vehicle, bus, self._open[name], self._request.least_mac_bits)
+            chosen, fits = chooser.choose()
+            advice += [] if fits else chooser.advice()
+            for message in chosen.values():
+                layout, keys = message.layout, self._document["buses"][name]["messages"][message.name]
+                keys |= {
+                    "carrier": message.carrier,
+                    "mac_bits": layout.mac_bits,
+                    "freshness_bits": layout.freshness_bits,
+                }
+                self._notes["buses", name, "messages", message.name][0] += f" {_WHY[message.carrier]}"
+        return advice
+
+    def _pin_ids(self, vehicle: Vehicle) -> None:
+        """Written out, ids stay put when messages are added later."""
+        for name, bus in vehicle.buses.items():
+            table = self._document["buses"][name]
+            table["key_ids"] = {node: list(map(Hex.of_frame, ids)) for node, ids in bus.key_ids.items()}
+            self._notes["buses", name, "key_ids"] += ["Each node's key channel: to the service, and back."]
+            if bus.key_sync_id is None:
+                del table["key_ids"]
+            else:
+                table["key_sync_id"] = Hex.of_frame(bus.key_sync_id)
+            for message in bus.secured:
+                table["messages"][message.name] |= _second_ids(message)
+
+
+def _second_ids(message: Secured) -> dict[str, Hex]:
+    ids = {"companion_id": message.companion_id, "flow_control_id": message.flow_control_id}
+    return {key: Hex.of_frame(can_id) for key, can_id in ids.items() if can_id is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return (
+        [_plain(item) for item in value]
+        if isinstance(value, list)
+        else int(value)
+        if isinstance(value, Hex)
+        else value
+    )
+
+
+def _path_from(folder: Path, file: Path) -> str:
+    """Relative if the two are neighbours, and so likely to move together."""
+    folder, file = folder.resolve(), file.resolve()
+    near = len(folder.parts) > 2 and file.is_relative_to(folder.parent)
+    return os.path.relpath(file, folder) if near or file.is_relative_to(folder) else str(file)

@@ -1,0 +1,141 @@
+"""Resolve the names in vehicle.toml, and let routes say who secures what."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from dbc import schema
+from dbc.database import Database, Definition
+from dbc.document import Place, Source
+from dbc.drafts import Draft
+from dbc.errors import spelled, suggest
+
+_OWN_TO_A_BUS = {"secured", "sender", "receivers", "mode", "companion_id", "source_address"}
+_TIMING = {"cycle_ms", "timeout_ms"}
+
+
+class RouteDraft(NamedTuple):
+    table: schema.Route
+    at: Place
+    source: str
+    target: str
+    pairs: list[tuple[Draft, Draft]]
+
+
+class Resolver:
+    def __init__(self, source: Source, document: schema.Document, databases: Mapping[str, Database]) -> None:
+        self._source, self._document = source, document
+        self._nodes = {node for database in databases.values() for node in database.nodes}
+        self._nodes |= document.nodes.keys()
+        self._new_nodes: set[str] = set()
+        self.gateway = self.node(document.gateway.node, ("gateway", "node"))
+        self.service = self.node(document.key_service.node, ("key_service", "node"))
+        self.monitors = self._node_list(document.key_service.monitors, ("key_service", "monitors"))
+        self._definitions = {bus: dict(database.messages) for bus, database in databases.items()}
+        named = [self._route_names(table, ("routes", n)) for n, table in enumerate(document.routes)]
+        self._lend_definitions([route for route in named if route])
+        self.drafts = {bus: self._bus_drafts(bus) for bus in databases}
+        self.routes = [self._pair(route) for route in named if route]
+        for route in self.routes:
+            for near, far in route.pairs:
+                self._apply(route, near, far)
+        self._settle_forwards()
+
+    def node(self, name: str | None, at: Place) -> str | None:
+        """A name that no DBC has is a new node, unless it looks like a slip of the pen."""
+        if name is None or name in self._nodes or name in self._new_nodes:
+            return name
+        if known := spelled(name, self._nodes | self._new_nodes):
+            return known
+        if like := difflib.get_close_matches(name, self._nodes, n=1, cutoff=0.8):
+            text = f"unknown node {name!r}; did you mean {like[0]!r}? Declare a new node with [nodes.{name}]"
+            self._source.report(at, text)
+        self._new_nodes.add(name.strip())
+        return name.strip()
+
+    def _node_list(self, names: Iterable[str], at: Place) -> list[str]:
+        return [node for name in names if (node := self.node(name, at))]
+
+    def _lookup(self, kind: str, name: str, known: Mapping[str, object], at: Place) -> str | None:
+        found = name if name in known else spelled(name, known)
+        if found is None:
+            self._source.report(at, f"unknown {kind} {name!r}{suggest(name, known)}")
+        return found
+
+    def _route_names(self, table: schema.Route, at: Place) -> RouteDraft | None:
+        source = self._lookup("bus", table.source, self._definitions, (*at, "from"))
+        target = self._lookup("bus", table.target, self._definitions, (*at, "to"))
+        return RouteDraft(table, at, source, target, []) if source and target else None
+
+    def _lend_definitions(self, routes: list[RouteDraft]) -> None:
+        """A message that the far DBC lacks keeps its id and length, along a chain of routes too."""
+        for _ in self._definitions:
+            for route in routes:
+                near, far = self._definitions[route.source], self._definitions[route.target]
+                for written in route.table.messages:
+                    name = written if written in near else spelled(written, near)
+                    if name and name not in far and not spelled(name, far):
+                        lent = near[name]
+                        far[name] = Definition(
+                            name, lent.id, lent.length, fd=lent.fd, j1939=lent.j1939, signals=lent.signals
+                        )
+
+    def _bus_drafts(self, bus: str) -> dict[str, Draft]:
+        table, definitions = self._document.buses[bus], self._definitions[bus]
+        listed: dict[str, schema.MessageKeys] = {}
+        for written, keys in table.messages.items():
+            at = ("buses", bus, "messages", written)
+            name = self._lookup("message", written, definitions, at)
+            if name in listed:
+                self._source.report(at, f"{name} is listed twice; remove one")
+            elif name:
+                listed[name] = keys
+        defaults = schema.given(table, schema.MessageKeys)
+        drafts = {}
+        for name, definition in definitions.items():
+            own = {"secured": True} | schema.given(listed[name], schema.MessageKeys) if name in listed else {}
+            settings: dict[str, Any] = definition.security | defaults | own
+            at = ("buses", bus, "messages", name)
+            sender = settings.get("sender", next(iter(definition.senders), None))
+            receivers = self._node_list(settings.get("receivers", definition.receivers), (*at, "receivers"))
+            sender = self.node(sender, (*at, "sender"))
+            secured = settings.get("secured", False)
+            drafts[name] = Draft(bus, definition, at, settings, own, secured, sender, receivers)
+        return drafts
+
+    def _pair(self, route: RouteDraft) -> RouteDraft:
+        near, far = self.drafts[route.source], self.drafts[route.target]
+        for written in route.table.messages:
+            if name := self._lookup("message", written, near, (*route.at, "messages")):
+                route.pairs.append((near[name], far[name if name in far else spelled(name, far) or name]))
+        return route
+
+    def _apply(self, route: RouteDraft, near: Draft, far: Draft) -> None:
+        action = route.table.action
+        if action in ("resign", "strip") and self.gateway:
+            near.receivers.append(self.gateway)
+        if action in ("resign", "sign", "forward") and far.own.get("secured", True):
+            far.secured = True
+        if action == "forward":
+            far.origin = near
+            return
+        if "sender" in far.own and far.sender != self.gateway:
+            self._source.report(route.at, f"{far.definition.name} on {far.bus} is sent by the gateway")
+        far.sender = self.gateway
+
+    def _settle_forwards(self) -> None:
+        for far in (draft for drafts in self.drafts.values() for draft in drafts.values() if draft.origin):
+            origin, seen = far, set()
+            while origin.origin and origin not in seen:
+                seen.add(origin)
+                origin = origin.origin
+            if origin.origin or not (origin.secured and far.secured):  # reported with the routes
+                far.origin = None
+                continue
+            far.origin, far.sender = origin, origin.sender
+            origin.forwarded_to += 1
+            kept = {key: value for key, value in far.keys.items() if key in _OWN_TO_A_BUS | _TIMING}
+            for key in far.own.keys() - kept.keys() - {"flow_control_id"}:
+                if origin.settings.get(key, far.own[key]) != far.own[key]:
+                    self._source.report((*far.at, key), f"a forwarded message keeps its {key}; remove this")
+            far.keys = {key: value for key, value in origin.keys.items() if key not in _OWN_TO_A_BUS} | kept

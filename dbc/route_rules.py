@@ -1,0 +1,120 @@
+"""What routes must satisfy: fitting ends, no loop, no clash, no way round security."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+from dbc.errors import Problem
+from dbc.frames import EXTENDED, ID_MASK, id_text
+from dbc.model import Message, Route, Secured, Vehicle
+
+_ENDS = {  # is the message secured where it comes from, and where it goes?
+    "resign": (True, True),
+    "forward": (True, True),
+    "strip": (True, False),
+    "sign": (False, True),
+    "pass": (False, False),
+}
+_EXACT = EXTENDED | ID_MASK
+
+
+class _Hop(NamedTuple):
+    route: int
+    label: str
+    near: tuple[str, int, int]  # bus, id, mask
+    far: tuple[str, int, int]
+
+
+def problems(vehicle: Vehicle) -> Iterator[Problem]:
+    if vehicle.routes and not vehicle.gateway.node:
+        yield Problem("error", vehicle.routes[0].where, "routes need a gateway; set `node` in [gateway]")
+        return
+    fed: set[Message] = set()
+    gateway = vehicle.roles.get(vehicle.gateway.node or "")
+    heard = set(gateway.receives if gateway else ())
+    for route in vehicle.routes:
+        texts = list(_route_errors(vehicle, route))
+        for near, far in route.pairs:
+            texts += [f"{near.name}: {text}" for text in _pair_errors(vehicle, route, near, far, heard)]
+            if far in fed:
+                texts.append(f"{far.name}: id clash, another route already sends it on {far.bus}")
+            fed.add(far)
+            for other in vehicle.routes:
+                if (
+                    other.pattern
+                    and other.target == far.bus
+                    and far.id & other.pattern[1] == other.pattern[0]
+                ):
+                    texts.append(f"{far.name}: id clash, the route at {other.where} also carries its id")
+        yield from (Problem("error", route.where, text) for text in texts)
+    yield from _loops(vehicle)
+
+
+def _route_errors(vehicle: Vehicle, route: Route) -> Iterator[str]:
+    if route.action == "forward" and route.max_rate_hz:
+        yield "max_rate_hz with forward would drop frames until short counters are outrun; use resign"
+    if route.pattern:
+        if route.action != "pass":
+            yield "only pass selects frames by id; name the messages"
+        value, mask = route.pattern
+        for bus in (route.source, route.target):
+            ids = vehicle.buses[bus].security_ids()
+            if hit := next(((i, user) for i, user in ids if i & mask == value), None):
+                yield f"pass would carry the secured id {id_text(hit[0])} ({hit[1]}) of {bus}; narrow it"
+
+
+def _pair_errors(
+    vehicle: Vehicle, route: Route, near: Message, far: Message, heard: set[Secured]
+) -> Iterator[str]:
+    for message, wanted in zip((near, far), _ENDS[route.action], strict=True):
+        if isinstance(message, Secured) != wanted:
+            state = "not secured" if wanted else "secured"
+            yield f"it is {state} on {message.bus}, which {route.action} cannot have; change either"
+            return
+    if isinstance(near, Secured) and route.action != "forward":
+        if near.observe and route.action == "resign":
+            yield "resign from observe mode would sign forgeries; enforce it first"
+        if near not in heard:
+            yield "the gateway sends it, or hears it on another bus first; route it from there"
+    for message in (near, far):
+        if not isinstance(message, Secured) and message.length > (64 if vehicle.buses[message.bus].fd else 8):
+            yield f"its {message.length} bytes do not fit one plain frame on {message.bus}"
+    if near.length != far.length and _payload(near) != _payload(far):
+        yield f"it has {_payload(near)} bytes on {near.bus} and {_payload(far)} on {far.bus}"
+    segmented = route.action == "forward" and isinstance(near, Secured) and near.carrier == "isotp"
+    if segmented and vehicle.buses[near.bus].fd != vehicle.buses[far.bus].fd:
+        yield "ISO-TP frames cannot be forwarded between classic CAN and CAN FD; use resign"
+
+
+def _payload(message: Message) -> int:
+    return message.layout.length if isinstance(message, Secured) else message.length
+
+
+def _loops(vehicle: Vehicle) -> Iterator[Problem]:
+    hops = []
+    for number, route in enumerate(vehicle.routes):
+        for near, far in route.pairs:
+            hops.append(_Hop(number, near.name, (near.bus, near.id, _EXACT), (far.bus, far.id, _EXACT)))
+        if route.pattern:
+            label = f"id {id_text(route.pattern[0])}"
+            hops.append(_Hop(number, label, (route.source, *route.pattern), (route.target, *route.pattern)))
+    exact = defaultdict(list)
+    for hop in hops:
+        exact[hop.near].append(hop)
+    masked = [hop for hop in hops if hop.near[2] != _EXACT]
+    onward = {
+        hop: [
+            other
+            for other in (exact[hop.far] + masked if hop.far[2] == _EXACT else hops)
+            if other.near[0] == hop.far[0] and not (other.near[1] ^ hop.far[1]) & other.near[2] & hop.far[2]
+        ]
+        for hop in hops
+    }
+    try:
+        TopologicalSorter(onward).prepare()
+    except CycleError as error:
+        cycle: list[_Hop] = error.args[1][::-1]
+        path = " -> ".join(hop.near[0] for hop in cycle)
+        text = f"loop: {cycle[0].label} would travel {path}; remove one route"
+        yield Problem("error", vehicle.routes[cycle[0].route].where, text)

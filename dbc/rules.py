@@ -1,0 +1,138 @@
+"""What a vehicle must satisfy beyond the types of its keys."""
+
+from collections.abc import Iterator
+
+from dbc import route_rules
+from dbc.errors import Problem
+from dbc.frames import id_text, padded, priority
+from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
+from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, SINGLE, Bus, Secured, Vehicle
+
+
+def problems(vehicle: Vehicle) -> Iterator[Problem]:
+    for bus in vehicle.buses.values():
+        yield from _bus_problems(bus)
+        for message in bus.secured:
+            for text in (*_layout_errors(message, bus), *_carrier_errors(message, bus)):
+                yield Problem("error", message.where, f"{message.name}: {text}")
+            if not message.forwarded:
+                yield from _weaknesses(message)
+    yield from _data_id_clashes(vehicle)
+    yield from route_rules.problems(vehicle)
+    service, where = vehicle.key_service, str(vehicle.path)
+    if vehicle.groups and not service.node:
+        yield Problem("error", where, "session keys need a key service; set `node` in [key_service]")
+    if (service.pool_low_keys or 0) > (service.pool_high_keys or 1 << 30):
+        yield Problem("error", where, "pool_low_keys is above pool_high_keys")
+    for node in vehicle.node_settings.keys() - vehicle.roles.keys() - {service.node}:
+        yield Problem("warning", where, f"[nodes.{node}] is on no bus, so its settings are not used")
+
+
+def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
+    layout = message.layout
+    if message.key == "":
+        yield "its profile needs a static key; name one with `key`"
+    if message.group and not message.sender:
+        yield "session keys need its sender, which the DBC does not name; set `sender`"
+    if not 1 <= layout.mac_bits <= 128:
+        yield f"a MAC has 1 to 128 bits, not {layout.mac_bits}"
+    if layout.freshness_bits > layout.freshness_full_bits:
+        yield f"it sends {layout.freshness_bits} bits of a {layout.freshness_full_bits}-bit freshness value"
+    if message.scheme in (SINGLE, NONE) and (message.scheme == NONE) != (layout.freshness_full_bits == 0):
+        yield 'a freshness value of 0 bits goes with profile = "autosar-2", and only with that'
+    counters = bus.sync.counters if bus.sync and message.scheme == MULTIPLE else SESSION_COUNTERS
+    if message.scheme in (SESSION, MULTIPLE) and layout.freshness_bits < counters.flag_bits:
+        yield f"freshness_bits must hold the {counters.flag_bits}-bit flag"
+    if message.scheme == MULTIPLE and message.forwarded:
+        yield "it cannot be forwarded without its bus's sync; use resign"
+    if layout.algorithm != "cmac":
+        if not message.group:
+            yield f"{layout.algorithm} needs session keys, since a repeated nonce breaks it"
+        if layout.mac_bits < MIN_GMAC_BITS or layout.mac_bits % 8:
+            yield f"{layout.algorithm} needs mac_bits of {MIN_GMAC_BITS} to 128, in whole bytes"
+    if layout.algorithm == "gcm" and (layout.area_length is not None or layout.area_offset):
+        yield "gcm covers the whole payload; remove the secured area"
+    if layout.algorithm == "gcm" and message.observe:
+        yield "observe would deliver ciphertext; use cmac or gmac while migrating"
+    if layout.length < 0:
+        yield f"its {message.length} bytes cannot hold an inline trailer of {layout.trailer_bytes}"
+    elif layout.area_offset + (layout.area_length or 0) > layout.length:
+        yield "the secured area reaches past the payload"
+    if layout.link_bits and message.carrier != "companion":
+        yield "only the companion carrier has a message link"
+    if layout.link_bits and layout.link_position + layout.link_bits > 8 * layout.length:
+        yield "the message link reaches past the payload"
+    if layout.header_bytes and layout.length >> 8 * layout.header_bytes:
+        yield f"header_bytes = {layout.header_bytes} cannot count to {layout.length}"
+
+
+def _carrier_errors(message: Secured, bus: Bus) -> Iterator[str]:
+    layout = message.layout
+    if message.carrier == "isotp":
+        if layout.pdu_bytes > bus.max_pdu_bytes:
+            yield f"its PDU of {layout.pdu_bytes} bytes is above max_pdu_bytes ({bus.max_pdu_bytes})"
+        if message.observe:
+            yield "observe cannot tell a plain frame from an ISO-TP one; migrate it under a new id"
+        return
+    longest = max(size for _, size, _ in message.frames())
+    if longest > (64 if bus.fd else 8):
+        advice = "another carrier, or fewer bits" if bus.fd else "another carrier, fewer bits or data_bitrate"
+        yield f"{message.carrier} needs a frame of {longest} bytes, too long for this bus; choose {advice}"
+    if message.carrier == "inline" and (layout.dynamic or layout.pdu_bytes > message.length):
+        yield f"an inline PDU has a fixed length, within the DBC's {message.length} bytes"
+    first = layout.length if message.carrier == "companion" else layout.pdu_bytes
+    if layout.dynamic and not layout.header_bytes and first > 8:
+        yield "CAN FD padding hides a dynamic length; set header_bytes"
+
+
+def _weaknesses(message: Secured) -> Iterator[Problem]:
+    layout = message.layout
+    if layout.mac_bits < MIN_CMAC_BITS:
+        text = f"a MAC of {layout.mac_bits} bits is below the floor of {MIN_CMAC_BITS}; raise mac_bits"
+        yield Problem("finding", message.where, f"{message.name}: {text}")
+    warnings = {
+        "autosar-2 has no replay protection": message.scheme == NONE,
+        "in observe mode it is not protected yet": message.observe,
+        "no node receives it": bool(message.group and not message.group.receivers),
+        "bytes outside its secured area can be changed unnoticed": bool(layout.area_offset)
+        or layout.area_length not in (None, layout.length),
+        "its companion wins arbitration and may arrive first": message.companion_id is not None
+        and priority(message.companion_id) < priority(message.id),
+    }
+    for text in (text for text, applies in warnings.items() if applies):
+        yield Problem("warning", message.where, f"{message.name}: {text}")
+
+
+def _bus_problems(bus: Bus) -> Iterator[Problem]:
+    plain = [m for m in bus.messages.values() if not isinstance(m, Secured)]
+    # A DBC drawn for SecOC defines the sync and the companions as messages of its own.
+    drawn = {m.companion_id for m in bus.secured if m.definition.security or m.key} | {
+        bus.sync and bus.sync.id
+    }
+    owners = [(can_id, m.name) for m in plain if m.id not in drawn for can_id in m.ids]
+    users: dict[int, str] = {}
+    for can_id, user in (*owners, *bus.security_ids()):
+        if can_id in users:
+            text = f"id {id_text(can_id)} on {bus.name} is both {users[can_id]} and {user}; change one"
+            yield Problem("error", bus.where, text)
+        users[can_id] = user
+    if bus.interface == "udp_multicast":
+        yield Problem("warning", bus.where, "udp_multicast sends every frame to the local network")
+    if bus.sync and padded(bus.sync.length) > (64 if bus.fd else 8):
+        yield Problem("error", bus.where, f"a sync of {bus.sync.length} bytes does not fit a frame")
+    if bus.sync and 2 * bus.sync.trip_wrap_window >= 1 << bus.sync.trip_bits:
+        yield Problem("error", bus.where, "trip_wrap_window spans the whole trip counter; narrow it")
+    if bus.sync and bus.sync.mac_bits < MIN_CMAC_BITS:
+        yield Problem("finding", bus.where, f"the sync's MAC is below the floor of {MIN_CMAC_BITS} bits")
+
+
+def _data_id_clashes(vehicle: Vehicle) -> Iterator[Problem]:
+    users: dict[tuple[object, int], str] = {
+        (bus.sync.key, bus.sync.data_id): "the sync" for bus in vehicle.buses.values() if bus.sync
+    }
+    for message in vehicle.secured:
+        if not message.forwarded:
+            name, data_id = f"{message.name} on {message.bus}", message.layout.data_id
+            if (other := users.setdefault((message.group or message.key, data_id), name)) != name:
+                text = f"{name} has data_id {data_id} under the same key as {other}; change one"
+                yield Problem("error", message.where, text)

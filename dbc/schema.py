@@ -1,0 +1,161 @@
+"""The keys of vehicle.toml, with their types, ranges and defaults."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from dbc.limits import MAX_BUSES, MAX_MESSAGES, MAX_NAME_CHARS, MAX_NODES, MAX_PDU_BYTES
+
+FORMAT = 1
+
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z")]
+Names = Annotated[tuple[Name, ...], Meta(max_length=MAX_MESSAGES)]
+File = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]+\Z")]
+CanId = Annotated[int, Meta(ge=0, le=0x9FFF_FFFF)]
+DataId = Annotated[int, Meta(ge=0, le=0xFFFF)]
+Length = Annotated[int, Meta(ge=0, le=MAX_PDU_BYTES)]
+Width = Annotated[int, Meta(ge=0, le=512)]
+CounterWidth = Annotated[int, Meta(ge=1, le=48)]
+MacWidth = Annotated[int, Meta(ge=1, le=128)]
+Bitrate = Annotated[int, Meta(ge=5_000, le=20_000_000)]
+Duration = Annotated[float, Meta(ge=0.01, le=1e9)]
+Count = Annotated[int, Meta(ge=1, le=100_000)]
+
+
+class MessageKeys(Struct, frozen=True, kw_only=True):
+    secured: bool | None = None
+    data_id: DataId | None = None
+    sender: Name | None = None
+    receivers: Names | None = None
+    carrier: Literal["inline", "append", "companion", "isotp"] | None = None
+    algorithm: Literal["cmac", "gmac", "gcm"] | None = None
+    mode: Literal["enforce", "observe"] | None = None
+    profile: Name | None = None
+    profile_options: dict[str, Any] | None = None
+    key: Name | None = None
+    mac_bits: MacWidth | None = None
+    freshness_bits: Width | None = None
+    freshness_full_bits: Width | None = None
+    companion_id: CanId | None = None
+    flow_control_id: CanId | None = None
+    length_bytes: Length | None = None
+    dynamic_length: bool | None = None
+    header_bytes: Annotated[int, Meta(ge=0, le=4)] | None = None
+    area_offset_bytes: Length | None = None
+    area_length_bytes: Length | None = None
+    link_position_bits: Width | None = None
+    link_bits: Width | None = None
+    source_address: Annotated[int, Meta(ge=0, le=253)] | None = None
+    cycle_ms: Duration | None = None
+    timeout_ms: Duration | None = None
+
+
+class Sync(Struct, frozen=True, kw_only=True):
+    id: CanId | None = None
+    data_id: DataId | None = None
+    key: Name | None = None
+    master: Name | None = None
+    period_ms: Annotated[float, Meta(ge=10, le=3_600_000)] | None = None
+    trip_bits: CounterWidth | None = None
+    reset_bits: CounterWidth | None = None
+    counter_bits: CounterWidth | None = None
+    flag_bits: Annotated[int, Meta(ge=0, le=8)] | None = None
+    mac_bits: MacWidth | None = None
+    trip_wrap_window: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    reserve_resets: Annotated[int, Meta(ge=0, le=1024)] | None = None
+
+
+class Traffic(Struct, frozen=True, kw_only=True):
+    """Frames on the bus that its DBC does not know."""
+
+    id: CanId
+    length_bytes: Annotated[int, Meta(ge=0, le=64)] = 8
+    cycle_ms: Duration | None = None
+    fd: bool = False
+
+
+class Bus(MessageKeys, frozen=True, kw_only=True):
+    dbc: File
+    cluster: Name | None = None
+    interface: Name = "softcan"
+    channel: Name | int | None = None
+    options: dict[str, Any] = {}
+    bitrate: Bitrate = 500_000
+    data_bitrate: Bitrate | None = None
+    max_load_percent: Annotated[float, Meta(gt=0, le=100)] = 70
+    max_pdu_bytes: Length = 4095
+    key_sync_id: CanId | None = None
+    key_ids: dict[Name, tuple[CanId, CanId]] = {}
+    sync: Sync = Sync()
+    other_traffic: Annotated[list[Traffic], Meta(max_length=MAX_MESSAGES)] = []
+    messages: Annotated[dict[Name, MessageKeys], Meta(max_length=MAX_MESSAGES)] = {}
+
+
+class Route(Struct, frozen=True, kw_only=True):
+    source: Name = field(name="from")
+    target: Name = field(name="to")
+    action: Literal["resign", "forward", "strip", "sign", "pass"]
+    messages: Names = ()
+    id: CanId | None = None
+    mask: CanId | None = None
+    max_rate_hz: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+
+
+class Hsm(Struct, frozen=True, kw_only=True):
+    backend: Name = "cryptography"
+    session_backend: Name | None = None
+    passphrase_file: File | None = None
+    passphrase_credential: Name | None = None
+    options: dict[str, Any] = {}
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    hsm: Hsm | None = None
+
+
+class Enrolment(Struct, frozen=True, kw_only=True):
+    ca: File
+    certificate: File
+    private_key: File
+
+
+class KeyService(Struct, frozen=True, kw_only=True):
+    node: Name | None = None
+    monitors: Names = ()
+    sync_period_ms: Annotated[float, Meta(ge=100, le=60_000)] = 1000
+    rotate_after_s: Annotated[float, Meta(ge=1, le=1e9)] = 3600
+    entropy: Annotated[tuple[File, ...], Meta(min_length=1, max_length=8)] = ("kernel",)
+    entropy_bits_per_byte: Annotated[float, Meta(ge=0.5, le=8)] = 4
+    entropy_stall_s: Duration = 5
+    on_entropy_failure: Literal["stop", "continue"] = "stop"
+    pool_low_keys: Count | None = None
+    pool_high_keys: Count | None = None
+    hsm: Hsm | None = None
+    enrolment: Enrolment | None = None
+
+
+class Gateway(Struct, frozen=True, kw_only=True):
+    node: Name | None = None
+    queue_frames: Annotated[int, Meta(ge=1, le=65_536)] = 256
+    max_age_ms: Duration = 100
+
+
+class Stores(Struct, frozen=True, kw_only=True):
+    folder: File = "keys"
+    checkpoint_ms: Annotated[float, Meta(ge=100, le=3_600_000)] = 1000
+
+
+class Document(Struct, frozen=True, kw_only=True):
+    format: int
+    buses: Annotated[dict[Name, Bus], Meta(min_length=1, max_length=MAX_BUSES)]
+    routes: Annotated[list[Route], Meta(max_length=1000)] = []
+    key_service: KeyService = KeyService()
+    gateway: Gateway = Gateway()
+    stores: Stores = Stores()
+    hsm: Hsm = Hsm()
+    nodes: Annotated[dict[Name, Node], Meta(max_length=MAX_NODES)] = {}
+
+
+def given(table: Struct, kind: type[Struct]) -> dict[str, Any]:
+    """The keys of `kind` that the file sets in `table`."""
+    return {key: value for key in kind.__struct_fields__ if (value := getattr(table, key)) is not None}

@@ -1,0 +1,80 @@
+"""What goes over a bus and how often, before and after securing it."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dbc.frames import segments, with_flag, worst_case_bits
+from dbc.model import KEY_BLOCK_FRAMES, Bus, Message, Secured, Vehicle, blocks
+
+# The key protocol's sizes, which a test holds against the protocol itself
+SYNC_BYTES, KEYS_BYTES, KEY_ENTRY_BYTES, ACK_BYTES = 8, 35, 31, 23
+
+
+class Stream(NamedTuple):
+    name: str
+    frames: tuple[tuple[int, int, bool], ...]  # id, length, FD
+    period_s: float | None
+    segmented: bool = False
+    has_deadline: bool = True
+
+    def seconds(self, bus: Bus) -> float:
+        return sum(frame_seconds(bus, *frame) for frame in self.frames)
+
+    def load_percent(self, bus: Bus) -> float | None:
+        return self.period_s and load_percent(self.seconds(bus), self.period_s)
+
+
+def frame_seconds(bus: Bus, can_id: int, length: int, fd: bool) -> float:
+    return worst_case_bits(can_id, length, fd).seconds(bus.bitrate, bus.data_bitrate)
+
+
+def load_percent(busy_s: float, period_s: float) -> float:
+    return 100 * busy_s / period_s
+
+
+def total_load_percent(bus: Bus, streams: Iterable[Stream]) -> float:
+    """Of the streams whose rate is known."""
+    return sum(stream.load_percent(bus) or 0 for stream in streams)
+
+
+def message_stream(message: Message, *, secured: bool = True) -> Stream:
+    frames = message.frames() if secured else Message.frames(message)
+    segmented = message.length > 64 or (
+        secured and isinstance(message, Secured) and message.carrier == "isotp"
+    )
+    return Stream(message.name, tuple(frames), message.cycle_ms and message.cycle_ms / 1000, segmented)
+
+
+def streams(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> list[Stream]:
+    return [message_stream(m, secured=secured) for m in bus.messages.values()] + list(
+        background(vehicle, bus, secured=secured)
+    )
+
+
+def background(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> Iterator[Stream]:
+    """Frames that the DBC does not know, syncs, and the key traffic of rotations."""
+    for frame in bus.other_traffic:
+        frames = ((with_flag(frame.id), frame.length_bytes, frame.fd or frame.length_bytes > 8),)
+        yield Stream(
+            f"id {frame.id:#x}", frames, frame.cycle_ms and frame.cycle_ms / 1000, has_deadline=False
+        )
+    if not secured:
+        return
+    if (sync := bus.sync) and not any(m.id == sync.id and m.cycle_ms for m in bus.messages.values()):
+        yield Stream("static sync", ((sync.id, sync.length, sync.length > 8),), sync.period_ms / 1000)
+    service = vehicle.key_service
+    if bus.key_sync_id is not None:
+        yield Stream("key sync", ((bus.key_sync_id, SYNC_BYTES, False),), service.sync_period_ms / 1000)
+    for role in vehicle.session_roles:
+        if next(each for each in role.buses if role.name in each.key_ids).name == bus.name:
+            up, down = bus.key_ids[role.name]
+            keys = _transfer(down, up, KEYS_BYTES + KEY_ENTRY_BYTES * len(role.groups), bus.fd)
+            rotation = (*keys, *_transfer(up, down, ACK_BYTES, bus.fd))
+            yield Stream(f"keys for {role.name}", rotation, service.rotate_after_s, True, has_deadline=False)
+
+
+def _transfer(can_id: int, answer_id: int, length: int, fd: bool) -> list[tuple[int, int, bool]]:
+    sizes = segments(length, fd)
+    return [(can_id, size, fd) for size in sizes] + [(answer_id, 8, fd)] * blocks(
+        len(sizes), KEY_BLOCK_FRAMES
+    )

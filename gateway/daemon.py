@@ -1,0 +1,165 @@
+"""What the gateway, the proxy and the key server share: signals, logs, control, metrics and systemd."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from select import select
+from typing import Any
+
+from dbc.errors import InputError, SecocError
+from dbc.files import describe
+from dbc.model import Vehicle
+from gateway.audit import event_json
+from gateway.control import ControlServer, Request, socket_path
+from gateway.forwarder import Arrange, Forwarder
+from gateway.keyserver import KeyServer
+from keymgmt.events import Event
+from keymgmt.store import SERVICE
+from secoc.event_log import EventLog
+from secoc.loop import Loop
+from secoc.mailbox import Mailbox, Waker
+
+DEFAULT_METRICS = ("127.0.0.1", 9464)
+_BEAT_S = 0.5
+_QUEUED_LINES = 4096
+_REMINDER_S = 600
+
+
+@dataclass(frozen=True)
+class Options:
+    metrics: tuple[str, int] | None = DEFAULT_METRICS
+    json: bool = False
+    heartbeat: Path | None = None
+
+
+class Daemon:
+    """Its own thread only writes logs and watches the others, so a blocked stderr delays no frame."""
+
+    def __init__(
+        self, vehicle: Vehicle, options: Options, arrange: Arrange | None, *, key_service: bool
+    ) -> None:
+        self._vehicle, self._options, self._arrange, self._hosts_service = (
+            vehicle,
+            options,
+            arrange,
+            key_service,
+        )
+        self._waker = Waker()
+        self._lines: Mailbox[Event] = Mailbox(_QUEUED_LINES, self._waker.wake)
+        self._log = EventLog(self._lines.put)
+        self._forwarder: Forwarder | None = None
+        self._server: KeyServer | None = None
+        self._signals: set[int] = set()
+
+    def run(self) -> None:
+        """Until SIGTERM or SIGINT. Raises SecocError if it has to stop."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._note_signal)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._write_lines)
+            self._start(cleanup)
+            cleanup.callback(_notify, "STOPPING=1")
+            _notify("READY=1")
+            self._lines.put(Event("started", str(self._vehicle.path)))
+            self._supervise()
+
+    def status(self) -> dict[str, Any]:
+        status = self._forwarder.status() if self._forwarder else {}
+        return status | ({"key_service": self._server.status()} if self._server else {})
+
+    def _start(self, cleanup: ExitStack) -> None:
+        if self._hosts_service:
+            self._server = KeyServer(self._vehicle, self._log.report)
+            cleanup.callback(self._server.close)
+            cleanup.callback(ControlServer(socket_path(self._vehicle, SERVICE), self._handle).close)
+        if self._arrange:
+            self._forwarder = Forwarder(self._vehicle, self._arrange, self._log.report)
+            cleanup.callback(self._forwarder.close)
+            path = socket_path(self._vehicle, self._forwarder.run.role.name)
+            cleanup.callback(ControlServer(path, lambda request: self.status()).close)
+        if address := self._options.metrics:
+            from gateway.metrics import serve_metrics
+
+            try:
+                cleanup.callback(serve_metrics(*address, self.status))
+            except OSError as error:
+                text = f"cannot serve metrics on {address[0]}:{address[1]}: {describe(error)}; set --metrics"
+                if address is not DEFAULT_METRICS:
+                    raise SecocError(text) from None
+                self._lines.put(Event("metrics_off", text))
+
+    def _supervise(self) -> None:
+        loops: list[Loop] = [part.loop for part in (self._forwarder, self._server) if part]
+        beat_at = remind_at = 0.0
+        while not self._signals & {signal.SIGTERM, signal.SIGINT}:
+            if signal.SIGHUP in self._signals:
+                self._signals.discard(signal.SIGHUP)
+                self._reload()
+                remind_at = 0
+            if (now := time.monotonic()) >= beat_at:
+                beat_at = now + _BEAT_S
+                for loop in loops:  # a receive loop that hangs stops the watchdog with it
+                    loop.call(lambda: None).result()
+                self._beat()
+            if now >= remind_at and self._forwarder:
+                remind_at = now + _REMINDER_S
+                if names := self._forwarder.status()["unprotected"]:
+                    self._lines.put(Event("unprotected", f"in observe mode: {', '.join(names)}"))
+            self._log.flush()
+            self._write_lines()
+            select([self._waker], [], [], _BEAT_S)
+
+    def _beat(self) -> None:
+        station = self._forwarder.run.station if self._forwarder else None
+        if station and station.membership and station.membership.agent.stopped and not self._server:
+            raise SecocError(station.membership.agent.cause)
+        _notify("WATCHDOG=1")
+        if self._options.heartbeat and (station is None or station.ready):
+            with suppress(OSError):  # then the health check fails, which says enough
+                self._options.heartbeat.touch()
+
+    def _reload(self) -> None:
+        try:
+            if self._forwarder:
+                self._forwarder.reload()
+        except InputError as error:
+            self._lines.put(Event("reload_failed", f"the old routes stay: {error}"))
+
+    def _handle(self, request: Request) -> Any:
+        server = self._server
+        assert server
+        commands: dict[str, Callable[[], object]] = {
+            "rotate": server.rotate,
+            "revoke": lambda: server.revoke(request.node),
+            "replace": lambda: server.replace(request.node, Path(request.folder) if request.folder else None),
+            "admit": lambda: server.admit(request.node, request.seconds),
+        }
+        if request.command in commands:
+            commands[request.command]()
+        return server.status()
+
+    def _note_signal(self, number: int, _: object) -> None:
+        self._signals.add(number)
+        self._waker.wake()
+
+    def _write_lines(self) -> None:
+        self._waker.clear()
+        for event in self._lines.take(_QUEUED_LINES):
+            line = event_json(event) if self._options.json else f"{time.strftime('%H:%M:%S')} {event}"
+            with suppress(OSError):  # nobody is reading, and the vehicle still needs its gateway
+                print(line, file=sys.stderr, flush=True)
+
+
+def _notify(state: str) -> None:
+    """sd_notify(3)."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection, suppress(OSError):
+            connection.sendto(
+                state.encode(), socket.MSG_DONTWAIT, "\0" + address[1:] if address[0] == "@" else address
+            )

@@ -1,0 +1,59 @@
+"""A live node whose deliveries go to a router: the gateway and the proxy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dbc.errors import InputError
+from dbc.load import load_vehicle
+from dbc.model import Role, Route, Vehicle
+from gateway.router import Router
+from keymgmt.events import Event, Report
+from secoc.run import Listener, Run
+
+Arrange = Callable[[Vehicle], tuple[Role, Sequence[Route]]]
+
+
+def gateway_routes(vehicle: Vehicle) -> tuple[Role, Sequence[Route]]:
+    if not vehicle.gateway.node:
+        raise InputError(f"{vehicle.path} names no gateway; set `node` in [gateway]")
+    return vehicle.role(vehicle.gateway.node), vehicle.routes
+
+
+class Forwarder:
+    def __init__(self, vehicle: Vehicle, arrange: Arrange, report: Report) -> None:
+        self._arrange, self._report = arrange, report
+        role, routes = arrange(vehicle)
+        self.run = Run(vehicle, role, Listener(lambda *_: None, report), daemon=True)
+        self.loop = self.run.loop
+        self._router = Router(self.run.station, self.loop.timers.clock)
+        self._router.load(routes)
+        self.loop.start()
+
+    def reload(self) -> None:
+        """Take routes and modes from the file again. Raises InputError, and keeps the old, if they are bad."""
+        vehicle = load_vehicle(self.run.vehicle.path)
+        role, routes = self._arrange(vehicle)
+        self._check_wire(role)
+
+        def switch() -> None:
+            self._router.load(routes)
+            for message in role.receives:
+                if receiver := self.run.station.receivers.get(message):
+                    receiver.observe = message.observe
+
+        self.loop.call(switch).result()
+        self._report(Event("reloaded", f"{len(routes)} routes"))
+
+    def status(self) -> dict[str, Any]:
+        return self.loop.call(lambda: self.run.status() | {"routes": self._router.status()}).result()
+
+    def close(self) -> None:
+        self.run.close()
+
+    def _check_wire(self, role: Role) -> None:
+        """The new routes were checked against the new file, so it must secure the ids that this run does."""
+        running = {bus.name: dict(bus.security_ids()) for bus in self.run.role.buses}
+        for bus in role.buses:
+            news = {can_id for can_id, _ in bus.security_ids()} - running.get(bus.name, {}).keys()
+            if news and bus.name in running:
+                raise InputError(f"{bus.where}: {bus.name} has new secured ids, which takes a restart")

@@ -1,0 +1,173 @@
+"""The live key service. It has its own thread and links, so its slow calls never delay a route."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dbc.errors import InputError, SecocError, spelled, suggest
+from dbc.model import Vehicle
+from gateway.audit import AUDIT_FILE, AuditLog
+from keymgmt.enrolment import Registrar, tls_context
+from keymgmt.entropy import Conditioner, open_sources
+from keymgmt.events import Event, Report
+from keymgmt.pool import KeyPool
+from keymgmt.provision import replace_device
+from keymgmt.service import Service
+from keymgmt.store import SERVICE, KeyStore, store_folder
+from secoc.attachment import Attachment
+from secoc.event_log import EventLog
+from secoc.loop import Loop
+from secoc.outbox import Outbox
+from secoc.service_station import ServiceStation
+
+T = TypeVar("T")
+
+_QUEUED_FRAMES = 4096
+_WATCH_S = 0.1
+_NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow"}
+
+
+def session_node(vehicle: Vehicle, node: str) -> str:
+    names = [role.name for role in vehicle.session_roles]
+    if name := spelled(node, names):
+        return name
+    raise InputError(f"no node {node!r} uses session keys{suggest(node, names)}")
+
+
+class KeyServer:
+    """A `patient` one waits for interfaces that are down."""
+
+    def __init__(self, vehicle: Vehicle, report: Report, *, patient: bool = True) -> None:
+        if not vehicle.groups:
+            raise InputError(f"{vehicle.path} uses no session keys, so it needs no key service")
+        self._vehicle, self._outer_report = vehicle, report
+        settings = vehicle.key_service
+        with ExitStack() as cleanup:
+            self._store = store = cleanup.enter_context(KeyStore.open(vehicle, SERVICE))
+            audit = AuditLog(store_folder(vehicle, SERVICE) / AUDIT_FILE)
+            cleanup.callback(audit.close)
+            self._audit = EventLog(audit.write)
+            # Enough for everything to start at once, and then for one rotation.
+            needed = 1 + len(vehicle.groups) + 2 * len(vehicle.session_roles)
+            low = max(settings.pool_low_keys or needed + len(vehicle.groups), len(vehicle.groups) + 3)
+            sources = open_sources(settings.entropy, store.hsm, vehicle.path.parent)
+            conditioner = Conditioner(
+                sources, settings.entropy_bits_per_byte, settings.entropy_stall_s, self._report
+            )
+            high, stop = max(low, settings.pool_high_keys or 2 * low), settings.on_entropy_failure == "stop"
+            self.pool = KeyPool(store.session_hsm, conditioner, low, high, self._report, stop_on_failure=stop)
+            cleanup.callback(self.pool.close)
+            self.loop = Loop("key-service")
+            self._attachments = {}
+            for bus in (bus for bus in vehicle.buses.values() if bus.key_sync_id is not None):
+                only = {bus.key_sync_id or 0, *(up for up, _ in bus.key_ids.values())}
+                attachment = Attachment(
+                    self.loop, bus, Outbox(bus, _QUEUED_FRAMES), self._report, patient=patient, only=only
+                )
+                self._attachments[bus.name] = attachment
+                cleanup.callback(attachment.close)
+            ports = {name: attachment.port for name, attachment in self._attachments.items()}
+            self._station = ServiceStation(
+                vehicle, store, ports, self.loop.timers, self.pool.take, os.urandom, self._report
+            )
+            self._registrar = self._station.registrar = Registrar(self._tls, self._install, self._report)
+            self._watchman = self.loop.timers.timer(self._watch)
+            self._watchman.set(time.monotonic())
+            cleanup.callback(self.loop.close)
+            self._cleanup = cleanup.pop_all()
+        self.loop.start()
+
+    def status(self) -> dict[str, Any]:
+        def read() -> dict[str, Any]:
+            now, pool, service = time.monotonic(), self.pool, self._station.service
+            return (service.status(now) if service else {}) | {
+                "serving": service is not None,
+                "pool": {"keys": len(pool), "low": pool.low, "high": pool.high},
+                "entropy": {"sources": pool.sources, "failed": pool.failures},
+                "enrolment_open": self._registrar.open_for(now),
+                "buses": {name: attachment.status() for name, attachment in self._attachments.items()},
+            }
+
+        return self.loop.call(read).result()
+
+    def rotate(self) -> None:
+        self._command(Service.rotate)
+
+    def revoke(self, node: str) -> None:
+        name = session_node(self._vehicle, node)
+
+        def revoke() -> None:
+            self._registrar.close(name)
+            self._store.revoke(name)
+            self._expel(name, "revoked")
+
+        self.loop.call(revoke).result()
+
+    def replace(self, node: str, folder: Path | None) -> Path:
+        name = session_node(self._vehicle, node)
+
+        def replace() -> Path:
+            before = self._store.contents
+            try:
+                return replace_device(self._vehicle, self._store, name, folder)
+            finally:  # also if only the service's half could be stored
+                if self._store.contents is not before:
+                    self._expel(name, "replaced")
+
+        return self.loop.call(replace).result()
+
+    def admit(self, node: str, seconds: float) -> None:
+        name = session_node(self._vehicle, node)
+        self.loop.call(lambda: self._registrar.open(name, time.monotonic() + seconds)).result()
+        self._report(Event("enrolment_opened", f"for {seconds:g} s", name))
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _command(self, command: Callable[[Service], T]) -> T:
+        def run() -> T:
+            if self._station.service is None:
+                raise SecocError("the key service is still waiting for keys; see `secoc keys status`")
+            self._station.wake()
+            return command(self._station.service)
+
+        return self.loop.call(run).result()
+
+    def _expel(self, node: str, why: str) -> None:
+        """A service that has no keys yet has none to void."""
+        self._report(Event(why, node=node))
+        if self._station.service:
+            self._command(lambda service: service.expel(node))
+
+    def _tls(self) -> Any:
+        files = self._vehicle.key_service.enrolment
+        if files is None:
+            raise InputError("enrolment needs ca, certificate and private_key in [key_service.enrolment]")
+        return tls_context(
+            *map(self._vehicle.resolve, (files.ca, files.certificate, files.private_key)), service=True
+        )
+
+    def _install(self, node: str, mac: bytes, wrap: bytes) -> None:
+        self._store.keep_device(node, mac, wrap)
+        self._expel(node, "enrolled")
+
+    def _watch(self, now: float) -> None:
+        self._watchman.set(now + _WATCH_S)
+        self._audit.flush()
+        if self.pool.stopped:
+            causes = "; ".join(f"{name}: {why}" for name, why in self.pool.failures.items())
+            raise SecocError(
+                f'an entropy source failed ({causes}); mend it, or set on_entropy_failure = "continue"'
+            )
+
+    def _report(self, event: Event) -> None:
+        if event.kind == "keys_lost":
+            self.pool.discard()
+        elif event.kind == "joined" and event.node:
+            self._registrar.close(event.node, only_if_keyed=True)
+        if event.kind not in _NOT_AUDITED:
+            self._audit.report(event)
+        self._outer_report(event)

@@ -1,0 +1,95 @@
+"""A daemon's status as Prometheus metrics, read only when they are scraped."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from gateway.router import LATENCY_BUCKETS_S
+
+_MESSAGE, _ROUTE = ("bus", "message"), ("from", "to", "action", "message")
+_COUNTERS = (  # name, section, field, labels, help; a field that is a table adds the label `reason`
+    ("sent", "messages", "sent", _MESSAGE, "PDUs secured and sent"),
+    ("not_sent", "messages", "not_sent", _MESSAGE, "PDUs that could not be sent"),
+    ("verified", "messages", "verified", _MESSAGE, "PDUs verified"),
+    ("unverified", "messages", "unverified", _MESSAGE, "PDUs delivered unverified in observe mode"),
+    ("rejected", "messages", "rejected", _MESSAGE, "PDUs that failed verification"),
+    ("route_forwarded", "routes", "forwarded", _ROUTE, "Frames or PDUs that a route carried"),
+    ("route_dropped", "routes", "dropped", _ROUTE, "Frames or PDUs that a route dropped"),
+    ("bus_received", "buses", "received", ("bus",), "Frames received"),
+    ("bus_error_frames", "buses", "error_frames", ("bus",), "Error frames received"),
+    ("bus_overflows", "buses", "overflows", ("bus",), "Frames lost because they were not read in time"),
+    ("bus_dropped", "buses", "dropped", ("bus",), "Frames dropped from the transmit queue"),
+    ("bus_rejected", "buses", "rejected", ("bus",), "Syncs and key messages rejected"),
+)
+
+
+class Collector:
+    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        if "messages" in status:
+            yield from _node_metrics(status | {"buses": [{"bus": n} | b for n, b in status["buses"].items()]})
+        if service := status.get("key_service"):
+            yield GaugeMetricFamily("secoc_pool_keys", "Keys ready in the pool", service["pool"]["keys"])
+            yield GaugeMetricFamily(
+                "secoc_entropy_failed", "Failed sources", len(service["entropy"]["failed"])
+            )
+        if service and service["serving"]:
+            yield GaugeMetricFamily(
+                "secoc_key_age_seconds", "Time since the last rotation", service["key_age_s"]
+            )
+            yield GaugeMetricFamily("secoc_key_generation", "The active generation", service["generation"])
+            yield GaugeMetricFamily(
+                "secoc_nodes_pending", "Nodes without the newest keys", len(service["pending"])
+            )
+
+
+def _node_metrics(status: dict[str, Any]) -> Iterator[Metric]:
+    for name, section, field, labels, text in _COUNTERS:
+        rows = [row for row in status[section] if field in row]
+        by_reason = field in ("not_sent", "rejected", "dropped")
+        counter = CounterMetricFamily(f"secoc_{name}", text, labels=[*labels, *["reason"] * by_reason])
+        for row in rows:
+            for reason, count in row[field].items() if by_reason else [(None, row[field])]:
+                counter.add_metric([*(row[label] for label in labels), *[reason] * by_reason], count)
+        yield counter
+    yield GaugeMetricFamily("secoc_ready", "Whether the node has its keys", status["ready"])
+    for name, field, text in (
+        ("bus_up", "up", "Whether the link is open"),
+        ("queue_depth", "queued", "Frames waiting"),
+    ):
+        gauge = GaugeMetricFamily(f"secoc_{name}", text, labels=["bus"])
+        for bus in status["buses"]:
+            gauge.add_metric([bus["bus"]], bus[field])
+        yield gauge
+    unprotected = GaugeMetricFamily("secoc_unprotected", "1 for a message in observe mode", labels=_MESSAGE)
+    for row in (row for row in status["messages"] if "mode" in row):
+        unprotected.add_metric([row["bus"], row["message"]], row["mode"] == "observe")
+    yield unprotected
+    latency = HistogramMetricFamily(
+        "secoc_forwarding_seconds", "From reading a frame to handing it on", labels=_ROUTE
+    )
+    bounds = ["+Inf" if bound == math.inf else str(bound) for bound in LATENCY_BUCKETS_S]
+    for route in status["routes"]:
+        buckets = list(zip(bounds, accumulate(route["latency_counts"]), strict=True))
+        latency.add_metric([route[label] for label in _ROUTE], buckets, route["latency_sum_s"])
+    yield latency
+
+
+def serve_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> Callable[[], None]:
+    """Returns the function that stops it."""
+    registry = CollectorRegistry()
+    registry.register(Collector(status))
+    server, _ = start_http_server(port, host, registry)
+
+    def stop() -> None:
+        server.shutdown()
+        server.server_close()
+
+    return stop

@@ -1,0 +1,49 @@
+"""A proxy is a gateway between a node's secured buses and plain copies of them."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+
+from dbc.errors import InputError, suggest
+from dbc.model import Bus, Message, Role, Route, Secured, Vehicle
+
+
+def proxy_routes(
+    vehicle: Vehicle, role: Role, channels: Mapping[str, str], interface: str | None
+) -> tuple[Role, list[Route]]:
+    """The node with its plain buses added, and the routes to and from them."""
+    names = [bus.name for bus in role.buses]
+    for name in channels.keys() - set(names):
+        raise InputError(f"{role.name} is not on the bus {name!r}{suggest(name, names)}")
+    in_use = {(bus.interface, bus.channel) for bus in vehicle.buses.values()}
+    plain_buses, routes = [], []
+    for bus in (bus for bus in role.buses if bus.name in channels):
+        plain = Bus(
+            name=f"{bus.name} (plain)",
+            interface=interface or ("softcan" if bus.interface == "softcan" else "socketcan"),
+            channel=channels[bus.name],
+            options={},
+            bitrate=bus.bitrate,
+            data_bitrate=bus.data_bitrate or bus.bitrate,  # a payload that came in segments may need FD
+            messages={},
+            nodes=frozenset(),
+        )
+        if (plain.interface, plain.channel) in in_use:
+            raise InputError(f"{plain.channel} is in use; the plain side needs a channel of its own")
+        in_use.add((plain.interface, plain.channel))
+        plain_buses.append(plain)
+        routes += _routes(role, bus, plain)
+    return role._replace(buses=(*role.buses, *plain_buses)), routes
+
+
+def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
+    routes, reserved = [], dict(bus.security_ids())
+    sends, receives = set(role.sends), set(role.receives)
+    for message in (message for message in bus.messages.values() if message.length <= 64):
+        copy = Message(**{field.name: getattr(message, field.name) for field in fields(Message)})
+        copy = replace(copy, bus=plain.name)
+        unsecured = not isinstance(message, Secured) and message.id not in reserved
+        if message in receives or (unsecured and message.sender != role.name):
+            routes.append(Route(bus.name, plain.name, "pass" if unsecured else "strip", ((message, copy),)))
+        if message in sends or (unsecured and message.sender in (role.name, None)):
+            routes.append(Route(plain.name, bus.name, "pass" if unsecured else "sign", ((copy, message),)))
+    return routes

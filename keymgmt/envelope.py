@@ -1,0 +1,80 @@
+"""The file format of key stores and counters: versioned, checked, owner-only, optionally encrypted."""
+
+import hashlib
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from dbc.errors import InputError
+from dbc.files import read_text, write_bytes
+from dbc.limits import MAX_STORE_BYTES
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+class _Envelope(msgspec.Struct, omit_defaults=True):
+    format: int
+    content: Any = None
+    sha256: str = ""
+    salt: bytes = b""
+    nonce: bytes = b""
+    encrypted: bytes = b""
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+def read(path: Path, kind: type[T], passphrase: str | None = None) -> tuple[T, bool]:
+    """The content, and whether it was encrypted."""
+    text = read_text(path, MAX_STORE_BYTES)
+    if path.stat().st_mode & 0o077:
+        raise InputError(f"{path}: others have access to it; run `chmod 600 {shlex.quote(str(path))}`")
+    damaged = InputError(f"{path}: damaged; restore it, or key this node anew (docs/keys.md)")
+    try:
+        if (number := msgspec.json.decode(text, type=_Version).format) != FORMAT:
+            raise InputError(f"{path}: has format {number}, and this secoc reads {FORMAT}; upgrade secoc")
+        envelope = msgspec.json.decode(text, type=_Envelope)
+        if not envelope.encrypted:
+            if envelope.sha256 != _digest(envelope.content):
+                raise damaged
+            return msgspec.convert(envelope.content, kind), False
+        if passphrase is None:
+            raise InputError(f"{path}: encrypted; set passphrase_file or passphrase_credential under [hsm]")
+        if len(envelope.nonce) != 12:
+            raise damaged
+        content = _cipher(passphrase, envelope.salt).decrypt(envelope.nonce, envelope.encrypted, None)
+        return msgspec.json.decode(content, type=kind), True
+    except InvalidTag:
+        raise InputError(f"{path}: the passphrase is wrong, or the file is damaged") from None
+    except (msgspec.DecodeError, RecursionError):  # its text could quote a key
+        raise damaged from None
+
+
+def write(path: Path, content: object, passphrase: str | None = None) -> None:
+    if passphrase is None:
+        plain = msgspec.to_builtins(content)
+        envelope = _Envelope(FORMAT, plain, _digest(plain))
+    else:
+        salt, nonce = os.urandom(16), os.urandom(12)
+        encrypted = _cipher(passphrase, salt).encrypt(nonce, msgspec.json.encode(content), None)
+        envelope = _Envelope(FORMAT, salt=salt, nonce=nonce, encrypted=encrypted)
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(envelope)) + b"\n", mode=0o600)
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _cipher(passphrase: str, salt: bytes) -> AESGCM:
+    return AESGCM(
+        hashlib.scrypt(passphrase.encode(), salt=salt, n=1 << 15, r=8, p=1, maxmem=1 << 26, dklen=32)
+    )

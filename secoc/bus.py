@@ -1,0 +1,177 @@
+"""A node for python-can programs."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from os import PathLike
+from typing import Any
+
+import can
+from can import broadcastmanager
+
+from dbc import model
+from dbc.errors import InputError, SecocError, spelled, suggest
+from keymgmt.events import Event
+from secoc.event_log import ROUTINE, EventLog
+from secoc.freshness import SendError
+from secoc.links.link import Frame
+from secoc.links.messages import to_frame, to_message
+from secoc.mailbox import Mailbox
+from secoc.run import JOIN_TIMEOUT_S, Listener, Run
+
+_QUEUED_FRAMES = 16_384
+_SEND_PATIENCE_S = 1.0
+
+
+class SecureBus(can.BusABC):
+    """`can.Bus(interface="secoc", channel="chassis", vehicle="vehicle.toml", node="Brake")`.
+
+    Programs send and receive plain frames. A secured one comes out only once it has verified, and
+    others pass as they are. Events go to the `secoc` logger.
+    """
+
+    def __init__(
+        self,
+        channel: str | int | None = None,
+        *,
+        vehicle: str | PathLike[str] | None = None,
+        node: str | int | None = None,
+        timeout_s: float = JOIN_TIMEOUT_S,
+        can_filters: can.typechecking.CanFilters | None = None,
+        **_: object,  # python-can adds keywords from its own configuration; none may change security
+    ) -> None:
+        self._is_shutdown = True
+        self._bus: str | None = None
+        self._arrived = threading.Event()
+        self._frames: Mailbox[tuple[Frame, float]] = Mailbox(_QUEUED_FRAMES, self._arrived.set)
+        self._log = EventLog(_log_event)
+        self._listener = Listener(self._deliver, self._log.report)
+        try:
+            if vehicle is None or node is None:
+                raise InputError('the secoc interface needs vehicle="vehicle.toml" and node="NAME"')
+            self._run = Run.share(
+                vehicle, str(node), self._listener, timeout_s, partial(self._choose, channel)
+            )
+        except SecocError as error:
+            raise can.CanInitializationError(str(error)) from error
+        self._run.loop.ended.add_done_callback(lambda _: self._arrived.set())
+        super().__init__(channel or "", can_filters)
+
+    def send(self, msg: can.Message, timeout: float | None = None) -> None:
+        deadline = time.monotonic() + (_SEND_PATIENCE_S if timeout is None else timeout)
+        while True:
+            try:
+                return self._run.loop.call(partial(self._send, msg)).result()
+            except (SecocError, ValueError) as error:
+                full = isinstance(error, SendError) and error.reason == "queue_full"
+                if not full or time.monotonic() > deadline:
+                    raise can.CanOperationError(str(error)) from error
+            time.sleep(0.002)
+
+    def status(self) -> dict[str, Any]:
+        """Counters by message and reason, and the state of keys and buses. See docs/python.md."""
+        return self._run.loop.call(self._run.status).result() | {"unread_dropped": self._frames.dropped}
+
+    def shutdown(self) -> None:
+        if not self._is_shutdown:
+            super().shutdown()
+            self._run.leave(self._listener)
+            self._arrived.set()
+
+    def _choose(self, channel: str | int | None, role: model.Role) -> None:
+        buses = {bus.channel: bus for bus in role.buses} | {bus.name: bus for bus in role.buses}
+        name = (
+            role.buses[0].name if channel is None and len(role.buses) == 1 else spelled(str(channel), buses)
+        )
+        if name is None:
+            raise InputError(f"{role.name} is not on the bus {channel!r}{suggest(str(channel), buses)}")
+        self._bus = buses[name].name
+        self.channel_info = f"secoc {self._bus} as {role.name}"
+        self._can_protocol = can.CanProtocol.CAN_FD if buses[name].fd else can.CanProtocol.CAN_20
+
+    def _send(self, message: can.Message) -> None:
+        if self._is_shutdown or not self._bus:
+            raise SecocError("the bus is shut down")
+        can_id, data, flags = to_frame(message)
+        self._run.send(self._bus, can_id, data if message.is_remote_frame else bytes(message.data), flags)
+
+    def _deliver(self, bus: str, message: object, can_id: int, data: bytes, flags: int, status: str) -> None:
+        if bus == self._bus:
+            self._frames.put(((can_id, data, flags), time.time()))
+
+    def _recv_internal(self, timeout: float | None) -> tuple[can.Message | None, bool]:
+        """Filters are applied here, so that None always means that nothing is waiting."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            self._arrived.clear()
+            for frame, timestamp in self._frames.take(1):
+                message = to_message(*frame, timestamp, self._bus)
+                if self._matches_filters(message):
+                    return message, True
+            if self._is_shutdown or self._run.loop.ended.done():
+                raise can.CanOperationError("the bus is shut down")
+            if not self._arrived.wait(None if deadline is None else max(0, deadline - time.monotonic())):
+                return None, True
+
+    def _send_periodic_internal(
+        self,
+        msgs: Sequence[can.Message] | can.Message,
+        period: float,
+        duration: float | None = None,
+        autostart: bool = True,
+        modifier_callback: Callable[[can.Message], None] | None = None,
+    ) -> _Periodic:
+        task = _Periodic(self, msgs, period, duration, modifier_callback)
+        if autostart:
+            task.start()
+        return task
+
+
+class _Periodic(
+    broadcastmanager.LimitedDurationCyclicSendTaskABC,
+    broadcastmanager.ModifiableCyclicTaskABC,
+    broadcastmanager.RestartableCyclicTaskABC,
+):
+    """python-can's own task dies of one failed send, and makes up for a stall in a burst."""
+
+    def __init__(
+        self,
+        bus: SecureBus,
+        messages: Sequence[can.Message] | can.Message,
+        period: float,
+        duration: float | None,
+        modify: Callable[[can.Message], None] | None,
+    ) -> None:
+        if not period >= 1e-4:
+            raise ValueError("the period must be 0.0001 s or more")
+        super().__init__(messages, period, duration)
+        self._bus, self._modify = bus, modify
+        self._started: object | None = None
+
+    def start(self) -> None:
+        self._started = started = object()
+        until = time.monotonic() + (self.duration or float("inf"))
+        turns = count()
+
+        def send() -> bool:
+            if self._started is not started or time.monotonic() >= until:
+                return False
+            message = self.messages[next(turns) % len(self.messages)]
+            if self._modify:
+                self._modify(message)
+            self._bus._send(message)
+            return True
+
+        self._bus._run.repeat(self.period, send)
+
+    def stop(self) -> None:
+        self._started = None
+
+
+def _log_event(event: Event) -> None:
+    logging.getLogger("secoc").log(logging.INFO if event.kind in ROUTINE else logging.WARNING, "%s", event)

@@ -1,0 +1,58 @@
+"""Where static keys' counters outlast a power cut."""
+
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from dbc.errors import InputError, SecocError
+from keymgmt import envelope
+from keymgmt.events import Event, Report
+
+
+class CounterStore:
+    """This one lives in memory, for logs and simulations."""
+
+    def __init__(self, values: Mapping[str, int] | None = None) -> None:
+        self.values = dict(values or {})
+
+    def save(self, values: Mapping[str, int]) -> None:
+        """Durable when it returns. Raises SecocError if not."""
+        self.values |= values
+
+    def save_soon(self, values: Mapping[str, int]) -> None:
+        """Does not wait for the disk."""
+        self.save(values)
+
+
+class CounterFile(CounterStore):
+    def __init__(self, path: Path, report: Report) -> None:
+        if not path.exists():
+            raise InputError(
+                f"{path}: missing, and counting from zero would reuse values; "
+                "restore it, or key this node anew (docs/keys.md)"
+            )
+        super().__init__(envelope.read(path, dict[str, int])[0])
+        self._path, self._report = path, report
+        self._writer: threading.Thread | None = None
+
+    def save(self, values: Mapping[str, int]) -> None:
+        if self._writer:  # its older values must not land after these
+            self._writer.join()
+        self._write(values)
+
+    def save_soon(self, values: Mapping[str, int]) -> None:
+        if not (self._writer and self._writer.is_alive()):
+            self._writer = threading.Thread(target=self._try_write, args=(values,), name="secoc-counters")
+            self._writer.start()
+
+    def _try_write(self, values: Mapping[str, int]) -> None:
+        try:
+            self._write(values)
+        except SecocError as error:
+            self._report(Event("store_failed", str(error)))
+
+    def _write(self, values: Mapping[str, int]) -> None:
+        merged = self.values | dict(values)
+        if merged != self.values:
+            envelope.write(self._path, merged)
+            self.values = merged

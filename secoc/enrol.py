@@ -1,0 +1,61 @@
+"""Enrol a blank ECU over its bus."""
+
+import ssl
+from concurrent.futures import Future
+from contextlib import ExitStack
+
+from dbc.errors import InputError, SecocError
+from dbc.model import Vehicle
+from keymgmt.enrolment import Applicant
+from keymgmt.store import KeyStore
+from secoc.attachment import Attachment
+from secoc.key_channels import KeyChannels
+from secoc.loop import Loop
+from secoc.outbox import Outbox
+
+_RETRY_S = 2.0
+
+
+def enrol(vehicle: Vehicle, node: str, context: ssl.SSLContext, timeout_s: float) -> None:
+    """Returns once the new device key is stored."""
+    role = vehicle.role(node)
+    if not role.groups:
+        raise InputError(f"{role.name} uses no session keys, so it needs no device key")
+    bus = next(bus for bus in role.buses if role.name in bus.key_ids)
+    done: Future[None] = Future()
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(KeyStore.open(vehicle, role.name, create=True))
+        applicant = Applicant(
+            context, vehicle.key_service.node or "", lambda mac, wrap: store.keep_device(role.name, mac, wrap)
+        )
+        loop = Loop("enrol")
+        attachment = Attachment(loop, bus, Outbox(bus), lambda event: None, patient=False)
+        cleanup.callback(attachment.close)
+        cleanup.callback(loop.close)
+
+        def start(now: float) -> None:
+            timer.set(now + _RETRY_S)
+            if not channels.busy(role.name):
+                channels.send(role.name, 0, applicant.start())
+
+        def receive(node: str, route: int, message: bytes, now: float) -> bool:
+            try:
+                if not done.done() and (answer := applicant.receive(message)):
+                    timer.cancel()
+                    timer.set(now + 2 * _RETRY_S)
+                    channels.send(node, route, answer)
+                elif applicant.done and not done.done():
+                    timer.cancel()
+                    done.set_result(None)
+            except SecocError as error:
+                done.set_exception(error)
+            return True
+
+        channels = KeyChannels({bus.name: attachment.port}, loop.timers, "node", [role.name], receive)
+        timer = loop.timers.timer(start)
+        start(loop.timers.clock())
+        loop.start()
+        try:
+            done.result(timeout_s)
+        except TimeoutError:
+            raise SecocError(f"no answer from the key service on {bus.name}; is it running?") from None

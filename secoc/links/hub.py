@@ -1,0 +1,171 @@
+"""The softcan hub: any number of named buses on one Unix socket.
+
+A client sends one line of JSON, {"channel": NAME, "only": [ID, ...]}, and gets one byte back. From
+then on both sides send `canfd_frame` structs, in which the FD flag tells the two formats apart. A
+frame that no bus could carry ends the connection.
+"""
+
+import fcntl
+import os
+import select
+import socket
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from dbc.frames import ERROR, fault
+from secoc.links.link import FD_FRAME
+
+OVERFLOW = ERROR | 0x0800_0000  # to a client that reads too slowly: its data counts the frames lost
+MAX_CLIENTS = 1000
+_MAX_GREETING_BYTES = 1 << 16
+_MAX_BACKLOG_BYTES = 16_384 * FD_FRAME.size
+
+
+class Greeting(msgspec.Struct):
+    channel: Annotated[str, msgspec.Meta(max_length=1000)]
+    only: frozenset[int] | None = None
+
+
+def runtime_folder() -> Path:
+    """Where the Unix sockets go."""
+    folder = Path(os.environ.get("SECOC_RUNTIME_DIR") or Path(tempfile.gettempdir(), f"secoc-{os.getuid()}"))
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid() or folder.stat().st_mode & 0o022:
+        raise PermissionError(f"others can write to {folder}; remove it, or set SECOC_RUNTIME_DIR")
+    return folder
+
+
+def hub_path() -> Path:
+    return Path(os.environ.get("SECOC_SOFTCAN") or runtime_folder() / "softcan.sock")
+
+
+@dataclass(eq=False)
+class Client:
+    socket: socket.socket
+    greeting: Greeting | None = None
+    received: bytes = b""
+    backlog: bytearray = field(default_factory=bytearray)
+    lost: int = 0
+
+
+class Hub:
+    def __init__(self, path: Path, *, wait: bool = False) -> None:
+        """Raises BlockingIOError if another hub serves the path, unless told to `wait` for its end."""
+        self._lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        self._listener = socket.socket(socket.AF_UNIX)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if path.is_socket():
+                path.unlink()
+            self._listener.bind(str(path))
+            self._listener.listen(128)
+        except OSError:
+            self._listener.close()
+            os.close(self._lock)
+            raise
+        self._clients: dict[int, Client] = {}
+        self._channels: dict[str, list[Client]] = {}
+        self._poll = select.poll()
+        self._poll.register(self._listener, select.POLLIN)
+
+    def serve(self) -> None:
+        while True:
+            for descriptor, events in self._poll.poll():
+                if descriptor == self._listener.fileno():
+                    with suppress(OSError):
+                        self.adopt(self._listener.accept()[0])
+                elif client := self._clients.get(descriptor):
+                    if events & select.POLLOUT:
+                        self._flush(client)
+                    if events & ~select.POLLOUT:
+                        self._read(client)
+
+    def adopt(self, connection: socket.socket) -> Client | None:
+        if len(self._clients) >= MAX_CLIENTS:
+            connection.close()
+            return None
+        connection.setblocking(False)
+        self._poll.register(connection, select.POLLIN)
+        client = self._clients[connection.fileno()] = Client(connection)
+        return client
+
+    def take(self, client: Client, chunk: bytes) -> None:
+        """An empty chunk is the end of the connection."""
+        client.received += chunk
+        try:
+            if chunk and (client.greeting or self._greet(client)):
+                self._relay(client)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            chunk = b""
+        if not chunk:
+            self._poll.unregister(client.socket)
+            del self._clients[client.socket.fileno()]
+            client.socket.close()
+            if client.greeting:
+                self._channels[client.greeting.channel].remove(client)
+                if not self._channels[client.greeting.channel]:
+                    del self._channels[client.greeting.channel]
+
+    def _read(self, client: Client) -> None:
+        try:
+            self.take(client, client.socket.recv(256 * FD_FRAME.size))
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.take(client, b"")
+
+    def _greet(self, client: Client) -> bool:
+        line, complete, rest = client.received.partition(b"\n")
+        if len(line) > _MAX_GREETING_BYTES:
+            raise ValueError("the greeting is too long")
+        if complete:
+            client.greeting, client.received = msgspec.json.decode(line, type=Greeting), rest
+            self._channels.setdefault(client.greeting.channel, []).append(client)
+            self._send(client, b"+")
+        return bool(complete)
+
+    def _relay(self, sender: Client) -> None:
+        assert sender.greeting
+        size = FD_FRAME.size
+        whole = len(sender.received) // size * size
+        records, sender.received = sender.received[:whole], sender.received[whole:]
+        ids = []
+        for can_id, length, flags, _ in FD_FRAME.iter_unpack(records):
+            if why := fault(can_id, length, flags):
+                raise ValueError(why)
+            ids.append(can_id)
+        for client in self._channels[sender.greeting.channel]:
+            if client is not sender and client.greeting:
+                only, wanted = client.greeting.only, records
+                if only is not None:
+                    wanted = b"".join(
+                        records[n * size : (n + 1) * size] for n, i in enumerate(ids) if i in only
+                    )
+                if wanted:
+                    self._send(client, wanted)
+
+    def _send(self, client: Client, records: bytes) -> None:
+        if len(client.backlog) + len(records) > _MAX_BACKLOG_BYTES:
+            client.lost += len(records) // FD_FRAME.size
+        elif client.backlog:
+            client.backlog += records
+        else:
+            client.backlog += records
+            self._flush(client)
+
+    def _flush(self, client: Client) -> None:
+        try:
+            del client.backlog[: client.socket.send(client.backlog)]
+        except BlockingIOError:
+            pass
+        except OSError:  # it is gone, which reading finds out
+            client.backlog.clear()
+        if client.lost and not client.backlog:
+            client.backlog += FD_FRAME.pack(OVERFLOW, 8, 0, client.lost.to_bytes(8))
+            client.lost = 0
+        self._poll.modify(client.socket, select.POLLIN | (select.POLLOUT if client.backlog else 0))

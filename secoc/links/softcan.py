@@ -1,0 +1,99 @@
+"""A link to the softcan hub. Where none runs, the first program to open a link becomes the hub."""
+
+import socket
+import threading
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+import msgspec
+
+from dbc.frames import FD, fault
+from secoc.links.hub import OVERFLOW, Greeting, Hub, hub_path
+from secoc.links.link import FD_FRAME, READ_BATCH, Frame, Link
+
+_PATIENCE_S = 2.0
+
+
+class SoftcanLink(Link):
+    def __init__(self, channel: str, fd: bool, only: Collection[int] | None = None) -> None:
+        self._fd, self._lost = fd, 0
+        self._received = self._unsent = b""
+        self._socket = _connect()
+        try:
+            greeting = Greeting(channel, None if only is None else frozenset(only))
+            self._socket.sendall(msgspec.json.encode(greeting) + b"\n")
+            if not self._socket.recv(1):
+                raise ConnectionResetError("the softcan hub refused the connection")
+        except OSError:
+            self._socket.close()
+            raise
+        self._socket.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def read(self) -> list[Frame]:
+        try:
+            chunk = self._socket.recv(READ_BATCH * FD_FRAME.size)
+        except BlockingIOError:
+            return []
+        if not chunk:
+            raise ConnectionResetError("the softcan hub has stopped")
+        chunk = self._received + chunk
+        whole = len(chunk) - len(chunk) % FD_FRAME.size
+        self._received = chunk[whole:]
+        frames = []
+        for can_id, length, flags, data in FD_FRAME.iter_unpack(chunk[:whole]):
+            if can_id == OVERFLOW:
+                self._lost += int.from_bytes(data[:8])
+            elif not flags & FD:
+                frames.append((can_id, data[:length], 0))
+            elif self._fd:
+                frames.append((can_id, data[:length], flags))
+        return frames
+
+    def write(self, can_id: int, data: bytes, flags: int) -> bool:
+        if why := "this is no CAN FD bus" if flags and not self._fd else fault(can_id, len(data), flags):
+            raise ValueError(why)
+        try:
+            if self._unsent:  # a stream may take part of a frame
+                self._unsent = self._unsent[self._socket.send(self._unsent) :]
+                if self._unsent:
+                    return False
+            record = FD_FRAME.pack(can_id, len(data), flags, data)
+            self._unsent = record[self._socket.send(record) :]
+        except BlockingIOError:
+            return False
+        return True
+
+    def overflows(self) -> int:
+        return self._lost
+
+    def close(self) -> None:
+        """Waits until the hub has passed on what was sent, since the hub may end with this process."""
+        with self._socket, suppress(OSError):
+            self._socket.settimeout(_PATIENCE_S)
+            self._socket.sendall(self._unsent)
+            self._socket.shutdown(socket.SHUT_WR)
+            while self._socket.recv(1 << 16):
+                pass
+
+
+def _connect() -> socket.socket:
+    path, deadline = hub_path(), time.monotonic() + _PATIENCE_S
+    while True:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(_PATIENCE_S)
+        try:
+            connection.connect(str(path))
+            return connection
+        except OSError as error:
+            connection.close()
+            no_hub = isinstance(error, FileNotFoundError | ConnectionRefusedError | BlockingIOError)
+            if not no_hub or time.monotonic() > deadline:
+                raise
+        try:
+            threading.Thread(target=Hub(path).serve, name="softcan-hub", daemon=True).start()
+        except BlockingIOError:  # another program is just becoming the hub
+            time.sleep(0.005)

@@ -1,0 +1,71 @@
+"""softcan as a python-can interface, for plain programs and tools."""
+
+import select
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import can
+
+from secoc.links.link import Frame
+from secoc.links.messages import to_frame, to_message
+from secoc.links.softcan import SoftcanLink
+
+
+class SoftcanBus(can.BusABC):
+    """`can.Bus(interface="softcan", channel="chassis")`. With `fd=False` it is a classic controller."""
+
+    def __init__(self, channel: str | int, fd: bool = True, **kwargs: Any) -> None:
+        self._is_shutdown = True
+        self._channel, self._fd = str(channel), fd
+        self._frames: deque[Frame] = deque()  # one read's worth
+        self._lock = threading.Lock()
+        try:
+            self._link = SoftcanLink(self._channel, fd)
+        except OSError as error:
+            raise can.CanInitializationError(f"cannot reach the softcan hub: {error}") from None
+        self.channel_info = f"softcan {channel}"
+        self._can_protocol = can.CanProtocol.CAN_FD if fd else can.CanProtocol.CAN_20
+        super().__init__(channel, **kwargs)
+
+    def send(self, msg: can.Message, timeout: float | None = None) -> None:
+        with self._lock:
+            try:
+                frame = to_frame(msg)
+                while not self._link.write(*frame):
+                    if not self._wait(select.POLLOUT, timeout):
+                        raise can.CanOperationError("the transmit queue is full")
+            except (ValueError, OSError) as error:
+                raise can.CanOperationError(str(error)) from None
+
+    def shutdown(self) -> None:
+        if not self._is_shutdown:
+            super().shutdown()
+            self._link.close()
+
+    def _recv_internal(self, timeout: float | None) -> tuple[can.Message | None, bool]:
+        try:
+            if not self._frames and self._wait(select.POLLIN, timeout):
+                self._frames.extend(self._link.read())
+        except (OSError, ValueError) as error:
+            self._reconnect(error)
+        if not self._frames:
+            return None, False
+        return to_message(*self._frames.popleft(), time.time(), self._channel), False
+
+    def _reconnect(self, error: Exception) -> None:
+        """The hub may have ended with the program that it ran in."""
+        with self._lock:
+            if self._is_shutdown:
+                raise can.CanOperationError("the bus is shut down")
+            self._link.close()
+            try:
+                self._link = SoftcanLink(self._channel, self._fd)
+            except OSError:
+                raise can.CanOperationError(str(error)) from None
+
+    def _wait(self, event: int, timeout: float | None) -> bool:
+        poll = select.poll()
+        poll.register(self._link.fileno(), event)
+        return bool(poll.poll(None if timeout is None else 1000 * max(timeout, 0)))

@@ -1,0 +1,120 @@
+"""The driver's thread. State machines run only here, so a slow HSM or disk never blocks a caller."""
+
+import logging
+import math
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from dbc.errors import SecocError
+from secoc.freshness import SendError
+from secoc.mailbox import Waker
+from secoc.timers import Timers
+
+T = TypeVar("T")
+
+_QUEUED_CALLS = 4096
+_LONGEST_WAIT_S = 60
+
+
+class Loop:
+    """`ended` completes when the thread does, with the exception if one ended it."""
+
+    def __init__(self, name: str) -> None:
+        self.timers = Timers(time.monotonic, time.time)
+        self.ended: Future[None] = Future()
+        self._poll = select.poll()
+        self._readers: dict[int, Callable[[], None]] = {}
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._lock = threading.Lock()
+        self._open = True
+        self._waker = Waker()
+        self.watch(self._waker.fileno(), self._run_calls)
+        self._thread = threading.Thread(target=self._run, name=f"secoc-{name}", daemon=True)
+
+    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
+        self._readers[descriptor] = on_readable
+        self._poll.register(descriptor, select.POLLIN)
+
+    def unwatch(self, descriptor: int) -> None:
+        del self._readers[descriptor]
+        self._poll.unregister(descriptor)
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def call(self, work: Callable[[], T]) -> Future[T]:
+        """From any thread."""
+        future: Future[T] = Future()
+        if threading.current_thread() is self._thread:
+            _complete(work, future)
+            return future
+        with self._lock:
+            if not self._open:
+                future.set_exception(self._closed())
+            elif len(self._calls) >= _QUEUED_CALLS:
+                future.set_exception(SendError("queue_full", "too many calls are waiting"))
+            else:
+                self._calls.append((work, future))
+                self._waker.wake()
+        return future
+
+    def close(self) -> None:
+        with self._lock:
+            self._open = False
+        self._waker.wake()
+        if self._thread.is_alive():
+            self._thread.join()
+        self._waker.close()
+
+    def _run(self) -> None:
+        timers, poll, readers, clock = self.timers, self._poll.poll, self._readers, time.monotonic
+        try:
+            while self._open:
+                now = clock()
+                if timers.next <= now:
+                    timers.run(now)
+                    now = clock()
+                for descriptor, _ in poll(math.ceil(1000 * max(0, min(timers.next - now, _LONGEST_WAIT_S)))):
+                    if reader := readers.get(descriptor):
+                        reader()
+            self.ended.set_result(None)
+        except Exception as error:
+            if not isinstance(error, SecocError):
+                logging.getLogger("secoc").exception("the node has stopped")
+            self.ended.set_exception(error)
+        finally:
+            with self._lock:
+                self._open = False
+            for _, future in self._calls:
+                _complete(partial(_raise, self._closed()), future)
+
+    def _run_calls(self) -> None:
+        self._waker.clear()
+        for _ in range(len(self._calls)):
+            _complete(*self._calls.popleft())
+
+    def _closed(self) -> SecocError:
+        cause = self.ended.exception() if self.ended.done() else None
+        return SecocError(f"the node has stopped: {cause}" if cause else "the node is closed")
+
+
+def _complete(work: Callable[[], T], future: Future[T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,0 +1,248 @@
+"""A node for asyncio programs."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from os import PathLike
+from typing import Any, Literal, Self
+
+from dbc import model
+from dbc.database import Definition
+from dbc.errors import InputError, SecocError, spelled, suggest
+from dbc.frames import EXTENDED, ID_MASK
+from keymgmt.events import Event
+from secoc.freshness import SendError
+from secoc.mailbox import Mailbox
+from secoc.run import JOIN_TIMEOUT_S, Listener, Run
+
+Content = Mapping[str, Any] | bytes
+
+_QUEUED_MESSAGES = 8192
+_QUEUED_EVENTS = 1024
+_SEND_PATIENCE_S = 1.0
+
+
+@dataclass(frozen=True)
+class Message:
+    """Only a message in observe mode can be `unverified`, and only one that is not secured `unsecured`."""
+
+    name: str
+    bus: str
+    id: int
+    extended: bool
+    data: bytes
+    status: Literal["verified", "unverified", "unsecured"]
+    timestamp: float
+    _definition: Definition = field(repr=False, compare=False)
+
+    @cached_property
+    def signals(self) -> dict[str, Any]:
+        return self._definition.decode(self.data)
+
+
+class Cyclic:
+    """A message that goes out each period, with a new MAC each time."""
+
+    def __init__(self, run: Run, message: model.Message, content: Content, period_s: float) -> None:
+        self._run, self._message, self._running = run, message, True
+        self.update(content)
+        run.repeat(period_s, self._send)
+
+    def update(self, content: Content) -> None:
+        self._data = _encode(self._message, content)
+
+    def stop(self) -> None:
+        self._running = False
+
+    def _send(self) -> bool:
+        if self._running:
+            self._run.send(self._message.bus, self._message.id, self._data, self._message.flags)
+        return self._running
+
+
+class Node:
+    """`async with Node("vehicle.toml", "Brake") as node`, then `send` and `async for`.
+
+    Opening waits up to `timeout_s` for the join. Bad traffic is counted and goes to `on_event`; it
+    is never raised. `on_timeout` is called with the name of a cyclic message that has had no valid
+    frame in time, once for each gap. Both run on the event loop.
+    """
+
+    def __init__(
+        self,
+        vehicle: str | PathLike[str],
+        name: str,
+        *,
+        timeout_s: float = JOIN_TIMEOUT_S,
+        on_event: Callable[[Event], object] | None = None,
+        on_timeout: Callable[[str], object] | None = None,
+    ) -> None:
+        self.name = name
+        self._vehicle, self._timeout_s = vehicle, timeout_s
+        self._on_event, self._on_timeout = on_event, on_timeout
+        self._opened: Run | None = None
+        self._heard: dict[model.Message, float] = {}
+        self._silent: set[model.Message] = set()
+        self._cyclics: list[Cyclic] = []
+
+    async def __aenter__(self) -> Self:
+        loop = asyncio.get_running_loop()
+
+        def soon(callback: Callable[..., object], *arguments: object) -> None:
+            with suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(callback, *arguments)
+
+        self._soon = soon
+        self._arrived = asyncio.Event()
+        self._messages: Mailbox[Message] = Mailbox(_QUEUED_MESSAGES, partial(soon, self._arrived.set))
+        self._events: Mailbox[Event] = Mailbox(_QUEUED_EVENTS, partial(soon, self._dispatch_events))
+        self._listener = listener = Listener(self._deliver, self._events.put if self._on_event else _discard)
+        opening = loop.run_in_executor(None, Run.share, self._vehicle, self.name, listener, self._timeout_s)
+        try:
+            self._opened = run = await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            opening.add_done_callback(
+                lambda done: None if done.exception() else done.result().leave(listener)
+            )
+            raise
+        run.loop.ended.add_done_callback(lambda _: soon(self._arrived.set))
+        if self._on_event or self._on_timeout:
+            for bus in run.role.buses:
+                for message in bus.messages.values():
+                    if message.timeout_ms and run.role.name in message.receivers:
+                        run.loop.call(partial(self._watch, run, message, message.timeout_ms / 1000))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        run, self._opened = self._run, None
+        for cyclic in self._cyclics:
+            cyclic.stop()
+        self._arrived.set()
+        await asyncio.to_thread(run.leave, self._listener)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        while not (taken := self._messages.take(1)):
+            if self._opened is None:
+                raise StopAsyncIteration
+            if self._opened.loop.ended.done():
+                raise SecocError(f"the node has stopped: {self._opened.loop.ended.exception()}")
+            self._arrived.clear()
+            await self._arrived.wait()
+        return taken[0]
+
+    async def receive(self) -> Message:
+        """The next message that a DBC defines."""
+        try:
+            return await anext(self)
+        except StopAsyncIteration:
+            raise SecocError("the node is closed") from None
+
+    async def send(self, name: str, content: Content, *, bus: str | None = None) -> None:
+        """Send signals by name, or bytes. Signals left out are raw 0. Raises SecocError if it cannot."""
+        run, message = self._run, self._find(name, bus)
+        send = partial(run.send, message.bus, message.id, _encode(message, content), message.flags)
+        deadline = time.monotonic() + _SEND_PATIENCE_S
+        while True:
+            try:
+                return await asyncio.wrap_future(run.loop.call(send))
+            except SendError as error:
+                if error.reason != "queue_full" or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.002)
+
+    def send_cyclic(
+        self, name: str, content: Content, *, period_s: float | None = None, bus: str | None = None
+    ) -> Cyclic:
+        """Start sending, by default at the message's cycle time. A failure costs only that slot."""
+        message = self._find(name, bus)
+        period_s = (message.cycle_ms or 0) / 1000 if period_s is None else period_s
+        if not period_s >= 1e-4:
+            raise InputError(f"{message.name} needs a period_s of 0.0001 or more, or a cycle time")
+        if isinstance(message, model.Secured) and message not in self._run.station.senders:
+            raise InputError(f"{message.name} is sent by {message.sender}, not by {self.name}")
+        self._cyclics = [cyclic for cyclic in self._cyclics if cyclic._running]
+        self._cyclics.append(Cyclic(self._run, message, content, period_s))
+        return self._cyclics[-1]
+
+    async def status(self) -> dict[str, Any]:
+        """Counters by message and reason, and the state of keys and buses. See docs/python.md."""
+        status = await asyncio.wrap_future(self._run.loop.call(self._run.status))
+        return status | {"unread_dropped": self._messages.dropped}
+
+    @property
+    def _run(self) -> Run:
+        if self._opened is None:
+            raise SecocError("the node is not open; use it in `async with`")
+        return self._opened
+
+    def _find(self, name: str, bus: str | None) -> model.Message:
+        return find_message(self._run.role, name, bus)
+
+    def _deliver(
+        self, bus: str, message: model.Message | None, can_id: int, data: bytes, flags: int, status: Any
+    ) -> None:
+        if message:
+            if status != "unverified":
+                self._heard[message] = time.monotonic()
+            extended, definition = bool(can_id & EXTENDED), message.definition
+            self._messages.put(
+                Message(message.name, bus, can_id & ID_MASK, extended, data, status, time.time(), definition)
+            )
+
+    def _watch(self, run: Run, message: model.Message, timeout_s: float) -> None:
+        def check(now: float) -> None:
+            if self._opened is not run:
+                return
+            due = self._heard.setdefault(message, now) + timeout_s
+            if now < due:
+                self._silent.discard(message)
+            elif message not in self._silent:
+                self._silent.add(message)
+                self._listener.report(Event("timeout", bus=message.bus, message=message.name))
+                if self._on_timeout:
+                    self._soon(self._on_timeout, message.name)
+            timer.set(due if now < due else now + timeout_s / 2)
+
+        timer = run.loop.timers.timer(check)
+        check(time.monotonic())
+
+    def _dispatch_events(self) -> None:
+        for event in self._events.take(_QUEUED_EVENTS):
+            if self._on_event:
+                asyncio.get_running_loop().call_soon(self._on_event, event)
+
+
+def find_message(role: model.Role, name: str, bus: str | None) -> model.Message:
+    buses = [each for each in role.buses if bus in (None, each.name)]
+    if not buses:
+        raise InputError(
+            f"{role.name} is not on the bus {bus!r}{suggest(bus or '', (b.name for b in role.buses))}"
+        )
+    found = [each.messages[name] for each in buses if name in each.messages]
+    if not found:
+        names = {known for each in buses for known in each.messages}
+        if (known := spelled(name, names)) is None:
+            raise InputError(f"{role.name} knows no message {name!r}{suggest(name, names)}")
+        return find_message(role, known, bus)
+    found = [message for message in found if message.sender == role.name] or found
+    if len(found) > 1:
+        raise InputError(f"{name} is on {' and '.join(message.bus for message in found)}; name the bus")
+    return found[0]
+
+
+def _encode(message: model.Message, content: Content) -> bytes:
+    if isinstance(content, Mapping):
+        return message.definition.encode(content)[: message.length].ljust(message.length, b"\0")
+    return bytes(memoryview(content))
+
+
+def _discard(event: Event) -> None:
+    pass

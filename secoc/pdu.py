@@ -1,0 +1,110 @@
+"""The secured PDU, bit for bit. It keeps no state.
+
+PDU       = [length header] | payload | low bits of freshness | high bits of MAC | [link]
+MAC input = data id | secured area of the payload | full freshness, left-aligned
+GCM nonce = data id | full freshness | 16 zero bits
+"""
+
+from hmac import compare_digest
+
+from dbc.frames import padded
+from dbc.model import Layout
+from keymgmt.hsm import Key
+
+
+class Codec:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.trailer_bytes = layout.trailer_bytes
+        self._algorithm = layout.algorithm
+        self._data_id = layout.data_id.to_bytes(2)
+        area_end = None if layout.area_length is None else layout.area_offset + layout.area_length
+        self._area = slice(layout.area_offset, area_end)
+        self._full_bytes = (layout.freshness_full_bits + 7) // 8
+        self._full_shift = -layout.freshness_full_bits % 8
+        self._sent_mask = (1 << layout.freshness_bits) - 1
+        self._sent_shift = 8 * self.trailer_bytes - layout.freshness_bits
+        self._tag_bytes, self._tag_spare = (layout.mac_bits + 7) // 8, -layout.mac_bits % 8
+        self._tag_shift = self._sent_shift - layout.mac_bits
+        self._tag_mask = (1 << layout.mac_bits) - 1
+        self._link_shift = self._tag_shift - layout.link_bits
+        self._aligned = not (layout.freshness_bits % 8 or self._tag_spare or layout.link_bits)
+        self._sent_bytes = layout.freshness_bits // 8
+        needed = max(area_end or layout.area_offset, (layout.link_position + layout.link_bits + 7) // 8)
+        self.lengths = range(needed if layout.dynamic else layout.length, layout.length + 1)
+
+    def mac_input(self, payload: bytes, freshness: int) -> bytes:
+        return (
+            self._data_id + payload[self._area] + (freshness << self._full_shift).to_bytes(self._full_bytes)
+        )
+
+    def seal(self, key: Key, payload: bytes, freshness: int) -> tuple[bytes, bytes]:
+        """The payload as it is sent, and its trailer."""
+        if self._algorithm == "cmac":
+            mac = key.cmac(self.mac_input(payload, freshness))
+        elif self._algorithm == "gmac":
+            mac = key.encrypt(self._nonce(freshness), self.mac_input(payload, freshness), b"")
+        else:
+            sealed = key.encrypt(self._nonce(freshness), b"", payload)
+            payload, mac = sealed[:-16], sealed[-16:]
+        if self._aligned:
+            return payload, (freshness & self._sent_mask).to_bytes(self._sent_bytes) + mac[: self._tag_bytes]
+        trailer = (
+            (freshness & self._sent_mask) << self._sent_shift
+            | int.from_bytes(mac[: self._tag_bytes]) >> self._tag_spare << self._tag_shift
+            | self._link(payload) << self._link_shift
+        )
+        return payload, trailer.to_bytes(self.trailer_bytes)
+
+    def read_trailer(self, trailer: bytes) -> tuple[int, bytes]:
+        """The freshness bits, and the MAC bits left-aligned. Spare bits are ignored."""
+        if self._aligned:
+            return int.from_bytes(trailer[: self._sent_bytes]), trailer[self._sent_bytes :]
+        bits = int.from_bytes(trailer)
+        tag = (bits >> self._tag_shift & self._tag_mask) << self._tag_spare
+        return bits >> self._sent_shift, tag.to_bytes(self._tag_bytes)
+
+    def open(self, key: Key, payload: bytes, tag: bytes, freshness: int) -> bytes | None:
+        """The payload in the clear, if the tag is right for this freshness value."""
+        if self._algorithm == "cmac":
+            mac = key.cmac(self.mac_input(payload, freshness))[: self._tag_bytes]
+        elif self._algorithm == "gmac":
+            mac = key.encrypt(self._nonce(freshness), self.mac_input(payload, freshness), b"")[
+                : self._tag_bytes
+            ]
+        else:
+            return key.decrypt(self._nonce(freshness), b"", payload, tag)
+        if self._tag_spare:
+            mac = mac[:-1] + (mac[-1] >> self._tag_spare << self._tag_spare).to_bytes()
+        return payload if compare_digest(mac, tag) else None
+
+    def linked(self, payload: bytes, trailer: bytes) -> bool:
+        """Whether a companion's message link fits this payload. With no link, every payload fits."""
+        mask = (1 << self.layout.link_bits) - 1
+        return not mask or int.from_bytes(trailer) >> self._link_shift & mask == self._link(payload)
+
+    def header(self, payload: bytes) -> bytes:
+        return len(payload).to_bytes(self.layout.header_bytes) if self.layout.header_bytes else b""
+
+    def split(self, data: bytes, trailer_bytes: int, frame_bytes: int = 0) -> tuple[bytes, bytes] | None:
+        """Payload and trailer, counted from the front, since CAN FD pads at the back.
+
+        `frame_bytes` is the frame's length where the DBC makes it longer than the PDU.
+        """
+        start = self.layout.header_bytes
+        if start:
+            length = int.from_bytes(data[:start])
+        else:
+            length = len(data) - trailer_bytes if self.layout.dynamic else self.layout.length
+        end = start + length + trailer_bytes
+        whole = max(end, frame_bytes)
+        if length not in self.lengths or len(data) not in (whole, padded(whole)):
+            return None
+        return data[start : start + length], data[start + length : end]
+
+    def _nonce(self, freshness: int) -> bytes:
+        return self._data_id + freshness.to_bytes(8) + b"\0\0"
+
+    def _link(self, payload: bytes) -> int:
+        position, bits = self.layout.link_position, self.layout.link_bits
+        return int.from_bytes(payload) >> 8 * len(payload) - position - bits & (1 << bits) - 1 if bits else 0

@@ -1,0 +1,203 @@
+"""ISO-TP (ISO 15765-2) by can-isotp's logic, on our clock and without its threads."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import isotp
+
+from dbc.frames import FD_FLAGS
+from dbc.model import BLOCK_FRAMES, SEGMENT_POLL_S
+from secoc.port import Port
+from secoc.timers import Timers
+
+TIMEOUT_S = 1.0  # N_Bs and N_Cr
+FLOW_CONTROL = 3
+_LOCAL_FLOW_CONTROL = bytes([FLOW_CONTROL << 4, BLOCK_FRAMES, 0])
+_NEVER_MS = 1 << 40  # the library reads the real clock, so its time-outs are set out of reach
+_MAX_WAIT_FRAMES = 16
+
+logging.getLogger(__name__).disabled = True  # it would log a line for every junk frame
+
+
+class _Logic:
+    """The library, fed and drained by hand. Ids are ours, so it is given fixed ones."""
+
+    def __init__(self, fd: bool, **params: Any) -> None:
+        self.sent: deque[bytes] = deque()
+        self.failed = False
+        self._incoming: list[isotp.CanMessage] = []
+        self.layer = isotp.TransportLayerLogic(
+            rxfn=lambda timeout: self._incoming.pop() if self._incoming else None,
+            txfn=lambda message: self.sent.append(bytes(message.data)),
+            address=isotp.Address(txid=1, rxid=2),
+            error_handler=lambda error: setattr(self, "failed", True),
+            params={
+                "can_fd": fd,
+                "tx_data_length": 64 if fd else 8,
+                "tx_data_min_length": 8,
+                "rx_flowcontrol_timeout": _NEVER_MS,
+                "rx_consecutive_frame_timeout": _NEVER_MS,
+                "override_receiver_stmin": 0,
+                "wftmax": _MAX_WAIT_FRAMES,
+                "logger_name": __name__,
+                **params,
+            },
+        )
+
+    def feed(self, data: bytes) -> None:
+        self.failed = False
+        self._incoming.append(isotp.CanMessage(2, len(data), data))
+        self.layer.process()
+
+
+class Segmenter:
+    """Sends PDUs one after another. With no flow control, it waits for no receiver."""
+
+    def __init__(
+        self,
+        port: Port,
+        timers: Timers,
+        can_id: int,
+        capacity: int,
+        on_abort: Callable[[], None],
+        *,
+        flow: bool,
+    ) -> None:
+        self._port, self._id, self._capacity, self._on_abort, self._flow = (
+            port,
+            can_id,
+            capacity,
+            on_abort,
+            flow,
+        )
+        self._flags = FD_FLAGS if port.bus.fd else 0
+        self._frame_s = port.full_frame_s(can_id) if port.backlog else 0
+        self._queue: deque[Callable[[], bytes | None]] = deque()
+        self._timer = timers.timer(self._pump)
+        self._separation_s = 0.0
+        self._send_after = -math.inf
+        self.waiting_since: float | None = None  # for flow control
+        self.busy = False
+
+    @cached_property
+    def _logic(self) -> _Logic:
+        return _Logic(self._port.bus.fd)
+
+    def send(self, make_pdu: Callable[[], bytes | None], now: float) -> bool:
+        """False if the queue is full. A PDU is made when its turn comes, so its freshness is current."""
+        if len(self._queue) >= self._capacity:
+            return False
+        self._queue.append(make_pdu)
+        self._pump(now)
+        return True
+
+    def flow_control(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        if self.waiting_since is None or len(data) < 3 or data[0] >> 4 != FLOW_CONTROL:
+            return
+        self._logic.feed(data)
+        if self._logic.failed and not self._logic.layer.transmitting():
+            self.abort()
+        elif not self._logic.failed:
+            self._separation_s = data[2] / 1e3 if data[2] <= 0x7F else (data[2] & 0xF) / 1e4
+            self.waiting_since = None
+        self._pump(now)
+
+    def abort(self) -> None:
+        self._logic.layer.stop_sending()
+        self._logic.sent.clear()
+        self.waiting_since = None
+        self._on_abort()
+
+    def _pump(self, now: float) -> None:
+        self.busy = True
+        frames, backlog = self._logic.sent, self._port.backlog
+        while frames or self._refill(now):
+            if now < self._send_after or (backlog and backlog(self._id)):
+                return self._timer.set(self._send_after if now < self._send_after else now + SEGMENT_POLL_S)
+            burst = 1 if self._separation_s else min(BLOCK_FRAMES, len(frames))
+            for _ in range(burst):
+                self._port.transmit(self._id, frames.popleft(), self._flags)
+            self._send_after = now + burst * self._frame_s + self._separation_s
+
+    def _refill(self, now: float) -> bool:
+        layer = self._logic.layer
+        if layer.transmitting() and not self._flow:
+            self._logic.feed(_LOCAL_FLOW_CONTROL)
+            return True
+        if layer.transmitting():
+            if self.waiting_since is None:
+                self.waiting_since = now
+            if now < self.waiting_since + TIMEOUT_S:
+                self._timer.set(self.waiting_since + TIMEOUT_S)
+                return False
+            self.abort()
+        while self._queue:
+            if pdu := self._queue.popleft()():
+                layer.send(pdu)
+                layer.process()
+                return True
+        self.busy = False
+        return False
+
+
+class Reassembler:
+    """Takes one transfer at a time, of `max_bytes` at most. `answer_id` is None to only listen."""
+
+    def __init__(
+        self,
+        port: Port,
+        timers: Timers,
+        answer_id: int | None,
+        block_frames: int,
+        max_bytes: int,
+        on_spoiled: Callable[[], None],
+    ) -> None:
+        self._port, self._answer_id, self._on_spoiled = port, answer_id, on_spoiled
+        self._params = {
+            "blocksize": block_frames,
+            "max_frame_size": max_bytes,
+            "listen_mode": answer_id is None,
+        }
+        self._timer = timers.timer(self._expire)
+        self._heard_at = 0.0
+        self._draining = False  # the rest of a spoiled transfer is not counted again
+        self.busy = False
+
+    @cached_property
+    def _logic(self) -> _Logic:
+        return _Logic(self._port.bus.fd, **self._params)
+
+    @staticmethod
+    def starts(data: bytes) -> bool:
+        return data[:1] < b"\x20"
+
+    def feed(self, data: bytes, now: float) -> bytes | None:
+        """The PDU that this frame completes."""
+        logic = self._logic
+        logic.feed(data)
+        if self.starts(data):
+            self._draining = False
+        self.busy = logic.layer.is_rx_active()
+        if logic.failed and not self._draining:
+            self._draining = not self.busy
+            self._on_spoiled()
+        while logic.sent:
+            assert self._answer_id is not None
+            self._port.transmit(self._answer_id, logic.sent.popleft(), FD_FLAGS if self._port.bus.fd else 0)
+        if self.busy:
+            self._heard_at = now
+            self._timer.set(now + TIMEOUT_S)
+        pdu = logic.layer.recv()
+        return None if pdu is None else bytes(pdu)
+
+    def _expire(self, now: float) -> None:
+        if self.busy and now < self._heard_at + TIMEOUT_S:
+            self._timer.set(self._heard_at + TIMEOUT_S)
+        elif self.busy:
+            self._logic.layer.stop_receiving()
+            self.busy, self._draining = False, True
+            self._on_spoiled()

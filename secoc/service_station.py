@@ -1,0 +1,108 @@
+"""Put the key service on the buses. Like a node's station, it does no I/O."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from dbc.errors import SecocError
+from dbc.model import Vehicle
+from keymgmt import protocol
+from keymgmt.events import Event, Report
+from keymgmt.hsm import HsmError, Key, KeyLostError
+from keymgmt.service import Service
+from keymgmt.store import KeyStore
+from secoc.key_channels import KeyChannels
+from secoc.port import Port
+from secoc.session_keys import hear_syncs
+from secoc.timers import Timers
+
+if TYPE_CHECKING:
+    from keymgmt.enrolment import Registrar
+
+_POLL_S = 0.02
+_RETRY_S = 0.1
+
+
+class ServiceStation:
+    """`service` is None until `draw` has given its first keys, and again after the HSM has lost them."""
+
+    def __init__(
+        self,
+        vehicle: Vehicle,
+        store: KeyStore,
+        ports: Mapping[str, Port],
+        timers: Timers,
+        draw: Callable[[int], list[Key] | None],
+        random: Callable[[int], bytes],
+        report: Report,
+    ) -> None:
+        self._vehicle, self._store, self._ports, self._timers = vehicle, store, ports, timers
+        self._draw, self._random, self._report = draw, random, report
+        self.service: Service | None = None
+        self.registrar: Registrar | None = None
+        nodes = [role.name for role in vehicle.session_roles]
+        self._channels = KeyChannels(ports, timers, "service", nodes, self._receive)
+        hear_syncs(ports, self._overhear)
+        self._timer = timers.timer(self._tick)
+        self.wake()
+
+    def wake(self) -> None:
+        """Call after a command to the service."""
+        self._timer.set(self._timers.clock())
+
+    def _tick(self, now: float) -> None:
+        if self.service is None and (keys := self._draw(1 + len(self._vehicle.groups))):
+            self.service = Service(
+                self._vehicle,
+                self._store,
+                keys,
+                self._draw,
+                self._channels,
+                self._broadcast,
+                self._random,
+                self._report,
+                now,
+            )
+            self._report(Event("service_started", f"{len(self._vehicle.groups)} key groups"))
+        if self.service is None:
+            return self._timer.set(now + _POLL_S)
+        try:
+            self.service.tick(now)
+            self._timer.set(self.service.deadline)
+        except HsmError as error:
+            self._failed(error, now)
+
+    def _receive(self, node: str, route: int, message: bytes, now: float) -> bool:
+        if self.service is None:
+            return True
+        try:
+            if protocol.kind_of(message) == protocol.Kind.ENROL and self.registrar:
+                if answer := self.registrar.receive(node, message, now):
+                    self._channels.send(node, route, answer)
+                return True
+            used = self.service.receive(node, route, message, now)
+        except SecocError as error:
+            self._failed(error, now)
+            return True
+        self._timer.set(self.service.deadline)
+        return used
+
+    def _overhear(self, frame: bytes, now: float) -> bool:
+        try:
+            if self.service:
+                self.service.overhear(frame)
+        except HsmError as error:
+            self._failed(error, now)
+        return False
+
+    def _broadcast(self, frame: bytes) -> None:
+        for port in self._ports.values():
+            if port.bus.key_sync_id is not None:
+                port.transmit(port.bus.key_sync_id, frame, 0)
+
+    def _failed(self, error: SecocError, now: float) -> None:
+        self._report(Event("hsm_failed" if isinstance(error, HsmError) else "store_failed", str(error)))
+        if isinstance(error, KeyLostError) and self.service:
+            self._report(Event("keys_lost", "the service starts over"))
+            self.service.close()
+            self.service = None
+        self._timer.set(now + _RETRY_S)

@@ -1,0 +1,90 @@
+"""The single counter of AUTOSAR profile 1, and how a receiver finds a sender that is far ahead.
+
+A sender uses only values that are reserved on disk. A receiver tries one candidate: the next value
+that ends in the bits sent. When that fails it searches further ahead, within a budget. A match
+delivers nothing and moves nothing; it only adds a second candidate for the next few frames, so a
+forger who gets lucky in the search still has to guess a whole MAC.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from secoc.freshness import Freshness, SendError
+
+BLOCK = 4096
+SEARCH_PER_FRAME = 32
+_SEARCH_PER_S = 3200
+_FARTHEST_STEP = 1 << 24
+_LEAD_FRAMES = 8
+
+
+class SingleCounter(Freshness):
+    """`renew` stores `wanted` for this and every other sender of the node, then sets `reserved`."""
+
+    def __init__(self, stored: int, full_bits: int, sent_bits: int, renew: Callable[[], None]) -> None:
+        self.value = self.reserved = stored
+        self._renew = renew
+        self._last = (1 << full_bits) - 1
+        self._block = min(BLOCK, max(1, self._last >> 6))
+        self._step = 1 << sent_bits
+        self._lead, self._lead_frames = 0, 0
+        self._sweep = _sweep()
+        self._budget, self._budget_at = float(SEARCH_PER_FRAME), 0.0
+
+    @property
+    def wanted(self) -> int:
+        return min(self.value + self._block, self._last)
+
+    def next(self) -> int:
+        if self.value >= self.reserved:
+            if self.value >= self._last:
+                raise SendError("counter_spent", "the counter is spent; import a new key")
+            self._renew()
+        self.value += 1
+        return self.value
+
+    def candidates(self, sent: int) -> list[int]:
+        values = [self._after(self.value, sent)]
+        if self._lead_frames:
+            values.append(self._after(self._lead, sent))
+        return [value for value in values if value <= self._last]
+
+    def accept(self, value: int) -> None:
+        if self._lead_frames:
+            self._lead_frames, self._sweep = 0, _sweep()
+        self.value = value
+
+    def search(self, sent: int, verifies: Callable[[int], bool], now: float) -> bool:
+        """Called for a frame that failed. Returns whether it is genuine but far ahead."""
+        self._lead_frames = max(0, self._lead_frames - 1)
+        self._budget = min(4 * SEARCH_PER_FRAME, self._budget + (now - self._budget_at) * _SEARCH_PER_S)
+        self._budget_at = now
+        if self._budget < SEARCH_PER_FRAME:
+            return False
+        self._budget -= SEARCH_PER_FRAME
+        nearest = self._after(self.value, sent)
+        for steps in islice(self._sweep, SEARCH_PER_FRAME):
+            value = nearest + steps * self._step
+            if value <= self._last and verifies(value):
+                self._lead, self._lead_frames = value, _LEAD_FRAMES
+                return True
+        return False
+
+    def _after(self, value: int, sent: int) -> int:
+        return value + 1 + (sent - value - 1) % self._step
+
+
+def _sweep() -> Iterator[int]:
+    """How far ahead to look, in wraps of the bits sent.
+
+    Half of each frame's share goes to the nearest sixteen, where a restarted sender is. The other
+    half goes on passes that each reach twice as far, since the sender moves on meanwhile.
+    """
+    near = SEARCH_PER_FRAME // 2
+    while True:
+        reach = 4 * near
+        while reach <= _FARTHEST_STEP:
+            for start in range(near + 1, reach, near):
+                yield from range(1, near + 1)
+                yield from range(start, start + near)
+            reach *= 2
