@@ -27,7 +27,8 @@ def export_dbc(vehicle: Vehicle, bus: Bus) -> str:
     frames = {frame.id: frame for frame in _frames(vehicle, bus)}  # a companion replaces its drawing
     nodes = sorted({_word(node) for frame in frames.values() for node in frame.senders + frame.receivers})
     body = ['VERSION ""', "", "NS_ :", "", "BS_:", "", f"BU_: {' '.join(nodes)}"]
-    comments, values, tail = [], [], []
+    comments, values = [], []
+    tail: list[str] = []
     names: set[str] = set()
     for frame in frames.values():
         sender = _word(frame.senders[0]) if frame.senders else _NO_NODE
@@ -153,7 +154,8 @@ def _signal_details(signal: Signal, words: dict[str, str], frame: Definition) ->
         yield f"SIG_VALTYPE_ {subject} : {1 if signal.length == 32 else 2};"
     extended = sum(other.is_selector for other in frame.signals.values()) > 1
     if signal.selector in words and signal.selected_by and (extended or len(signal.selected_by) > 1):
-        yield f"SG_MUL_VAL_ {subject} {words[signal.selector]} {', '.join(f'{n}-{n}' for n in signal.selected_by)};"
+        ranges = ", ".join(f"{n}-{n}" for n in signal.selected_by)
+        yield f"SG_MUL_VAL_ {subject} {words[signal.selector]} {ranges};"
 
 
 def _word(name: str) -> str:

@@ -226,6 +226,7 @@ class _Builder:
             data_bitrate=table.data_bitrate,
             messages={message.name: message for message in messages},
             nodes=frozenset(nodes),
+            dbc=self._databases[name].path,
             where=self._source.where(("buses", name)),
             sync=sync,
             key_sync_id=key_sync_id,

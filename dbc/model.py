@@ -95,6 +95,9 @@ class Message:
             return [self.id & ~J1939_PRIORITY | level << 26 for level in range(8)]
         return [self.id]
 
+    def encode(self, signals: Mapping[str, Any]) -> bytes:
+        return self.definition.encode(signals)[: self.length].ljust(self.length, b"\0")
+
     def frames(self) -> list[tuple[int, int, bool]]:
         """The id, length and FD format of each frame that one transmission takes."""
         if self.length > 64:
@@ -183,6 +186,7 @@ class Bus:
     data_bitrate: int | None
     messages: Mapping[str, Message]
     nodes: frozenset[str]
+    dbc: Path = Path()
     where: str = ""
     sync: StaticSync | None = None
     key_sync_id: int | None = None
@@ -243,6 +247,23 @@ class Role(NamedTuple):
     def static_keys(self) -> set[str]:
         syncs = {bus.sync.key for bus in self.buses if bus.sync and self.follows(bus)}
         return {message.key for message in self.sends + self.receives if message.key} | syncs
+
+    def message(self, name: str, bus: str | None = None) -> Message:
+        """By name. Where several of its buses have one, the one that it sends."""
+        buses = [each for each in self.buses if bus in (None, each.name)]
+        if not buses:
+            hint = suggest(bus or "", (each.name for each in self.buses))
+            raise InputError(f"{self.name} is not on the bus {bus!r}{hint}")
+        found = [each.messages[name] for each in buses if name in each.messages]
+        if not found:
+            names = {known for each in buses for known in each.messages}
+            if (known := spelled(name, names)) is None:
+                raise InputError(f"{self.name} knows no message {name!r}{suggest(name, names)}")
+            return self.message(known, bus)
+        found = [message for message in found if message.sender == self.name] or found
+        if len(found) > 1:
+            raise InputError(f"{name} is on {' and '.join(message.bus for message in found)}; name the bus")
+        return found[0]
 
     def follows(self, bus: Bus) -> bool:
         """Whether it takes part in the bus's static sync."""

@@ -117,8 +117,10 @@ class Daemon:
 
     def _beat(self) -> None:
         station = self._forwarder.run.station if self._forwarder else None
-        if station and station.membership and station.membership.agent.stopped and not self._server:
-            raise SecocError(station.membership.agent.cause)
+        if (
+            self._forwarder and not self._server
+        ):  # a key service carries on, so that it can be told what to do
+            self._forwarder.run.check()
         _notify("WATCHDOG=1")
         if self._options.heartbeat and (station is None or station.ready):
             with suppress(OSError):  # then the health check fails, which says enough

@@ -30,7 +30,7 @@ class Forwarder:
         self.loop.start()
 
     def reload(self) -> None:
-        """Take routes and modes from the file again. Raises InputError, and keeps the old, if they are bad."""
+        """Read routes and modes again. If they are bad, raises InputError and keeps the old."""
         vehicle = load_vehicle(self.run.vehicle.path)
         role, routes = self._arrange(vehicle)
         self._check_wire(role)

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dbc.errors import InputError, SecocError, spelled, suggest
+from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from gateway.audit import AUDIT_FILE, AuditLog
+from gateway.operator import session_node
 from keymgmt.enrolment import Registrar, tls_context
 from keymgmt.entropy import Conditioner, open_sources
 from keymgmt.events import Event, Report
@@ -28,13 +29,6 @@ T = TypeVar("T")
 _QUEUED_FRAMES = 4096
 _WATCH_S = 0.1
 _NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow"}
-
-
-def session_node(vehicle: Vehicle, node: str) -> str:
-    names = [role.name for role in vehicle.session_roles]
-    if name := spelled(node, names):
-        return name
-    raise InputError(f"no node {node!r} uses session keys{suggest(node, names)}")
 
 
 class KeyServer:

@@ -82,7 +82,7 @@ class Service:
             report,
         )
         self._groups = vehicle.groups
-        self._peers = {
+        self.peers = {
             role.name: _Peer(role, role.groups, protocol.configuration_digest(role))
             for role in vehicle.session_roles
         }
@@ -111,7 +111,7 @@ class Service:
 
     def expel(self, node: str) -> None:
         """Void all that the node held. The store already shuts its device out."""
-        peer = self._peers[node]
+        peer = self.peers[node]
         self._to_void |= dict.fromkeys((None, *peer.groups))
         peer.answered += 1
         peer.superseded.clear()
@@ -123,7 +123,7 @@ class Service:
 
     def receive(self, node: str, route: int, message: bytes, now: float) -> bool:
         """Returns whether the message was of any use."""
-        peer, kind = self._peers[node], protocol.kind_of(message)
+        peer, kind = self.peers[node], protocol.kind_of(message)
         size = len(message) - 2
         if kind == Kind.HELLO and size == protocol.HELLO.size and now >= peer.hello_after:
             peer.hello_after, nonce = now + _ANSWER_SPACING_S, message[2:]
@@ -149,7 +149,7 @@ class Service:
 
     def tick(self, now: float) -> None:
         self._change_keys(now)
-        sessions = [peer.session for peer in self._peers.values() if peer.session]
+        sessions = [peer.session for peer in self.peers.values() if peer.session]
         done = all(s.acknowledged == self.keys.issued or s.late for s in sessions)
         switch = self.keys.active < self.keys.issued and (done or now >= self._switch_by)
         hurry = switch or self._announce or any(s.context and not self._to_void for s in sessions)
@@ -158,7 +158,7 @@ class Service:
             hurry = switch = False
         if not self._handed_over:
             self._handed_over = now >= self._hand_over_by or not self.pending()
-        pushes = [self._push(peer, now) for peer in self._peers.values()]
+        pushes = [self._push(peer, now) for peer in self.peers.values()]
         waits = self._to_void or (self._rotation_wanted and self.keys.active == self.keys.issued)
         self.deadline = min(
             self._synced_at + (MIN_PERIOD_S if hurry else self._period_s),
@@ -171,7 +171,7 @@ class Service:
         """The nodes that have yet to acknowledge the newest keys."""
         return [
             node
-            for node, peer in self._peers.items()
+            for node, peer in self.peers.items()
             if node not in self._store.contents.revoked
             and (self._to_void or not peer.session or peer.session.acknowledged < self.keys.issued)
         ]
@@ -190,13 +190,13 @@ class Service:
             "rotating": self.rotating,
             "key_age_s": round(now - self._rotated_at, 3),
             "groups": len(self._groups),
-            "nodes": {node: state(node, peer) for node, peer in self._peers.items()},
+            "nodes": {node: state(node, peer) for node, peer in self.peers.items()},
             "pending": pending,
         }
 
     def close(self) -> None:
         self.keys.destroy()
-        for peer in self._peers.values():
+        for peer in self.peers.values():
             if peer.session:
                 peer.session.link.destroy()
 
@@ -304,7 +304,7 @@ class Service:
         self._push_soon(now)
 
     def _push_soon(self, now: float) -> None:
-        for peer in self._peers.values():
+        for peer in self.peers.values():
             if peer.session:
                 peer.tries, peer.push_at = 0, now
 
@@ -316,14 +316,14 @@ class Service:
             self._switch_by = self._staging_ends = math.inf
             for session in sessions:
                 session.late = session.acknowledged < self.keys.issued
-            late = [node for node, peer in self._peers.items() if peer.session and peer.session.late]
+            late = [node for node, peer in self.peers.items() if peer.session and peer.session.late]
             detail = f"generation {self.keys.active}" + f", without {', '.join(late)}" * bool(late)
             self._report(Event("rotated", detail))
         self._sync = protocol.sync_frame(self.keys.sync_key, self.keys.active, self.period + 1)
         self.period += 1
         self._synced_at, self._announce = now, False
         self._broadcast(self._sync)
-        for node, peer in self._peers.items():
+        for node, peer in self.peers.items():
             if (session := peer.session) and session.context and not self._to_void:  # type: ignore[assignment]
                 context, session.context = session.context, None
                 peer.tries, peer.push_at = 1, now + _ACK_WAIT_S

@@ -51,8 +51,6 @@ class SlotContent:
 
 def update(uid: bytes, slot: int, auth_slot: int, auth_key: bytes, new: SlotContent) -> Messages:
     """M1 to M3 for the device, and the M4 and M5 that a device with this UID will answer."""
-    if len(auth_key) != 16 or len(new.key) != 16:
-        raise InputError("SHE keys are AES-128: 32 hex digits")
     if not may_authorise(auth_slot, slot):
         raise InputError(f"slot {auth_slot} cannot authorise an update of slot {slot}; see docs/keys.md")
     m1 = uid + bytes([slot << 4 | auth_slot])
@@ -115,6 +113,8 @@ def may_authorise(auth_slot: int, slot: int) -> bool:
 
 def derive(key: bytes, constant: bytes) -> bytes:
     """SHE's Miyaguchi-Preneel compression, which no library offers. The constant holds the padding."""
+    if len(key) != 16:
+        raise InputError("SHE keys are AES-128: 32 hex digits")
     state = bytes(16)
     for block in (key, constant):
         state = strxor(strxor(AES.new(state, AES.MODE_ECB).encrypt(block), block), state)

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 
 from dbc import model
 from dbc.database import Definition
-from dbc.errors import InputError, SecocError, spelled, suggest
+from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, ID_MASK
 from keymgmt.events import Event
 from secoc.freshness import SendError
@@ -184,7 +184,7 @@ class Node:
         return self._opened
 
     def _find(self, name: str, bus: str | None) -> model.Message:
-        return find_message(self._run.role, name, bus)
+        return self._run.role.message(name, bus)
 
     def _deliver(
         self, bus: str, message: model.Message | None, can_id: int, data: bytes, flags: int, status: Any
@@ -220,28 +220,8 @@ class Node:
                 asyncio.get_running_loop().call_soon(self._on_event, event)
 
 
-def find_message(role: model.Role, name: str, bus: str | None) -> model.Message:
-    buses = [each for each in role.buses if bus in (None, each.name)]
-    if not buses:
-        raise InputError(
-            f"{role.name} is not on the bus {bus!r}{suggest(bus or '', (b.name for b in role.buses))}"
-        )
-    found = [each.messages[name] for each in buses if name in each.messages]
-    if not found:
-        names = {known for each in buses for known in each.messages}
-        if (known := spelled(name, names)) is None:
-            raise InputError(f"{role.name} knows no message {name!r}{suggest(name, names)}")
-        return find_message(role, known, bus)
-    found = [message for message in found if message.sender == role.name] or found
-    if len(found) > 1:
-        raise InputError(f"{name} is on {' and '.join(message.bus for message in found)}; name the bus")
-    return found[0]
-
-
 def _encode(message: model.Message, content: Content) -> bytes:
-    if isinstance(content, Mapping):
-        return message.definition.encode(content)[: message.length].ljust(message.length, b"\0")
-    return bytes(memoryview(content))
+    return message.encode(content) if isinstance(content, Mapping) else bytes(memoryview(content))
 
 
 def _discard(event: Event) -> None:

@@ -130,6 +130,13 @@ class Run:
                 raise SecocError(f"{self.role.name} cannot join: {agent.cause}")
             time.sleep(_POLL_S)
 
+    def check(self) -> None:
+        """Raises SecocError once the run has ended for good."""
+        if self.loop.ended.done():
+            raise SecocError(f"the node has stopped: {self.loop.ended.exception() or 'it is closed'}")
+        if self.station.membership and self.station.membership.agent.stopped:
+            raise SecocError(self.station.membership.agent.cause)
+
     def close(self) -> None:
         """What was handed over for sending goes out first."""
         deadline = time.monotonic() + _DRAIN_S

@@ -66,6 +66,8 @@ class Station:
         self._take_static_keys()
 
     def join(self, store: KeyStore, random: Callable[[int], bytes]) -> None:
+        for message, receiver in self.receivers.items():
+            receiver.verifier.listening = not message.group
         if self.role.groups:
             self.membership = Membership(
                 self.vehicle,
@@ -147,6 +149,7 @@ class Station:
         for message, receiver in self.receivers.items():
             if message.group:
                 receiver.verifier.lanes = [_lane(slot, message) for slot in slots[message.group]]
+                receiver.verifier.listening |= bool(slots[message.group])
 
     def _failed(self, error: SecocError) -> None:
         self._report(Event("hsm_failed" if isinstance(error, HsmError) else "store_failed", str(error)))

@@ -21,10 +21,11 @@ class Verifier:
     def __init__(self, message: Secured, report: Report, on_failure: Callable[[SecocError], None]) -> None:
         self.message, self.codec = message, Codec(message.layout)
         self.lanes: list[Lane] = []
+        self.listening = True  # what passes by before a node's first keys is not a rejection
         self.verified = self.unverified = 0
         self.rejected: Counter[str] = Counter()
         self._report, self._on_failure = report, on_failure
-        self._recent: deque[int] = deque(maxlen=_REMEMBERED_PDUS)  # only to name the reason
+        self.recent: deque[int] = deque(maxlen=_REMEMBERED_PDUS)  # only to name the reason
         self._failed = False
 
     def verify(self, payload: bytes, trailer: bytes) -> bytes | None:
@@ -37,7 +38,7 @@ class Verifier:
                     clear = codec.open(key, payload, tag, value)
                     if clear is not None:
                         freshness.accept(value)
-                        self._recent.append(hash((payload, trailer)))
+                        self.recent.append(hash((payload, trailer)))
                         self.verified += 1
                         return clear
         except SecocError as error:
@@ -50,7 +51,7 @@ class Verifier:
         failed, self._failed = self._failed, False
         if failed or not self.lanes:
             return "unavailable" if failed else "no_key"
-        if hash((payload, trailer)) in self._recent:
+        if hash((payload, trailer)) in self.recent:
             return "replay"
         key, freshness = self.lanes[0]
         if isinstance(freshness, PeriodCounter) and freshness.clock.period == NO_PERIOD:
@@ -65,8 +66,9 @@ class Verifier:
         return "bad_mac"
 
     def reject(self, reason: str) -> None:
-        self.rejected[reason] += 1
-        self._report(Event("rejected", "", None, self.message.bus, self.message.name, reason))
+        if self.listening:
+            self.rejected[reason] += 1
+            self._report(Event("rejected", "", None, self.message.bus, self.message.name, reason))
 
     def pin(self) -> None:
         for _, freshness in self.lanes:

@@ -1,0 +1,3 @@
+from secoc_tools.cli import main
+
+main(prog_name="secoc")

@@ -1,0 +1,57 @@
+"""The `secoc` command. It only parses and prints, and each command imports only what it needs."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from dbc.errors import InputError, SecocError
+from dbc.files import describe
+
+_MODULES = {
+    "planning": ("plan", "check", "export-dbc"),
+    "keys": ("provision", "keys", "enrol"),
+    "she": ("she",),
+    "logs": ("protect", "verify", "explain"),
+    "live": ("dump", "send", "top"),
+    "daemons": ("keyserver", "gateway", "proxy", "bus"),
+    "tools": ("demo", "simulate", "doctor", "bench"),
+}
+_MODULE_OF = {command: module for module, commands in _MODULES.items() for command in commands}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        module = _MODULE_OF.get(cmd_name)
+        return module and getattr(import_module(f"secoc_tools.cli.{module}"), cmd_name.replace("-", "_"))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except SecocError as error:
+            click.echo("\n".join(f"secoc: {line}" for line in str(error).split("\n")), err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+        except OSError as error:
+            click.echo(f"secoc: {error.filename or 'the system refused'}: {describe(error)}", err=True)
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="secoc")
+def main() -> None:
+    """Authenticated CAN and CAN FD for Linux ECUs and gateways.
+
+    Exit status: 0 fine; 1 a check found something, or the work failed; 2 unusable input or usage.
+
+    \b
+    Example:
+      secoc plan chassis.dbc -o vehicle
+      secoc provision vehicle/vehicle.toml
+    """

@@ -1,0 +1,63 @@
+"""Arguments and output that several commands share."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dbc.errors import InputError, spelled, suggest
+from dbc.frames import parse_frame
+from dbc.load import load_vehicle
+from dbc.model import Bus, Vehicle
+
+FILE = click.Path(path_type=Path, readable=False)
+
+
+class Number(click.FloatRange):
+    """click lets NaN through any range."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return self.fail(f"{value} is not a number", param, ctx) if math.isnan(number) else number
+
+
+SECONDS = Number(0, 86_400, min_open=True)
+
+
+def vehicle_file(path: Path) -> Path:
+    return path / "vehicle.toml" if path.is_dir() else path
+
+
+vehicle_argument = click.argument(
+    "vehicle", type=FILE, callback=lambda _, __, path: load_vehicle(vehicle_file(path))
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+node_option = click.option("--node", required=True, help="The node to run as.")
+
+
+def print_json(result: Any, *, err: bool = False) -> None:
+    click.echo(json.dumps(result, indent=2), err=err)
+
+
+def note(text: object) -> None:
+    click.echo(str(text), err=True)
+
+
+def finish(ok: bool) -> None:
+    click.get_current_context().exit(0 if ok else 1)
+
+
+def bus_named(vehicle: Vehicle, name: str) -> Bus:
+    buses = {bus.channel: bus for bus in vehicle.buses.values()} | dict(vehicle.buses)
+    if known := spelled(name, buses):
+        return buses[known]
+    raise InputError(f"{vehicle.path} has no bus {name!r}{suggest(name, buses)}")
+
+
+def frame_argument(text: str) -> tuple[int, bytes, int]:
+    try:
+        return parse_frame(text.strip())
+    except ValueError as error:
+        raise InputError(f"{text[:200]!r}: {error}") from None

@@ -1,0 +1,209 @@
+"""provision, keys, enrol"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dbc.errors import InputError, SecocError
+from dbc.model import Vehicle
+from gateway import operator
+from gateway.control import Request, ask
+from keymgmt import provision as provisioning
+from keymgmt.secret_files import read_key
+from keymgmt.store import SERVICE, store_folder
+from secoc_tools.cli.common import (
+    FILE,
+    SECONDS,
+    json_option,
+    node_option,
+    print_json,
+    vehicle_argument,
+)
+from secoc_tools.report import terminal
+
+_ROTATION_PATIENCE_S = 90
+
+
+@click.command()
+@vehicle_argument
+@json_option
+def provision(vehicle: Vehicle, as_json: bool) -> None:
+    """Make the key stores and keys that are missing. No key is ever replaced.
+
+    \b
+    Example:
+      secoc provision vehicle/vehicle.toml
+    """
+    gained = provisioning.provision(vehicle)
+    if as_json:
+        return print_json({"added": gained})
+    if not gained:
+        raise InputError(f"no node needs a key; set `sender` and `receivers` in {vehicle.path}")
+    changed = sum(map(bool, gained.values()))
+    click.echo(f"{changed} of {len(gained)} stores in {vehicle.resolve(vehicle.stores.folder)} got new keys.")
+    if changed:
+        click.echo(
+            "Give each ECU its own folder and no other."
+            + f" {SERVICE} is the key service's." * (SERVICE in gained)
+        )
+
+
+@click.group()
+def keys() -> None:
+    """Control the key service, and manage stored keys.
+
+    \b
+    Example:
+      secoc keys status vehicle/vehicle.toml
+    """
+
+
+@keys.command("import")
+@vehicle_argument
+@click.argument("name")
+@click.argument("file", type=FILE)
+def import_(vehicle: Vehicle, name: str, file: Path) -> None:
+    """Put a static key, in hex in FILE, into the stores that need it.
+
+    \b
+    Example:
+      secoc keys import vehicle/vehicle.toml vehicle key.hex
+    """
+    click.echo(f"Stored {name} for {', '.join(provisioning.import_static(vehicle, name, read_key(file)))}.")
+
+
+@keys.command()
+@vehicle_argument
+@json_option
+def status(vehicle: Vehicle, as_json: bool) -> None:
+    """Show the generation, the pool and its sources, and who still lacks keys.
+
+    \b
+    Example:
+      secoc keys status vehicle/vehicle.toml --json
+    """
+    _print_status(ask(vehicle, SERVICE, Request("status")), as_json)
+
+
+@keys.command()
+@vehicle_argument
+@json_option
+def rotate(vehicle: Vehicle, as_json: bool) -> None:
+    """Replace every session key, and wait for the switch-over.
+
+    \b
+    Example:
+      secoc keys rotate vehicle/vehicle.toml
+    """
+    state, deadline = ask(vehicle, SERVICE, Request("rotate")), time.monotonic() + _ROTATION_PATIENCE_S
+    while state.get("rotating", True):
+        if time.monotonic() > deadline:
+            raise SecocError("the rotation is still waiting for keys; see `secoc keys status`")
+        time.sleep(0.02)
+        state = ask(vehicle, SERVICE, Request("status"))
+    _print_status(state, as_json)
+
+
+@keys.command()
+@vehicle_argument
+@click.argument("node")
+@json_option
+def revoke(vehicle: Vehicle, node: str, as_json: bool) -> None:
+    """Shut a node out, and replace every key that it held.
+
+    It is stored before this returns, also while the service is not running.
+
+    \b
+    Example:
+      secoc keys revoke vehicle/vehicle.toml Telematics
+    """
+    state = operator.revoke(vehicle, node)
+    if as_json:
+        return print_json({"revoked": node} | state)
+    click.echo(f"Revoked {node}. `secoc keys status` lists the nodes that have yet to get new keys.")
+    for name in sorted(vehicle.role(node).static_keys):
+        click.echo(f"It still knows the static key {name}; replace that with `secoc keys import`.", err=True)
+
+
+@keys.command()
+@vehicle_argument
+@click.argument("node")
+@click.option("-o", "--output", type=FILE, metavar="DIR", help="Where its store goes.  [default: its folder]")
+def replace(vehicle: Vehicle, node: str, output: Path | None) -> None:
+    """Give a replacement ECU a new device key, and revoke the old one.
+
+    \b
+    Example:
+      secoc keys replace vehicle/vehicle.toml Brake
+    """
+    operator.replace(vehicle, node, output)
+    click.echo(
+        f"The new store is in {output or store_folder(vehicle, vehicle.role(node).name)}; put it on the ECU."
+    )
+
+
+@keys.command()
+@vehicle_argument
+@click.argument("node")
+@click.option("--seconds", type=SECONDS, default=300, help="How long enrolment stays open.")
+def admit(vehicle: Vehicle, node: str, seconds: float) -> None:
+    """Open enrolment for one node, for a limited time.
+
+    \b
+    Example:
+      secoc keys admit vehicle/vehicle.toml Brake --seconds 120
+    """
+    ask(vehicle, SERVICE, Request("admit", node, seconds=seconds))
+    click.echo(f"{node} can enrol in the next {seconds:g} s: run `secoc enrol` on it.")
+
+
+@keys.command("dev-ca")
+@vehicle_argument
+@click.option("-o", "--output", required=True, type=FILE, metavar="DIR")
+def dev_ca(vehicle: Vehicle, output: Path) -> None:
+    """Make a development CA, and certificates for the service and every node.
+
+    \b
+    Example:
+      secoc keys dev-ca vehicle/vehicle.toml -o vehicle/certificates
+    """
+    from keymgmt.development_ca import make_certificates
+
+    if not vehicle.groups:
+        raise InputError(f"{vehicle.path} uses no session keys, so no node enrols")
+    made = make_certificates(
+        output, vehicle.key_service.node or "", [role.name for role in vehicle.session_roles]
+    )
+    click.echo(
+        f"Made {len(made)} certificates in {output}. Name ca.pem and service.* in [key_service.enrolment]."
+    )
+
+
+@click.command()
+@vehicle_argument
+@node_option
+@click.option("--ca", required=True, type=FILE, help="The CA that signed the service's certificate.")
+@click.option("--certificate", required=True, type=FILE, help="This ECU's, naming the node.")
+@click.option("--private-key", required=True, type=FILE)
+@click.option("--timeout", type=SECONDS, default=30, metavar="SECONDS")
+def enrol(
+    vehicle: Vehicle, node: str, ca: Path, certificate: Path, private_key: Path, timeout: float
+) -> None:
+    """On a blank ECU: get a device key over the bus, after `keys admit`.
+
+    \b
+    Example:
+      secoc enrol vehicle.toml --node Brake --ca ca.pem \\
+        --certificate node-Brake.pem --private-key node-Brake.key
+    """
+    from keymgmt.enrolment import tls_context
+    from secoc.enrol import enrol as enrol_node
+
+    enrol_node(vehicle, node, tls_context(ca, certificate, private_key, service=False), timeout)
+    click.echo(f"{node} is enrolled, and can now join.")
+
+
+def _print_status(state: dict[str, Any], as_json: bool) -> None:
+    print_json(state) if as_json else terminal.console().print(terminal.service_status(state))

@@ -1,0 +1,246 @@
+"""dump, send, top"""
+
+import json
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import click
+
+from dbc.errors import InputError, SecocError
+from dbc.frames import EXTENDED, frame_text, id_text
+from dbc.model import Message, Role, Vehicle
+from gateway.control import NotRunningError, Request, ask
+from keymgmt.events import Event
+from keymgmt.store import SERVICE
+from secoc.event_log import EventLog
+from secoc.freshness import SendError
+from secoc.links.link import Frame
+from secoc.mailbox import Mailbox
+from secoc.run import JOIN_TIMEOUT_S, Listener, Run
+from secoc_tools.cli.common import (
+    SECONDS,
+    bus_named,
+    frame_argument,
+    json_option,
+    node_option,
+    note,
+    print_json,
+    vehicle_argument,
+)
+
+_QUEUED_LINES = 65_536
+_timeout_option = click.option(
+    "--timeout", type=SECONDS, default=JOIN_TIMEOUT_S, metavar="SECONDS", help="How long to wait for keys."
+)
+
+
+@contextmanager
+def _running(vehicle: Vehicle, node: str, listener: Listener, timeout: float) -> Iterator[Run]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    run = Run(vehicle, vehicle.role(node), listener)
+    try:
+        run.loop.start()
+        run.wait_until_ready(timeout)
+        yield run
+    finally:
+        run.close()
+
+
+@click.command()
+@vehicle_argument
+@node_option
+@click.option("--bus", help="Only this bus.")
+@click.option("-s", "--signals", is_flag=True, help="Add each message's name, status and signals.")
+@click.option("-n", "--count", type=click.IntRange(1), metavar="N", help="Stop after so many frames.")
+@click.option("--json", "as_json", is_flag=True, help="One JSON object a line, with signals.")
+@_timeout_option
+def dump(
+    vehicle: Vehicle,
+    node: str,
+    bus: str | None,
+    signals: bool,
+    count: int | None,
+    as_json: bool,
+    timeout: float,
+) -> None:
+    """Print what a node receives, like `candump -L`. Rejections go to stderr.
+
+    \b
+    Example:
+      secoc dump vehicle/vehicle.toml --node Brake --signals
+    """
+    only, arrived = bus and bus_named(vehicle, bus).name, threading.Event()
+    lines: Mailbox[Any] = Mailbox(_QUEUED_LINES, arrived.set)
+    log = EventLog(lines.put)
+    listener = Listener(lambda *delivery: lines.put((time.time(), *delivery)), log.report)
+    with _running(vehicle, node, listener, timeout) as run:
+        note(f"Listening as {run.role.name} on {', '.join(each.name for each in run.role.buses)}.")
+        with suppress(KeyboardInterrupt):
+            while count != 0:
+                arrived.wait(1)
+                arrived.clear()
+                log.flush()
+                run.check()
+                for line in lines.take(1024):
+                    if isinstance(line, Event):
+                        note(line)
+                    elif only in (None, line[1]) and count != 0:
+                        click.echo(_dump_line(vehicle, signals, as_json, *line))
+                        count = count and count - 1
+        rows = run.loop.call(run.status).result()["messages"]
+    rejected = sum(sum(row.get("rejected", {}).values()) for row in rows)
+    unprinted = f"; {lines.dropped:,} not printed in time" * bool(lines.dropped)
+    note(f"{sum(row.get('verified', 0) for row in rows):,} verified, {rejected:,} rejected{unprinted}")
+
+
+def _dump_line(
+    vehicle: Vehicle,
+    signals: bool,
+    as_json: bool,
+    stamp: float,
+    bus: str,
+    message: Message | None,
+    can_id: int,
+    data: bytes,
+    flags: int,
+    status: str,
+) -> str:
+    values = message.definition.decode(data) if message and (signals or as_json) else {}
+    if as_json:
+        fields = {"time": stamp, "bus": bus, "id": id_text(can_id), "data": data.hex(), "status": status}
+        return json.dumps(fields | {"name": message and message.name, "signals": values}, default=str)
+    line = f"({stamp:.6f}) {vehicle.buses[bus].channel} {frame_text(can_id, data, flags)}"
+    shown = (
+        f"{name}={value:.10g}" if isinstance(value, int | float) else f"{name}={str(value)!r}"
+        for name, value in values.items()
+    )
+    return " ".join((line, "", message.name if message else "-", status, *shown)) if signals else line
+
+
+@click.command()
+@vehicle_argument
+@click.argument("frame")
+@click.argument("values", nargs=-1, metavar="[SIGNAL=VALUE]...")
+@node_option
+@click.option("--bus", help="Needed where the node could send it on several.")
+@click.option("-n", "--count", type=click.IntRange(1), default=1, metavar="N", help="Send it so many times.")
+@click.option("--every", type=SECONDS, default=0.1, metavar="SECONDS", help="With --count.")
+@_timeout_option
+def send(
+    vehicle: Vehicle,
+    frame: str,
+    values: Sequence[str],
+    node: str,
+    bus: str | None,
+    count: int,
+    every: float,
+    timeout: float,
+) -> None:
+    """Secure and send a frame, written as for cansend or by message and signals.
+
+    \b
+    Examples:
+      secoc send vehicle/vehicle.toml --node Cruise 080#E8030100
+      secoc send vehicle/vehicle.toml --node Cruise BrakeRequest Deceleration=1 Mode=Comfort
+    """
+    name, parsed = _frame_to_send(vehicle.role(node), bus and bus_named(vehicle, bus).name, frame, values)
+    failures: list[Event] = []
+    listener = Listener(
+        lambda *_: None,
+        lambda event: failures.append(event) if event.reason in ("no_flow_control", "unfit") else None,
+    )
+    with _running(vehicle, node, listener, timeout) as run:
+        deadline = time.monotonic() + timeout
+        while count and not failures:
+            try:
+                run.loop.call(partial(run.send, name, *parsed)).result()
+                count, deadline = count - 1, time.monotonic() + timeout
+                time.sleep(every * bool(count))
+            except SendError as error:
+                if error.reason not in ("no_sync", "queue_full") or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+    if failures:
+        raise SecocError(str(failures[0]))
+
+
+def _frame_to_send(role: Role, bus: str | None, frame: str, values: Sequence[str]) -> tuple[str, Frame]:
+    if "#" not in frame:
+        message = role.message(frame, bus)
+        signals = {name: _number_or_label(text) for name, _, text in (pair.partition("=") for pair in values)}
+        return message.bus, (message.id, message.encode(signals), message.flags)
+    if values:
+        raise click.UsageError("signals go with a message's name, not with a frame")
+    parsed = frame_argument(frame)
+    buses = [each.name for each in role.buses if bus in (None, each.name)]
+    own = [m.bus for m in role.sends if m.bus in buses and parsed[0] in (*m.ids, m.id ^ EXTENDED)]
+    if len(own or buses) != 1:
+        raise InputError(f"give --bus with one of {', '.join(each.name for each in role.buses)}")
+    return (own or buses)[0], parsed
+
+
+def _number_or_label(text: str) -> float | str:
+    for convert in (partial(int, base=0), float):
+        with suppress(ValueError):
+            return convert(text)
+    return text
+
+
+@click.command()
+@vehicle_argument
+@click.option("--node", help="[default: the gateway if it runs here, else the first monitor]")
+@click.option("--once", is_flag=True, help="Print one second's view and exit.")
+@json_option
+@_timeout_option
+def top(vehicle: Vehicle, node: str | None, once: bool, as_json: bool, timeout: float) -> None:
+    """Watch messages, routes and keys, live.
+
+    It asks the node's daemon if that runs on this host, and otherwise joins as the node.
+
+    \b
+    Example:
+      secoc top vehicle/vehicle.toml
+    """
+    from rich.console import Group
+    from rich.live import Live
+
+    from secoc_tools.report import terminal
+
+    console = terminal.console()
+    with ExitStack() as cleanup, suppress(KeyboardInterrupt):
+        read = _status_source(vehicle, node, timeout, cleanup)
+        once = once or as_json or not console.is_terminal
+        live = None if once else cleanup.enter_context(Live(console=console, screen=True, auto_refresh=False))
+        earlier, earlier_at = read(), time.monotonic()
+        while True:
+            time.sleep(1)
+            status, now = read(), time.monotonic()
+            with suppress(NotRunningError):
+                status["key_service"] = ask(vehicle, SERVICE, Request("status"))
+            service: list[Any] = [terminal.service_status(status["key_service"]), ""] if "key_service" in status else []
+            view = Group(*service, terminal.node_status(status, earlier, now - earlier_at))
+            if live is None:
+                return print_json(status) if as_json else console.print(view)
+            live.update(view, refresh=True)
+            earlier, earlier_at = status, now
+
+
+def _status_source(
+    vehicle: Vehicle, node: str | None, timeout: float, cleanup: ExitStack
+) -> Callable[[], Any]:
+    if daemon := vehicle.role(node).name if node else vehicle.gateway.node:
+        with suppress(NotRunningError):
+            ask(vehicle, daemon, Request("status"))
+            return partial(ask, vehicle, daemon, Request("status"))
+    node = node or next(iter(vehicle.key_service.monitors), None)
+    if node is None:
+        raise InputError("no gateway runs here; give --node, or name `monitors` in [key_service]")
+    run = cleanup.enter_context(
+        _running(vehicle, node, Listener(lambda *_: None, lambda event: None), timeout)
+    )
+    return lambda: run.loop.call(run.status).result()

@@ -1,0 +1,191 @@
+"""protect, verify, explain"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dbc.errors import InputError
+from dbc.model import Vehicle
+from keymgmt.events import Event
+from keymgmt.secret_files import read_key
+from secoc_tools.cli.common import (
+    FILE,
+    bus_named,
+    finish,
+    frame_argument,
+    json_option,
+    note,
+    print_json,
+    vehicle_argument,
+)
+from secoc_tools.recording.logs import LogReader, log_writer
+from secoc_tools.recording.playback import LogKeys
+from secoc_tools.recording.verify import Verification
+
+_REJECTIONS_SHOWN = 10
+
+
+def _read_keys(_: object, __: object, pairs: Sequence[str]) -> dict[str, bytes]:
+    keys = {}
+    for name, _, file in (pair.partition("=") for pair in pairs):
+        if not (name and file and Path(file).exists()):  # what was typed is not echoed: it may be a key
+            shown = "" if len(file) >= 32 and file.isalnum() else f" ({file} does not exist)" * bool(file)
+            raise InputError(f"--key takes NAME=FILE, where the file holds the key in hex{shown}")
+        keys[name] = read_key(Path(file))
+    return keys
+
+
+_key_option = click.option(
+    "--key",
+    "keys",
+    multiple=True,
+    metavar="NAME=FILE",
+    callback=_read_keys,
+    help="A static key, in place of the stores'.",
+)
+
+
+@click.command()
+@vehicle_argument
+@click.argument("log", type=FILE)
+@click.option("-o", "--output", required=True, type=FILE, metavar="LOG", help="- for candump text on stdout.")
+@_key_option
+@json_option
+def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], as_json: bool) -> None:
+    """Write a log as the secured vehicle would have sent it.
+
+    \b
+    Example:
+      secoc protect vehicle/vehicle.toml drive.log -o secured.log
+    """
+    from secoc_tools.recording.protect import Protection
+
+    reader = LogReader(log)
+    with ExitStack() as cleanup:
+        held = LogKeys(vehicle, keys, cleanup)
+        result = Protection(vehicle, held, cleanup.enter_context(log_writer(output, log))).run(reader)
+    text = f"{result['protected']:,} protected, {result['unsecured']:,} unsecured; {result['frames']:,} frames written"
+    _conclude(result, text, reader, as_json, output)
+
+
+@click.command()
+@vehicle_argument
+@click.argument("log", type=FILE)
+@click.option(
+    "-o", "--output", type=FILE, metavar="LOG", help="What receivers would deliver, and unsecured frames."
+)
+@_key_option
+@json_option
+def verify(vehicle: Vehicle, log: Path, output: Path | None, keys: dict[str, bytes], as_json: bool) -> None:
+    """Check a recording. Exits 1 if any PDU is rejected.
+
+    \b
+    Example:
+      secoc verify vehicle/vehicle.toml secured.log -o plain.log
+    """
+    reader, shown = LogReader(log), count()
+
+    def report(event: Event) -> None:
+        if next(shown) < _REJECTIONS_SHOWN:
+            note(f"{reader.where}: {event}")
+
+    with ExitStack() as cleanup:
+        held = LogKeys(vehicle, keys, cleanup)
+        write = cleanup.enter_context(log_writer(output, log)) if output else None
+        result = Verification(vehicle, held, write, report).run(reader)
+    text = (
+        f"{result['verified']:,} verified, {result['rejected']:,} rejected, {result['unsecured']:,} unsecured"
+    )
+    text += "".join(f"\n  {reason}: {number:,}" for reason, number in result["reasons"].items())
+    text += "\nTo see why, run `secoc explain` with --log and --line." * bool(result["rejected"])
+    _conclude(result, text, reader, as_json, output)
+    finish(not result["rejected"])
+
+
+@click.command()
+@vehicle_argument
+@click.argument("frames", nargs=-1, metavar="[FRAME]...")
+@click.option("--bus", help="Needed where several buses secure the id.")
+@click.option("--log", type=FILE, help="What came before: joins, syncs and earlier frames.")
+@click.option("--line", type=click.IntRange(1), metavar="N", help="Explain this line of the log.")
+@click.option(
+    "--last", type=lambda text: int(text, 0), metavar="N", help="The freshness value accepted last."
+)
+@_key_option
+@json_option
+def explain(
+    vehicle: Vehicle,
+    frames: Sequence[str],
+    bus: str | None,
+    log: Path | None,
+    line: int | None,
+    last: int | None,
+    keys: dict[str, bytes],
+    as_json: bool,
+) -> None:
+    """Show why a frame fails, and which common mistake would explain it.
+
+    The last frame is the one explained. Give its sync, or its PDU's other frames, before it.
+
+    \b
+    Examples:
+      secoc explain vehicle.toml 00F#0001000015E30AAD 2E4#F17031E4579C7C66 --key vehicle=key.hex
+      secoc explain vehicle.toml --log secured.log --line 4711
+    """
+    from secoc_tools.recording.explain import explain as explained
+
+    parsed = [frame_argument(frame) for frame in frames]
+    if bool(parsed) == bool(line) or (line and not log):
+        raise click.UsageError("give either frames, or --log with --line")
+    with ExitStack() as cleanup:
+        check = Verification(vehicle, LogKeys(vehicle, keys, cleanup), None, lambda event: None)
+        if reader := log and LogReader(log):
+            for name, _, can_id, data, flags in check.time.play(reader):
+                if reader.position == line:
+                    bus, parsed = name, [(can_id, data, flags)]
+                    break
+                check.ports[name].receive(can_id, data, flags, check.time.now)
+        if not parsed:
+            raise InputError(f"{log}:{line}: there is no frame on that line")
+        having = [b.name for b in vehicle.buses.values() if parsed[-1][0] in dict(b.security_ids())]
+        if bus is None and len(having) > 1:
+            raise InputError(f"that id is secured on {' and '.join(having)}; choose with --bus")
+        result = explained(check, bus_named(vehicle, bus or [*having, *vehicle.buses][0]).name, parsed, last)
+    print_json(result) if as_json else _print_explanation(result)
+    finish(result["verdict"] == "verified")
+
+
+def _print_explanation(result: dict[str, Any]) -> None:
+    rows = [
+        ("message", "{message} on {bus} ({algorithm}, {carrier})"),
+        ("data id", "{data_id} ({data_id:#06x})"),
+    ]
+    if "payload" in result:
+        rows += [("payload", "{payload}"), ("freshness", "{freshness_sent:#x} ({freshness_bits} bits sent)")]
+        rows += [("MAC", "{mac} ({mac_bits} bits sent)")]
+    rows = [(label, text.format(**result)) for label, text in rows]
+    for candidate in result.get("candidates", ()):
+        fields = [
+            f"{name} {candidate[name]}"
+            for name in ("trip", "reset", "period", "counter")
+            if name in candidate
+        ]
+        rows.append(("candidate", ", ".join([f"{candidate['freshness']:#x}", *fields])))
+        rows += [("MAC input", candidate["mac_input"])] if "mac_input" in candidate else []
+    rows += [(name, result[name]) for name in ("verdict", "cause") if name in result]
+    if (chance := result.get("chance_of_coincidence", 0)) > 1e-3:
+        rows.append(("caution", f"a coincidence is {chance:.1%} likely; confirm it with a second frame"))
+    click.echo("\n".join(f"{label:10} {text}" for label, text in rows))
+
+
+def _conclude(
+    result: dict[str, Any], text: str, reader: LogReader, as_json: bool, output: Path | None
+) -> None:
+    err = str(output) == "-"  # stdout carries the frames
+    print_json(result, err=err) if as_json else click.echo(text, err=err)
+    if reader.cut_off:
+        raise reader.cut_off

@@ -1,0 +1,217 @@
+"""plan, check, export-dbc"""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from dbc import cpu
+from dbc.assessment import assess
+from dbc.database import Database, Repair, read_database
+from dbc.errors import InputError, Problem, VehicleError, spelled, suggest
+from dbc.export import export_dbc as exported
+from dbc.files import write_bytes
+from dbc.limits import MAX_BUSES, MIN_CMAC_BITS
+from dbc.load import load_vehicle
+from dbc.model import Vehicle
+from dbc.planner.observed import Observed
+from dbc.planner.plan import Plan, Request
+from secoc_tools.cli.common import (
+    FILE,
+    Number,
+    bus_named,
+    finish,
+    json_option,
+    note,
+    print_json,
+    vehicle_argument,
+    vehicle_file,
+)
+from secoc_tools.recording.logs import LogReader, bus_of
+from secoc_tools.report import terminal
+from secoc_tools.report.page import render_page
+
+_BITRATE = click.IntRange(5_000, 20_000_000)
+_cpu_option = click.option(
+    "--cpu",
+    "processors",
+    multiple=True,
+    metavar="NAME|FILE",
+    help="Show a published processor, or a profile from `bench -o`.",
+)
+
+
+@click.command()
+@click.argument("dbcs", nargs=-1, required=True, type=FILE, metavar="DBC...")
+@click.option("-o", "--output", required=True, type=FILE, metavar="DIR", help="Where the files go.")
+@click.option("--log", type=FILE, help="A recording, for rates and for ids that the DBCs lack.")
+@click.option("--fd", is_flag=True, help="Make every bus CAN FD.")
+@click.option("--static", is_flag=True, help="One static key and AUTOSAR profile 1, with no key service.")
+@click.option("--bitrate", type=_BITRATE, default=500_000, metavar="BIT/S")
+@click.option("--data-bitrate", type=_BITRATE, default=2_000_000, metavar="BIT/S", help="Of CAN FD buses.")
+@click.option("--interface", default="softcan", help="socketcan, softcan or any python-can interface.")
+@click.option("--max-load", type=Number(0, 100, min_open=True), default=70, metavar="PERCENT")
+@click.option(
+    "--min-mac-bits", type=click.IntRange(MIN_CMAC_BITS, 128), default=MIN_CMAC_BITS, metavar="BITS"
+)
+@click.option("--secure", multiple=True, metavar="PATTERN", help="Only these messages or senders.")
+@click.option(
+    "--except", "leave_out", multiple=True, metavar="PATTERN", help="Not these messages or senders."
+)
+@_cpu_option
+@json_option
+def plan(
+    dbcs: tuple[Path, ...],
+    output: Path,
+    log: Path | None,
+    max_load: float,
+    min_mac_bits: int,
+    processors: Sequence[str],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Write a vehicle.toml that runs, and a report of what it costs.
+
+    Each DBC or ARXML file becomes a bus. Exits 1 if no choice fits, and says what would.
+
+    \b
+    Example:
+      secoc plan chassis.dbc body.dbc --log drive.log -o vehicle
+    """
+    if len(dbcs) > MAX_BUSES:
+        raise InputError(f"more than the limit of {MAX_BUSES} buses")
+    databases: dict[str, Database] = {}
+    for dbc in dbcs:
+        stem = (
+            "".join(c if c.isprintable() else "_" for c in dbc.stem).strip().replace(" ", "_")[:190] or "bus"
+        )
+        name = next(
+            name for name in (f"{stem}_{n}" if n > 1 else stem for n in count(1)) if name not in databases
+        )
+        databases[name] = read_database(dbc)
+    path, observed = output / "vehicle.toml", _observe(log, databases) if log else {}
+    result = Plan(
+        Request(path, databases, observed, max_load_percent=max_load, least_mac_bits=min_mac_bits, **options)
+    )
+    report, shown = _assess(result.vehicle, processors)
+    report |= {"advice": result.advice, "remarks": result.remarks}
+    output.mkdir(parents=True, exist_ok=True)
+    if path.is_file() and (earlier := path.read_bytes()) != result.text.encode():
+        backup = next(b for n in count(1) if not (b := path.with_name(f"vehicle.toml.{n}.bak")).exists())
+        write_bytes(backup, earlier)
+        note(f"The earlier {path} is kept as {backup.name}.")
+    write_bytes(path, result.text.encode())
+    write_bytes(output / "report.html", render_page(report, shown).encode())
+    _print(report, shown, as_json)
+    if not as_json:
+        click.echo("".join(f"note: {line}\n" for line in result.remarks + result.advice))
+        click.echo(
+            f"Wrote {path} and {output / 'report.html'}. Next: secoc provision {shlex.quote(str(path))}"
+        )
+    finish(report["ok"])
+
+
+@click.command()
+@click.argument("vehicle", type=FILE)
+@click.option("--html", type=FILE, help="Also write the report as a page.")
+@_cpu_option
+@json_option
+def check(vehicle: Path, html: Path | None, processors: Sequence[str], as_json: bool) -> None:
+    """Find every problem in a vehicle, and apply its load and deadline budgets.
+
+    \b
+    Example:
+      secoc check vehicle/vehicle.toml --html report.html
+    """
+    try:
+        report, shown = _assess(load_vehicle(vehicle_file(vehicle)), processors)
+    except VehicleError as error:
+        problems = [problem._asdict() for problem in error.problems]
+        print_json({"ok": False, "problems": problems}) if as_json else _print_problems(problems)
+        return finish(False)
+    if html:
+        write_bytes(html, render_page(report, shown).encode())
+    _print(report, shown, as_json)
+    finish(report["ok"])
+
+
+@click.command("export-dbc")
+@vehicle_argument
+@click.option("-o", "--output", type=FILE, default="-", help="A .dbc file, or a folder for a file per bus.")
+@click.option("--bus", help="Only this bus.")
+def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
+    """Write the secured bus as a DBC, for cantools, SavvyCAN or CANoe.
+
+    \b
+    Example:
+      secoc export-dbc vehicle/vehicle.toml --bus chassis -o chassis_secured.dbc
+    """
+    buses = [bus_named(vehicle, bus)] if bus else list(vehicle.buses.values())
+    single = str(output) == "-" or output.suffix.lower() == ".dbc"
+    if single and len(buses) > 1:
+        raise InputError(
+            f"one DBC holds one bus; give a folder, or --bus with one of {', '.join(vehicle.buses)}"
+        )
+    paths = {output if single else output / f"{quote(each.name, safe='')}.dbc": each for each in buses}
+    for path in (
+        path for path in paths if path.resolve() in {b.dbc.resolve() for b in vehicle.buses.values()}
+    ):
+        raise InputError(f"{path} is a source DBC, which is never rewritten; name another place")
+    for path, each in paths.items():
+        content = exported(vehicle, each).encode("cp1252", errors="replace")  # what DBC tools expect
+        if str(path) == "-":
+            click.echo(content, nl=False)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_bytes(path, content)
+            click.echo(f"Wrote {path}")
+
+
+def _observe(path: Path, databases: dict[str, Database]) -> dict[str, Observed]:
+    observed: dict[str, Observed] = defaultdict(Observed)
+    log, channels = LogReader(path), {name: name for name in databases}
+    seconds, previous = 0.0, None
+    for timestamp, channel, can_id, data, flags in log:
+        seconds, previous = seconds + (max(0, timestamp - previous) if previous is not None else 0), timestamp
+        observed[bus_of(channel, channels, log.where)].add(can_id, len(data), flags)
+    if log.cut_off:
+        note(log.cut_off)
+    for each in observed.values():
+        each.seconds = seconds
+    return dict(observed)
+
+
+def _assess(vehicle: Vehicle, processors: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    published = [profile.name for profile in cpu.PUBLISHED]
+    measured, shown = [], []
+    for processor in processors:
+        if name := spelled(processor, published):
+            shown.append(name)
+        elif Path(processor).exists():
+            profiles = cpu.read_profiles(Path(processor))
+            measured += profiles
+            shown += [profile.name for profile in profiles]
+        else:
+            raise InputError(
+                f"{processor!r} is no file and no published processor{suggest(processor, published)}"
+            )
+    return assess(vehicle, measured), shown
+
+
+def _print(report: dict[str, Any], shown: list[str], as_json: bool) -> None:
+    if as_json:
+        return print_json(report)
+    for repair in report["repairs"]:
+        note(f"repaired: {Repair(**repair)}")
+    terminal.console().print(terminal.summary(report, shown), "")
+    _print_problems(report["problems"])
+
+
+def _print_problems(problems: list[dict[str, Any]]) -> None:
+    for problem in problems:
+        click.echo(f"{'warning' if problem['severity'] == 'warning' else 'error'}: {Problem(**problem)}")

@@ -1,0 +1,147 @@
+"""she update, she confirm"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dbc.errors import InputError
+from dbc.load import load_vehicle
+from keymgmt import she as protocol
+from keymgmt.secret_files import read_key
+from secoc_tools.cli.common import FILE, json_option, print_json, vehicle_file
+from secoc_tools.recording.playback import LogKeys
+
+_FLAG_HELP = {
+    "write_protection": "The slot can never be written again.",
+    "boot_protection": "The key is locked if secure boot fails.",
+    "debugger_protection": "The key is locked while a debugger is attached.",
+    "key_usage": "A MAC key, not an encryption key.",
+    "wildcard": "Later updates must name the device's UID.",
+    "verify_only": "SHE+: the key only verifies MACs.",
+}
+
+
+def _hex(size: int) -> Callable[[str], bytes]:
+    def convert(text: str) -> bytes:
+        value = bytes.fromhex(text.lower().removeprefix("0x").replace(":", ""))
+        if len(value) != size:
+            raise ValueError(f"it takes {2 * size} hex digits")
+        return value
+
+    return convert
+
+
+def _update_options(command: Any) -> Any:
+    options = [
+        click.option(
+            "--uid",
+            required=True,
+            type=_hex(protocol.UID_BYTES),
+            metavar="HEX",
+            help="All zeros for any device.",
+        ),
+        click.option("--slot", required=True, type=click.IntRange(1, 14), metavar="N"),
+        click.option("--auth-slot", required=True, type=click.IntRange(0, 13), metavar="N"),
+        click.option("--counter", required=True, type=click.IntRange(0, protocol.MAX_COUNTER), metavar="N"),
+        click.option("--new-key", type=FILE, metavar="FILE", help="The key in hex."),
+        click.option(
+            "--stored-key", type=(FILE, str), metavar="VEHICLE NAME", help="Or a static key from the stores."
+        ),
+        json_option,
+    ]
+    return reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def _flag_options(command: Any) -> Any:
+    for name, text in reversed(_FLAG_HELP.items()):
+        command = click.option(f"--{name.replace('_', '-')}", is_flag=True, help=text)(command)
+    return command
+
+
+def _new_key(file: Path | None, stored: tuple[Path, str] | None) -> bytes:
+    if file and not stored:
+        return read_key(file)
+    if file or not stored:
+        raise click.UsageError("give either --new-key or --stored-key")
+    with ExitStack() as cleanup:
+        return LogKeys(load_vehicle(vehicle_file(stored[0])), {}, cleanup).static(stored[1]).export()
+
+
+@click.group()
+def she() -> None:
+    """Key a microcontroller's SHE or SHE-compatible HSM.
+
+    \b
+    Example:
+      secoc she update --help
+    """
+
+
+@she.command()
+@_update_options
+@click.option(
+    "--auth-key", required=True, type=FILE, metavar="FILE", help="The authorising slot's key in hex."
+)
+@_flag_options
+@click.option("--yes", is_flag=True, help="Set write protection without asking.")
+def update(
+    uid: bytes,
+    slot: int,
+    auth_slot: int,
+    counter: int,
+    new_key: Path | None,
+    stored_key: Any,
+    as_json: bool,
+    auth_key: Path,
+    yes: bool,
+    **chosen: bool,
+) -> None:
+    """Make M1 to M3 for the device, and the M4 and M5 that it should answer.
+
+    \b
+    Example:
+      secoc she update --uid 000000000000000000000000000001 --slot 4 --auth-slot 1 \\
+        --counter 1 --auth-key master.hex --new-key key.hex --key-usage
+    """
+    flags = protocol.Flags(sum(protocol.Flags[name.upper()] for name, on in chosen.items() if on))
+    if slot == protocol.RAM_KEY and (counter or flags):
+        raise InputError("the RAM key (slot 14) takes counter 0 and no flags")
+    content = protocol.SlotContent(_new_key(new_key, stored_key), counter, flags)
+    messages = protocol.update(uid, slot, auth_slot, read_key(auth_key), content)
+    if chosen["write_protection"] and not yes:
+        click.confirm(f"Slot {slot} can then never be written again. Go on?", abort=True, err=True)
+    result = {name: value.hex() for name, value in messages._asdict().items()}
+    print_json(result) if as_json else click.echo(
+        "\n".join(f"{name.upper()} {text}" for name, text in result.items())
+    )
+
+
+@she.command()
+@_update_options
+@click.option("--m4", required=True, type=_hex(32), metavar="HEX")
+@click.option("--m5", required=True, type=_hex(16), metavar="HEX")
+def confirm(
+    uid: bytes,
+    slot: int,
+    auth_slot: int,
+    counter: int,
+    new_key: Path | None,
+    stored_key: Any,
+    as_json: bool,
+    m4: bytes,
+    m5: bytes,
+) -> None:
+    """Check a device's M4 and M5. Exits 1 if it did not store the key.
+
+    \b
+    Example:
+      secoc she confirm --uid 000000000000000000000000000001 --slot 4 --auth-slot 1 \\
+        --counter 1 --new-key key.hex --m4 "$M4" --m5 "$M5"
+    """
+    content = protocol.SlotContent(_new_key(new_key, stored_key), counter)
+    device = protocol.confirm(uid + bytes([slot << 4 | auth_slot]), content, m4, m5).hex()
+    print_json({"uid": device}) if as_json else click.echo(f"The device {device} has stored the key.")

@@ -1,0 +1,160 @@
+"""Is this host fit to run the vehicle? Each finding comes with the command that mends it."""
+
+import errno
+import os
+import shlex
+import socket
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from dbc.errors import SecocError
+from dbc.files import describe
+from dbc.model import Bus, Vehicle
+from keymgmt.entropy import KERNEL, Conditioner, open_sources
+from keymgmt.hsm import open_hsm
+from keymgmt.provision import has_store
+from keymgmt.store import COUNTER_FILE, SERVICE, STORE_FILE, KeyStore, store_folder
+from secoc.counters import CounterFile
+from secoc.links import open_link
+
+_NET = Path("/sys/class/net")
+_RECEIVE_BUFFER = Path("/proc/sys/net/core/rmem_max")
+_QUEUE_FRAMES = range(10, 129)
+_FD_MTU = 72
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    subject: str
+    text: str
+    mend: str = ""
+
+
+def examine(vehicle: Vehicle | None, node: str | None) -> Iterator[Finding]:
+    role = vehicle.role(node) if vehicle and node else None
+    buses = role.buses if role else tuple(vehicle.buses.values()) if vehicle else ()
+    if vehicle is None or any(bus.interface == "socketcan" for bus in buses):
+        yield from _kernel(needed=vehicle is not None)
+    for bus in buses:
+        yield from _socketcan(bus) if bus.interface == "socketcan" else _other_link(bus)
+    yield from _entropy(vehicle if vehicle and node in (None, vehicle.key_service.node) else None)
+    if vehicle:
+        owners = [r.name for r in ([role] if role else vehicle.roles.values()) if r.groups or r.static_keys]
+        for owner in owners + [SERVICE] * bool(vehicle.groups and node in (None, vehicle.key_service.node)):
+            yield _store(vehicle, owner)
+
+
+def _kernel(*, needed: bool) -> Iterator[Finding]:
+    try:
+        socket.socket(socket.AF_CAN, socket.SOCK_RAW, socket.CAN_RAW).close()
+        yield Finding("ok", "modules", "the kernel has SocketCAN")
+    except (OSError, AttributeError):
+        text = "the kernel has no SocketCAN; softcan works without it"
+        yield Finding(
+            "problem" if needed else "warning", "modules", text, "sudo modprobe -a can can-raw vcan"
+        )
+    if _RECEIVE_BUFFER.exists() and int(_RECEIVE_BUFFER.read_text()) < 1 << 20:
+        text = "small, so a burst of a few hundred frames overflows it"
+        yield Finding("warning", "receive buffer", text, "sudo sysctl -w net.core.rmem_max=4194304")
+
+
+def _socketcan(bus: Bus) -> Iterator[Finding]:
+    device, name, subject = _NET / bus.channel, shlex.quote(bus.channel), f"bus {bus.name}"
+    ip = f"sudo ip link set dev {name}"
+    if "/" in bus.channel or not (device / "mtu").exists():
+        mend = f"sudo ip link add dev {name} mtu {_FD_MTU} up type vcan"
+        yield Finding(
+            "problem", subject, f"there is no interface {bus.channel}; to try it on a virtual one", mend
+        )
+        return
+    virtual = not (device / "device").exists()
+    rates = (
+        f"type can bitrate {bus.bitrate}" + f" dbitrate {bus.data_bitrate} fd on" * bus.fd + " restart-ms 100"
+    )
+    setup = f"{ip} down && {ip} {f'mtu {_FD_MTU}' if virtual else rates} && {ip} up"
+    mtu, queue = (int((device / file).read_text()) for file in ("mtu", "tx_queue_len"))
+    if bus.fd and mtu < _FD_MTU:
+        yield Finding("problem", subject, f"{bus.channel} has MTU {mtu}, too small for CAN FD", setup)
+    elif not int((device / "flags").read_text(), 16) & 1:
+        yield Finding("problem", subject, f"{bus.channel} is down", f"{ip} up" if virtual else setup)
+    else:
+        yield Finding("ok", subject, f"{bus.channel} is up, MTU {mtu}")
+    if queue < _QUEUE_FRAMES.start or (queue not in _QUEUE_FRAMES and not virtual):
+        text = f"a kernel queue of {queue} frames; a long one ignores priority and holds stale frames"
+        yield Finding("warning", subject, text, f"{ip} txqueuelen 16")
+
+
+def _other_link(bus: Bus) -> Iterator[Finding]:
+    try:
+        open_link(bus, ()).close()
+        yield Finding("ok", f"bus {bus.name}", f"{bus.interface} {bus.channel} opens")
+    except OSError as error:
+        mend = (
+            "secoc bus"
+            if bus.interface == "softcan"
+            else f"python -m can.logger -i {shlex.quote(bus.interface)} -c {shlex.quote(bus.channel)}"
+        )
+        yield Finding("problem", f"bus {bus.name}", f"{bus.interface} {bus.channel}: {describe(error)}", mend)
+
+
+def _entropy(vehicle: Vehicle | None) -> Iterator[Finding]:
+    try:
+        os.getrandom(1, os.GRND_NONBLOCK) if hasattr(os, "getrandom") else os.urandom(1)
+        yield Finding("ok", "entropy", KERNEL)
+    except OSError as error:
+        assert error.errno == errno.EAGAIN
+        yield Finding("problem", "entropy", "the kernel is not seeded yet", "sudo apt-get install rng-tools5")
+    if vehicle and vehicle.groups:
+        settings = vehicle.key_service
+        devices = tuple(name for name in settings.entropy if "/" in name)
+        sources = open_sources(devices, open_hsm("cryptography"), vehicle.path.parent)
+        with closing(
+            Conditioner(sources, settings.entropy_bits_per_byte, settings.entropy_stall_s, lambda event: None)
+        ) as mixer:
+            mixer.material()
+        for name in devices:
+            path = shlex.quote(str(vehicle.resolve(name)))
+            if why := mixer.failures.get(name):
+                mend = (
+                    f"sudo setfacl -m u:{os.getuid()}:r {path}"
+                    if "ermission" in why
+                    else f"od -N 64 -t x1 {path}"
+                )
+                yield Finding("problem", "entropy", f"{name}: {why}", mend)
+            else:
+                yield Finding("ok", "entropy", f"{name} passes the start-up tests")
+
+
+def _store(vehicle: Vehicle, owner: str) -> Finding:
+    folder, subject = store_folder(vehicle, owner), f"store {owner}"
+    provision = f"secoc provision {shlex.quote(str(vehicle.path))}"
+    if not has_store(vehicle, owner):
+        return Finding("problem", subject, f"{folder / STORE_FILE} is missing or unreadable", provision)
+    if any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())):
+        return Finding(
+            "problem", subject, "others have access to it", f"chmod -R go-rwx {shlex.quote(str(folder))}"
+        )
+    role = vehicle.roles.get(owner)
+    try:
+        with KeyStore.open(vehicle, owner, lock=False) as store:
+            nodes = [each.name for each in vehicle.session_roles if owner in (SERVICE, each.name)]
+            for node in nodes:
+                if (device := store.device(node)) is None:
+                    return Finding("problem", subject, f"it lacks the device key of {node}", provision)
+                device.mac.cmac(b"")
+            for name in role.static_keys if role else ():
+                store.static(name).cmac(b"")
+            if role and role.static_keys:
+                CounterFile(folder / COUNTER_FILE, lambda event: None)
+    except SecocError as error:
+        return Finding("problem", subject, str(error), provision)
+    if (owner == SERVICE or (role and role.static_keys)) and not os.access(folder, os.W_OK):
+        return Finding(
+            "problem",
+            subject,
+            "it must be writable",
+            f"sudo chown -R {os.getuid()} {shlex.quote(str(folder))}",
+        )
+    return Finding("ok", subject, "opens, and its keys work")

@@ -1,0 +1,210 @@
+"""Why does this frame fail? Show what the receiver did, then try the usual integration mistakes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hmac import compare_digest
+from itertools import product
+from typing import Any
+
+from dbc.errors import InputError
+from dbc.frames import ID_MASK, id_text
+from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, Counters, Secured
+from keymgmt.hsm import Key
+from secoc.pdu import Codec
+from secoc.verifier import Verifier
+from secoc_tools.recording.verify import Verification
+
+_FAR_STEPS = 1 << 16
+_NEAR_STEPS = 8
+
+
+@dataclass
+class _Attempt:
+    payload: bytes
+    trailer: bytes
+    lanes: list[tuple[Key, list[int]]]
+    verified: bool = False
+
+
+class _Witness(Verifier):
+    attempts: list[_Attempt]
+
+    def verify(self, payload: bytes, trailer: bytes) -> bytes | None:
+        sent, _ = self.codec.read_trailer(trailer)
+        attempt = _Attempt(
+            payload, trailer, [(key, list(fresh.candidates(sent))) for key, fresh in self.lanes]
+        )
+        clear = super().verify(payload, trailer)
+        attempt.verified = clear is not None
+        self.attempts.append(attempt)
+        return clear
+
+
+def explain(
+    check: Verification, bus: str, frames: list[tuple[int, bytes, int]], last: int | None
+) -> dict[str, Any]:
+    """`check` holds the receivers' state just before `frames`, which end with the frame in question."""
+    can_id, secured = frames[-1][0], check.ports[bus].bus.secured
+    message = next((m for m in secured if can_id in (*m.ids, m.companion_id)), None)
+    if message is None:
+        raise InputError(f"{id_text(can_id)} is not the id of a secured message on {bus}")
+    receiver, reasons = check.station.receivers[message], []
+    witness = _Witness(message, lambda event: reasons.append(event.reason), lambda error: None)
+    witness.attempts, witness.lanes, witness.recent = [], receiver.verifier.lanes, receiver.verifier.recent
+    receiver.verifier = witness
+    if last is not None:
+        for _, freshness in witness.lanes:
+            freshness.accept(last)
+    for frame in frames:
+        check.ports[bus].receive(*frame, check.time.now)
+    layout = message.layout
+    result: dict[str, Any] = {"message": message.name, "bus": bus, "carrier": message.carrier}
+    result |= {"algorithm": layout.algorithm, "data_id": layout.data_id}
+    if not witness.attempts and not reasons:
+        raise InputError(f"{message.name} takes several frames ({message.carrier}); give them all, in order")
+    if not witness.attempts:
+        expected = " then ".join(str(size) for _, size, _ in message.frames()[:2])
+        return result | {"verdict": reasons[-1], "cause": f"its frames must have {expected} bytes"}
+    attempt = next((a for a in witness.attempts if a.verified), witness.attempts[0])
+    sent, tag = witness.codec.read_trailer(attempt.trailer)
+    candidates = [value for _, values in attempt.lanes for value in values]
+    result |= {
+        "payload": attempt.payload.hex(),
+        "freshness_sent": sent,
+        "freshness_bits": layout.freshness_bits,
+        "mac": tag.hex()[: (layout.mac_bits + 3) // 4],
+        "mac_bits": layout.mac_bits,
+        "candidates": [
+            {"freshness": value}
+            | _fields(check, message, value)
+            | _input(witness.codec, attempt.payload, value)
+            for value in dict.fromkeys(candidates)
+        ],
+        "verdict": "verified" if attempt.verified else reasons[-1] if reasons else "bad_mac",
+    }
+    return result if attempt.verified else result | _find_cause(check, message, attempt, result["verdict"])
+
+
+def _input(codec: Codec, payload: bytes, value: int) -> dict[str, str]:
+    return {} if codec.layout.algorithm == "gcm" else {"mac_input": codec.mac_input(payload, value).hex()}
+
+
+def _counters(check: Verification, message: Secured) -> Counters | None:
+    sync = check.ports[message.bus].bus.sync
+    return {SESSION: SESSION_COUNTERS, MULTIPLE: sync.counters if sync else None}.get(message.scheme)
+
+
+def _fields(check: Verification, message: Secured, value: int) -> dict[str, int]:
+    if (counters := _counters(check, message)) is None:
+        return {}
+    period, counter = divmod(value >> counters.flag_bits, 1 << counters.counter_bits)
+    if (sync := check.ports[message.bus].bus.sync) and message.scheme == MULTIPLE:
+        return {
+            "trip": period >> sync.reset_bits,
+            "reset": period % (1 << sync.reset_bits),
+            "counter": counter,
+        }
+    return {"period": period, "counter": counter}
+
+
+def _find_cause(check: Verification, message: Secured, attempt: _Attempt, verdict: str) -> dict[str, Any]:
+    if verdict in ("no_key", "no_sync"):
+        need = (
+            "its sync frame first" if verdict == "no_sync" else "--log and --line, with the joins in the log"
+        )
+        return {"cause": f"the receiver has no {verdict[3:]} yet; give {need}"}
+    tries = 0
+    for text, verifies in _hypotheses(check, message, attempt):
+        tries += 1
+        if verifies:
+            return {
+                "cause": f"it verifies {text}",
+                "chance_of_coincidence": min(1, tries / 2**message.layout.mac_bits),
+            }
+    return {"cause": f"none of {tries:,} variations verifies: the key differs, or the frame was altered"}
+
+
+def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Iterator[tuple[str, bool]]:
+    """The likeliest first, since each one tried makes a coincidence likelier."""
+    codec, layout = Codec(message.layout), message.layout
+    sent, tag = codec.read_trailer(attempt.trailer)
+    area = attempt.payload[layout.area_offset :][: layout.area_length]
+    for steps, (key, candidates) in product((_NEAR_STEPS, _FAR_STEPS), attempt.lanes):
+        values = list(_values(check, message, sent, candidates, steps))
+        for value in values:
+            ahead = candidates and value > candidates[0]
+            way = "far ahead" if ahead else "behind: a replay, or a sender that has restarted"
+            verifies = codec.open(key, attempt.payload, tag, value) is not None
+            yield f"with the freshness counter at {value} ({value:#x}), {way}", verifies
+        if layout.algorithm != "cmac":
+            continue
+        for value in values if steps == _NEAR_STEPS else ():
+            for forms in product(_data_ids(message), _freshness_forms(message, value)):
+                (_, prefix), (_, suffix) = forms
+                if how := " and ".join(text for text, _ in forms if text):
+                    yield how, _leads_with(key.cmac(prefix + area + suffix), tag, layout.mac_bits)
+            mac = int.from_bytes(key.cmac(codec.mac_input(attempt.payload, value)))
+            low = (mac % (1 << layout.mac_bits) << 128 - layout.mac_bits).to_bytes(16)
+            yield "with the MAC's low bits sent, not its high bits", _leads_with(low, tag, layout.mac_bits)
+        for value, data_id in product(candidates if steps == _FAR_STEPS else (), range(0x10000)):
+            whole = key.cmac(data_id.to_bytes(2) + codec.mac_input(attempt.payload, value)[2:])
+            yield (
+                f"with another data id: data_id = {data_id} ({data_id:#x})",
+                _leads_with(whole, tag, layout.mac_bits),
+            )
+
+
+def _values(
+    check: Verification, message: Secured, sent: int, candidates: list[int], steps: int
+) -> Iterator[int]:
+    """Freshness values that end in the bits sent, outwards from the receiver's own."""
+    layout, counters = message.layout, _counters(check, message)
+    origin, step = candidates[0] if candidates else sent, 1 << layout.freshness_bits
+    moves = [move * step for n in range(1, steps + 1) for move in (n, -n)] if message.scheme != NONE else []
+    if counters:  # other periods with the same flag, too
+        period = 1 << counters.counter_bits + 2 * counters.flag_bits
+        start = origin % (period >> counters.flag_bits) - sent
+        moves = moves[: steps // 2] + [
+            sign * n * period + upper * step - start
+            for n in range(steps // 8 + 1)
+            for sign in (1, -1)
+            for upper in range(4)
+        ]
+    yield from candidates
+    yield from (
+        origin + move for move in moves if move and 0 <= origin + move < 1 << layout.freshness_full_bits
+    )
+
+
+def _data_ids(message: Secured) -> list[tuple[str, bytes]]:
+    data_id, can_id = message.layout.data_id, message.id & ID_MASK
+    forms = [
+        ("", data_id.to_bytes(2)),
+        ("with the data id's byte order swapped (little-endian)", data_id.to_bytes(2, "little")),
+        (f"with the CAN id as data id (data_id = {can_id & 0xFFFF:#x})", (can_id & 0xFFFF).to_bytes(2)),
+        ("with the CAN id as data id, in little-endian byte order", (can_id & 0xFFFF).to_bytes(2, "little")),
+        ("with the 32-bit CAN id as data id", can_id.to_bytes(4)),
+        ("with a 32-bit data id", data_id.to_bytes(4)),
+        ("with an 8-bit data id", bytes([data_id & 0xFF])),
+        ("with no data id in the MAC input", b""),
+    ]
+    return [forms[0], *(form for form in forms if form[1] != forms[0][1])]
+
+
+def _freshness_forms(message: Secured, value: int) -> Iterator[tuple[str, bytes]]:
+    layout = message.layout
+    size = (layout.freshness_full_bits + 7) // 8
+    usual = (value << -layout.freshness_full_bits % 8).to_bytes(size)
+    yield "", usual
+    forms = {value.to_bytes(size): "with the freshness right-aligned in the MAC input, not left-aligned"}
+    forms.setdefault(value.to_bytes(size, "little"), "with the freshness in little-endian byte order")
+    for bits in sorted(range(layout.freshness_bits, 65), key=lambda bits: bits % 8 > 0):
+        form = (value % (1 << bits) << -bits % 8).to_bytes((bits + 7) // 8)
+        forms.setdefault(form, f"with a freshness width of {bits} bits (freshness_full_bits = {bits})")
+    forms.setdefault(b"", "with no freshness in the MAC input")
+    yield from ((text, form) for form, text in forms.items() if form != usual)
+
+
+def _leads_with(mac: bytes, tag: bytes, bits: int) -> bool:
+    spare = 8 * len(tag) - bits
+    return compare_digest((int.from_bytes(mac[: len(tag)]) >> spare << spare).to_bytes(len(tag)), tag)

@@ -1,0 +1,71 @@
+"""What `protect`, `verify` and `explain` share: a clock that follows the log, and the keys."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+
+from dbc.errors import InputError, suggest
+from dbc.model import Vehicle
+from keymgmt.hsm import Key, Use, open_hsm
+from keymgmt.provision import has_store
+from keymgmt.store import SERVICE, KeyStore
+from secoc.timers import Timers
+from secoc_tools.recording.logs import LogReader, bus_of
+
+_LONGEST_GAP_S = 60.0
+
+
+class LogTime:
+    """Monotonic whatever the log does. Time stands still where it jumps back, and a long gap is sleep."""
+
+    def __init__(self, vehicle: Vehicle) -> None:
+        self.now = self.timestamp = 0.0
+        self.timers = Timers(lambda: self.now, lambda: self.timestamp)
+        self._channels = {name: bus.channel for name, bus in vehicle.buses.items()}
+
+    def play(self, log: LogReader) -> Iterator[tuple[str, str, int, bytes, int]]:
+        """Each frame with its bus and channel, after the timers that were due before it."""
+        buses: dict[str, str] = {}
+        timers, previous = self.timers, None
+        for timestamp, channel, can_id, data, flags in log:
+            step = 0 if previous is None else timestamp - previous
+            until = self.now + (step if 0 <= step <= _LONGEST_GAP_S else 0 if step < 0 else _LONGEST_GAP_S)
+            if timers.next <= until:
+                self.run_until(until)
+            self.now, self.timestamp, previous = until, timestamp, timestamp
+            bus = buses.get(channel)
+            if bus is None:
+                buses = buses if len(buses) < 1000 else {}
+                bus = buses[channel] = bus_of(channel, self._channels, log.where)
+            yield bus, channel, can_id, data, flags
+
+    def run_until(self, until: float) -> None:
+        while self.timers.next <= until:
+            step = max(0, self.timers.next - self.now)
+            self.now, self.timestamp = max(self.now, self.timers.next), self.timestamp + step
+            self.timers.run(self.now)
+
+
+class LogKeys:
+    """Keys from `--key` files, or else from the stores, which are neither locked nor written."""
+
+    def __init__(self, vehicle: Vehicle, given: Mapping[str, bytes], cleanup: ExitStack) -> None:
+        self._vehicle, self._given, self._cleanup = vehicle, given, cleanup
+        names = {m.key for m in vehicle.secured if m.key} | {
+            b.sync.key for b in vehicle.buses.values() if b.sync
+        }
+        for name in given.keys() - names:
+            raise InputError(f"{vehicle.path} names no static key {name!r}{suggest(name, names)}")
+
+    def static(self, name: str) -> Key:
+        if name in self._given:
+            return open_hsm("cryptography").import_key(self._given[name], Use.MAC)
+        for role in self._vehicle.roles.values():
+            if name in role.static_keys and has_store(self._vehicle, role.name):
+                return self._store(role.name).static(name)
+        raise InputError(f"no store holds the key {name!r}; run `secoc provision`, or give --key {name}=FILE")
+
+    def service(self) -> KeyStore:
+        return self._store(SERVICE)
+
+    def _store(self, owner: str) -> KeyStore:
+        return self._cleanup.enter_context(KeyStore.open(self._vehicle, owner, lock=False))

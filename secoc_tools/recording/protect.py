@@ -1,0 +1,191 @@
+"""Secure a recording: every sender, and the key service, on buses that take no time."""
+
+import os
+from collections import defaultdict, deque
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from dbc.errors import InputError, SecocError
+from dbc.frames import ERROR, id_text, padded
+from dbc.model import Role, Secured, Vehicle
+from keymgmt.hsm import KEY_BYTES, Key
+from keymgmt.pool import POOL_USE
+from keymgmt.store import KeyStore
+from secoc.counters import CounterStore
+from secoc.periods import NO_PERIOD
+from secoc.port import Port, ignore
+from secoc.senders import Sender
+from secoc.service_station import ServiceStation
+from secoc.station import Station
+from secoc_tools.recording.logs import LogReader, Write
+from secoc_tools.recording.playback import LogKeys, LogTime
+
+_JOIN_S = 0.25  # the joins are dated so long before the first frame
+
+
+class Protection:
+    def __init__(self, vehicle: Vehicle, keys: LogKeys, write: Write) -> None:
+        for bus in vehicle.buses.values():  # the log's own syncs lead, or else `_lead` does
+            if bus.sync:
+                vehicle = vehicle.with_bus(replace(bus, sync=replace(bus.sync, master=None)))
+        self._vehicle, self._keys, self._write = vehicle, keys, write
+        self._time = LogTime(vehicle)
+        self._channels = {name: bus.channel for name, bus in vehicle.buses.items()}
+        self._listeners: dict[tuple[str, int], list[Port]] = defaultdict(list)
+        self._in_flight: deque[tuple[Port, int, bytes, int]] = deque()
+        self._senders: dict[Secured, Sender] = {}
+        self._forwarding: tuple[Secured, Secured] | None = None
+        self._counts = {"protected": 0, "unsecured": 0, "frames": 0}
+        self._pump = self._time.timers.timer(self._dispatch)
+        self._leaders = {name: self._time.timers.timer(partial(self._lead, name)) for name in vehicle.buses}
+        static = tuple(m for m in vehicle.secured if m.key and not m.forwarded)
+        buses = tuple(vehicle.buses.values())
+        self._static = self._station(Role("", buses, static, ()))
+        self._answering = self._station(
+            Role("", buses, (), tuple(m for m in static if m.flow_control_id is not None))
+        )
+
+    def run(self, log: LogReader) -> dict[str, Any]:
+        time, vehicle = self._time, self._vehicle
+        secured = {(m.bus, can_id): m for m in vehicle.secured for can_id in m.ids}
+        reserved = {(bus.name, i): user for bus in vehicle.buses.values() for i, user in bus.security_ids()}
+        started = False
+        for bus, channel, can_id, data, flags in time.play(log):
+            self._channels[bus] = channel
+            if not started:
+                started = True
+                self._join()
+            try:
+                if message := secured.get((bus, can_id)):
+                    self._send(message, can_id, data, flags)
+                elif (sync := vehicle.buses[bus].sync) and can_id == sync.id:
+                    self._adopt_sync(bus, data)
+                elif user := reserved.get((bus, can_id)):
+                    raise InputError(f"id {id_text(can_id)} is in the log, but is {user}; plan with --log")
+                else:
+                    self._counts["unsecured"] += not can_id & ERROR
+                    self._record(bus, can_id, data, flags)
+            except SecocError as error:
+                raise (InputError if isinstance(error, InputError) else SecocError)(
+                    f"{log.where}: {error}"
+                ) from None
+        return self._counts
+
+    def _station(self, role: Role, store: KeyStore | None = None) -> Station:
+        ports = self._ports(role)
+        station = Station(
+            self._vehicle, role, ports, self._time.timers, self._keys.static, CounterStore(), _drop, _drop
+        )
+        if store:
+            station.join(store, os.urandom)
+        self._senders |= station.senders
+        self._listen(ports)
+        return station
+
+    def _ports(self, role: Role) -> dict[str, Port]:
+        ports = {bus.name: Port(bus, _drop, _drop) for bus in role.buses}
+        for port in ports.values():
+            port.transmit = partial(self._transmit, port)
+        return ports
+
+    def _listen(self, ports: dict[str, Port]) -> None:
+        """Stations hear only what they must answer or follow."""
+        for name, port in ports.items():
+            unheard = {
+                i for m in port.bus.secured if m.flow_control_id is None for i in (*m.ids, m.companion_id)
+            }
+            for can_id, handler in port.handlers.items():
+                if handler is not ignore and can_id not in unheard:
+                    self._listeners[name, can_id].append(port)
+
+    def _join(self) -> None:
+        vehicle, time = self._vehicle, self._time
+        if not vehicle.groups:
+            return
+        store = self._keys.service()
+
+        def draw(count: int) -> list[Key]:
+            hsm = store.session_hsm
+            return [
+                hsm.generate(POOL_USE) or hsm.import_key(os.urandom(KEY_BYTES), POOL_USE)
+                for _ in range(count)
+            ]
+
+        first, time.timestamp = time.timestamp, time.timestamp - _JOIN_S
+        ports = self._ports(Role("", tuple(vehicle.buses.values()), (), ()))
+        ServiceStation(vehicle, store, ports, time.timers, draw, os.urandom, _drop)
+        self._listen(ports)
+        stations = [
+            self._station(
+                Role(role.name, role.buses, *(tuple(m for m in side if m.group) for side in role[2:])), store
+            )
+            for role in vehicle.session_roles
+        ]
+        time.run_until(time.now + _JOIN_S)
+        time.timestamp = first
+        for station in stations:
+            if station.membership and not station.ready:
+                raise SecocError(f"{station.role.name} cannot join: {station.membership.agent.cause}")
+
+    def _send(self, message: Secured, can_id: int, data: bytes, flags: int) -> None:
+        clock = self._static.static.clocks.get(message.bus)
+        if clock and clock.period == NO_PERIOD:
+            self._lead(message.bus, self._time.now)
+        if message.forwarded:  # secured by its origin's sender, and recorded on this bus
+            identity = (message.group, message.key, message.layout.data_id)
+            origin = next(m for m in self._senders if (m.group, m.key, m.layout.data_id) == identity)
+            self._forwarding, message, can_id = (origin, message), origin, origin.id
+        self._senders[message].send(can_id, data, flags, self._time.now)
+        self._forwarding = None
+        self._counts["protected"] += 1
+        self._dispatch(self._time.now)
+
+    def _lead(self, bus: str, now: float) -> None:
+        clock = self._static.static.clocks[bus]
+        self._leaders[bus].set(now + clock.sync.period_ms / 1000)
+        self._record_sync(bus, clock.advance())
+
+    def _adopt_sync(self, bus: str, data: bytes) -> None:
+        """The log's counters under our key."""
+        clock = self._static.static.clocks[bus]
+        if len(data) < clock.sync.length:
+            raise InputError(f"a sync has {clock.sync.length} bytes, not {len(data)}")
+        frame = clock.frame(clock.period_in(data))
+        if clock.follow(frame) is None:
+            self._leaders[bus].cancel()
+        self._record_sync(bus, frame)
+
+    def _record_sync(self, bus: str, frame: bytes) -> None:
+        port = self._static.ports[bus]
+        assert port.bus.sync
+        self._record(
+            bus, port.bus.sync.id, frame.ljust(padded(len(frame)), b"\0"), port.flags_for(len(frame))
+        )
+
+    def _transmit(self, port: Port, can_id: int, data: bytes, flags: int) -> None:
+        if self._forwarding:
+            origin, far = self._forwarding
+            far_id = far.companion_id if can_id == origin.companion_id else None
+            return self._record(
+                far.bus, far.id if far_id is None else far_id, data, flags if far.bus_is_fd else 0
+            )
+        self._record(port.bus.name, can_id, data, flags)
+        if (port.bus.name, can_id) in self._listeners:
+            self._in_flight.append((port, can_id, data, flags))
+            self._pump.set(self._time.now)
+
+    def _dispatch(self, now: float) -> None:
+        while self._in_flight:
+            source, can_id, data, flags = self._in_flight.popleft()
+            for port in self._listeners[source.bus.name, can_id]:
+                if port is not source:
+                    port.receive(can_id, data, flags, now)
+
+    def _record(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
+        self._counts["frames"] += 1
+        self._write(max(0, self._time.timestamp), self._channels[bus], can_id, data, flags)
+
+
+def _drop(*_: object) -> None:
+    pass

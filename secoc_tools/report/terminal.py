@@ -1,0 +1,166 @@
+"""Reports for a terminal. Names come from users' files, so no cell is ever read as markup."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from dbc import cpu
+from secoc_tools.report.units import duration, percent
+
+_BUSIEST_NODES = 5
+
+
+def console(*, stderr: bool = False) -> Console:
+    terminal = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not terminal.is_terminal:
+        terminal.width = 200  # a pipe gets whole lines
+    return terminal
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A column whose name starts with `>` is aligned to the right."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in columns:
+        result.add_column(
+            Text(column.lstrip(">")), justify="right" if column[0] == ">" else "left", overflow="fold"
+        )
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+    return result
+
+
+def counts(by_name: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in by_name.items())
+
+
+def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
+    buses = table(
+        ("Bus", "Format", ">Secured", "Carriers", "MAC bits", ">Load before", ">after", ">Late", ">No rate"),
+        (_bus_row(name, bus) for name, bus in report["buses"].items()),
+    )
+    parts: list[Any] = [
+        Text(f"{report['secured']:,} of {report['messages']:,} messages secured\n", "bold"),
+        buses,
+    ]
+    secured = [row for bus in report["buses"].values() for row in bus["messages"] if row["secured"]]
+    if secured:
+        weakest = min(secured, key=lambda row: row["forgery_s"])
+        time = duration(weakest["forgery_s"])
+        parts.append(
+            Text(f"\nWeakest: {weakest['name']}, forged in {time} on average by guessing at full bus rate")
+        )
+    shown = list(profiles) or [cpu.AURIX.name, cpu.AURIX_HSM.name]
+    nodes = sorted(report["nodes"].items(), key=lambda item: -item[1]["cpu_percent"][shown[0]])[
+        :_BUSIEST_NODES
+    ]
+    if nodes and nodes[0][1]["cpu_percent"][shown[0]]:
+        columns = ("Busiest ECUs, CPU", *(f">{name} ({report['cpu_profiles'][name]})" for name in shown))
+        rows = ((name, *(percent(node["cpu_percent"][each], 2) for each in shown)) for name, node in nodes)
+        parts += [Text(), table(columns, rows)]
+    return Group(*parts)
+
+
+def _bus_row(name: str, bus: dict[str, Any]) -> tuple[object, ...]:
+    secured = [row for row in bus["messages"] if row["secured"]]
+    bits = sorted({row["mac_bits"] for row in secured})
+    known = len(bus["unknown_rate"]) < len(bus["messages"])
+    at_least = "≥ " * bool(bus["unknown_rate"])
+    over = bus["load_after_percent"] > bus["max_load_percent"]
+    return (
+        name,
+        f"{bus['bitrate'] / 1e3:g}k" + (f"/{bus['data_bitrate'] / 1e6:g}M FD" if bus["fd"] else ""),
+        f"{len(secured)}/{len(bus['messages'])}",
+        counts(Counter(row["carrier"] for row in secured)),
+        "-".join(map(str, sorted({*bits[:1], *bits[-1:]}))),
+        at_least + percent(bus["load_before_percent"]) if known else "unknown",
+        Text(at_least + percent(bus["load_after_percent"]), "red" if over else "green")
+        if known
+        else "unknown",
+        len(bus["late"]),
+        len(bus["unknown_rate"]),
+    )
+
+
+def service_status(status: dict[str, Any]) -> Group:
+    pool, entropy = status["pool"], status["entropy"]
+    lines = ["waiting for the first keys"]
+    if status["serving"]:
+        lines = [
+            f"generation {status['generation']}{', rotating' * status['rotating']}; period {status['period']}; "
+            f"{status['groups']} keys, {duration(status['key_age_s'])} old"
+        ]
+    lines.append(
+        f"pool: {pool['keys']} keys (low {pool['low']}, high {pool['high']}) from {' + '.join(entropy['sources'])}"
+    )
+    lines += [f"FAILED: {name}: {why}" for name, why in entropy["failed"].items()]
+    states: dict[str, list[str]] = {}
+    for node, state in status.get("nodes", {}).items():
+        states.setdefault(state, []).append(node)
+    named = states | {"pending": status.get("pending", []), "enrolment open": status["enrolment_open"]}
+    return Group(
+        *map(Text, lines + [f"{state}: {', '.join(nodes)}" for state, nodes in named.items() if nodes])
+    )
+
+
+def node_status(status: dict[str, Any], earlier: dict[str, Any] | None, seconds: float) -> Group:
+    """Rates are over the `seconds` since the `earlier` status."""
+
+    def total(row: dict[str, Any]) -> int:
+        return int(row.get("verified", 0) + row.get("sent", 0))
+
+    before = {(row["bus"], row["message"]): total(row) for row in (earlier or status)["messages"]}
+    state = (
+        f"generation {status['generation']}, period {status['period']}"
+        if status["ready"]
+        else status["cause"]
+    )
+    parts: list[Any] = [Text(f"{status['node']}: {state}", "bold")]
+    if status["unprotected"]:
+        parts.append(Text(f"Not protected yet (observe): {', '.join(status['unprotected'])}", "yellow"))
+    buses = (
+        (
+            name,
+            "up" if bus["up"] else Text("down", "red"),
+            bus["received"],
+            bus["queued"],
+            bus["overflows"],
+            counts(bus["dropped"]),
+        )
+        for name, bus in status["buses"].items()
+    )
+    parts += [Text(), table(("Bus", "Link", ">Received", ">Queued", ">Overflows", "Dropped"), buses)]
+    if status.get("routes"):
+        routes = (
+            (
+                f"{r['from']} > {r['to']}",
+                r["action"],
+                r["message"],
+                r["forwarded"],
+                f"{1e6 * r['latency_sum_s'] / max(1, r['forwarded']):.0f} us",
+                counts(r["dropped"]),
+            )
+            for r in status["routes"]
+        )
+        parts += [Text(), table(("Route", "Action", "Message", ">Carried", ">Latency", "Dropped"), routes)]
+    rows = sorted(status["messages"], key=lambda row: -sum(row.get("rejected", row.get("not_sent")).values()))
+    messages = (
+        (
+            row["bus"],
+            row["message"],
+            f"{(total(row) - before[row['bus'], row['message']]) / seconds:.0f}",
+            row.get("verified", ""),
+            row.get("sent", ""),
+            Text(counts(row.get("rejected", row.get("not_sent"))), "red"),
+        )
+        for row in rows
+    )
+    return Group(
+        *parts,
+        Text(),
+        table(("Bus", "Message", ">Per s", ">Verified", ">Sent", "Rejected or not sent"), messages),
+    )

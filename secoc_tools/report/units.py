@@ -1,0 +1,13 @@
+"""Figures in the unit that a person would choose."""
+
+_UNITS = (("years", 365.25 * 86_400), ("days", 86_400), ("hours", 3600), ("minutes", 60))
+
+
+def duration(seconds: float) -> str:
+    name, size = next(((name, size) for name, size in _UNITS if seconds >= 2 * size), ("seconds", 1))
+    number = seconds / size
+    return f"{number:,.0f} {name}" if 10 <= number < 1e6 else f"{number:.2g} {name}"
+
+
+def percent(number: float | None, digits: int = 1) -> str:
+    return "unknown" if number is None else f"{number:.{digits}f}%"

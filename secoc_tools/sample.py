@@ -1,0 +1,145 @@
+"""Programs for the sample truck, used by the demo and by docker compose.
+
+python -m secoc_tools.sample ecu VEHICLE NODE HEARTBEAT_FILE
+python -m secoc_tools.sample inject VEHICLE BUS
+"""
+
+import asyncio
+import json
+import math
+import os
+import select
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from dbc.errors import SecocError
+from dbc.frames import frame_text
+from dbc.load import load_vehicle
+from dbc.model import Bus, Message, Secured, Vehicle
+from secoc.links import open_link
+from secoc.links.link import Frame, Link
+from secoc.node import Message as Received
+from secoc.node import Node
+
+_UPDATE_S = 0.2
+_CRUISING = {  # signal: mean, swing
+    "Speed": (82, 4),
+    "EngineSpeed": (1250, 60),
+    "Torque": (1400, 300),
+    "Coolant": (88, 2),
+    "Load": (55, 12),
+    "Gear": (12, 0),
+    "Deceleration": (0.4, 0.4),
+    "Pressure": (1.2, 1.2),
+    "Angle": (0, 6),
+    "Range1": (64, 15),
+    "AxleLoad": (7800, 40),
+    "FuelLevel": (72, 0),
+    "FuelRate": (27, 6),
+    "EngineHours": (8412, 0),
+    "Latitude": (57.7, 0.0005),
+    "Longitude": (11.97, 0.0005),
+}
+
+
+def cruising(message: Message) -> dict[str, float]:
+    wave = math.sin(time.monotonic() / 2)
+    return {
+        name: mean + swing * wave
+        for name, (mean, swing) in _CRUISING.items()
+        if name in message.definition.signals
+    }
+
+
+async def drive(
+    node: Node, vehicle: Vehicle, on_message: Callable[[Received], object], slowdown: float = 1
+) -> None:
+    """Send the node's messages at their cycle times and receive the others', until cancelled."""
+    own = [
+        m
+        for bus in vehicle.buses.values()
+        for m in bus.messages.values()
+        if m.sender == node.name and m.cycle_ms
+    ]
+    own = [message for message in own if not (isinstance(message, Secured) and message.forwarded)]
+    cyclics = {
+        m: node.send_cyclic(m.name, cruising(m), period_s=slowdown * (m.cycle_ms or 0) / 1000, bus=m.bus)
+        for m in own
+    }
+    update_at = 0.0
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_UPDATE_S):
+                on_message(await node.receive())
+        if time.monotonic() > update_at:
+            update_at = time.monotonic() + _UPDATE_S
+            for message, cyclic in cyclics.items():
+                cyclic.update(cruising(message))
+
+
+def capture(link: Link, can_id: int) -> Frame:
+    while select.select([link], [], [], 60)[0]:
+        for frame in link.read():
+            if frame[0] == can_id:
+                return frame
+    raise SecocError("no frame to record")
+
+
+def attacks(bus: Bus, message: Secured) -> Iterator[tuple[str, Frame]]:
+    """From someone on the bus with no key: a recorded frame with another payload, and then unchanged."""
+    with closing(open_link(bus, {message.id})) as link:
+        can_id, data, flags = capture(link, message.id)
+        for kind, frame in (
+            ("forged", (can_id, b"\xff\xff" + data[2:], flags)),
+            ("replayed", (can_id, data, flags)),
+        ):
+            link.write(*frame)
+            yield kind, frame
+
+
+async def _ecu(path: str, name: str, heartbeat: Path) -> None:
+    """The heartbeat is touched while verified traffic is coming in, or for a pure sender going out."""
+    vehicle = load_vehicle(path)
+    task = asyncio.current_task()
+    assert task
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    async with Node(path, name, timeout_s=300) as node, asyncio.TaskGroup() as tasks:
+        tasks.create_task(drive(node, vehicle, lambda message: None, float(os.environ.get("SLOWDOWN", 1))))
+        receives, before = bool(vehicle.role(name).receives), 0
+        while True:
+            await asyncio.sleep(2)
+            rows = (await node.status())["messages"]
+            verified, sent = (sum(row.get(field, 0) for row in rows) for field in ("verified", "sent"))
+            rejected = sum((Counter(row.get("rejected", {})) for row in rows), Counter[str]())
+            print(
+                json.dumps({"node": name, "verified": verified, "sent": sent, "rejected": rejected}),
+                flush=True,
+            )
+            if not rows or (verified if receives else sent) > before:
+                heartbeat.touch()
+            before = verified if receives else sent
+
+
+def _inject(path: str, bus_name: str) -> None:
+    bus = load_vehicle(path).buses[bus_name]
+    while True:
+        for kind, frame in attacks(bus, bus.secured[0]):
+            print(f"{kind} {frame_text(*frame)}", flush=True)
+        time.sleep(2)
+
+
+if __name__ == "__main__":
+    try:
+        if sys.argv[1] == "inject":
+            _inject(*sys.argv[2:])
+        else:
+            asyncio.run(_ecu(sys.argv[2], sys.argv[3], Path(sys.argv[4])))
+    except SecocError as error:
+        sys.exit(str(error))
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        pass

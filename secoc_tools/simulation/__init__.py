@@ -1,0 +1,1 @@
+"""The vehicle in simulated time, under faults, with an observer that checks the invariants."""

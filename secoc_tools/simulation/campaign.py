@@ -1,0 +1,251 @@
+"""One seed: a stretch of faults, and then a calm in which everyone must find each other again."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from dbc.model import Secured, Vehicle
+from keymgmt.service import Service
+from secoc_tools.simulation.hosts import Host, NodeHost
+from secoc_tools.simulation.injector import TRICKS, Injector
+from secoc_tools.simulation.world import World
+
+FAULT_SECONDS = 8.0
+_CYCLE_S = 0.2
+_FAULTS_PER_S = 4.0
+_INJECTIONS_PER_S = 8.0
+_RECOVERY_PERIODS = 8
+_RECOVERY_S = 12.0
+_WEIGHTS = {
+    "restart": 7,
+    "cut_mid_step": 5,
+    "restart_service": 1,
+    "restart_into_ambush": 1.5,
+    "second_run": 1.5,
+    "loss": 2,
+    "duplication": 1,
+    "delay": 2,
+    "bus_off": 1,
+    "partition": 1,
+    "sleep": 1,
+    "hsm_failure": 1,
+    "hsm_reset": 0.5,
+    "entropy_stall": 0.5,
+    "disk_full": 1,
+    "rotation": 2,
+    "replacement": 0.5,
+}
+
+
+def simulate(vehicle: Vehicle, seed: int, seconds: float = FAULT_SECONDS) -> dict[str, Any]:
+    world = World(vehicle, seed)
+    schedule, faults = world.schedule, _Faults(world, seconds)
+    world.start()
+    cycle_s = world.start_traffic(_CYCLE_S)
+    schedule.run(seconds)
+    faults.end()
+    periods = [vehicle.key_service.sync_period_ms / 1000 * _RECOVERY_PERIODS]
+    periods += [
+        b.sync.period_ms / 1000 * (b.sync.reserve_resets + 4) for b in vehicle.buses.values() if b.sync
+    ]
+    bound_s, settled = _RECOVERY_S + max(periods) + 40 * cycle_s, None
+    while schedule.now < seconds + bound_s:
+        since = schedule.now
+        schedule.run(3 * cycle_s)
+        if not (silent := _silent(world, since)):
+            settled = since - seconds
+            break
+    else:
+        world.observer.violated(6, f"{bound_s:.0f} s after the last fault: {', '.join(silent[:5])}")
+    return {
+        "seed": seed,
+        "delivered": world.observer.delivered,
+        "faults": faults.counts.total(),
+        "faults_by_kind": dict(sorted(faults.counts.items())),
+        "restarts": world.restarts,
+        "recovery_s": settled and round(settled, 3),
+        "violations": world.observer.violations,
+        "trace": world.observer.trace,
+    }
+
+
+def _silent(world: World, since: float) -> list[str]:
+    """Who has heard nothing that was sent since then, or still waits for keys."""
+    flowing = set(world.sources())
+    for _ in world.vehicle.buses:
+        flowing |= {far for route in world.vehicle.routes for near, far in route.pairs if near in flowing}
+    slow = {far for route in world.vehicle.routes if route.max_rate_hz for _, far in route.pairs}
+
+    def quiet(name: str, message: Secured) -> bool:
+        return message in flowing and world.observer.heard[name, message] < (0 if message in slow else since)
+
+    silent = [
+        f"{n} hears no {m.name}" for n, host in world.nodes.items() for m in host.role.receives if quiet(n, m)
+    ]
+    if world.vehicle.groups:
+        service = world.service.machine and world.service.machine.service
+        silent += [f"{node} has no keys" for node in service.pending()] if service else ["no key service"]
+    return silent
+
+
+class _Faults:
+    def __init__(self, world: World, seconds: float) -> None:
+        self.counts: Counter[str] = Counter()
+        self._world, self._random = world, world.schedule.random
+        self._injector = Injector(world)
+        self._twinned: list[NodeHost] = []
+        self._nodes = [host for host in world.nodes.values() if host.role.sends or host.role.receives]
+        for _ in range(round(seconds * _FAULTS_PER_S) if self._nodes else 0):
+            kind = self._random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))[0]
+            world.schedule.at(seconds * self._random.random(), self._strike, kind, getattr(self, f"_{kind}"))
+        for _ in range(round(seconds * _INJECTIONS_PER_S)):
+            trick = self._random.choice(TRICKS)
+            world.schedule.at(
+                seconds * self._random.random(), self._strike, trick, self._injector.play, trick
+            )
+
+    def end(self) -> None:
+        world = self._world
+        for twin in world.twins:
+            twin.stop()
+        world.service.keys_left = math.inf
+        for wire in world.wires.values():
+            wire.repeat = 0
+        for host in world.hosts:
+            hardware = host.hardware
+            hardware.hsm_failing, hardware.disk_full, hardware.steps_to_live = False, False, 0
+            self._wake(host)
+        self._supervise()
+
+    def _supervise(self) -> None:
+        """Of two live runs either may lose, and then it exits and is started again."""
+        for host in self._twinned:
+            if host.machine and host.machine.membership and host.machine.membership.agent.stopped:
+                host.restart()
+        self._world.schedule.at(self._world.schedule.now + 0.5, self._supervise)
+
+    def _strike(self, kind: str, action: Callable[..., object], *arguments: Any) -> None:
+        self.counts[kind] += 1
+        self._world.schedule.note("fault", kind)
+        action(*arguments)
+
+    def _for_a_while(self, subject: object, name: str, value: object, longest_s: float = 4.5) -> None:
+        normal = math.inf if name == "keys_left" else type(value)()
+        setattr(subject, name, value)
+        self._later(longest_s, setattr, subject, name, normal)
+
+    def _later(self, longest_s: float, action: Callable[..., object], *arguments: Any) -> None:
+        schedule = self._world.schedule
+        schedule.at(schedule.now + longest_s * self._random.random() ** 2, action, *arguments)
+
+    def _node(self) -> NodeHost:
+        return self._random.choice(self._nodes)
+
+    def _host(self) -> Host:
+        return self._random.choice([*self._nodes, *[self._world.service] * bool(self._world.vehicle.groups)])
+
+    def _disturb(self, name: str, value: object) -> None:
+        if controllers := list(self._host().controllers.values()):
+            self._for_a_while(self._random.choice(controllers), name, value)
+
+    def _restart(self) -> None:
+        self._node().restart()
+
+    def _cut_mid_step(self) -> None:
+        """At one of its next transmissions, key operations or writes; often during a join."""
+        host = self._host()
+        if self._random.random() < 0.5:
+            host.restart()
+        host.hardware.steps_to_live = self._random.randint(1, 40)
+
+    def _restart_service(self) -> None:
+        if self._world.vehicle.groups:
+            self._world.service.stop()
+            self._later(5, self._world.service.start)
+
+    def _restart_into_ambush(self) -> None:
+        host, schedule = self._node(), self._world.schedule
+        host.stop()
+        host.start()
+        self._injector.impersonate_service(host.name, 0.3)
+        for controller in host.controllers.values():
+            controller.side = 1
+            schedule.at(schedule.now + 0.3, setattr, controller, "side", 0)
+
+    def _second_run(self) -> None:
+        """A copy of the store starts elsewhere, and the first run never hears that it is superseded."""
+        world, first = self._world, self._node()
+        if first.role.static_keys or not first.machine:  # copied counters are beyond any protocol
+            return
+        second = NodeHost(world, first.role)
+        second.hardware.keys.contents, second.ledger = first.hardware.keys.contents, first.ledger.copy()
+        for controller in first.controllers.values():
+            controller.deaf_to = set(controller.wire.bus.key_ids.get(first.name, ()))
+            self._later(6, setattr, controller, "deaf_to", set())
+        world.nodes[first.name] = self._nodes[self._nodes.index(first)] = second
+        world.twins.append(first)
+        self._twinned.append(second)
+        first.retired = True
+        second.start()
+
+    def _loss(self) -> None:
+        self._disturb("loss", self._random.choice((0.02, 0.2, 0.9)))
+
+    def _delay(self) -> None:
+        self._disturb("delay", self._random.choice((0.05, 0.5)))
+
+    def _bus_off(self) -> None:
+        self._disturb("off", True)
+
+    def _duplication(self) -> None:
+        self._for_a_while(self._random.choice(list(self._world.wires.values())), "repeat", 0.1)
+
+    def _partition(self) -> None:
+        controllers = self._random.choice(list(self._world.wires.values())).controllers
+        apart = [each for each in controllers if not each.hostile and self._random.random() < 0.5]
+        heals_at = self._world.schedule.now + 5 * self._random.random() ** 2
+        for controller in apart:
+            controller.side = 2
+            self._world.schedule.at(heals_at, setattr, controller, "side", 0)
+
+    def _sleep(self) -> None:
+        host = self._host()
+        host.asleep = True
+        self._later(5, self._wake, host)
+
+    def _wake(self, host: Host) -> None:
+        host.asleep = False
+        for controller in host.controllers.values():
+            controller.heal()
+        host.start()
+        host.wake()
+
+    def _hsm_failure(self) -> None:
+        self._for_a_while(self._host().hardware, "hsm_failing", True, 2)
+
+    def _hsm_reset(self) -> None:
+        self._host().hardware.hsm_resets += 1
+
+    def _entropy_stall(self) -> None:
+        self._for_a_while(self._world.service, "keys_left", self._random.randrange(12))
+
+    def _disk_full(self) -> None:
+        self._for_a_while(self._host().hardware, "disk_full", True)
+
+    def _rotation(self) -> None:
+        self._world.service.command(Service.rotate)
+
+    def _replacement(self) -> None:
+        """An ECU is swapped, which revokes the old one."""
+        host = self._node()
+
+        def replace(service: Service) -> None:
+            host.stop()
+            host.hardware.disk_full = False
+            self._later(1, host.start)
+            self._world.give_device_key(host)
+            service.expel(host.name)
+
+        if host.role.groups:
+            self._world.service.command(replace)

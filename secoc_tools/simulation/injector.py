@@ -1,0 +1,138 @@
+"""Someone on the bus with no keys, who records everything and sends it again in every shape."""
+
+from collections import deque
+from functools import partial
+
+from dbc.frames import FD_FLAGS, padded
+from keymgmt import protocol
+from keymgmt.protocol import ID_BYTES, Kind
+from secoc.key_channels import KeyChannels
+from secoc.links.link import Frame
+from secoc.timers import Timers
+from secoc_tools.simulation.wires import Controller
+from secoc_tools.simulation.world import World
+
+TRICKS = ("replay", "replay_run", "splice", "truncate", "reflect", "alter", "junk")
+_RECORDED_FRAMES = 2000
+_RUN_FRAMES = 60
+
+
+class Injector:
+    def __init__(self, world: World) -> None:
+        self._world, self._random = world, world.schedule.random
+        self._timers = Timers(lambda: world.schedule.now)
+        self._ids = {name: list(dict(wire.bus.security_ids())) for name, wire in world.wires.items()}
+        self._recorded: dict[str, deque[Frame]] = {
+            name: deque(maxlen=_RECORDED_FRAMES) for name in world.wires
+        }
+        self._runs: dict[str, bytes] = {}
+        self._grants: dict[str, tuple[bytes, bytes, dict[str, list[Frame]]]] = {}  # and the frames after each
+        self._mouths = self._controllers()
+        ears = {name: controller.port for name, controller in self._controllers().items()}
+        KeyChannels(
+            ears, self._timers, "listener", [r.name for r in world.vehicle.session_roles], self._overhear
+        )
+        for name, wire in world.wires.items():
+            wire.on_frame = partial(self._record, name, set(self._ids[name]))
+
+    def play(self, trick: str) -> None:
+        buses = [name for name, frames in self._recorded.items() if frames]
+        if not buses:
+            return
+        random, bus = self._random, self._random.choice(buses)
+        recorded = self._recorded[bus]
+        at = (
+            len(recorded) - 1 - int(len(recorded) * random.random() ** 3)
+        )  # the recent past is the likeliest to work
+        can_id, data, flags = recorded[at]
+        if trick == "replay_run":
+            return self._send(bus, *list(recorded)[at : at + random.randrange(2, _RUN_FRAMES)])
+        if trick == "splice":
+            other = random.choice([frame[1] for frame in recorded if frame[0] == can_id])
+            cut = random.randint(0, len(data))
+            data = data[:cut] + other[cut:]
+        elif trick == "truncate":
+            data = data[: random.randint(0, len(data))]
+        elif trick == "reflect":
+            bus = random.choice(buses)
+            partners = [ids for ids in self._world.wires[bus].bus.key_ids.values() if can_id in ids]
+            can_id = sum(partners[0]) - can_id if partners else random.choice(self._ids[bus])
+        elif trick == "alter" and data:
+            data = (int.from_bytes(data) ^ 1 << random.randrange(8 * len(data))).to_bytes(len(data))
+        elif trick == "junk":
+            data = random.randbytes(len(data))
+        self._send(bus, (can_id, data, flags))
+
+    def impersonate_service(self, node: str, seconds: float) -> None:
+        """Answer the node's join with its previous grant, then replay what followed that grant."""
+        if node not in self._grants:
+            return
+        run, grant, frames = self._grants[node]
+        controllers, schedule = self._controllers(), self._world.schedule
+        for controller in controllers.values():
+            controller.side = 1
+
+        def replay() -> None:
+            for bus, recorded in frames.items():
+                self._send(bus, *recorded)
+
+        def answer(node: str, route: int, message: bytes, now: float) -> bool:
+            if protocol.kind_of(message) == Kind.HELLO:
+                channels.send(
+                    node,
+                    route,
+                    protocol.plain(Kind.CHALLENGE, message[2:][:ID_BYTES] + run + bytes(ID_BYTES)),
+                )
+            elif protocol.kind_of(message) == Kind.PROOF:
+                channels.send(node, route, grant)
+                schedule.at(now + 0.06, replay)
+            return True
+
+        channels = KeyChannels(
+            {n: c.port for n, c in controllers.items()}, self._timers, "service", [node], answer
+        )
+        for controller in controllers.values():
+            schedule.at(schedule.now + seconds, controller.remove)
+
+    def _controllers(self) -> dict[str, Controller]:
+        controllers = {
+            name: Controller(wire, "injector", self._hear, lambda event: None)
+            for name, wire in self._world.wires.items()
+        }
+        for controller in controllers.values():
+            controller.hostile = True
+        return controllers
+
+    def _hear(self, controller: Controller, frame: Frame, injected: bool) -> None:
+        controller.port.receive(*frame, self._world.schedule.now)
+        if controller.side:  # only the impostor sends, and so has timers that matter
+            self._tick()
+
+    def _tick(self) -> None:
+        schedule = self._world.schedule
+        self._timers.run(schedule.now)
+        if self._timers.next < schedule.now + 0.1:
+            schedule.at(self._timers.next, self._tick)
+
+    def _record(self, bus: str, ids: set[int], frame: Frame) -> None:
+        if frame[0] in ids:
+            self._recorded[bus].append(frame)
+            key_ids = self._world.wires[bus].bus.key_ids.values()
+            for _, _, after in self._grants.values():
+                if len(after[bus]) < _RUN_FRAMES and not any(frame[0] in pair for pair in key_ids):
+                    after[bus].append(frame)
+
+    def _overhear(self, node: str, route: int, message: bytes, now: float) -> bool:
+        if protocol.kind_of(message) == Kind.CHALLENGE:
+            self._runs[node] = message[2:][ID_BYTES : 2 * ID_BYTES]
+        elif protocol.kind_of(message) == Kind.GRANT and node in self._runs:
+            self._grants[node] = self._runs[node], message, {name: [] for name in self._recorded}
+        return True
+
+    def _send(self, bus: str, *frames: Frame) -> None:
+        """In the order given, which a controller's queue would not keep."""
+        mouth, schedule = self._mouths[bus], self._world.schedule
+        for number, (can_id, data, _) in enumerate(frames):
+            data = data.ljust(padded(len(data)), b"\0")[: 64 if mouth.wire.bus.fd else 8]
+            when = schedule.now + number * mouth.port.full_frame_s(can_id)
+            schedule.at(when, mouth.transmit, can_id, data, FD_FLAGS if len(data) > 8 else 0)

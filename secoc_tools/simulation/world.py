@@ -1,0 +1,103 @@
+"""A vehicle's hosts on its buses, with throw-away keys and traffic whose payloads do not repeat."""
+
+from collections import Counter
+from dataclasses import replace
+
+from dbc.errors import InputError
+from dbc.model import Message, Secured, Vehicle
+from dbc.traffic import message_stream
+from keymgmt.hsm import KEY_BYTES
+from secoc_tools.simulation.hosts import Host, NodeHost, ServiceHost
+from secoc_tools.simulation.observer import Observer
+from secoc_tools.simulation.wires import Schedule, Wire
+
+_MOST_LOAD = 0.3
+
+
+class World:
+    def __init__(self, vehicle: Vehicle, seed: int = 0) -> None:
+        self.vehicle = vehicle = _with_sync_masters(vehicle)
+        self.schedule = Schedule(seed)
+        self.observer = Observer(self.schedule)
+        self.wires = {name: Wire(self.schedule, bus) for name, bus in vehicle.buses.items()}
+        self.nodes = {name: NodeHost(self, role) for name, role in vehicle.roles.items()}
+        self.service = ServiceHost(self)
+        self.twins: list[NodeHost] = []  # earlier runs that are still alive
+        self.restarts = 0
+        self.inspect_rejections = True
+        self._sent: Counter[Message] = Counter()
+        static: dict[str, bytes] = {}
+        for host in self.nodes.values():
+            for name in sorted(host.role.static_keys):
+                host.hardware.keys.set_static(name, static.setdefault(name, self._key()))
+            if host.role.groups:
+                self.give_device_key(host)
+
+    @property
+    def hosts(self) -> list[Host]:
+        return [*([self.service] if self.vehicle.groups else []), *self.nodes.values()]
+
+    def give_device_key(self, host: NodeHost) -> None:
+        mac, wrap = self._key(), self._key()
+        self.service.hardware.keys.keep_device(host.name, mac, wrap)
+        host.hardware.keys.keep_device(host.name, mac, wrap)
+
+    def start(self) -> None:
+        for host in self.hosts:
+            host.start()
+
+    def sources(self) -> list[Message]:
+        """What programs send: secured messages, and plain ones that a route takes."""
+        pairs = [pair for route in self.vehicle.routes for pair in route.pairs]
+        routed = {far for _, far in pairs}
+        messages = dict.fromkeys([*self.vehicle.secured, *(near for near, _ in pairs)])
+        return [message for message in messages if message.sender and message not in routed]
+
+    def start_traffic(self, even_cycle_s: float = 0) -> float:
+        """At the DBC's cycle times, or all at one, slowed until the bus has room. Returns the slowest."""
+        sources, slowest = self.sources(), 0.0
+        if not sources:
+            raise InputError(
+                f"no secured message of {self.vehicle.path} has a sender, so nothing can be simulated"
+            )
+        for name, bus in self.vehicle.buses.items():
+            own = [message for message in sources if message.bus == name]
+            floor = even_cycle_s and max(
+                even_cycle_s, sum(message_stream(m).seconds(bus) for m in own) / _MOST_LOAD
+            )
+            for message in own:
+                cycle_s = floor or (message.cycle_ms or 100) / 1000
+                slowest = max(slowest, cycle_s)
+                self.schedule.at(
+                    self.schedule.now + cycle_s * self.schedule.random.random(), self._cycle, message, cycle_s
+                )
+        return slowest
+
+    def send(self, message: Message) -> None:
+        length = message.layout.length if isinstance(message, Secured) else message.length
+        offset = message.layout.area_offset if isinstance(message, Secured) else 0
+        for host in (self.nodes[message.sender or ""], *self.twins):
+            if host.name == message.sender:
+                self._sent[message] += 1
+                host.send(
+                    message,
+                    (bytes(offset) + self._sent[message].to_bytes(4, "little")).ljust(length, b"\x5a")[
+                        :length
+                    ],
+                )
+
+    def _cycle(self, message: Message, cycle_s: float) -> None:
+        self.schedule.at(self.schedule.now + cycle_s, self._cycle, message, cycle_s)
+        self.send(message)
+
+    def _key(self) -> bytes:
+        return self.schedule.random.randbytes(KEY_BYTES)
+
+
+def _with_sync_masters(vehicle: Vehicle) -> Vehicle:
+    """Where the master is some other maker's ECU, one of our nodes stands in."""
+    for bus in vehicle.buses.values():
+        followers = [role.name for role in vehicle.roles.values() if role.follows(bus)]
+        if bus.sync and not bus.sync.master and followers:
+            vehicle = vehicle.with_bus(replace(bus, sync=replace(bus.sync, master=followers[0])))
+    return vehicle
