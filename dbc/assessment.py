@@ -33,10 +33,6 @@ def late(bus: Bus, traffic: Sequence[Stream]) -> list[str]:
     ]
 
 
-def fits(bus: Bus, traffic: Sequence[Stream]) -> bool:
-    return total_load_percent(bus, traffic) <= bus.max_load_percent and not late(bus, traffic)
-
-
 def assess(vehicle: Vehicle, measured: Sequence[cpu.Profile] = ()) -> dict[str, Any]:
     profiles = [*measured, *cpu.PUBLISHED]
     buses = {name: _bus(vehicle, bus) for name, bus in vehicle.buses.items()}
@@ -142,7 +138,10 @@ def _budget_problems(bus: Bus, figures: dict[str, Any]) -> Iterator[Problem]:
         yield Problem("finding", bus.where, text)
     if names := figures["late"]:
         text = f"on {bus.name}, {len(names)} can miss their cycle time: {some(names)}"
-        yield Problem("finding", bus.where, text)
+        if before := figures["late_before"]:  # then no choice of ours could make it pass
+            yield Problem("warning", bus.where, f"{text}. Unsecured, {len(before)} already can: {some(before)}")
+        else:
+            yield Problem("finding", bus.where, text)
     if names := figures["unknown_rate"]:
         text = f"the load of {bus.name} lacks {len(names)} with no known rate: {some(names)}"
         yield Problem("warning", bus.where, f"{text}; set cycle_ms, or plan with --log")

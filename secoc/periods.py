@@ -63,14 +63,14 @@ class PeriodCounter(Freshness):
         values = []
         for offset in self._offsets[flag - latest & self._flag_mask]:
             period, counter = latest + offset, low
+            if period < self._period or not self.clock.floor <= period <= self._last_period:
+                continue
             if period == self._period:
                 counter |= self._counter & ~self._low_mask
                 if counter <= self._counter:
                     counter += self._low_mask + 1
                 if counter > self._last_counter:
                     continue
-            elif period < self._period or not self.clock.floor <= period <= self._last_period:
-                continue
             value = period << self._period_shift | counter << self._flag_bits | flag
             if value & self._sent_mask == sent:
                 values.append(value)

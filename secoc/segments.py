@@ -44,6 +44,7 @@ class _Logic:
                 "override_receiver_stmin": 0,
                 "wftmax": _MAX_WAIT_FRAMES,
                 "logger_name": __name__,
+                "wait_func": lambda seconds: None,  # it tries this out, for a millisecond, as it starts
                 **params,
             },
         )

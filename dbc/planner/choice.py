@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from dbc.assessment import fits, some
+from dbc.assessment import late, some
 from dbc.frames import FD_LENGTHS, with_flag
 from dbc.ids import IdSpace
 from dbc.model import Bus, Message, Secured, Vehicle
@@ -28,6 +28,10 @@ class Chooser:
         self._options = {m.name: list(self._formats(m)) for m in bus.secured if m.name in self._open}
         self._background = list(background(vehicle, bus))
         self._tiers = sorted({least_bits, *range(AIM_BITS, least_bits, -8)}, reverse=True)
+        # On a bus that misses deadlines unsecured, we only keep those that the floor would keep.
+        self._excused: set[str] = set()
+        if late(bus, streams(vehicle, bus, secured=False)):
+            self._excused = set(late(bus, self._traffic(self._at(least_bits))))
 
     def choose(self) -> tuple[dict[str, Secured], bool]:
         """The formats, and whether they fit. If not, they are the cheapest that the floor allows."""
@@ -58,8 +62,7 @@ class Chooser:
         count = bisect_left(range(len(costliest) + 1), True, key=lambda n: self._fits(floor, costliest[:n]))
         if count <= len(costliest):
             hints.append(f"{bus.name} would fit with --except for {some(costliest[:count], 30)}")
-        elif not fits(bus, before):
-            load = total_load_percent(bus, before)
+        elif (load := total_load_percent(bus, before)) > bus.max_load_percent:
             hints.append(
                 f"{bus.name} misses its budget unsecured too ({load:.1f}% load); "
                 "check --bitrate, or whether the DBC holds several buses"
@@ -112,10 +115,12 @@ class Chooser:
         )
 
     def _fits(self, chosen: Mapping[str, Message], left_out: Sequence[str] = ()) -> bool:
-        plain = set(left_out)
-        messages = {**self._bus.messages, **chosen}
-        traffic: list[Stream] = [message_stream(m, secured=name not in plain) for name, m in messages.items()]
-        return fits(self._bus, traffic + self._background)
+        bus, traffic = self._bus, self._traffic(chosen, left_out)
+        return total_load_percent(bus, traffic) <= bus.max_load_percent and set(late(bus, traffic)) <= self._excused
+
+    def _traffic(self, chosen: Mapping[str, Message], left_out: Sequence[str] = ()) -> list[Stream]:
+        plain, messages = set(left_out), {**self._bus.messages, **chosen}
+        return [message_stream(m, secured=name not in plain) for name, m in messages.items()] + self._background
 
     def _load(self, message: Message) -> float:
         return message_stream(message).load_percent(self._bus) or 0

@@ -222,7 +222,9 @@ def top(vehicle: Vehicle, node: str | None, once: bool, as_json: bool, timeout: 
             status, now = read(), time.monotonic()
             with suppress(NotRunningError):
                 status["key_service"] = ask(vehicle, SERVICE, Request("status"))
-            service: list[Any] = [terminal.service_status(status["key_service"]), ""] if "key_service" in status else []
+            service: list[Any] = (
+                [terminal.service_status(status["key_service"]), ""] if "key_service" in status else []
+            )
             view = Group(*service, terminal.node_status(status, earlier, now - earlier_at))
             if live is None:
                 return print_json(status) if as_json else console.print(view)

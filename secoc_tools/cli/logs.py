@@ -68,7 +68,7 @@ def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], a
     with ExitStack() as cleanup:
         held = LogKeys(vehicle, keys, cleanup)
         result = Protection(vehicle, held, cleanup.enter_context(log_writer(output, log))).run(reader)
-    text = f"{result['protected']:,} protected, {result['unsecured']:,} unsecured; {result['frames']:,} frames written"
+    text = "{protected:,} protected, {unsecured:,} unsecured; {frames:,} frames written".format(**result)
     _conclude(result, text, reader, as_json, output)
 
 

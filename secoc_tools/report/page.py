@@ -36,11 +36,12 @@ def _body(report: dict[str, Any], profiles: Sequence[str]) -> Iterator[str]:
         yield _text(problem["text"], "soft" if problem["severity"] == "warning" else "bad")
     yield from map(_text, report.get("advice", []))
     rows = [row | {"bus": name} for name, bus in report["buses"].items() for row in bus["messages"]]
-    yield f'<div class="charts">{_load_chart(report)}{_response_chart(rows)}{_cpu_chart(report, profiles)}</div>'
+    charts = _load_chart(report) + _response_chart(rows) + _cpu_chart(report, profiles)
+    yield f'<div class="charts">{charts}</div>'
     yield "<h2>Messages</h2>"
     yield _text(
         "Click a heading to sort. ≥: a message of higher priority has no known rate. "
-"Time to forge is the mean for guessing at full bus rate.",
+        "Time to forge is the mean for guessing at full bus rate.",
         "soft",
     )
     yield _table(_MESSAGE_COLUMNS, map(_message_cells, rows))

@@ -91,11 +91,12 @@ def service_status(status: dict[str, Any]) -> Group:
     lines = ["waiting for the first keys"]
     if status["serving"]:
         lines = [
-            f"generation {status['generation']}{', rotating' * status['rotating']}; period {status['period']}; "
-            f"{status['groups']} keys, {duration(status['key_age_s'])} old"
+            f"generation {status['generation']}{', rotating' * status['rotating']}; "
+            f"period {status['period']}; {status['groups']} keys, {duration(status['key_age_s'])} old"
         ]
     lines.append(
-        f"pool: {pool['keys']} keys (low {pool['low']}, high {pool['high']}) from {' + '.join(entropy['sources'])}"
+        f"pool: {pool['keys']} keys (low {pool['low']}, high {pool['high']}) "
+        f"from {' + '.join(entropy['sources'])}"
     )
     lines += [f"FAILED: {name}: {why}" for name, why in entropy["failed"].items()]
     states: dict[str, list[str]] = {}

@@ -25,6 +25,7 @@ class Injector:
         self._recorded: dict[str, deque[Frame]] = {
             name: deque(maxlen=_RECORDED_FRAMES) for name in world.wires
         }
+        self._key_ids = {name: {i for ids in wire.bus.key_ids.values() for i in ids} for name, wire in world.wires.items()}
         self._runs: dict[str, bytes] = {}
         self._grants: dict[str, tuple[bytes, bytes, dict[str, list[Frame]]]] = {}  # and the frames after each
         self._mouths = self._controllers()
@@ -33,6 +34,8 @@ class Injector:
             ears, self._timers, "listener", [r.name for r in world.vehicle.session_roles], self._overhear
         )
         for name, wire in world.wires.items():
+            for up, _ in wire.bus.key_ids.values():  # reassembling these would only cost time
+                del ears[name].handlers[up]
             wire.on_frame = partial(self._record, name, set(self._ids[name]))
 
     def play(self, trick: str) -> None:
@@ -117,9 +120,8 @@ class Injector:
     def _record(self, bus: str, ids: set[int], frame: Frame) -> None:
         if frame[0] in ids:
             self._recorded[bus].append(frame)
-            key_ids = self._world.wires[bus].bus.key_ids.values()
-            for _, _, after in self._grants.values():
-                if len(after[bus]) < _RUN_FRAMES and not any(frame[0] in pair for pair in key_ids):
+            for _, _, after in () if frame[0] in self._key_ids[bus] else self._grants.values():
+                if len(after[bus]) < _RUN_FRAMES:
                     after[bus].append(frame)
 
     def _overhear(self, node: str, route: int, message: bytes, now: float) -> bool:
