@@ -139,7 +139,9 @@ def _budget_problems(bus: Bus, figures: dict[str, Any]) -> Iterator[Problem]:
     if names := figures["late"]:
         text = f"on {bus.name}, {len(names)} can miss their cycle time: {some(names)}"
         if before := figures["late_before"]:  # then no choice of ours could make it pass
-            yield Problem("warning", bus.where, f"{text}. Unsecured, {len(before)} already can: {some(before)}")
+            yield Problem(
+                "warning", bus.where, f"{text}. Unsecured, {len(before)} already can: {some(before)}"
+            )
         else:
             yield Problem("finding", bus.where, text)
     if names := figures["unknown_rate"]:

@@ -1,6 +1,7 @@
 """Frame arithmetic. Ids and flags are the kernel's, so an id alone says whether it is extended."""
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 EXTENDED = 0x8000_0000
@@ -92,7 +93,7 @@ def frame_text(can_id: int, data: bytes, flags: int) -> str:
     return f"{id_text(can_id)}#{f'#{flags & ~FD:X}' if flags & FD else ''}{data.hex().upper()}"
 
 
-def parse_frame(text: str) -> tuple[int, bytes, int]:
+def parse_frame(text: str, any_length: Container[int] = ()) -> tuple[int, bytes, int]:
     """The reverse of `frame_text`. Raises ValueError with the cause."""
     name, mark, rest = text.partition("#")
     if not mark or len(name) not in (3, 8) or not name.isalnum():
@@ -107,9 +108,9 @@ def parse_frame(text: str) -> tuple[int, bytes, int]:
         if rest[:1] in ("R", "r"):
             can_id, data = can_id | REMOTE, bytes(int(rest[1:2] or "0"))
         else:
-            data = bytes.fromhex(rest.replace(".", ""))
+            data = bytes.fromhex(rest.partition("_")[0].replace(".", ""))
     except ValueError:
         raise ValueError("the id and the data must be hex, the data in whole bytes") from None
-    if why := fault(can_id, len(data), flags):
+    if (why := fault(can_id, len(data), flags)) and can_id not in any_length:
         raise ValueError(why)
     return can_id, data, flags

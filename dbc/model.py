@@ -289,6 +289,10 @@ class Vehicle:
     def secured(self) -> list[Secured]:
         return [message for bus in self.buses.values() for message in bus.secured]
 
+    @property
+    def segmented_ids(self) -> set[int]:
+        return {can_id for message in self.secured if message.carrier == "isotp" for can_id in message.ids}
+
     @cached_property
     def groups(self) -> list[Group]:
         return sorted({message.group for message in self.secured if message.group})

@@ -68,7 +68,7 @@ class _Reader:
         if not self._messages and not self._problems:
             raise InputError(f"{self._path}: defines no message (no BO_ line); is it a DBC file?")
         attributes = Attributes(self._find, self._repair, self._error)
-        for statement in self._later:
+        for statement in sorted(self._later, key=lambda each: each.keyword.startswith("BA_")):  # these rename
             if statement.keyword.startswith("BA_"):
                 attributes.take(statement)
             elif statement.fields.get("id"):

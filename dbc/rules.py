@@ -127,9 +127,12 @@ def _bus_problems(bus: Bus) -> Iterator[Problem]:
 
 
 def _data_id_clashes(vehicle: Vehicle) -> Iterator[Problem]:
-    users: dict[tuple[object, int], str] = {
-        (bus.sync.key, bus.sync.data_id): "the sync" for bus in vehicle.buses.values() if bus.sync
-    }
+    users: dict[tuple[object, int], str] = {}
+    for bus in vehicle.buses.values():
+        name = f"the sync of {bus.name}"
+        if bus.sync and (other := users.setdefault((bus.sync.key, bus.sync.data_id), name)) != name:
+            text = f"{name} has the key and data_id of {other}, so each could be replayed as the other"
+            yield Problem("error", bus.where, f"{text}; change one")
     for message in vehicle.secured:
         if not message.forwarded:
             name, data_id = f"{message.name} on {message.bus}", message.layout.data_id

@@ -96,11 +96,12 @@ class ControlServer:
             self._listener.shutdown(socket.SHUT_RDWR)
 
     def _serve(self) -> None:
-        while True:
+        while self._listener.fileno() >= 0:
             try:
                 connection, _ = self._listener.accept()
-            except OSError:
-                return
+            except OSError:  # closed, or out of descriptors for now
+                time.sleep(0.05)
+                continue
             with connection, suppress(OSError):
                 reply = answer(_read_line(connection), self._handle)
                 connection.settimeout(_REQUEST_S)

@@ -161,7 +161,7 @@ class Daemon:
 def _notify(state: str) -> None:
     """sd_notify(3)."""
     if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection, suppress(OSError):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
             connection.sendto(
                 state.encode(), socket.MSG_DONTWAIT, "\0" + address[1:] if address[0] == "@" else address
             )

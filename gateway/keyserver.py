@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 _QUEUED_FRAMES = 4096
 _WATCH_S = 0.1
+_ANYONE_CAN_CAUSE = {"bad_proof", "enrolment_closed"}  # so these must not push out older lines
+_JUNK_SPACING_S = 3600
 _NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow"}
 
 
@@ -38,6 +40,7 @@ class KeyServer:
         if not vehicle.groups:
             raise InputError(f"{vehicle.path} uses no session keys, so it needs no key service")
         self._vehicle, self._outer_report = vehicle, report
+        self._audit_after: dict[object, float] = {}
         settings = vehicle.key_service
         with ExitStack() as cleanup:
             self._store = store = cleanup.enter_context(KeyStore.open(vehicle, SERVICE))
@@ -144,8 +147,8 @@ class KeyServer:
             *map(self._vehicle.resolve, (files.ca, files.certificate, files.private_key)), service=True
         )
 
-    def _install(self, node: str, mac: bytes, wrap: bytes) -> None:
-        self._store.keep_device(node, mac, wrap)
+    def _install(self, node: str, mac: bytes, wrap: bytes, certificate: str) -> None:
+        self._store.keep_device(node, mac, wrap, certificate)
         self._expel(node, "enrolled")
 
     def _watch(self, now: float) -> None:
@@ -162,6 +165,9 @@ class KeyServer:
             self.pool.discard()
         elif event.kind == "joined" and event.node:
             self._registrar.close(event.node, only_if_keyed=True)
-        if event.kind not in _NOT_AUDITED:
+        subject, now = (event.node, event.reason), time.monotonic()
+        if event.kind not in _NOT_AUDITED and now >= self._audit_after.get(subject, 0):
             self._audit.report(event)
+            if event.reason in _ANYONE_CAN_CAUSE:
+                self._audit_after[subject] = now + _JUNK_SPACING_S
         self._outer_report(event)

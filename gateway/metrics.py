@@ -1,11 +1,14 @@
 """A daemon's status as Prometheus metrics, read only when they are scraped."""
 
 import math
+import socket
+import threading
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from gateway.router import LATENCY_BUCKETS_S
@@ -82,14 +85,34 @@ def _node_metrics(status: dict[str, Any]) -> Iterator[Metric]:
     yield latency
 
 
+class _Handler(WSGIRequestHandler):
+    timeout = 2
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+class _Server(WSGIServer):
+    """One client at a time, so that idle connections cannot use up the gateway's descriptors."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        pass
+
+
 def serve_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> Callable[[], None]:
     """Returns the function that stops it."""
     registry = CollectorRegistry()
     registry.register(Collector(status))
-    server, _ = start_http_server(port, host, registry)
+    server = _Server(host, port)
+    server.set_app(make_wsgi_app(registry))
+    threading.Thread(target=server.serve_forever, args=(0.1,), name="secoc-metrics", daemon=True).start()
 
     def stop() -> None:
-        server.shutdown()
+        threading.Thread(target=server.shutdown, daemon=True).start()  # it would wait for a slow client
         server.server_close()
 
     return stop

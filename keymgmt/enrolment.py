@@ -4,6 +4,7 @@ The service stores the new key before it sends it, and the window stays open unt
 joined with it. So after a power cut at any step, enrolment is simply run again.
 """
 
+import hashlib
 import os
 import ssl
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from keymgmt import protocol
 from keymgmt.events import Event, Report
 from keymgmt.hsm import KEY_BYTES
 from keymgmt.protocol import Kind
+from keymgmt.store import BarredError
 
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
 _MAX_HANDSHAKE_BYTES = 16_384
@@ -90,7 +92,7 @@ class Registrar:
     def __init__(
         self,
         context: Callable[[], ssl.SSLContext],
-        install: Callable[[str, bytes, bytes], None],
+        install: Callable[[str, bytes, bytes, str], None],
         report: Report,
     ) -> None:
         self._make_context, self._install, self._report = context, install, report
@@ -121,19 +123,23 @@ class Registrar:
             if not tls.feed(message[3:]):
                 return tls.message()
             window.tls = None
-            if tls.peer != [node]:
-                tls.stream.write(b"\1")
-                self._report(Event("refused", f"the certificate names {tls.peer}", node, reason="wrong_name"))
-                return tls.message()
+            tls.stream.write(self._verdict(node, window, tls))
         except ssl.SSLError as error:
             window.tls = None
             self._report(Event("refused", _explain(error), node, reason="bad_certificate"))
-            return tls.message()
-        mac, wrap = os.urandom(KEY_BYTES), os.urandom(KEY_BYTES)
-        self._install(node, mac, wrap)
-        window.keyed = True
-        tls.stream.write(b"\0" + mac + wrap)
         return tls.message()
+
+    def _verdict(self, node: str, window: _Window, tls: _Tls) -> bytes:
+        mac, wrap = os.urandom(KEY_BYTES), os.urandom(KEY_BYTES)
+        try:
+            if tls.peer != [node]:
+                raise BarredError(f"the certificate names {tls.peer}")
+            self._install(node, mac, wrap, hashlib.sha256(tls.stream.getpeercert(True) or b"").hexdigest())
+        except BarredError as error:
+            self._report(Event("refused", str(error), node, reason="wrong_certificate"))
+            return b"\1"
+        window.keyed = True
+        return b"\0" + mac + wrap
 
 
 class Applicant:
@@ -166,7 +172,7 @@ class Applicant:
         except ssl.SSLError as error:
             raise SecocError(f"enrolment failed: {_explain(error)}; check both certificates' CA") from None
         if len(answer) != 1 + 2 * KEY_BYTES or answer[0]:
-            raise SecocError("the service refused the certificate, which names another node")
+            raise SecocError("the certificate names another node, or belongs to a revoked device")
         self._install(answer[1 : 1 + KEY_BYTES], answer[1 + KEY_BYTES :])
         self.done = True
         return None

@@ -1,6 +1,7 @@
 """Follow the key traffic in a recording, with the service's store, and collect every session key."""
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
 from dbc.model import Group, Vehicle
 from keymgmt import protocol
@@ -13,7 +14,7 @@ from keymgmt.store import KeyStore, Pair
 @dataclass
 class _Overheard:
     groups: list[Group]
-    context: bytes = b""
+    contexts: deque[bytes] = field(default_factory=lambda: deque(maxlen=8))  # a replay must not hide one
     link: Pair | None = None
     run: bytes = b""
     granted_in: int = 0
@@ -29,12 +30,14 @@ class Follower:
         seen, kind, device = self._nodes[node], protocol.kind_of(message), self._store.device(node)
         if kind == Kind.PROOF:
             body = device and protocol.unseal(device.mac, message)
-            if body:
-                seen.context = body[: NONCE_BYTES + 2 * ID_BYTES]
+            if body and (context := body[: NONCE_BYTES + 2 * ID_BYTES]) not in seen.contexts:
+                seen.contexts.appendleft(context)
             return bool(body)
         if kind == Kind.GRANT:
-            body = device and protocol.unseal(device.mac, message, seen.context)
-            return bool(device and body and self._grant(seen, device, body))
+            for context in seen.contexts:
+                if device and (body := protocol.unseal(device.mac, message, context)):
+                    return self._grant(seen, device, context[NONCE_BYTES:-ID_BYTES], body)
+            return False
         if kind == Kind.KEYS:
             body = seen.link and protocol.unseal(seen.link.mac, message)
             state = protocol.unpack_state(body or b"", len(seen.groups))
@@ -43,8 +46,7 @@ class Follower:
             self._keyring.apply(seen.run, state, seen.groups, seen.link.wrap)
         return kind is not None
 
-    def _grant(self, seen: _Overheard, device: Pair, body: bytes) -> bool:
-        run = seen.context[NONCE_BYTES:-ID_BYTES]
+    def _grant(self, seen: _Overheard, device: Pair, run: bytes, body: bytes) -> bool:
         opened = open_grant(self._store, device, body, len(seen.groups))
         if opened is None:
             return False

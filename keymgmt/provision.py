@@ -9,6 +9,8 @@ from dbc.model import Vehicle
 from keymgmt.hsm import KEY_BYTES, HsmError, Use
 from keymgmt.store import SERVICE, STORE_FILE, KeyStore, store_folder
 
+COPIED = ", copied from another store"
+
 
 def provision(vehicle: Vehicle) -> dict[str, list[str]]:
     """Add the keys that are missing, and replace none. Returns what each store gained."""
@@ -45,7 +47,7 @@ def provision(vehicle: Vehicle) -> dict[str, list[str]]:
             material = _static_value(holders, name) if lacking else b""
             for node in lacking:
                 locked(node).set_static(name, material)
-                gained[node].append(f"static key {name}")
+                gained[node].append(f"static key {name}" + COPIED * bool(holders))
     return gained
 
 

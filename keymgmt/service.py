@@ -220,7 +220,7 @@ class Service:
             body = bytes([reason]) + (protocol.listing_text(peer.role) if reason == Reason.MISMATCH else b"")
             self._report(Event("refused", node=node, reason=reason.name.lower()))
             self._wire.send(node, route, protocol.seal(device.mac, Kind.REFUSAL, body, context))
-        else:
+        elif not self._to_void:  # a revocation has the first claim on the pool
             self._admit(peer, route, node_run, context, now)
         return True
 

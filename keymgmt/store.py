@@ -32,9 +32,15 @@ class Contents(msgspec.Struct, frozen=True):
     static: dict[str, str] = {}
     revoked: frozenset[str] = frozenset()
     revocations: int = 0
+    certificates: dict[str, str] = {}  # node: the fingerprint under which it enrolled
+    barred: frozenset[str] = frozenset()  # the fingerprints of revoked devices
 
     def __repr__(self) -> str:
         return f"<Contents of {self.owner}>"
+
+
+class BarredError(SecocError):
+    pass
 
 
 class Pair(NamedTuple):
@@ -140,22 +146,30 @@ class KeyStore:
         self._update(static=self.contents.static | {name: self.hsm.store(material, Use.MAC)})
         self._erase(old)
 
-    def set_device(self, node: str, records: tuple[str, str]) -> None:
+    def set_device(self, node: str, records: tuple[str, str], certificate: str = "") -> None:
         """Replacing a device key revokes the old device."""
         old = self.contents.devices.get(node, ())
         self._update(
             devices=self.contents.devices | {node: records},
             revoked=self.contents.revoked - {node},
             revocations=self.contents.revocations + bool(old),
+            certificates=self.contents.certificates | {node: certificate},
+            barred=self._barring(node) - {certificate},
         )
         self._erase(*old)
 
-    def keep_device(self, node: str, mac: bytes, wrap: bytes) -> None:
-        self.set_device(node, (self.hsm.store(mac, Use.MAC), self.hsm.store(wrap, Use.WRAP)))
+    def keep_device(self, node: str, mac: bytes, wrap: bytes, certificate: str = "") -> None:
+        if certificate in self.contents.barred:
+            raise BarredError("its certificate is that of a revoked device")
+        self.set_device(node, (self.hsm.store(mac, Use.MAC), self.hsm.store(wrap, Use.WRAP)), certificate)
 
     def revoke(self, node: str) -> None:
         """Its device key stays, only so that the node can be told why it is refused."""
-        self._update(revoked=self.contents.revoked | {node}, revocations=self.contents.revocations + 1)
+        self._update(
+            revoked=self.contents.revoked | {node},
+            revocations=self.contents.revocations + 1,
+            barred=self._barring(node),
+        )
 
     def wrap_for(self, device: Pair, key: Key) -> bytes:
         """A session-tier key under a device key."""
@@ -175,6 +189,9 @@ class KeyStore:
             return self.session_hsm.import_key(copy.export(), Use.WRAP)
         finally:
             copy.destroy()
+
+    def _barring(self, node: str) -> frozenset[str]:
+        return (self.contents.barred | {self.contents.certificates.get(node, "")}) - {""}
 
     def _update(self, **changes: Any) -> None:
         contents = msgspec.structs.replace(self.contents, **changes)

@@ -1,7 +1,10 @@
 """Join a port to a real link, and keep it joined through a full queue, errors and a lost interface."""
 
+import threading
 import time
 from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from dbc.errors import SecocError
@@ -40,18 +43,20 @@ class Attachment:
         self._loop, self._report, self._only = loop, report, only
         self._queued = outbox.heap
         self._received = self._error_frames = self._overflows = self._overflows_of_link = 0
-        self._was_down, self._cause = False, ""
+        self._bus_off, self._closed = False, threading.Event()
         self._retry = loop.timers.timer(self._flush)
-        self._reopen = loop.timers.timer(self._open)
         self._audit = loop.timers.timer(self._count_overflows)
-        self._open(time.monotonic())
-        if not (self.link or patient):
-            raise SecocError(f"cannot open {self._cause}; run `secoc doctor`")
+        try:
+            self._adopt(open_link(bus, only))
+        except OSError as error:
+            if not patient:
+                raise SecocError(f"cannot open {self._cause(error)}; run `secoc doctor`") from None
+            self._down(error)
 
     def status(self) -> dict[str, Any]:
         self._count_overflows(time.monotonic())
         return {
-            "up": self.link is not None,
+            "up": self.link is not None and not self._bus_off,
             "received": self._received,
             "error_frames": self._error_frames,
             "overflows": self._overflows,
@@ -61,34 +66,44 @@ class Attachment:
         }
 
     def close(self) -> None:
+        self._closed.set()
+        if link := self._detach():
+            link.close()
+
+    def _adopt(self, link: Link) -> None:
+        self.link, self._overflows_of_link, self._bus_off = link, 0, False
+        self._loop.watch(link.fileno(), self._read)
+        self._audit.set(time.monotonic() + _OVERFLOW_POLL_S)
+
+    def _detach(self) -> Link | None:
         link, self.link = self.link, None
         if link:
             self._loop.unwatch(link.fileno())
-            link.close()
+        return link
 
-    def _open(self, now: float) -> None:
-        bus = self.port.bus
-        try:
-            self.link = open_link(bus, self._only)
-        except OSError as error:
-            return self._down(error, now + _REOPEN_S)
-        self._loop.watch(self.link.fileno(), self._read)
-        self._overflows_of_link = 0
-        self._audit.set(now + _OVERFLOW_POLL_S)
-        if self._was_down:
-            self._was_down = False
-            self._report(Event("link_up", bus=bus.name))
-
-    def _down(self, error: OSError, reopen_at: float) -> None:
-        self.close()
+    def _down(self, error: OSError) -> None:
         while self._queued:
             self.outbox.pop("link_down")
-        self._reopen.set(reopen_at)
-        bus = self.port.bus
-        self._cause = f"{bus.interface} {bus.channel}: {describe(error)}"
-        if not self._was_down:
-            self._was_down = True
-            self._report(Event("link_down", self._cause, bus=bus.name))
+        self._report(Event("link_down", self._cause(error), bus=self.port.bus.name))
+        threading.Thread(
+            target=self._reopen, args=(self._detach(),), name="secoc-reopen", daemon=True
+        ).start()
+
+    def _cause(self, error: OSError) -> str:
+        return f"{self.port.bus.interface} {self.port.bus.channel}: {describe(error)}"
+
+    def _reopen(self, lost: Link | None) -> None:
+        """On a thread of its own: some adapters take seconds to open or close, and other buses must go on."""
+        if lost:
+            lost.close()
+        wait_s = _WRITE_RETRY_S
+        while not self._closed.wait(wait_s):
+            wait_s = _REOPEN_S
+            with suppress(OSError):
+                link = open_link(self.port.bus, self._only)
+                if self._loop.call(partial(self._adopt, link)).exception() is None:
+                    return self._report(Event("link_up", bus=self.port.bus.name))
+                link.close()
 
     def _read(self) -> None:
         assert self.link
@@ -96,13 +111,15 @@ class Attachment:
         try:
             frames = self.link.read()
         except OSError as error:
-            return self._down(error, now + _WRITE_RETRY_S)
+            return self._down(error)
         self._received += len(frames)
+        self._bus_off = self._bus_off and not frames
         handler, fallback = self.port.handlers.get, self.port.fallback
         for can_id, data, flags in frames:
             if can_id & ERROR:
                 self._error_frames += 1
-                if can_id & _BUS_OFF:
+                self._bus_off = bool(can_id & _BUS_OFF)  # a controller that is off says nothing more
+                if self._bus_off:
                     self._report(Event("bus_off", bus=self.port.bus.name))
             else:
                 handler(can_id, fallback)(can_id, data, flags, now)
@@ -119,7 +136,7 @@ class Attachment:
             if self.link:
                 return self.link.write(can_id, data, flags)
         except OSError as error:
-            self._down(error, time.monotonic() + _WRITE_RETRY_S)
+            self._down(error)
         except ValueError as error:
             self.outbox.dropped["unfit"] += 1
             self._report(Event("not_sent", str(error), bus=self.port.bus.name, reason="unfit"))

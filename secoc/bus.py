@@ -73,6 +73,10 @@ class SecureBus(can.BusABC):
                     raise can.CanOperationError(str(error)) from error
             time.sleep(0.002)
 
+    def recv(self, timeout: float | None = None) -> can.Message | None:
+        """python-can's own counts the time-out in wall time, which jumps on an ECU."""
+        return self._recv_internal(timeout)[0]
+
     def status(self) -> dict[str, Any]:
         """Counters by message and reason, and the state of keys and buses. See docs/python.md."""
         return self._run.loop.call(self._run.status).result() | {"unread_dropped": self._frames.dropped}

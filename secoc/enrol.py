@@ -29,6 +29,7 @@ def enrol(vehicle: Vehicle, node: str, context: ssl.SSLContext, timeout_s: float
             context, vehicle.key_service.node or "", lambda mac, wrap: store.keep_device(role.name, mac, wrap)
         )
         loop = Loop("enrol")
+        cleanup.callback(loop.close)
         attachment = Attachment(loop, bus, Outbox(bus), lambda event: None, patient=False)
         cleanup.callback(attachment.close)
         cleanup.callback(loop.close)
@@ -58,4 +59,5 @@ def enrol(vehicle: Vehicle, node: str, context: ssl.SSLContext, timeout_s: float
         try:
             done.result(timeout_s)
         except TimeoutError:
+            loop.call(lambda: None).result()  # raises if it is our own thread that has ended
             raise SecocError(f"no answer from the key service on {bus.name}; is it running?") from None

@@ -1,5 +1,6 @@
 """Thin out events before they become log lines, so that a flood of junk cannot fill a disk."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,26 +19,28 @@ class EventLog:
     """In each window a few events per subject get through, and the rest are summed up afterwards."""
 
     def __init__(self, write: Report, clock: Callable[[], float] = time.monotonic) -> None:
-        self._write, self._clock = write, clock
+        self._write, self._clock, self._lock = write, clock, threading.RLock()
         self._window_ends = clock() + _WINDOW_S
         self._written: Counter[object] = Counter()
         self._held_back: Counter[str] = Counter()
 
     def report(self, event: Event) -> None:
-        self.flush()
-        subject = (event.kind, event.node, event.bus, event.message, event.reason)
-        if event.kind in _UNLIMITED:
-            self._write(event)
-        elif self._written[subject] < _LINES_PER_SUBJECT and self._written[event.kind] < _LINES_PER_KIND:
-            self._written.update((subject, event.kind))
-            self._write(event)
-        else:
-            self._held_back[event.kind] += 1
+        with self._lock:
+            self.flush()
+            subject = (event.kind, event.node, event.bus, event.message, event.reason)
+            if event.kind in _UNLIMITED:
+                self._write(event)
+            elif self._written[subject] < _LINES_PER_SUBJECT and self._written[event.kind] < _LINES_PER_KIND:
+                self._written.update((subject, event.kind))
+                self._write(event)
+            else:
+                self._held_back[event.kind] += 1
 
     def flush(self) -> None:
-        now = self._clock()
-        if now >= self._window_ends:
-            held_back, self._held_back = self._held_back, Counter()
-            self._window_ends, self._written = now + _WINDOW_S, Counter()
-            for kind, count in held_back.items():
-                self._write(Event("suppressed", f"{count} more", reason=kind))
+        with self._lock:
+            now = self._clock()
+            if now >= self._window_ends:
+                held_back, self._held_back = self._held_back, Counter()
+                self._window_ends, self._written = now + _WINDOW_S, Counter()
+                for kind, count in held_back.items():
+                    self._write(Event("suppressed", f"{count} more", reason=kind))

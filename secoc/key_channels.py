@@ -15,6 +15,7 @@ OnMessage = Callable[[str, int, bytes, float], bool]  # node, route, message, no
 
 _QUEUED_MESSAGES = 4
 _STALLED_S = 0.05
+_LONGEST_SEPARATION_S = 0.005  # so that one forged flow control cannot hold up a revocation
 
 
 class KeyChannels:
@@ -60,6 +61,7 @@ class KeyChannels:
         segmenter = None
         if own_id is not None:  # a lost message is sent again by the protocol itself
             segmenter = Segmenter(port, self._timers, own_id, _QUEUED_MESSAGES, lambda: None, flow=True)
+            segmenter.longest_separation_s = _LONGEST_SEPARATION_S
             self._outgoing[node].append(segmenter)
 
         def receive(can_id: int, data: bytes, flags: int, now: float) -> None:

@@ -49,13 +49,17 @@ class Loop:
     def running(self) -> bool:
         return self._thread.is_alive()
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def start(self) -> None:
         self._thread.start()
 
     def call(self, work: Callable[[], T]) -> Future[T]:
         """From any thread."""
         future: Future[T] = Future()
-        if threading.current_thread() is self._thread:
+        if self.is_current:
             _complete(work, future)
             return future
         with self._lock:
@@ -74,6 +78,7 @@ class Loop:
         self._waker.wake()
         if self._thread.is_alive():
             self._thread.join()
+        self._refuse_calls()
         self._waker.close()
 
     def _run(self) -> None:
@@ -88,15 +93,18 @@ class Loop:
                     if reader := readers.get(descriptor):
                         reader()
             self.ended.set_result(None)
-        except Exception as error:
+        except BaseException as error:
             if not isinstance(error, SecocError):
                 logging.getLogger("secoc").exception("the node has stopped")
             self.ended.set_exception(error)
         finally:
             with self._lock:
                 self._open = False
-            for _, future in self._calls:
-                _complete(partial(_raise, self._closed()), future)
+            self._refuse_calls()
+
+    def _refuse_calls(self) -> None:
+        while self._calls:
+            _complete(partial(_raise, self._closed()), self._calls.popleft()[1])
 
     def _run_calls(self) -> None:
         self._waker.clear()

@@ -129,6 +129,7 @@ class Node:
         return self
 
     async def __anext__(self) -> Message:
+        await asyncio.sleep(0)  # a reader that is always behind must not starve other tasks
         while not (taken := self._messages.take(1)):
             if self._opened is None:
                 raise StopAsyncIteration

@@ -203,7 +203,9 @@ class SegmentedReceiver(Receiver):
         clear = self.verifier.verify(*parts)
         if clear is None:
             return self.verifier.reject(self.verifier.diagnose(*parts, now))
-        self.deliver(self.message, can_id, clear, self.message.flags, True, now)
+        self.deliver(
+            self.message, can_id, clear, FD_FLAGS if len(clear) > 8 else self.message.flags, True, now
+        )
 
 
 class SegmentListener(SegmentedReceiver):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dbc.errors import InputError, SecocError
-from dbc.frames import EXTENDED, fault, id_text, padded
+from dbc.frames import ERROR, EXTENDED, fault, id_text, padded, priority
 from dbc.load import load_vehicle
 from dbc.model import Message, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
@@ -116,6 +116,8 @@ class Run:
         return run
 
     def leave(self, listener: Listener) -> None:
+        if self.loop.is_current:  # from a program's callback; a thread cannot wait for its own end
+            return threading.Thread(target=self.leave, args=(listener,)).start()
         with _lock:
             self.listeners = tuple(other for other in self.listeners if other is not listener)
             if not self.listeners:
@@ -154,11 +156,17 @@ class Run:
         """On the driver's thread. A secured id is secured, and any other goes out as it is."""
         attachment, known = self.attachments[bus], self._known[bus]
         message = known.get(can_id)
+        outbox = attachment.outbox
+        if can_id & ERROR:
+            raise InputError("only a controller sends error frames")
         if attachment.link is None:
+            outbox.dropped["link_down"] += 1
             raise SendError("link_down", f"the interface of {bus} is down")
-        if len(attachment.outbox.heap) > attachment.outbox.capacity // 2:
+        if len(outbox.heap) > outbox.capacity // 2 and priority(can_id) >= outbox.heap[0][0]:
+            outbox.dropped["refused"] += 1
             raise SendError("queue_full", f"the transmit queue of {bus} is full")
-        if flags and not attachment.port.bus.fd:
+        segmented = isinstance(message, Secured) and message.carrier == "isotp"
+        if flags and not (attachment.port.bus.fd or segmented):
             raise InputError(f"{bus} is no CAN FD bus")
         if isinstance(message, Secured):
             if message not in self.station.senders:

@@ -20,7 +20,7 @@ _LOCAL_FLOW_CONTROL = bytes([FLOW_CONTROL << 4, BLOCK_FRAMES, 0])
 _NEVER_MS = 1 << 40  # the library reads the real clock, so its time-outs are set out of reach
 _MAX_WAIT_FRAMES = 16
 
-logging.getLogger(__name__).disabled = True  # it would log a line for every junk frame
+logging.getLogger(__name__).setLevel(logging.CRITICAL)  # it would log a line for every junk frame
 
 
 class _Logic:
@@ -57,6 +57,8 @@ class _Logic:
 
 class Segmenter:
     """Sends PDUs one after another. With no flow control, it waits for no receiver."""
+
+    longest_separation_s = math.inf
 
     def __init__(
         self,
@@ -99,11 +101,13 @@ class Segmenter:
     def flow_control(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         if self.waiting_since is None or len(data) < 3 or data[0] >> 4 != FLOW_CONTROL:
             return
-        self._logic.feed(data)
+        separation = data[2] if data[2] <= 0x7F or 0xF1 <= data[2] <= 0xF9 else 0x7F  # as ISO 15765-2 says
+        self._logic.feed(data[:2] + bytes([separation]))
         if self._logic.failed and not self._logic.layer.transmitting():
             self.abort()
         elif not self._logic.failed:
-            self._separation_s = data[2] / 1e3 if data[2] <= 0x7F else (data[2] & 0xF) / 1e4
+            wanted_s = separation / 1e3 if separation <= 0x7F else (separation & 0xF) / 1e4
+            self._separation_s = min(wanted_s, self.longest_separation_s)
             self.waiting_since = None
         self._pump(now)
 
@@ -165,7 +169,7 @@ class Reassembler:
         }
         self._timer = timers.timer(self._expire)
         self._heard_at = 0.0
-        self._draining = False  # the rest of a spoiled transfer is not counted again
+        self._quiet_until = -math.inf  # the rest of a spoiled transfer is not counted again
         self.busy = False
 
     @cached_property
@@ -180,11 +184,11 @@ class Reassembler:
         """The PDU that this frame completes."""
         logic = self._logic
         logic.feed(data)
-        if self.starts(data):
-            self._draining = False
         self.busy = logic.layer.is_rx_active()
-        if logic.failed and not self._draining:
-            self._draining = not self.busy
+        if self.starts(data):
+            self._quiet_until = -math.inf
+        if logic.failed and now >= self._quiet_until:
+            self._quiet_until = now if self.busy else now + TIMEOUT_S
             self._on_spoiled()
         while logic.sent:
             assert self._answer_id is not None
@@ -200,5 +204,5 @@ class Reassembler:
             self._timer.set(self._heard_at + TIMEOUT_S)
         elif self.busy:
             self._logic.layer.stop_receiving()
-            self.busy, self._draining = False, True
+            self.busy, self._quiet_until = False, now + TIMEOUT_S
             self._on_spoiled()

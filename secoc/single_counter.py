@@ -28,7 +28,7 @@ class SingleCounter(Freshness):
         self._block = min(BLOCK, max(1, self._last >> 6))
         self._step = 1 << sent_bits
         self._lead, self._lead_frames = 0, 0
-        self._sweep = _sweep()
+        self._sweep: Iterator[int] | None = None
         self._budget, self._budget_at = float(SEARCH_PER_FRAME), 0.0
 
     @property
@@ -50,9 +50,7 @@ class SingleCounter(Freshness):
         return [value for value in values if value <= self._last]
 
     def accept(self, value: int) -> None:
-        if self._lead_frames:
-            self._lead_frames, self._sweep = 0, _sweep()
-        self.value = value
+        self.value, self._lead_frames, self._sweep = value, 0, None
 
     def search(self, sent: int, verifies: Callable[[int], bool], now: float) -> bool:
         """Called for a frame that failed. Returns whether it is genuine but far ahead."""
@@ -63,6 +61,7 @@ class SingleCounter(Freshness):
             return False
         self._budget -= SEARCH_PER_FRAME
         nearest = self._after(self.value, sent)
+        self._sweep = self._sweep or _sweep()
         for steps in islice(self._sweep, SEARCH_PER_FRAME):
             value = nearest + steps * self._step
             if value <= self._last and verifies(value):

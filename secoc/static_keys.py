@@ -97,7 +97,7 @@ class StaticKeys:
         """After an orderly stop the stored values are exact, so the next start skips nothing."""
         counters = self._senders | self._receivers
         values = {name: counter.value for name, counter in counters.items()}
-        self._store.save(values | {name: clock.reached for name, clock in self._periods.items()})
+        self._store.save(values | {name: clock.exact for name, clock in self._periods.items()})
 
     def _load(self, name: str) -> int:
         return self._store.values.get(name, 0)

@@ -1,7 +1,8 @@
 """The sync of the multiple-counter scheme under a static key, as master or follower.
 
 The period is trip | reset. How far it may have got is on disk before it is used, so after a restart
-no earlier sync is followed. The one way back is the trip counter's wrap, where that is configured.
+no earlier sync is followed. The one way back is the trip counter's wrap, where that is configured,
+and only once for each key.
 """
 
 from collections.abc import Callable
@@ -23,12 +24,17 @@ class SyncClock:
         on_wrap: Callable[[], None],
     ) -> None:
         self.sync, self._key, self._save, self._on_wrap = sync, key, save, on_wrap
-        self.period, self.floor = NO_PERIOD, stored + 1
-        self.reached = self._reserved = stored
         self._last_reset = (1 << sync.reset_bits) - 1
         self._last_trip = (1 << sync.trip_bits) - 1
         self._period_bits = sync.trip_bits + sync.reset_bits
+        self._wrapped, self.reached = divmod(stored, 1 << self._period_bits)
+        self.period, self.floor, self._reserved = NO_PERIOD, self.reached + 1, self.reached
         self._spare_bits = 8 * sync.length - self._period_bits - sync.mac_bits
+
+    @property
+    def exact(self) -> int:
+        """What to store at an orderly stop."""
+        return self._wrapped << self._period_bits | self.reached
 
     def frame(self, period: int) -> bytes:
         bits, mac_bits = self._period_bits, self.sync.mac_bits
@@ -51,8 +57,9 @@ class SyncClock:
         if period > latest:
             self.reserve(period)
         elif self._wraps(latest, period):
-            self._store(period)
-            self.reached = self.floor = period
+            self._save(1 << self._period_bits | period)
+            self._wrapped = 1
+            self._reserved = self.reached = self.floor = period
             self._on_wrap()
         elif period != self.period:
             return "replay"
@@ -78,9 +85,13 @@ class SyncClock:
         self.reached = max(period, self.reached)
 
     def _store(self, period: int) -> None:
-        self._save(period)
+        self._save(self._wrapped << self._period_bits | period)
         self._reserved = period
 
     def _wraps(self, latest: int, period: int) -> bool:
         window, shift = self.sync.trip_wrap_window, self.sync.reset_bits
-        return latest >> shift > self._last_trip - window and 1 <= period >> shift <= window
+        return (
+            not self._wrapped
+            and latest >> shift > self._last_trip - window
+            and 1 <= period >> shift <= window
+        )

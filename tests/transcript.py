@@ -51,7 +51,9 @@ def transcript():
 
     def show(label, data):
         text = data.hex(" ", -8)
-        lines.extend(f"{'' if at else label:10}{text[at : at + 68].strip()}" for at in range(0, len(text), 68))
+        lines.extend(
+            f"{'' if at else label:10}{text[at : at + 68].strip()}" for at in range(0, len(text), 68)
+        )
 
     def sync(frame):
         show("sync", frame)

@@ -116,11 +116,16 @@ class Chooser:
 
     def _fits(self, chosen: Mapping[str, Message], left_out: Sequence[str] = ()) -> bool:
         bus, traffic = self._bus, self._traffic(chosen, left_out)
-        return total_load_percent(bus, traffic) <= bus.max_load_percent and set(late(bus, traffic)) <= self._excused
+        return (
+            total_load_percent(bus, traffic) <= bus.max_load_percent
+            and set(late(bus, traffic)) <= self._excused
+        )
 
     def _traffic(self, chosen: Mapping[str, Message], left_out: Sequence[str] = ()) -> list[Stream]:
         plain, messages = set(left_out), {**self._bus.messages, **chosen}
-        return [message_stream(m, secured=name not in plain) for name, m in messages.items()] + self._background
+        return [
+            message_stream(m, secured=name not in plain) for name, m in messages.items()
+        ] + self._background
 
     def _load(self, message: Message) -> float:
         return message_stream(message).load_percent(self._bus) or 0

@@ -49,7 +49,7 @@ class Pkcs11Hsm(Hsm):
         pin = read_secret(folder, file, credential)
         if not (module and label and pin):
             raise InputError("pkcs11 needs the options module, token, and pin_file or pin_credential")
-        self.token = Token.acquire(str(folder / module) if "/" in module else module, label, pin)
+        self.token = Token.acquire(str((folder / module).resolve()) if "/" in module else module, label, pin)
         self.volatile: set[Pkcs11Key] = set()
 
     def import_key(self, material: bytes, use: Use) -> Key:
@@ -185,6 +185,8 @@ class Pkcs11Key(Key):
                 raise KeyLostError(f"token {self._hsm.token.label!r} no longer holds the session keys")
             try:
                 self.handle = session.get_key(ObjectClass.SECRET_KEY, id=bytes.fromhex(self._record))
-            except exceptions.MultipleObjectsReturned:
-                raise HsmError(f"token {self._hsm.token.label!r} holds a key's id twice") from None
+            except (exceptions.NoSuchKey, exceptions.MultipleObjectsReturned):
+                session.generate_random(8)  # fails if it is the whole token that has gone
+                text = f"token {self._hsm.token.label!r} lacks a key that the store names; key it anew"
+                raise HsmError(text) from None
         return self.handle

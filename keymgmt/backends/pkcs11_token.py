@@ -21,7 +21,6 @@ _GONE = (
     exceptions.DeviceError,
     exceptions.DeviceRemoved,
     exceptions.KeyHandleInvalid,
-    exceptions.NoSuchKey,
     exceptions.ObjectHandleInvalid,
     exceptions.SessionClosed,
     exceptions.SessionHandleInvalid,
@@ -100,7 +99,10 @@ class Token:
             token = library.get_token(token_label=self.label)
             if missing := sorted(mechanism.name for mechanism in _NEEDED - token.slot.get_mechanisms()):
                 raise HsmError(f"token {self.label!r} lacks the mechanism CKM_{missing[0]}")
-            session = token.open(rw=True, user_pin=self._pin)
+            try:
+                session = token.open(rw=True, user_pin=self._pin)
+            except exceptions.UserAlreadyLoggedIn:  # the program that we are part of has
+                session = token.open(rw=True)
         except exceptions.NoSuchToken:
             raise HsmError(f"token {self.label!r} is not present in {self.module}; plug it in") from None
         except _BAD_PIN as error:

@@ -7,6 +7,8 @@ as sockets on SocketCAN do, which lets a gateway host the key service.
 from __future__ import annotations
 
 import threading
+import time
+from contextlib import suppress
 from typing import Any
 
 import can
@@ -18,6 +20,7 @@ from secoc.links.messages import to_frame, to_message
 from secoc.mailbox import Mailbox, Waker
 
 _QUEUED_FRAMES = 16_384
+_LONGEST_FULL_S = 2.0
 _lock = threading.RLock()
 _adapters: dict[tuple[str, str], _Adapter] = {}
 
@@ -33,6 +36,7 @@ class _Adapter:
             raise OSError(str(error)) from None
         self.links: tuple[PythonCanLink, ...] = ()
         self.failure: str | None = None
+        self.sending = threading.Lock()
         self.reader = threading.Thread(target=self._read, name=f"secoc-{bus.interface}", daemon=True)
 
     def _read(self) -> None:
@@ -61,6 +65,7 @@ class _Adapter:
 class PythonCanLink(Link):
     def __init__(self, bus: Bus) -> None:
         self._name, self._fd = (bus.interface, bus.channel), bus.fd
+        self._refused_since = 0.0
         with _lock:
             shared = _adapters.get(self._name)
             self._adapter = _adapters[self._name] = shared if shared and not shared.failure else _Adapter(bus)
@@ -83,11 +88,19 @@ class PythonCanLink(Link):
         if why := "this is no CAN FD bus" if flags and not self._fd else fault(can_id, len(data), flags):
             raise ValueError(why)
         message = to_message(can_id, data, flags)
-        with _lock:
+        with self._adapter.sending:
             try:
                 self._adapter.bus.send(message, timeout=0)
-            except can.CanError:  # drivers do not agree on how to say that their queue is full
-                return False
+            except Exception as error:  # drivers do not agree on how to say that their queue is full
+                self._refused_since = self._refused_since or time.monotonic()
+                if (
+                    isinstance(error, can.CanError)
+                    and time.monotonic() < self._refused_since + _LONGEST_FULL_S
+                ):
+                    return False
+                self._adapter.failure = str(error) or type(error).__name__
+                raise OSError(self._adapter.failure) from None
+            self._refused_since = 0
             self._adapter.hand_out(message, self)
         return True
 
@@ -103,5 +116,6 @@ class PythonCanLink(Link):
                 del _adapters[self._name]
         if last:
             adapter.reader.join()
-            adapter.bus.shutdown()
+            with suppress(Exception):  # an unplugged adapter fails at this too
+                adapter.bus.shutdown()
         self.waker.close()

@@ -69,8 +69,9 @@ class SocketcanLink(Link):
         return True
 
     def overflows(self) -> int:
-        memory = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36)
-        return int(struct.unpack("=9I", memory)[8])
+        with suppress(OSError):  # Linux before 4.12 does not say
+            return int(struct.unpack("=9I", self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36))[8])
+        return 0
 
     def close(self) -> None:
         self._socket.close()

@@ -20,7 +20,7 @@ class SoftcanBus(can.BusABC):
         self._is_shutdown = True
         self._channel, self._fd = str(channel), fd
         self._frames: deque[Frame] = deque()  # one read's worth
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         try:
             self._link = SoftcanLink(self._channel, fd)
         except OSError as error:
@@ -32,10 +32,11 @@ class SoftcanBus(can.BusABC):
     def send(self, msg: can.Message, timeout: float | None = None) -> None:
         with self._lock:
             try:
-                frame = to_frame(msg)
-                while not self._link.write(*frame):
-                    if not self._wait(select.POLLOUT, timeout):
-                        raise can.CanOperationError("the transmit queue is full")
+                try:
+                    self._write(to_frame(msg), timeout)
+                except OSError as error:
+                    self._reconnect(error)
+                    self._write(to_frame(msg), timeout)
             except (ValueError, OSError) as error:
                 raise can.CanOperationError(str(error)) from None
 
@@ -44,12 +45,19 @@ class SoftcanBus(can.BusABC):
             super().shutdown()
             self._link.close()
 
+    def _write(self, frame: Frame, timeout: float | None) -> None:
+        while not self._link.write(*frame):
+            if not self._wait(select.POLLOUT, timeout):
+                raise can.CanOperationError("the transmit queue is full")
+
     def _recv_internal(self, timeout: float | None) -> tuple[can.Message | None, bool]:
+        link = self._link
         try:
             if not self._frames and self._wait(select.POLLIN, timeout):
-                self._frames.extend(self._link.read())
+                self._frames.extend(link.read())
         except (OSError, ValueError) as error:
-            self._reconnect(error)
+            if link is self._link:
+                self._reconnect(error)
         if not self._frames:
             return None, False
         return to_message(*self._frames.popleft(), time.time(), self._channel), False

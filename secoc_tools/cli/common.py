@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,8 @@ def bus_named(vehicle: Vehicle, name: str) -> Bus:
     raise InputError(f"{vehicle.path} has no bus {name!r}{suggest(name, buses)}")
 
 
-def frame_argument(text: str) -> tuple[int, bytes, int]:
+def frame_argument(text: str, any_length: Container[int] = ()) -> tuple[int, bytes, int]:
     try:
-        return parse_frame(text.strip())
+        return parse_frame(text.strip(), any_length)
     except ValueError as error:
         raise InputError(f"{text[:200]!r}: {error}") from None

@@ -37,6 +37,12 @@ def provision(vehicle: Vehicle, as_json: bool) -> None:
       secoc provision vehicle/vehicle.toml
     """
     gained = provisioning.provision(vehicle)
+    for node in (node for node in gained if any(each.endswith(provisioning.COPIED) for each in gained[node])):
+        click.echo(
+            f"warning: {node} got a static key that others have, with its counters at zero. If it has "
+            "ever run under that key, replace the key with `secoc keys import`.",
+            err=True,
+        )
     if as_json:
         return print_json({"added": gained})
     if not gained:

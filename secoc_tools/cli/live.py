@@ -176,7 +176,7 @@ def _frame_to_send(role: Role, bus: str | None, frame: str, values: Sequence[str
         return message.bus, (message.id, message.encode(signals), message.flags)
     if values:
         raise click.UsageError("signals go with a message's name, not with a frame")
-    parsed = frame_argument(frame)
+    parsed = frame_argument(frame, {message.id for message in role.sends})
     buses = [each.name for each in role.buses if bus in (None, each.name)]
     own = [m.bus for m in role.sends if m.bus in buses and parsed[0] in (*m.ids, m.id ^ EXTENDED)]
     if len(own or buses) != 1:

@@ -64,7 +64,7 @@ def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], a
     """
     from secoc_tools.recording.protect import Protection
 
-    reader = LogReader(log)
+    reader = LogReader(log, vehicle.segmented_ids)
     with ExitStack() as cleanup:
         held = LogKeys(vehicle, keys, cleanup)
         result = Protection(vehicle, held, cleanup.enter_context(log_writer(output, log))).run(reader)

@@ -4,7 +4,7 @@ import gzip
 import io
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
@@ -35,9 +35,9 @@ class _Lines(io.TextIOWrapper):
     def __next__(self) -> str:  # type: ignore[override]
         while line := self.readline(MAX_LOG_LINE_CHARS):
             self.number += 1
-            self.last = line
             if len(line) == MAX_LOG_LINE_CHARS:
                 raise ValueError(f"the line is longer than {MAX_LOG_LINE_CHARS} characters")
+            self.last = line
             if not line.isspace():
                 return line
         raise StopIteration
@@ -46,8 +46,9 @@ class _Lines(io.TextIOWrapper):
 class LogReader:
     """A bad line raises InputError. Only a last line that a power cut has cut off is left in `cut_off`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, whole_pdus: Container[int] = ()) -> None:
+        """A line of candump text with one of the ids in `whole_pdus` may be longer than any frame."""
+        self.path, self._whole_pdus = path, whole_pdus
         self.cut_off: InputError | None = None
         self._lines: _Lines | None = None
         self._count = 0
@@ -110,7 +111,7 @@ class LogReader:
                 timestamp = math.nan
             if not abs(timestamp) < 1e12 or stamp[0] != "(" or stamp[-1] != ")":
                 raise ValueError("not `(TIME) CHANNEL ID#DATA`, as `candump -L` writes it")
-            can_id, data, flags = parse_frame(frame)
+            can_id, data, flags = parse_frame(frame, self._whole_pdus)
             yield timestamp, channel, can_id, data, flags
 
     def _by_python_can(self, file: Any, suffix: str) -> Iterator[Record]:
@@ -130,6 +131,8 @@ class LogReader:
             if not abs(message.timestamp) < 1e12:
                 raise ValueError("the timestamp is no number")
             channel = message.channel
+            if suffix == ".trc" and isinstance(channel, int):  # python-can counts these from 1
+                channel -= 1
             yield (
                 message.timestamp,
                 f"can{channel or 0}" if not isinstance(channel, str) else channel,
@@ -167,17 +170,30 @@ def log_writer(path: Path, source: Path) -> Iterator[Write]:
                 f"({time:.6f}) {channel} {frame_text(can_id, data, flags)}\n"
             )
             return
-        import can
+        yield _python_can_writer(path, draft, cleanup)
 
-        from secoc.links.messages import to_message
 
-        try:
-            logger = cleanup.enter_context(can.Logger(path.with_name(draft.name)))
-        except (ValueError, NotImplementedError) as error:
-            raise InputError(f"{path}: {error}; use .log, .asc, .blf, .csv or .trc") from None
-        yield lambda time, channel, can_id, data, flags: logger(
-            to_message(can_id, data, flags, time, channel)
-        )
+def _python_can_writer(path: Path, draft: Path, cleanup: ExitStack) -> Write:
+    import can
+
+    from secoc.links.messages import to_message
+
+    try:
+        logger = cleanup.enter_context(can.Logger(draft))
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"{path}: {error}; use .log, .asc, .blf, .csv or .trc") from None
+    suffix = _suffix(path)
+    channels: dict[int, str] = {}
+
+    def write(time: float, channel: str, can_id: int, data: bytes, flags: int) -> None:
+        other = channels.setdefault(0 if suffix == ".csv" else can.util.channel2int(channel) or 0, channel)
+        if other != channel:
+            raise InputError(f"{path}: this format would merge the channels {other} and {channel}; use .log")
+        if len(data) > 64 or (flags and suffix == ".trc"):
+            raise InputError(f"{path}: this format would lose an FD frame or a long PDU; use .log")
+        logger(to_message(can_id, data, flags, time, channel))
+
+    return write
 
 
 def bus_of(channel: str, channels: Mapping[str, str], where: str) -> str:

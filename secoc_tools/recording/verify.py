@@ -4,7 +4,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from dbc.frames import ERROR
+from dbc.frames import ERROR, padded
 from dbc.model import Role, Secured, Vehicle
 from keymgmt.events import Report
 from secoc.counters import CounterStore
@@ -63,6 +63,8 @@ class Verification:
         self, message: Secured, can_id: int, data: bytes, flags: int, verified: bool, now: float
     ) -> None:
         if self._write:
+            if len(data) > 8 and not message.layout.dynamic:
+                data = data.ljust(padded(len(data)), b"\0")
             self._write(self.time.timestamp, self._channels[message.bus], can_id, data, flags)
 
     def _pass(self, bus: str, can_id: int, data: bytes, flags: int, now: float) -> None:

@@ -25,7 +25,9 @@ class Injector:
         self._recorded: dict[str, deque[Frame]] = {
             name: deque(maxlen=_RECORDED_FRAMES) for name in world.wires
         }
-        self._key_ids = {name: {i for ids in wire.bus.key_ids.values() for i in ids} for name, wire in world.wires.items()}
+        self._key_ids = {
+            name: {i for ids in wire.bus.key_ids.values() for i in ids} for name, wire in world.wires.items()
+        }
         self._runs: dict[str, bytes] = {}
         self._grants: dict[str, tuple[bytes, bytes, dict[str, list[Frame]]]] = {}  # and the frames after each
         self._mouths = self._controllers()

@@ -1,0 +1,64 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate
+
+demo: $(VENV)/.base
+	$(BIN)/secoc demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# On a real kernel: this host's if it has vcan0 to vcan3, else Debian's in QEMU.
+test-vcan: $(VENV)/.test
+	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
+	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/pytest -q -m vcan -p no:cacheprovider
+
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/pip install -q -e '.[test]' python-can==4.5.0 can-isotp==2.0.6 cantools==44.0.0
+	$(VENV)-oldest/bin/pytest -q -n 2
+
+test-install: $(VENV)/.base
+	tools/test-install $(BIN)/python
+
+test-compose: $(VENV)/.base
+	tools/test-compose $(BIN)/python
+
+coverage: $(VENV)/.dev
+	$(BIN)/coverage run --branch -m pytest -q $$($(BIN)/python tools/mutate.py --list tests)
+	$(BIN)/coverage report -m --fail-under 100 $$($(BIN)/python tools/mutate.py --list sources)
+
+mutate: $(VENV)/.test
+	$(BIN)/python tools/mutate.py
+
+fuzz: $(VENV)/.test
+	$(BIN)/pip install -q atheris
+	for target in $$($(BIN)/python -m tests.fuzzing); do \
+	    $(BIN)/python -m tests.fuzzing $$target -max_total_time=$${FUZZ_SECONDS:-60} || exit; done
+
+bench: $(VENV)/.base
+	$(BIN)/python -m benchmarks.native
+	WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/python -m benchmarks.vcan
+
+soak: $(VENV)/.test
+	$(BIN)/secoc simulate tests/vehicles/mixed.toml --seeds 10000 --seconds 5
+	$(BIN)/python -m tests.soak kills 500
+	$(BIN)/python -m tests.soak rotations 100
+	$(BIN)/python -m tests.soak endurance 900
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: $(VENV)/.base
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,188 @@
+# The sample truck, one container for each ECU. See docs/deployment.md.
+#
+#   docker compose up                        on vcan; needs `sudo modprobe -a can-raw vcan` on the host
+#   SECOC_LINK=softcan docker compose up     on a host without vcan
+#   docker compose --profile attack up       with forged and replayed frames
+name: secoc-truck
+
+x-locked: &locked
+  image: secoc
+  pull_policy: never
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  tmpfs: [/tmp]
+  init: true
+
+x-ecu: &ecu
+  <<: *locked
+  network_mode: service:bus
+  restart: unless-stopped
+  depends_on:
+    bus: { condition: service_healthy }
+  environment:
+    SLOWDOWN: ${SECOC_SLOWDOWN:-1}
+  healthcheck: &heartbeat
+    test: find /tmp/alive -mmin -1 | grep -q .
+    interval: 10s
+    timeout: 60s
+    start_period: 10m
+
+services:
+  provision:
+    <<: *locked
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      args: { BASE: "${BASE:-python:3.12-slim}" }
+    pull_policy: build
+    command: prepare-truck
+    user: root
+    cap_add: [CHOWN, DAC_OVERRIDE]
+    network_mode: none
+    environment: &link
+      SECOC_LINK: ${SECOC_LINK:-vcan}
+    volumes:
+      - vehicle:/vehicle
+      - service-keys:/keys/@service
+      - gateway-keys:/keys/Gateway
+      - brake-keys:/keys/Brake
+      - cruise-keys:/keys/Cruise
+      - dashboard-keys:/keys/Dashboard
+      - doors-keys:/keys/Doors
+      - engine-keys:/keys/Engine
+      - gearbox-keys:/keys/Gearbox
+      - lights-keys:/keys/Lights
+      - radar-keys:/keys/Radar
+      - retarder-keys:/keys/Retarder
+      - steering-keys:/keys/Steering
+      - suspension-keys:/keys/Suspension
+      - telematics-keys:/keys/Telematics
+      - tester-keys:/keys/Tester
+
+  # It owns the network namespace that holds the buses, or else runs the softcan hub.
+  bus:
+    <<: *locked
+    user: root
+    cap_add: [NET_ADMIN, SETUID, SETGID, KILL]
+    network_mode: none
+    depends_on:
+      provision: { condition: service_completed_successfully }
+    environment: *link
+    volumes: ["hub:/run/secoc"]
+    command:
+      - sh
+      - -ec
+      - |
+        unprivileged="setpriv --reuid 1000 --regid 1000 --clear-groups"
+        if [ "$$SECOC_LINK" != vcan ]; then exec $$unprivileged secoc bus; fi
+        for bus in powertrain chassis body trailer; do ip link add dev $$bus mtu 72 up type vcan; done
+        exec $$unprivileged sleep infinity
+    healthcheck:
+      <<: *heartbeat
+      test: ip link show trailer || grep -q softcan.sock /proc/net/unix
+      interval: 2s
+
+  gateway:
+    <<: *ecu
+    command: secoc gateway /vehicle --heartbeat /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "gateway-keys:/keys/Gateway:ro", "service-keys:/keys/@service"]
+
+  brake:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Brake /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "brake-keys:/keys/Brake:ro"]
+
+  cruise:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Cruise /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "cruise-keys:/keys/Cruise:ro"]
+
+  dashboard:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Dashboard /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "dashboard-keys:/keys/Dashboard:ro"]
+
+  doors:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Doors /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "doors-keys:/keys/Doors:ro"]
+
+  engine:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Engine /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "engine-keys:/keys/Engine:ro"]
+
+  gearbox:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Gearbox /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "gearbox-keys:/keys/Gearbox:ro"]
+
+  lights:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Lights /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "lights-keys:/keys/Lights:ro"]
+
+  radar:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Radar /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "radar-keys:/keys/Radar:ro"]
+
+  retarder:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Retarder /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "retarder-keys:/keys/Retarder:ro"]
+
+  steering:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Steering /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "steering-keys:/keys/Steering:ro"]
+
+  suspension:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Suspension /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "suspension-keys:/keys/Suspension:ro"]
+
+  telematics:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Telematics /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "telematics-keys:/keys/Telematics:ro"]
+
+  trailer:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Trailer /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro"]
+
+  attacker:
+    <<: *ecu
+    profiles: [attack]
+    command: python3 -m secoc_tools.sample inject /vehicle/vehicle.toml chassis
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro"]
+    healthcheck: { disable: true }
+
+  # docker compose run --rm tester
+  tester:
+    <<: *locked
+    profiles: [tools]
+    network_mode: service:bus
+    command: secoc top /vehicle --node Tester
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "tester-keys:/keys/Tester:ro"]
+
+volumes:
+  vehicle:
+  hub:
+  service-keys:
+  gateway-keys:
+  brake-keys:
+  cruise-keys:
+  dashboard-keys:
+  doors-keys:
+  engine-keys:
+  gearbox-keys:
+  lights-keys:
+  radar-keys:
+  retarder-keys:
+  steering-keys:
+  suspension-keys:
+  telematics-keys:
+  tester-keys:

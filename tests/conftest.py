@@ -1,0 +1,117 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from dbc.load import load_vehicle
+from keymgmt.provision import provision
+from secoc_tools.demo import copy_truck
+from tests.support import Process
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+SOFTHSM = Path("/usr/lib/softhsm/libsofthsm2.so")
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("SECOC_NO_SKIPS") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(autouse=True)
+def own_sockets(monkeypatch):
+    """Each test has a softcan hub and control sockets of its own."""
+    with tempfile.TemporaryDirectory(prefix="secoc-") as folder:
+        monkeypatch.setenv("SECOC_RUNTIME_DIR", folder)
+        monkeypatch.setenv("SECOC_SOFTCAN", f"{folder}/hub")
+        yield
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not Path(os.environ.get("SECOC_CORPUS", ""), "dbc", "j1939-demo.dbc").exists():
+        missing("the corpus; set SECOC_CORPUS")
+    return Path(os.environ["SECOC_CORPUS"]).resolve()
+
+
+@pytest.fixture
+def program():
+    return lambda name: shutil.which(name) or missing(name)
+
+
+@pytest.fixture
+def truck(tmp_path):
+    path = copy_truck(tmp_path)
+    provision(load_vehicle(path))
+    return path
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Process(arguments, tmp_path / f"process-{len(started)}", **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture(scope="session")
+def softhsm_folder(tmp_path_factory):
+    """One for the whole process, since the module reads its configuration only as it starts."""
+    if not (SOFTHSM.exists() and shutil.which("softhsm2-util")):
+        missing("SoftHSM2")
+    folder = tmp_path_factory.mktemp("softhsm")
+    (folder / "tokens").mkdir()
+    (folder / "softhsm2.conf").write_text(f"directories.tokendir = {folder}/tokens\nlog.level = ERROR\n")
+    (folder / "pin").write_text("1234\r\n")
+    os.environ["SOFTHSM2_CONF"] = str(folder / "softhsm2.conf")
+    for label in ("service", "ecu"):
+        command = [
+            "softhsm2-util",
+            "--init-token",
+            "--free",
+            "--label",
+            label,
+            "--pin",
+            "1234",
+            "--so-pin",
+            "5678",
+        ]
+        subprocess.run(command, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture
+def token(softhsm_folder):
+    return lambda label="ecu": {
+        "module": str(SOFTHSM),
+        "token": label,
+        "pin_file": str(softhsm_folder / "pin"),
+    }
+
+
+@pytest.fixture
+def plugins(tmp_path, monkeypatch):
+    """examples/plugins, as pip would install it."""
+    import tomllib
+
+    source = Path(__file__).parent.parent / "examples" / "plugins"
+    groups = tomllib.loads((source / "pyproject.toml").read_text())["project"]["entry-points"]
+    info = tmp_path / "site" / "secoc_example_plugins-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Name: secoc-example-plugins\nVersion: 1\n")
+    lines = [
+        f"[{group}]\n" + "".join(f"{n} = {t}\n" for n, t in points.items())
+        for group, points in groups.items()
+    ]
+    (info / "entry_points.txt").write_text("".join(lines))
+    monkeypatch.syspath_prepend(source)
+    monkeypatch.syspath_prepend(info.parent)

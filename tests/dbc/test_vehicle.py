@@ -1,0 +1,182 @@
+import pytest
+
+from dbc.errors import InputError, VehicleError
+from dbc.frames import EXTENDED, priority
+from dbc.load import load_vehicle
+from tests.support import STATIC, cli, cli_json, message, write_vehicle
+
+SERVICE = '[key_service]\nnode = "Gw"\n'
+DOOR = "[buses.pt.messages.Door]\n"
+TWO = message() + message("Lock", 0x101)
+
+
+def test_every_problem_at_once_with_its_line(tmp_path):
+    toml = f'bitrat = 1\n{DOOR}carrier = "apend"\nmac_bits = 200\nreceivers = ["Brak"]\n[buses.pt.messages.Dor]\n'
+    path = write_vehicle(tmp_path, toml, message(receivers="Brake"))
+    problems = [
+        (p["where"].rpartition(":")[2], p["text"]) for p in cli_json("check", path, status=1)["problems"]
+    ]
+    expected = [
+        ("5", "did you mean 'bitrate'"),
+        ("7", "did you mean 'append'"),
+        ("8", "<= 128"),
+        ("10", "'Door'"),
+        ("9", "'Brake'"),
+        ("", "key service"),
+    ]
+    for (line, text), (wanted_line, wanted) in zip(problems, expected, strict=True):
+        assert wanted in text and line.endswith(wanted_line)
+    assert "vehicle.toml:5" in cli("provision", path, status=2).stderr
+
+
+def test_case_spaces_crlf_and_bom_change_nothing(tmp_path):
+    path = write_vehicle(tmp_path, DOOR + 'carrier = "append"\nsender = "A"\n', top=SERVICE)
+    clean = load_vehicle(path).secured
+    loose = (
+        path.read_text().replace("Door", "DOOR").replace('"append"', '" Append "').replace("sender", "Sender")
+    )
+    path.write_bytes(b"\xef\xbb\xbf" + loose.replace('"A"', '"a "').replace("\n", "\r\n\r\n").encode())
+    assert load_vehicle(path).secured == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "cannot read"),
+        (b"", "empty"),
+        (b"\0\xff", "binary"),
+        (b"format = 2", "newer"),
+        (b"x = 1", "not a vehicle"),
+        (b"format = 1\n[", "TOML"),
+        (b"a = " + b"[" * 9999, "nested"),
+        (b"a." * 9999 + b"a = 1", "nested"),
+        (b"#" * (5 << 20), "limit"),
+    ],
+    ids=range(9),
+)
+def test_unusable_file_gives_exit_2_and_its_name(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "v.toml").write_bytes(content)
+    error = cli("check", tmp_path / "v.toml", status=2).stderr
+    assert "v.toml" in error and cause in error
+
+
+@pytest.mark.parametrize(
+    ("toml", "cause"),
+    [
+        (DOOR + 'carrier = "append"\nmac_bits = 64', "too long for this bus"),
+        (DOOR + 'algorithm = "gmac"\nmac_bits = 64\ncarrier = "isotp"', "96 to 128"),
+        (
+            STATIC + DOOR + 'data_id = 1\nalgorithm = "gcm"\nmac_bits = 96\ncarrier = "isotp"',
+            "needs session keys",
+        ),
+        ("data_bitrate = 2_000_000\n" + DOOR + 'algorithm = "gcm"\nmode = "observe"', "ciphertext"),
+        (STATIC + DOOR, "needs a data_id"),
+        ('profile = "toyota"\n' + DOOR, "needs a static key"),
+        (DOOR + 'profile = "autosar-9"\nkey = "k"\ndata_id = 1', "unknown profile"),
+        (DOOR + "data_id = 1\n[buses.pt.messages.Lock]\ndata_id = 1", "under the same key"),
+        (DOOR + 'carrier = "companion"\ncompanion_id = 0x101', "is both Lock and the companion"),
+        (DOOR + 'carrier = "inline"\nmac_bits = 64', "cannot hold"),
+        (DOOR + "area_offset_bytes = 3\narea_length_bytes = 2", "past the payload"),
+        (DOOR + "length_bytes = 4090", "max_pdu_bytes"),
+        (DOOR + "freshness_bits = 1", "2-bit flag"),
+        ("data_bitrate = 2_000_000\n" + DOOR + "dynamic_length = true", "header_bytes"),
+    ],
+)
+def test_rules(tmp_path, toml, cause):
+    with pytest.raises(VehicleError, match=cause):
+        load_vehicle(write_vehicle(tmp_path, toml, TWO, SERVICE))
+
+
+def test_a_short_mac_loads_but_fails_check_and_profile_2_only_warns(tmp_path):
+    path = write_vehicle(tmp_path, STATIC + DOOR + "data_id = 1\nmac_bits = 16")
+    assert load_vehicle(path).secured and "below the floor of 24" in cli("check", path, status=1).stdout
+    path = write_vehicle(tmp_path, STATIC.replace("-1", "-2") + DOOR + "data_id = 1")
+    assert "no replay protection" in cli("check", path).stdout
+
+
+def test_ids_left_open_are_free_and_companions_rank_lower(tmp_path):
+    dbc = (
+        message(length=8)
+        + message("Lock", 0x101)
+        + message("Last", 0x7FF, 8)
+        + message("Wide", EXTENDED | 0x5000, 8)
+    )
+    (bus,) = load_vehicle(write_vehicle(tmp_path, "secured = true", dbc, SERVICE)).buses.values()
+    ids = [can_id for can_id, _ in bus.security_ids()]
+    assert len(set(ids)) == len(ids) == 4 + 3 + 1 + 4
+    assert all(priority(m.companion_id) > priority(m.id) for m in bus.secured if m.companion_id)
+
+
+def test_scp_attributes_need_only_a_key(tmp_path):
+    attributes = {
+        "SC_Message": 1,
+        "SCP_DataId": 9,
+        "SCP_AuthInfoTxLength": 28,
+        "SCP_FreshnessValueTxLength": 4,
+        "SCP_FreshnessValueLength": 48,
+    }
+    dbc = message(length=8) + "".join(
+        f'BA_ "{name}" BO_ 256 {value};\n' for name, value in attributes.items()
+    )
+    (door,) = load_vehicle(write_vehicle(tmp_path, 'key = "k"', dbc)).secured
+    layout = door.layout
+    assert (door.carrier, layout.length, layout.data_id, layout.mac_bits, layout.freshness_full_bits) == (
+        "inline",
+        4,
+        9,
+        28,
+        48,
+    )
+
+
+def test_corpus_arxml_files(corpus, tmp_path):
+    path = tmp_path / "vehicle.toml"
+    path.write_text(f'format = 1\n[buses.pt]\ndbc = "{corpus}/arxml/system-4.2.arxml"\nkey = "k"\n')
+    (secured,) = load_vehicle(path).secured
+    assert (secured.name, secured.layout.data_id, secured.layout.freshness_bits) == ("Message3", 1337, 6)
+    assert "MAC of 10 bits" in cli("check", path, status=1).stdout
+    path.write_text(path.read_text().replace("system-4.2", "ARXMLSecuredPDUTest"))
+    with pytest.raises(InputError, match="no CAN frame.*secPdu has no DATA-ID"):
+        load_vehicle(path)
+
+
+def route(source, target, action, what):
+    return f'\n[[routes]]\nfrom = "{source}"\nto = "{target}"\naction = "{action}"\n{what}\n'
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        (route("powertrain", "body", "pass", "id = 0x7E0"), "loop: id 7E0"),
+        (route("body", "chassis", "pass", "id = 0x200\nmask = 0x700"), "would carry the secured id 210"),
+        (route("trailer", "body", "pass", "id = 0x140"), "would carry the secured id 140"),
+        (route("chassis", "trailer", "pass", "id = 0x110"), "TrailerLights: id clash"),
+        (route("body", "trailer", "strip", 'messages = ["TrailerLights"]'), "another route already sends it"),
+        (route("chassis", "trailer", "pass", 'messages = ["BrakeStatus"]'), "it is secured on chassis"),
+        (route("trailer", "body", "resign", 'messages = ["TrailerLoad"]'), "not secured on trailer"),
+        (route("body", "chassis", "resign", 'messages = ["VehicleSpeed"]'), "loop: VehicleSpeed"),
+        (route("chassis", "body", "forward", 'messages = ["RadarTargets"]'), "too long for this bus"),
+        (
+            route("body", "chassis", "forward", 'messages = ["DoorStatus"]\nmax_rate_hz = 5'),
+            "max_rate_hz with forward",
+        ),
+        (route("body", "chasis", "pass", "id = 1"), "did you mean 'chassis'"),
+    ],
+)
+def test_route_rules(truck, extra, cause):
+    truck.write_text(truck.read_text() + extra)
+    assert cause in cli("check", truck, status=1).stdout
+
+
+def test_observe_is_no_source_for_resign(truck):
+    truck.write_text(truck.read_text().replace("data_id = 0x23", 'data_id = 0x23, mode = "observe"'))
+    assert "would sign forgeries" in cli("check", truck, status=1).stdout
+
+
+def test_a_forwarded_message_keeps_its_key_and_format_and_the_gateway_needs_none(truck):
+    truck.write_text(truck.read_text() + route("body", "chassis", "forward", 'messages = ["DoorStatus"]'))
+    vehicle = load_vehicle(truck)
+    near, far = (vehicle.buses[bus].messages["DoorStatus"] for bus in ("body", "chassis"))
+    assert (far.id, far.layout, far.group) == (near.id, near.layout, near.group)
+    assert "Gateway" not in near.group.members

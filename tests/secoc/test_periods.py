@@ -1,0 +1,116 @@
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dbc.model import Counters
+from secoc.freshness import SendError
+from secoc.periods import NO_PERIOD, PeriodCounter
+
+WIDTHS = Counters(8, 6, 2)
+
+
+def value(period, counter):
+    return period << 8 | counter << 2 | period & 3
+
+
+def counter_at(period, floor=0, sent_bits=4, **options):
+    return PeriodCounter(SimpleNamespace(period=period, floor=floor), WIDTHS, sent_bits, **options)
+
+
+def candidates(receiver, period, counter, sent_bits=4):
+    return receiver.candidates(value(period, counter) % (1 << sent_bits))
+
+
+def test_sender_counts_from_one_in_each_period_and_never_goes_back():
+    sender = counter_at(5)
+    assert [sender.next(), sender.next()] == [value(5, 1), value(5, 2)]
+    sender.clock.period = 6
+    assert sender.next() == value(6, 1)
+    sender.clock.period = 5
+    assert sender.next() == value(6, 2)
+
+
+def test_spent_counter_stops_until_the_next_period():
+    sender = counter_at(5)
+    assert [sender.next() for _ in range(63)][-1] == value(5, 63)
+    with pytest.raises(SendError) as error:
+        sender.next()
+    assert error.value.reason == "counter_spent"
+    sender.clock.period = 6
+    assert sender.next() == value(6, 1)
+
+
+def test_nothing_before_the_first_sync():
+    with pytest.raises(SendError) as error:
+        counter_at(NO_PERIOD).next()
+    assert error.value.reason == "no_sync"
+    assert not any(counter_at(NO_PERIOD).candidates(sent) for sent in range(16))
+
+
+@pytest.mark.parametrize(
+    ("sent_in", "tried"), [(10, [10]), (9, [9]), (11, [11]), (8, [8, 12]), (12, [8, 12])]
+)
+def test_two_periods_either_side(sent_in, tried):
+    assert candidates(counter_at(10), sent_in, 1) == [value(period, 1) for period in tried]
+
+
+def test_order_of_periods_with_no_flag():
+    receiver = PeriodCounter(SimpleNamespace(period=10, floor=0), Counters(8, 6, 0), 2)
+    assert [candidate >> 6 for candidate in receiver.candidates(1)] == [10, 9, 11, 8, 12]
+
+
+def test_floor_and_ceiling():
+    assert candidates(counter_at(10, floor=10), 9, 1) == []
+    assert candidates(counter_at(10, floor=10), 10, 0) == [value(10, 0)]
+    assert candidates(counter_at(254), 255, 1) == [value(255, 1)]
+    assert candidates(counter_at(255), 256, 1) == []
+
+
+def test_within_a_period_the_counter_only_rises():
+    receiver = counter_at(10)
+    receiver.accept(value(10, 6))
+    assert [candidates(receiver, 10, n) for n in (7, 6, 5)] == [[value(10, n)] for n in (7, 10, 9)]
+    assert candidates(receiver, 9, 7) == []
+    receiver.accept(value(10, 59))
+    assert candidates(receiver, 10, 63) == [value(10, 63)]
+    receiver.accept(value(10, 63))
+    assert not any(candidates(receiver, 10, n) for n in range(4))
+
+
+def test_period_bits_that_are_sent_must_match():
+    receiver = counter_at(10, sent_bits=16)
+    assert receiver.candidates(value(10, 40)) == [value(10, 40)]
+    assert receiver.candidates(value(14, 40)) == []
+
+
+def test_a_pinned_period_stands_in_for_the_clock():
+    receiver = counter_at(20)
+    receiver.pinned = 10
+    assert candidates(receiver, 10, 1) == [value(10, 1)]
+
+
+def test_each_period_is_reserved_once():
+    reserved = []
+    receiver = counter_at(10, reserve=reserved.append)
+    for period, counter in ((10, 1), (10, 2), (11, 1)):
+        receiver.accept(value(period, counter))
+    assert reserved == [10, 11]
+
+
+@given(st.lists(st.sampled_from(["deliver", "lose", "sync", "replay"]), max_size=60), st.randoms())
+def test_nothing_twice_and_short_gaps_are_ridden_out(steps, random):
+    sender = counter_at(1)
+    receiver, seen, lost = PeriodCounter(sender.clock, WIDTHS, 4), [], 0
+    for step in steps:
+        if step == "sync":
+            sender.clock.period, lost = sender.clock.period + 1, 0
+        elif step == "replay":
+            assert not any(old in receiver.candidates(old & 15) for old in seen)
+        elif (sent := sender.next()) in receiver.candidates(sent & 15) and step == "deliver":
+            receiver.accept(sent)
+            seen, lost = [*seen, sent], 0
+        else:
+            assert step == "lose" or lost >= 3
+            lost += 1

@@ -1,0 +1,163 @@
+import os
+import subprocess
+import sys
+from random import Random
+
+import pytest
+
+from dbc.load import SAMPLE_TRUCK, load_vehicle
+from keymgmt import protocol
+from keymgmt.service import Service
+from secoc.periods import PeriodCounter
+from secoc.verifier import Verifier
+from secoc_tools.simulation.campaign import simulate
+from secoc_tools.simulation.wires import Controller
+from secoc_tools.simulation.world import World
+from tests.support import MIXED, cli, cli_json
+
+
+@pytest.mark.parametrize(("vehicle", "seeds"), [(MIXED, 12), (SAMPLE_TRUCK, 2)])
+def test_a_few_seeds_hold(vehicle, seeds):
+    result = cli_json("simulate", vehicle, "--seed", 1, "--seeds", seeds)
+    assert result["violations"] == [] and result["delivered"] > 1000 and result["restarts"] > 10
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    command = [sys.executable, "-m", "secoc_tools", "simulate", MIXED, "--seed", "5", "--json"]
+    output = subprocess.run(
+        command, env=os.environ | {"PYTHONHASHSEED": "7"}, capture_output=True, text=True, check=True
+    )
+    assert output.stdout == cli(*command[3:]).stdout
+
+
+def no_replay_check(patch):
+    patch.setattr(PeriodCounter, "accept", lambda self, value: None)
+
+
+def unbound_join_nonce(patch):
+    seal, unseal = protocol.seal, protocol.unseal
+    patch.setattr(protocol, "seal", lambda key, kind, body, context=b"": seal(key, kind, body))
+    patch.setattr(protocol, "unseal", lambda key, message, context=b"": unseal(key, message))
+
+
+def gcm_key_shared_by_two_runs(patch):
+    admit = Service._admit
+
+    def as_if_the_same_run(self, peer, route, node_run, context, now):
+        if peer.session:
+            peer.session.run = node_run
+        admit(self, peer, route, node_run, context, now)
+
+    patch.setattr(Service, "_admit", as_if_the_same_run)
+
+
+def state_moved_before_the_mac(patch):
+    verify = Verifier.verify
+
+    def eager(self, payload, trailer):
+        ahead = [(fresh, fresh.candidates(self.codec.read_trailer(trailer)[0])) for _, fresh in self.lanes]
+        clear = verify(self, payload, trailer)
+        for freshness, values in ahead if clear is None else ():
+            for value in values[:1]:
+                freshness.accept(value)
+        return clear
+
+    patch.setattr(Verifier, "verify", eager)
+
+
+def no_mac_check(patch):
+    patch.setattr("secoc.pdu.compare_digest", lambda a, b: True)
+
+
+def no_rejoin(patch):
+    patch.setattr("keymgmt.agent.Agent._prompt", lambda *_: False)
+    patch.setattr(protocol, "SILENT_PERIODS", 1000)
+
+
+@pytest.mark.parametrize(
+    ("plant", "invariant"),
+    [
+        (no_mac_check, 1),
+        (no_replay_check, 2),
+        (unbound_join_nonce, 2),
+        (gcm_key_shared_by_two_runs, 3),
+        (state_moved_before_the_mac, 4),
+        (no_rejoin, 6),
+    ],
+)
+def test_the_observer_catches_planted_bugs(monkeypatch, plant, invariant):
+    plant(monkeypatch)
+    results = (simulate(load_vehicle(MIXED), seed) for seed in range(40))
+    caught = next(result for result in results if invariant in [v["invariant"] for v in result["violations"]])
+    assert len(caught["trace"]) > 50
+
+
+def all_talking_after(world, since, pairs):
+    while any(world.observer.heard[pair] < since for pair in pairs):
+        assert world.schedule.now < since + 5
+        world.schedule.run(0.005)
+    return world.schedule.now - since
+
+
+def test_join_times_on_the_wire_at_500_kbit(corpus, tmp_path):
+    """The Hyundai DBC's 20 ECUs with the most keys, and all the messages that they send."""
+    cli("plan", corpus / "dbc" / "hyundai_2015_ccan.dbc", "-o", tmp_path)
+    world = World(load_vehicle(tmp_path / "vehicle.toml"))
+    hosts = sorted(world.nodes.values(), key=lambda host: -len(host.role.groups))[:20]
+    for host in (world.service, *hosts):
+        host.start()
+    while not all(host.machine.ready for host in hosts):
+        world.schedule.run(0.005)
+    together, worst = world.schedule.now, 0
+    for host in hosts[:3]:
+        host.stop(), host.start()
+        began = world.schedule.now
+        while not host.machine.ready:
+            world.schedule.run(0.001)
+        worst = max(worst, world.schedule.now - began)
+        for secured in host.role.sends[:1] + host.role.receives:
+            if world.nodes[secured.sender] in hosts:
+                world.send(secured)
+        pairs = [(host.name, m) for m in host.role.receives if world.nodes[m.sender] in hosts]
+        pairs += [(other.name, m) for other in hosts for m in host.role.sends[:1] if m in other.role.receives]
+        all_talking_after(world, began, pairs)
+    print(f"20 together: {together:.3f} s; slowest restart: {worst:.3f} s")
+    assert together < 1.5 and worst < 0.29
+
+
+def test_running_nodes_lose_nothing_through_rotations_and_a_service_restart():
+    world = World(load_vehicle(SAMPLE_TRUCK / "vehicle.toml"))
+    world.start()
+    world.schedule.run(1.5)
+    world.start_traffic(0.1)
+    for step in ("rotate", "rotate", "stop", "", "", "", "start", "", "rotate"):
+        world.service.command(Service.rotate) if step == "rotate" else getattr(
+            world.service, step, lambda: None
+        )()
+        world.schedule.run(1)
+    assert world.service.machine.service.keys.active == 2 and world.observer.delivered > 3000
+    assert not any(host.events["rejected"] or host.events["not_sent"] for host in world.nodes.values())
+
+
+def test_a_flood_of_junk_changes_nothing():
+    world, random = World(load_vehicle(SAMPLE_TRUCK / "vehicle.toml")), Random(1)
+    world.inspect_rejections = False
+    world.start()
+    world.schedule.run(1.5)
+    world.start_traffic(0.05)
+    bus, joins = world.vehicle.buses["chassis"], world.service.events["joined"]
+    flooder = Controller(world.wires["chassis"], "flood", None, None)
+    ids, genuine = list(dict(bus.security_ids())), []
+    world.wires["chassis"].on_frame = lambda frame: (
+        genuine.append(frame[0]) if world.schedule.trace[-1][1] != "flood" else flood()
+    )
+
+    def flood():
+        flooder.transmit(random.choice(ids), random.randbytes(random.choice((8, 8, 12, 16))), 5)
+
+    brake = world.nodes["Brake"].machine.receivers[bus.messages["BrakeRequest"]].verifier
+    flood()
+    world.schedule.run(2)
+    assert brake.verified == genuine.count(0x80) > 30 and brake.rejected.total() > 200
+    assert (world.service.machine.service.keys.issued, world.service.events["joined"]) == (1, joins)
+    assert world.observer.violations == []
