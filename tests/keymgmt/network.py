@@ -102,9 +102,9 @@ class Network:
             self.now,
         )
 
-    def start(self, *names, vehicle=None):
+    def start(self, *names, vehicle=None, hsm=None):
         for name in names:
-            self.hsms[name], self.changes[name] = Hsm(), []
+            self.hsms[name], self.changes[name] = hsm or Hsm(), []
             self.rings[name] = Keyring(lambda name=name: self.changes[name].append(self.now))
             store, role = KeyStore(self.store.contents, self.hsms[name]), (vehicle or self.vehicle).role(name)
             self.agents[name] = Agent(

@@ -1,0 +1,319 @@
+"""Figures on this host: python -m benchmarks.native [NAME...]. Each row is work, ours, its peer, ratio."""
+
+import select
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from Crypto.Cipher import AES
+from Crypto.Hash import CMAC
+
+from benchmarks.common import PEER, in_turns, row, running, scratch, source, two_buses
+from dbc.frames import segments
+from dbc.load import load_vehicle
+from dbc.model import KEY_BLOCK_FRAMES, blocks
+from gateway.control import Request, ask
+from keymgmt import development_ca
+from keymgmt.enrolment import Applicant, Registrar, tls_context
+from keymgmt.hsm import open_hsm
+from keymgmt.protocol import Kind
+from keymgmt.store import SERVICE
+from secoc.links import open_link
+from secoc.pdu import Codec
+from secoc_tools.simulation.world import World
+from tests.keymgmt.network import Network
+from tests.support import cli, message, write_vehicle
+
+SECOC = (sys.executable, "-m", "secoc_tools")
+RATE = 4000
+SLOW_CHIP = """
+import time, keymgmt.backends.openssl as o, secoc_tools.cli as cli
+class Slow(o.OpensslKey): pass
+for name in ("cmac", "wrap", "unwrap"):
+    setattr(Slow, name, lambda *a, name=name, **k: time.sleep(0.05) or getattr(o.OpensslKey, name)(*a, **k))
+o.OpensslHsm.load = lambda self, record, use: Slow(bytes.fromhex(record))
+cli.main()
+"""
+
+
+def each_us(work, items):
+    began = time.perf_counter()
+    for item in items:
+        work(*item)
+    return 1e6 * (time.perf_counter() - began) / len(items)
+
+
+def fleet(folder, nodes, messages):
+    """Each node sends to the next three."""
+    dbc = "".join(
+        message(
+            f"M{n}", 0x80000000 | 0x100000 + n, 8, f"N{n % nodes}", f"N{(n + 1 + n // nodes % 3) % nodes}"
+        )
+        for n in range(messages)
+    )
+    toml = "data_bitrate = 2_000_000\nsecured = true\nmac_bits = 48\nfreshness_bits = 16\n"
+    folder.mkdir()
+    return write_vehicle(folder, toml, dbc, 'key_service.node = "S"')
+
+
+class Joined:
+    """Real stations with session keys, cut loose from the simulator's bus, HSM and observer."""
+
+    def __init__(self, path):
+        began = time.perf_counter()
+        vehicle = load_vehicle(path)
+        self.load_s, world = time.perf_counter() - began, World(vehicle)
+        for host in world.hosts:
+            host.hardware.import_key = open_hsm("cryptography").import_key
+            host.hardware.load = open_hsm("cryptography").load
+        began = time.perf_counter()
+        world.start()
+        while not all(host.machine.ready for host in world.nodes.values()):
+            world.schedule.run(0.01)
+        self.join_s, self.join_wire_s, self.frames = time.perf_counter() - began, world.schedule.now, []
+        world.schedule.run(0.2)
+        self.sends, self.ports = [], {}
+        for host in world.nodes.values():
+            host.machine.ports["pt"].transmit = lambda *frame: self.frames.append(frame)
+            for secured, sender in host.machine.senders.items():
+                sender.codec = Codec(secured.layout)
+                self.sends.append((sender.send, secured.id))
+            for secured, receiver in host.machine.receivers.items():
+                receiver.deliver, receiver.verifier._report = lambda *_: None, lambda event: None
+                self.ports[secured.id] = host.machine.ports["pt"]
+        self.verifiers = [
+            r.verifier for host in world.nodes.values() for r in host.machine.receivers.values()
+        ]
+
+    def protect(self):
+        self.frames.clear()
+        return each_us(
+            lambda send, can_id: send(can_id, b"12345678", 0, 0), self.sends * (10_000 // len(self.sends))
+        )
+
+    def verify(self, forged=False):
+        frames = [(i, data[:-1] + bytes([data[-1] ^ forged]), flags) for i, data, flags in self.frames]
+        before = sum(verifier.verified for verifier in self.verifiers)
+        took = each_us(lambda i, data, flags: self.ports[i].handlers[i](i, data, flags, 0), frames)
+        assert sum(verifier.verified for verifier in self.verifiers) - before == len(frames) * (not forged)
+        return took
+
+
+def pdus(folder):
+    one = Joined(fleet(folder / "one", 2, 1))
+    peer = partial(each_us, lambda: CMAC.new(bytes(16), bytes(18), ciphermod=AES).digest(), [()] * 1000)
+    got = in_turns(9, protect=one.protect, forged=partial(one.verify, True), verify=one.verify, peer=peer)
+    row("Protect an 8-byte PDU / one PyCryptodome CMAC", got["protect"], got["peer"], "us", inverse=True)
+    row("Verify it / the same", got["verify"], got["peer"], "us", inverse=True)
+    row("Reject a forged frame / verify a good one", got["forged"], got["verify"], "us")
+
+
+def scale(folder):
+    paths = fleet(folder / "large", 100, 2000), fleet(folder / "small", 10, 200)
+    large, small = zip(*([Joined(path) for path in paths] for _ in range(3)), strict=True)
+    got = in_turns(
+        9,
+        large=lambda: large[0].protect() + large[0].verify(),
+        small=lambda: small[0].protect() + small[0].verify(),
+    )
+    row("Protect and verify, 100 ECUs and 2,000 messages / 10 and 200", got["large"], got["small"], "us")
+    for label, name in (
+        ("Loading", "load_s"),
+        ("Joining, simulated wire time", "join_wire_s"),
+        ("Joining, CPU of all ECUs and the simulator", "join_s"),
+    ):
+        row(f"{label}, the same", *([getattr(each, name) for each in side] for side in (large, small)), "s")
+
+
+def whole_process(*command):
+    """Seconds, and peak memory in MB."""
+    began = time.perf_counter()
+    probe = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    peak = subprocess.run(
+        [sys.executable, "-S", "-c", probe, *map(str, command)], check=True, capture_output=True
+    ).stdout
+    return time.perf_counter() - began, int(peak) / 1024
+
+
+def logs(folder):
+    cli("provision", path := fleet(folder / "log", 10, 50))
+    for frames in (300_000, 3_000_000):
+        with (folder / "plain.log").open("w") as plain:
+            plain.writelines(
+                f"({1 + n / RATE:.6f}) can0 {0x100000 + n % 50:08X}#{n:016X}\n" for n in range(frames)
+            )
+        cli("protect", path, folder / "plain.log", "-o", folder / f"{frames}.log")
+    short = folder / "300000.log"
+    got = in_turns(
+        3,
+        ours=partial(whole_process, *SECOC, "verify", path, short),
+        peer=partial(whole_process, *PEER, "log_reader", short),
+    )
+    row(
+        "`secoc verify`, 300,000 frames / `can.LogReader` and PyCryptodome",
+        *([s for s, _ in got[name]] for name in got),
+        "s",
+        inverse=True,
+    )
+    row(
+        "Its memory, 3,000,000 frames / 300,000",
+        [whole_process(*SECOC, "verify", path, folder / "3000000.log")[1]],
+        [mb for _, mb in got["ours"]],
+        "MB",
+    )
+
+
+def start_up(folder):
+    cli("demo", "--copy-to", folder / "truck"), cli("provision", folder / "truck")
+    bus, resident = load_vehicle(folder / "truck" / "vehicle.toml").buses["chassis"], []
+    program = f"import can; can.Bus(interface='secoc', vehicle='{folder}/truck/vehicle.toml', node='Brake')"
+
+    def node():
+        with closing(open_link(bus)) as link:
+            began, child = time.perf_counter(), subprocess.Popen([sys.executable, "-c", program])
+            select.select([link], [], [])
+            took = time.perf_counter() - began
+            resident.append(
+                int(Path(f"/proc/{child.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024
+            )
+            child.kill(), child.wait()
+        return took
+
+    def peer():
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import can, cantools"], check=True)
+        return time.perf_counter() - began
+
+    got = in_turns(9, ours=node, peer=peer)
+    row(
+        f"A node's start, up to its join request, at {max(resident):.0f} MB / importing can and cantools",
+        got["ours"],
+        got["peer"],
+        "s",
+    )
+
+
+def cpu_s(process):
+    return (
+        sum(
+            int(task.read_text().split()[0])
+            for task in Path(f"/proc/{process.popen.pid}/task").glob("*/schedstat")
+        )
+        / 1e9
+    )
+
+
+def paced(vehicle, process, frame, rotate=False):
+    """Two seconds at 4,000 frames/s. Returns CPU per frame, and the latency's p50 and p99, in microseconds."""
+    with (
+        closing(open_link(vehicle.buses["near"], ())) as near,
+        closing(open_link(vehicle.buses["far"], {0x100})) as far,
+    ):
+        sent, latencies, cpu, began = [], [], cpu_s(process), time.perf_counter()
+        while len(latencies) < 2 * RATE:
+            due = began + len(sent) / RATE
+            if len(sent) < 2 * RATE and time.perf_counter() >= due:
+                if rotate and len(sent) % (RATE // 4) == 0:
+                    threading.Thread(target=ask, args=(vehicle, SERVICE, Request("rotate"))).start()
+                secured = frame(len(sent).to_bytes(8))
+                sent.append(time.perf_counter())
+                near.write(*secured)
+            elif select.select(
+                [far], [], [], max(0, due - time.perf_counter()) if len(sent) < 2 * RATE else 2
+            )[0]:
+                latencies += [
+                    time.perf_counter() - sent[int.from_bytes(data[:8])] for _, data, _ in far.read()
+                ]
+            else:
+                assert len(sent) < 2 * RATE, f"{len(sent) - len(latencies)} frames were lost"
+        percentiles = statistics.quantiles(latencies, n=100)
+        return 1e6 * (cpu_s(process) - cpu) / len(sent), 1e6 * percentiles[49], 1e6 * percentiles[98]
+
+
+def gateway(folder):
+    vehicle = two_buses(folder, "softcan", ("near", "far"))
+
+    def ours(rotate=False, command=SECOC):
+        with (
+            running(
+                folder, "gateway", vehicle.path, "--metrics", "off", ready="joined: ", command=command
+            ) as process,
+            source(vehicle) as frame,
+        ):
+            return paced(vehicle, process, frame, rotate)
+
+    def peer():
+        with running(folder, "asyncio_copy", folder / "hub", ready="ready", command=PEER) as process:
+            return paced(vehicle, process, lambda payload: (0x100, payload + bytes(8), 5))
+
+    got = in_turns(
+        5,
+        steady=ours,
+        peer=peer,
+        rotating=partial(ours, True),
+        slow=partial(ours, True, (sys.executable, "-c", SLOW_CHIP)),
+    )
+    cpu, p50, p99 = ({name: [each[n] for each in samples] for name, samples in got.items()} for n in range(3))
+    row("Gateway CPU per frame at 4,000 frames/s / a bare asyncio copy", cpu["steady"], cpu["peer"], "us")
+    for label, latency in (("p50", p50), ("p99", p99)):
+        row(f"Latency through it, {label} / the same copy", latency["steady"], latency["peer"], "us")
+        row("The same, with 4 rotations a second", latency["rotating"], latency["peer"], "us")
+        row("Rotating, with 50 ms device keys / with fast ones", latency["slow"], latency["rotating"], "us")
+
+
+def joins(folder):
+    development_ca.make_certificates(folder, "S", ["A"])
+    server, client = (
+        tls_context(folder / "ca.pem", folder / f"{n}.pem", folder / f"{n}.key", service=n == "service")
+        for n in ("service", "node-A")
+    )
+    net, sizes = Network(folder), {}
+
+    def enrol():
+        began, registrar = time.process_time(), Registrar(lambda: server, lambda *_: None, print)
+        registrar.open("A", 1)
+        applicant, sizes["enrolment"] = Applicant(client, "S", lambda *_: None), []
+        sent = applicant.start()
+        while sent:
+            answer = registrar.receive("A", sent, 0)
+            sizes["enrolment"] += [len(sent), len(answer)]
+            sent = applicant.receive(answer)
+        return 1e3 * (time.process_time() - began)
+
+    def join():
+        net.agents.clear()
+        net.start_service()
+        net.run(0.2).log.clear()
+        began = time.process_time()
+        net.start("A").run(0)
+        sizes["join"] = [len(entry[4]) for entry in net.log if entry[2] != Kind.PROMPT]
+        return 1e3 * (time.process_time() - began)
+
+    got = in_turns(21, enrolment=enrol, join=join)
+    row(
+        "CPU of an enrolment / of a join with two group keys, both sides", got["enrolment"], got["join"], "ms"
+    )
+    for label, cost in (
+        ("Bytes", lambda n: n),
+        *(
+            (
+                f"{name} frames",
+                lambda n, fd=fd: len(segments(n, fd)) + blocks(len(segments(n, fd)), KEY_BLOCK_FRAMES),
+            )
+            for name, fd in (("Classic", False), ("FD", True))
+        ),
+    ):
+        print(
+            f"| {label}, the same | {sum(map(cost, sizes['enrolment']))} | {sum(map(cost, sizes['join']))} | |"
+        )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("pdus", "gateway", "logs", "scale", "start_up", "joins"):
+        with scratch() as scratch_folder, running(scratch_folder, "bus", ready="listening"):
+            globals()[name](scratch_folder)

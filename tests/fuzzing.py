@@ -1,0 +1,156 @@
+"""Every parser of ours, as a function of bytes that must never raise.
+
+With no argument it lists the targets. `python -m tests.fuzzing TARGET [libFuzzer options]` runs atheris on one.
+"""
+
+import json
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+if __name__ == "__main__" and sys.argv[1:]:
+    import atheris
+
+    atheris.instrument_imports(include=["dbc", "keymgmt", "secoc", "gateway"]).__enter__()
+
+from dbc.document import Source
+from dbc.errors import InputError
+from dbc.frames import FD_FLAGS, frame_text, padded, parse_frame
+from dbc.load import build_vehicle, load_vehicle
+from dbc.reader import parse_dbc
+from gateway.control import answer
+from keymgmt import HsmError, protocol
+from keymgmt.follower import Follower
+from keymgmt.keyring import Keyring
+from secoc.links.hub import Hub
+from secoc.links.link import FD_FRAME
+from secoc_tools.simulation.world import World
+from tests.keymgmt.network import Network
+from tests.support import MIXED
+
+
+@cache
+def folder():
+    folder.kept = tempfile.TemporaryDirectory()
+    return Path(folder.kept.name)
+
+
+def pieces(data):
+    while data:
+        yield data[0], data[2 : 2 + int.from_bytes(data[1:2])]
+        data = data[2 + int.from_bytes(data[1:2]) :]
+
+
+def dbc(data):
+    with suppress(InputError):
+        for message in parse_dbc(Path("x.dbc"), data.decode(errors="replace")).messages.values():
+            message.decode(bytes(8))
+
+
+def vehicle_toml(data):
+    source = Source(MIXED, data.decode(errors="replace"))
+    with suppress(InputError):
+        document = source.parse()
+        if document is None or all(bus.dbc in ("front.dbc", "rear.dbc") for bus in document.buses.values()):
+            build_vehicle(source, document)
+
+
+def frame(data):
+    try:
+        parsed = parse_frame(data.decode(errors="replace"))
+    except ValueError:
+        return
+    assert parse_frame(frame_text(*parsed)) == parsed
+
+
+@cache
+def joined_world():
+    world = World(load_vehicle(MIXED))
+    world.start()
+    world.schedule.run(0.5)
+    return world
+
+
+def bus_frames(data):
+    """Secured PDUs, syncs and ISO-TP, at every node and the service."""
+    world = joined_world()
+    ids = [(name, can_id) for name, bus in world.vehicle.buses.items() for can_id, _ in bus.security_ids()]
+    for which, body in pieces(data):
+        bus, can_id = ids[which % len(ids)]
+        body = body[:64].ljust(padded(len(body[:64])), b"\0") if world.vehicle.buses[bus].fd else body[:8]
+        for controller in world.wires[bus].controllers:
+            controller.hear(controller, (can_id, body, FD_FLAGS * (len(body) > 8)), False)
+    world.schedule.run(0.01)
+    assert not world.observer.violations
+
+
+def key_messages(data):
+    """As they are, and behind a valid MAC."""
+    net = Network(folder()).start("A").run(0.125)
+    follower, agent = Follower(net.vehicle, net.store, Keyring(lambda: None)), net.agents["A"]
+    for _, node, _, _, sent in net.log:
+        follower.receive(node, sent)
+    for which, body in pieces(data):
+        kind, session = which % 11, net.service.peers["A"].session
+        if which & 0x80:
+            body = protocol.seal(session.link.mac, kind, body)
+        elif which & 0x40:
+            net.lose, agent.deadline = {protocol.Kind.PROOF}, net.now
+            context = net.run(0.05).last(protocol.Kind.PROOF)[2:34]
+            body = protocol.seal(
+                net.store.device("A").mac, kind, context + body if kind == 3 else body, context * (kind != 3)
+            )
+        with suppress(HsmError):  # a wrapped key that does not unwrap
+            net.service.receive("A", 0, body, net.now)
+            agent.receive(0, body, net.now)
+            follower.receive("A", body)
+    net.run(0.25)
+
+
+def control(data):
+    assert json.loads(answer(data, lambda request: request.command)).keys() & {"result", "error"}
+
+
+@cache
+def the_hub():
+    return Hub(folder() / "hub")
+
+
+def hub(data):
+    hub, pairs = the_hub(), [socket.socketpair() for _ in range(2)]
+    listener, talker = (hub.adopt(inner) for inner, _ in pairs)
+    hub.take(listener, b'{"channel": "x"}\n')
+    for chunk in (data[:30], data[30:], b""):
+        if talker.socket.fileno() >= 0:
+            hub.take(talker, chunk)
+    hub.take(listener, b"")
+    with pairs[0][1] as heard, pairs[1][1]:
+        assert len(heard.recv(1 << 20)) % FD_FRAME.size == 1
+
+
+SEEDS = {
+    dbc: (
+        MIXED.with_name("front.dbc").read_text()[:200]
+        + 'CM_ BO_ 128 "x";\nVAL_ 128 Value 0 "a";\nBA_ "SC_Message" BO_ 128 1;\nSG_MUL_VAL_ 128 Value Value 1-2;'
+    ).encode(),
+    vehicle_toml: MIXED.read_bytes(),
+    frame: b"12345678##1AABB",
+    bus_frames: b"\4\x08\x10\x20abcdef\0\x08abcdefgh",
+    key_messages: b"\x8a\x30"
+    + protocol.State(2, 2, 9, 1, True, (protocol.Entry(0, 1, True, bytes(24)),)).pack()
+    + b"\x47\1\2",
+    control: b'{"command": "admit", "node": "A", "seconds": 1}',
+    hub: b'{"channel": "x", "only": [1]}\n' + FD_FRAME.pack(1, 8, 0, b""),
+}
+
+if __name__ == "__main__":
+    targets = {target.__name__: target for target in SEEDS}
+    if not sys.argv[1:]:
+        sys.exit(print(*targets))
+    (folder() / "corpus").mkdir()
+    (folder() / "corpus" / "seed").write_bytes(SEEDS[targets[sys.argv[1]]])
+    atheris.Setup([sys.argv[0], str(folder() / "corpus"), "-timeout=10", *sys.argv[2:]], targets[sys.argv[1]])
+    atheris.Fuzz()

@@ -1,0 +1,115 @@
+"""One suite for every link."""
+
+import select
+import socket
+from contextlib import ExitStack, closing
+
+import can
+import pytest
+
+from dbc.frames import EXTENDED, FD, FD_FLAGS, REMOTE
+from dbc.model import Bus
+from secoc.links import open_link
+from secoc.links.hub import hub_path
+from secoc.links.link import FD_FRAME
+from secoc.outbox import Outbox
+from tests.support import PATIENCE_S, STATIC, Rig, message, until
+
+
+def bus(interface, channel="vcan0", fd=True):
+    return Bus("pt", interface, channel, {}, 500_000, 2_000_000 if fd else None, {}, frozenset())
+
+
+@pytest.fixture(params=["softcan", "virtual", pytest.param("socketcan", marks=pytest.mark.vcan)])
+def link(request):
+    with ExitStack() as stack:
+        yield lambda only=None, **options: stack.enter_context(
+            closing(open_link(bus(request.param, **options), only))
+        )
+
+
+def read(link, count):
+    frames = []
+    while len(frames) < count:
+        assert select.select([link], [], [], PATIENCE_S)[0]
+        frames += link.read()
+    return frames
+
+
+def test_every_kind_of_frame_reaches_the_others_on_its_channel_in_order(link):
+    sender, first, second, elsewhere = link(), link(), link(), link(channel="vcan1")
+    frames = [
+        (0x7FF, b"", 0),
+        (1 | EXTENDED, b"12345678", 0),
+        (2, b"1", FD),
+        (3, bytes(range(64)), FD_FLAGS),
+        (4 | REMOTE, bytes(2), 0),
+    ]
+    assert all(sender.write(*frame) for frame in frames)
+    assert read(first, 5) == read(second, 5) == frames
+    assert sender.read() == elsewhere.read() == []
+
+
+def test_a_classic_link_neither_sends_nor_hears_fd(link):
+    classic, modern = link(fd=False), link()
+    with pytest.raises(ValueError, match="FD"):
+        classic.write(1, bytes(12), FD)
+    modern.write(1, bytes(12), FD), modern.write(2, b"", 0)
+    assert read(classic, 1) == [(2, b"", 0)]
+
+
+def test_a_filter_keeps_what_was_asked_for(link):
+    sender, picky = link(), link(only={5})
+    sender.write(5, b"", 0)
+    assert read(picky, 1) == [(5, b"", 0)]
+
+
+def test_frames_not_read_in_time_are_counted(link):
+    sender, sleeper, sent = link(), link(), 0
+    while sent < 40_000:
+        sent += sender.write(1, b"", 0)
+    received = []
+    until(
+        lambda: (
+            [received.extend(sleeper.read()) for _ in range(99)]
+            and len(received) + sleeper.overflows() == sent
+        )
+    )
+    assert sleeper.overflows() > 0
+
+
+def test_softcan_is_as_strict_as_a_real_bus():
+    with can.Bus("x", "softcan") as sender, can.Bus("x", "softcan") as receiver:
+        for bad in ({"arbitration_id": 0x900}, {"data": bytes(13)}, {"data": bytes(70), "is_fd": True}):
+            with pytest.raises(can.CanOperationError):
+                sender.send(can.Message(is_extended_id=False, **bad))
+        with socket.socket(socket.AF_UNIX) as rogue:
+            rogue.connect(str(hub_path()))
+            rogue.sendall(b'{"channel": "x"}\n' + FD_FRAME.pack(1, 13, FD, b""))
+            assert rogue.makefile("rb").read() == b"+"
+        sender.send(can.Message(data=b"x" * 13, is_fd=True))
+        assert receiver.recv(PATIENCE_S).data == b"x" * 13 + bytes(3)
+
+
+def test_another_program_takes_over_when_the_hub_ends(spawn):
+    hub = spawn("bus").expect("listening")
+    with can.Bus("x", "softcan") as sender, can.Bus("x", "softcan") as receiver:
+        hub.kill()
+        assert until(lambda: sender.send(can.Message(data=b"x")) or receiver.recv(0.01)).data == b"x"
+
+
+def test_outbox_sends_by_priority_and_drops_by_age_and_rank():
+    outbox = Outbox(bus("softcan"), capacity=3, max_age_s=0.1)
+    for can_id, data in ((0x300, b"old"), (0x300, b"new"), (0x100 << 18 | EXTENDED, b"ext"), (0x100, b"std")):
+        outbox.put((can_id, data, 0), 0)
+    order = [(outbox.peek(0.1)[1], outbox.pop())[0] for _ in range(2)]
+    assert (order, outbox.peek(0.1)[1], outbox.peek(0.11)) == ([b"std", b"ext"], b"new", None)
+    assert outbox.dropped == {"queue_full": 1, "too_old": 1}
+
+
+def test_queued_companions_stay_in_pairs(tmp_path):
+    rig = Rig(tmp_path, STATIC + "messages.Door.data_id = 1", message(length=8))
+    outbox = Outbox(rig.vehicle.buses["pt"])
+    for frame in (frame for n in range(20) for frame in rig.send(bytes([n]) * 8)):
+        outbox.put(frame, 0)
+    assert len(rig.hear(*((outbox.peek(0), outbox.pop())[0] for _ in range(40)))) == 20

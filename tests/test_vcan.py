@@ -1,0 +1,203 @@
+"""On a real kernel, with can-utils and the kernel's ISO-TP as the other side."""
+
+import os
+import re
+import subprocess
+from contextlib import closing
+
+import can
+import isotp
+import pytest
+
+from dbc.frames import EXTENDED, worst_case_bits
+from dbc.load import load_vehicle
+from dbc.model import Layout
+from gateway.keyserver import KeyServer
+from secoc.links.socketcan import SocketcanLink
+from secoc.pdu import Codec
+from tests.support import KEY, PATIENCE_S, STATIC, cli, cli_json, key, message, until, write_vehicle
+
+pytestmark = pytest.mark.vcan
+
+VCAN = 'interface = "socketcan"\nchannel = "vcan0"\n'
+BUSES = ("powertrain", "chassis", "body", "trailer")
+
+
+def shell(command):
+    return subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout
+
+
+def secure(path, node, channel="pt"):
+    return can.Bus(interface="secoc", channel=channel, vehicle=path, node=node, timeout_s=PATIENCE_S)
+
+
+def frame(can_id, data):
+    return can.Message(arbitration_id=can_id & ~EXTENDED, data=data, is_extended_id=can_id > 0x7FF)
+
+
+def kernel_isotp(channel, txid, rxid):
+    connection = isotp.socket(timeout=PATIENCE_S)
+    connection.set_fc_opts(bs=8)
+    connection.bind(channel, isotp.Address(txid=txid, rxid=rxid))
+    return closing(connection)
+
+
+@pytest.fixture
+def candump(spawn):
+    def start(channel):
+        process = spawn("-L", channel, command=("candump",))
+        with closing(SocketcanLink(channel.replace("any", "vcan0"), False)) as link:
+            until(lambda: link.write(EXTENDED | 0x1FFFFFFF, b"", 0) and process.out)
+        return process
+
+    return start
+
+
+@pytest.fixture
+def wired(truck):
+    text = (
+        truck.read_text().replace("max_rate_hz = 50", "").replace("[gateway]", "[gateway]\nmax_age_ms = 1000")
+    )
+    for number, bus in enumerate(BUSES):
+        text = text.replace(f'"{bus}.dbc"', f'"{bus}.dbc"\ninterface = "socketcan"\nchannel = "vcan{number}"')
+    truck.write_text(text)
+    return truck
+
+
+def test_two_processes_exchange_each_carrier_and_a_recorded_frame_is_rejected(tmp_path, spawn, candump):
+    shapes = {
+        "inline": (0x100, 8),
+        "append": (0x200, 12),
+        "companion": (EXTENDED | 0x300, 8),
+        "isotp": (0x400, 64),
+    }
+    dbc = "".join(message(name, *shape) for name, shape in shapes.items())
+    toml = "".join(
+        f'messages.{name} = {{ carrier = "{name}", data_id = {n} }}\n' for n, name in enumerate(shapes)
+    )
+    cli("provision", path := write_vehicle(tmp_path, f"{VCAN}{STATIC}data_bitrate = 2_000_000\n{toml}", dbc))
+    wire, dump = candump("vcan0"), spawn("dump", path, "--node", "B", "--signals").expect("Listening")
+    for name in shapes:
+        cli("send", path, "--node", "A", name, "Value=42")
+        dump.expect(f"{name} verified Value=42")
+    recorded = [
+        line.split()[2] for line in wire.expect(" 400#", 2).out.splitlines() if "1FFFFFFF" not in line
+    ]
+    assert [text.split("#")[0] for text in recorded] == [
+        "100",
+        "200",
+        "00000300",
+        "00000301",
+        "400",
+        "401",
+        "400",
+    ]
+    for text in recorded[:4]:
+        shell(f"cansend vcan0 {text}")
+    assert dump.expect("replay", 3).stop() == 0 and "4 verified, 3 rejected" in dump.err
+
+
+def test_our_isotp_talks_with_the_kernels(tmp_path):
+    path = write_vehicle(tmp_path, f"{VCAN}{STATIC}messages.Door.data_id = 7", message(length=500))
+    (tmp_path / "k").write_text(KEY.hex())
+    cli("keys", "import", path, "k", tmp_path / "k")
+    payload = os.urandom(500)
+    pdu = b"".join(Codec(Layout(7, 500, 24, 8)).seal(key(), payload, 1))
+    with secure(path, "A") as ours, kernel_isotp("vcan0", 0x101, 0x100) as theirs:
+        ours.send(frame(0x100, payload))
+        assert theirs.recv() == pdu
+    with secure(path, "B") as ours, kernel_isotp("vcan0", 0x100, 0x101) as theirs:
+        theirs.send(pdu)
+        assert ours.recv(PATIENCE_S).data == payload
+
+
+def test_the_gateway_between_unchanged_programs(wired, spawn, candump):
+    gateway = spawn("gateway", wired, "--metrics", "off").expect("joined: generation")
+    with secure(wired, "Brake", "chassis") as brake, secure(wired, "Dashboard", "body") as dashboard:
+        dashboard.set_filters([{"can_id": 0x140, "can_mask": 0x5FF, "extended": False}])
+        trailer = candump("vcan3")
+        brake.send(frame(0xB0, b"\1\2"))
+        assert dashboard.recv(PATIENCE_S).data == b"\1\2"  # resign
+        cli("send", wired, "--node", "Engine", "18140000#030405", "--timeout", PATIENCE_S)
+        assert dashboard.recv(PATIENCE_S).data == b"\3\4\5"  # forward
+        cli("send", wired, "--node", "Lights", "240#02", "--timeout", PATIENCE_S)
+        trailer.expect("110#02\n")  # strip
+        shell("cansend vcan3 100#0607")
+        until(lambda: (got := brake.recv(PATIENCE_S)).arbitration_id == 0x300 and got.data == b"\6\7")  # sign
+
+        with kernel_isotp("vcan2", 0x7E0, 0x7E8) as tester, kernel_isotp("vcan0", 0x7E8, 0x7E0) as engine:
+            tester.send(b"\x22\xf1\x90")
+            assert engine.recv() == b"\x22\xf1\x90"
+            engine.send(reply := b"\x62\xf1\x90" + os.urandom(400))
+            assert tester.recv() == reply
+
+        def nothing_lost(count=100):
+            for number in range(count):
+                brake.send(frame(0xB0, number.to_bytes(2)))
+            return [int.from_bytes(dashboard.recv(PATIENCE_S).data) for _ in range(count)] == list(
+                range(count)
+            )
+
+        flood = spawn("vcan3", "-g", 0, "-i", "-I", "555", command=("cangen",))
+        trailer.kill()
+        assert nothing_lost()
+        flood.kill()
+        shell("ip link set vcan0 down")
+        try:
+            gateway.expect("link_down powertrain")
+            shell("cansend vcan2 7E0#DEAD")
+            assert nothing_lost()
+        finally:
+            shell("ip link set vcan0 up")
+        powertrain = candump("vcan0")
+        until(lambda: shell("cansend vcan2 7E0#BEEF") or "7E0#BEEF" in powertrain.out)
+        assert "7E0#DEAD" not in powertrain.out
+
+    everywhere = candump("any")
+    shell("cangen vcan2 -g 1 -I i -L 2 -D ABCD -n 2048")
+    shell("cangen vcan2 -g 1 -e -L 2 -D ABCD -n 200")
+    shell("cansend vcan2 000007E0#ABCD"), shell("cansend vcan2 7E7#EE")
+    lines = everywhere.expect("vcan0 7E7#EE").out
+    assert len(set(re.findall(r"vcan2 (...)#ABCD", lines))) == 2048
+    assert re.findall(r"(vcan[013]) (\w+)##?.?ABCD", lines) == [("vcan0", f"7E{n}") for n in range(8)]
+
+
+def test_the_proxy_with_can_utils(wired, spawn, candump):
+    shell("ip link add dev local0 mtu 72 up type vcan")
+    try:
+        with (
+            closing(KeyServer(load_vehicle(wired), lambda event: None)),
+            secure(wired, "Cruise", "chassis") as cruise,
+        ):
+            spawn("proxy", wired, "--node", "Brake", "--plain", "local0", "--metrics", "off").expect("joined")
+            local = candump("local0")
+            shell("cansend local0 090#01020304")
+            assert cruise.recv(PATIENCE_S).data == b"\1\2\3\4"
+            cruise.send(frame(0x80, b"\5\6\7\x08"))
+            local.expect("080#05060708\n")
+    finally:
+        shell("ip link delete local0")
+
+
+def test_hwrng_feeds_the_pool_and_the_doctor_reads_the_interfaces(wired):
+    wired.write_text(
+        wired.read_text().replace(
+            "[key_service]", '[key_service]\nentropy = ["/dev/hwrng"]\nentropy_stall_s = 60'
+        )
+    )
+    with closing(KeyServer(load_vehicle(wired), lambda event: None)) as server:
+        entropy = until(lambda: (status := server.status())["serving"] and status["entropy"])
+    assert (entropy["sources"][0], entropy["failed"]) == ("/dev/hwrng", {})
+    shell("ip link set vcan1 down"), shell("ip link set vcan1 mtu 16")
+    (mend,) = [f["mend"] for f in cli_json("doctor", wired, status=1)["findings"] if f["level"] == "problem"]
+    subprocess.run(mend.replace("sudo ", ""), shell=True, check=True)
+    assert cli_json("doctor", wired)["ok"]
+
+
+@pytest.mark.parametrize(("can_id", "length"), [(0x123, 0), (0x123, 8), (EXTENDED | 0x123, 3)])
+def test_frame_lengths_are_those_of_canbusload(spawn, can_id, length):
+    meter = spawn("-oL", "canbusload", "vcan3@500000", command=("stdbuf",)).expect("vcan3")
+    with closing(SocketcanLink("vcan3", False)) as link:
+        link.write(can_id, bytes(length), 0)
+    bits = until(lambda: re.search(r"vcan3@\S+ +1 +(\d+)", meter.out))[1]
+    assert int(bits) == worst_case_bits(can_id, length, False).nominal
