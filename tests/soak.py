@@ -143,20 +143,19 @@ def rotations(folder, number):
         server = stack.enter_context(closing(KeyServer(vehicle, quiet)))
         runs = [stack.enter_context(closing(started(vehicle, role.name))) for role in vehicle.session_roles]
         until(lambda: server.status().get("pending") == [] and all(run.station.ready for run in runs))
-        sending = threading.Event()
-        sending.set()
+        stopping = threading.Event()
+
+        def send_all(run):
+            for each in run.role.sends:
+                run.send(each.bus, each.id, bytes(each.length), 0)
+            return not stopping.is_set()
+
         for run in runs:
-            run.repeat(
-                0.4,
-                lambda run=run: (
-                    sending.is_set()
-                    and [run.send(m.bus, m.id, bytes(m.length), 0) for m in run.role.sends] != None
-                ),
-            )
+            run.repeat(0.4, partial(send_all, run))
         for _ in range(number):
             server.rotate()
             until(lambda: not server.status()["rotating"])
-        sending.clear()
+        stopping.set()
         time.sleep(2)
         rows = [row for run in runs for row in run.loop.call(run.status).result()["messages"]]
         sent = {row["message"]: row["sent"] for row in rows if "sent" in row}

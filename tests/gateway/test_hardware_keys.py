@@ -91,12 +91,13 @@ def test_a_lost_token_is_named_fails_closed_and_recovers(tmp_path, token, sofths
                 server.kill()
                 spawn("keyserver", truck, *QUIET)
             else:
-                spawn("dump", truck, "--node", "Radar")
+                dump.kill()
+                dump = spawn("dump", truck, "--node", "Brake", "--timeout", 60)
             (dump if "Brake" in table else server).expect("token 'ecu'")
         finally:
             (softhsm_folder / "tokens").rmdir()
             shutil.move(softhsm_folder / "unplugged", softhsm_folder / "tokens")
-        dump.expect("joined", 2)
+        dump.expect("joined", 2 if "Brake" in table else 1)
         assert until(lambda: cruise.send(frame(0x80, b"back")) or "6261636B" in dump.out)
 
 

@@ -189,10 +189,10 @@ def test_python_cans_logger_and_player(vehicle, tmp_path, spawn):
     (tmp_path / "in.log").write_text("(1.0) pt 100#01020304\n")
 
     def tool(name, node, *rest):
-        common = ("-i", "secoc", "-c", "pt", "--bus-kwargs", f"vehicle={vehicle}", f"node={node}")
+        common = ("--bus-kwargs", f"vehicle={vehicle}", f"node={node}", "-i", "secoc", "-c", "pt")
         old_style = ("-i", "secoc", "-c", "pt", f"--vehicle={vehicle}", f"--node={node}")
         options = common if can.__version__ >= "4.6" else old_style
-        return spawn(*rest, *options, command=(sys.executable, "-u", "-m", f"can.{name}"))
+        return spawn(*options, *rest, command=(sys.executable, "-u", "-m", f"can.{name}"))
 
     logger = tool("logger", "B").expect("Connected to SecureBus")
     assert tool("player", "A", tmp_path / "in.log").wait() == 0
