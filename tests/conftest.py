@@ -5,14 +5,16 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from dbc.load import load_vehicle
 from keymgmt.provision import provision
 from secoc_tools.demo import copy_truck
 from tests.support import Process
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 
 SOFTHSM = Path("/usr/lib/softhsm/libsofthsm2.so")

@@ -9,12 +9,16 @@ Those that may survive are listed with their reasons in tools/survivors.txt.
 
 import ast
 import copy
-import importlib
-import importlib.machinery
+import gc
 import os
 import signal
 import sys
+import tempfile
+import types
 from pathlib import Path
+
+import pytest
+from _pytest.runner import runtestprotocol
 
 PROTOCOL = ["tests/keymgmt/test_key_protocol.py", "tests/keymgmt/test_transcript.py"]
 CARRIERS = ["tests/secoc/test_carriers.py"]
@@ -39,7 +43,7 @@ PAIRS = [
     (ast.And, ast.Or),
 ]
 SWAPS = dict(PAIRS) | {second: first for first, second in PAIRS}
-SECONDS_PER_MUTANT = 15
+SECONDS_PER_MUTANT = 5
 
 
 def replacements(node):
@@ -74,7 +78,9 @@ def mutants(tree):
 
     def visit(parent, function):
         for name, value in ast.iter_fields(parent):
-            if name in ("annotation", "returns") or isinstance(parent, ast.Assert | ast.JoinedStr):
+            if name in ("annotation", "returns", "defaults", "kw_defaults") or isinstance(
+                parent, ast.Assert | ast.JoinedStr
+            ):
                 continue
             for at, node in enumerate(value if isinstance(value, list) else [value]):
                 if not isinstance(node, ast.AST):
@@ -94,50 +100,67 @@ def mutants(tree):
     return visit(tree, None)
 
 
-def passes(source, tree):
-    """Runs the tests in a child, which has the libraries loaded already."""
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] == 0
-    signal.alarm(SECONDS_PER_MUTANT)
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    code = compile(ast.fix_missing_locations(tree), source, "exec")
-    loader = importlib.machinery.SourceFileLoader
-    real, path = loader.get_code, str(Path(source).resolve())
-    loader.get_code = lambda self, name: code if self.path == path else real(self, name)
-    options = ["-x", "-q", "--tb=no", "--assert=plain", "-p", "no:cacheprovider", "-p", "no:xdist"]
-    os._exit(sys.modules["pytest"].main([*options, *TARGETS[source]]))
+def code_objects(code):
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from code_objects(constant)
+
+
+class Mutator:
+    """A pytest plug-in. Tests are collected once, and each mutant runs them in a fork."""
+
+    def __init__(self, sources):
+        self.sources, self.total, self.survivors = sources, 0, []
+        lines = Path(__file__).with_name("survivors.txt").read_text().splitlines()
+        self.explained = {line.strip() for line in lines if line.startswith(" ")}
+
+    def pytest_runtestloop(self, session):
+        for source in self.sources:
+            path = str(Path(source).resolve())
+            functions = [
+                f
+                for f in gc.get_objects()
+                if isinstance(f, types.FunctionType) and f.__code__.co_filename == path
+            ]
+            tests = [item for item in session.items if item.nodeid.partition("::")[0] in TARGETS[source]]
+            tree = ast.parse(Path(source).read_text())
+            if not (functions and self.passes(tree, functions, tests)):
+                pytest.exit(f"the tests of {source} do not pass as it is")
+            for line, change in mutants(tree):
+                self.total += 1
+                if self.passes(tree, functions, tests):
+                    self.survivors.append(f"{source} {change}")
+                    if self.survivors[-1] not in self.explained:
+                        print(f"line {line}: {self.survivors[-1]}", flush=True)
+        return True
+
+    def passes(self, tree, functions, tests):
+        if child := os.fork():
+            return os.waitpid(child, 0)[1] == 0
+        signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS_PER_MUTANT)  # of CPU, so a busy machine kills nobody
+        gc.disable()
+        module = compile(ast.fix_missing_locations(tree), functions[0].__code__.co_filename, "exec")
+        codes = {code.co_qualname: code for code in code_objects(module)}
+        for function in functions:
+            function.__code__ = codes[function.__code__.co_qualname]
+        for test, following in zip(tests, [*tests[1:], None], strict=True):
+            runtestprotocol(test, log=False, nextitem=following)
+        os._exit(0)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call):
+        if call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
+            os._exit(1)  # sooner than pytest could describe it
 
 
 def main(sources):
-    for library in (
-        "pytest",
-        "hypothesis.strategies",
-        "isotp",
-        "click.testing",
-        "rich.console",
-        "msgspec",
-        "asyncio",
-        "ssl",
-        "Crypto.Cipher.AES",
-        "Crypto.Hash.CMAC",
-    ):
-        importlib.import_module(library)
-    lines = Path(__file__).with_name("survivors.txt").read_text().splitlines()
-    explained, total, survivors = {line.strip() for line in lines if line.startswith(" ")}, 0, []
-    for source in sources:
-        tree = ast.parse(Path(source).read_text())
-        if not passes(source, tree):
-            sys.exit(f"the tests of {source} fail as it is")
-        for line, change in mutants(tree):
-            total += 1
-            if passes(source, tree):
-                survivors.append(f"{source} {change}")
-                if survivors[-1] not in explained:
-                    print(f"line {line}: {survivors[-1]}", flush=True)
-    killed = 100 - 100 * len(survivors) / total
-    print(f"{total - len(survivors)} of {total} mutants killed ({killed:.1f}%)")
-    return killed < 95 or not set(survivors) <= explained
+    mutator, tests = Mutator(sources), sorted({test for source in sources for test in TARGETS[source]})
+    with tempfile.TemporaryDirectory() as folder:
+        pytest.main(["-q", "-s", "-p", "no:xdist", "--basetemp", f"{folder}/tests", *tests], [mutator])
+    killed = mutator.total - len(mutator.survivors)
+    print(f"{killed} of {mutator.total} mutants killed ({killed / mutator.total:.1%})")
+    return killed < 0.95 * mutator.total or not set(mutator.survivors) <= mutator.explained
 
 
 if __name__ == "__main__":

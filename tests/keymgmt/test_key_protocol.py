@@ -70,6 +70,7 @@ class TestJoin:
 
     def test_a_quiet_vehicle_carries_only_syncs(self, net):
         began = net.now
+        net.agents["A"].tick(began)
         net.run(20)
         assert not [entry for entry in net.log if entry[0] >= began]
         assert set(gaps([when for when, _ in net.syncs if when > began])) == {1}
@@ -626,6 +627,11 @@ class TestRevocation:
         syncs = len(net.syncs)
         net.lose = {Kind.HELLO}
         assert not net.run(1.5).agents["B"].in_step and len(net.syncs) == syncs + 1
+
+    def test_a_proof_is_used_up_even_if_it_must_wait(self, cold):
+        held, cold.keys_left = proof_in_hand(cold), 2
+        cold.revoke("B")
+        assert [cold.service.receive("A", 0, held, cold.now) for _ in range(2)] == [True, False]
 
     def test_a_proof_from_before_is_void(self, cold):
         held = proof_in_hand(cold)

@@ -158,6 +158,14 @@ def test_search_reaches_the_last_value_and_a_tiny_counter_still_reserves():
     assert SingleCounter(0, 4, 4, None).wanted == 1
 
 
+def test_the_sweep_starts_again_when_it_has_reached_its_limit(monkeypatch):
+    monkeypatch.setattr("secoc.single_counter._FARTHEST_STEP", 128)
+    counter, tried = SingleCounter(0, 64, 0, None), []
+    for second in range(11):
+        counter.search(0, tried.append, second)
+    assert [value - 1 for value in tried[16::32]] == [17, 33, 49, 17, 33, 49, 65, 81, 97, 113, 17]
+
+
 def test_profile_2_lets_replays_through(tmp_path):
     rig = Rig(tmp_path, DOOR.replace("autosar-1", "autosar-2"))
     (frame,) = rig.send(b"data")
