@@ -41,9 +41,9 @@ class Source:
             line = re.search(r"at line (\d+)", str(error))
             raise InputError(f"{self.path}{f':{line[1]}' if line else ''}: not valid TOML: {error}") from None
         number = data.get(spelled("format", data) or "")
-        if number is None:
+        if type(number) is not int:
             raise InputError(f"{self.path}: not a vehicle file; its first key is `format = {schema.FORMAT}`")
-        if number != schema.FORMAT or number is True:
+        if number != schema.FORMAT:
             raise InputError(
                 f"{self.path}: has format {number!r}, and this secoc reads format {schema.FORMAT}; "
                 "a newer file needs a newer secoc"

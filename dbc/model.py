@@ -100,7 +100,7 @@ class Message:
 
     def frames(self) -> list[tuple[int, int, bool]]:
         """The id, length and FD format of each frame that one transmission takes."""
-        if self.length > 64:
+        if self.length > (64 if self.fd else 8):
             return [(self.id, size, self.fd) for size in segments(self.length, self.fd)]
         return [(self.id, padded(self.length), self.fd)]
 

@@ -39,9 +39,7 @@ def total_load_percent(bus: Bus, streams: Iterable[Stream]) -> float:
 
 def message_stream(message: Message, *, secured: bool = True) -> Stream:
     frames = message.frames() if secured else Message.frames(message)
-    segmented = message.length > 64 or (
-        secured and isinstance(message, Secured) and message.carrier == "isotp"
-    )
+    segmented = message.carrier == "isotp" if secured and isinstance(message, Secured) else len(frames) > 1
     return Stream(message.name, tuple(frames), message.cycle_ms and message.cycle_ms / 1000, segmented)
 
 

@@ -12,7 +12,7 @@ from dbc.frames import FD, fault
 from secoc.links.hub import OVERFLOW, Greeting, Hub, hub_path
 from secoc.links.link import FD_FRAME, READ_BATCH, Frame, Link
 
-_PATIENCE_S = 2.0
+_PATIENCE_S = 10.0
 
 
 class SoftcanLink(Link):

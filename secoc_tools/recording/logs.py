@@ -1,11 +1,13 @@
 """Stream logs in and out: candump text here, for speed and line numbers, and the rest by python-can."""
 
+import csv
 import gzip
 import io
 import math
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -41,6 +43,32 @@ class _Lines(io.TextIOWrapper):
             if not line.isspace():
                 return line
         raise StopIteration
+
+
+class _TidyCsv(io.TextIOBase):
+    """python-can's own CSV again, after a spreadsheet has saved it."""
+
+    _COLUMNS = ("timestamp", "arbitration_id", "extended", "remote", "error", "dlc", "data")
+
+    def __init__(self, lines: _Lines) -> None:
+        self._rows = self._tidy(lines)
+
+    def __next__(self) -> str:  # type: ignore[override]
+        return next(self._rows)
+
+    def _tidy(self, lines: _Lines) -> Iterator[str]:
+        header = next(lines, "")
+        rows = csv.reader(
+            chain([header], lines), delimiter=max(",;\t", key=header.count), skipinitialspace=True
+        )
+        names = [name.strip().lower() for name in next(rows)]
+        if not set(self._COLUMNS) <= set(names):
+            raise ValueError(f"the first line must name the columns {', '.join(self._COLUMNS)}")
+        yield header
+        for row in filter(any, rows):
+            if len(row) < len(names):
+                raise ValueError(f"{len(row)} cells under {len(names)} headings")
+            yield ",".join(row[names.index(name)].strip() for name in self._COLUMNS)
 
 
 class LogReader:
@@ -121,6 +149,8 @@ class LogReader:
 
         streamed = suffix in _PYTHON_CAN_TEXT or self.path.suffix.lower() == ".blf"
         reader: Any = can.io.MESSAGE_READERS[suffix] if streamed else can.LogReader
+        if suffix == ".csv":
+            file = _TidyCsv(file)
         for message in reader(file if streamed else self.path):
             self._count += 1
             can_id, data, flags = to_frame(message)

@@ -158,6 +158,13 @@ def test_log_formats(door, tmp_path, suffix):
     assert door("verify", tmp_path / f"s{suffix}", "-o", "-").stdout.split()[2::3] == PLAIN.split()[2::3]
 
 
+def test_csv_as_a_spreadsheet_saves_it(door, tmp_path):
+    door("protect", "-", "-o", path := tmp_path / "s.csv", stdin=PLAIN)
+    rows = [[*reversed(line.split(",")), "note"] for line in path.read_text().splitlines()]
+    path.write_text("\ufeff" + "".join("; ".join(f'"{cell}"' for cell in row) + "\r\n;;\r\n" for row in rows))
+    assert door("verify", path, "-o", "-").stdout == PLAIN
+
+
 def test_logs_and_keys_as_people_save_them(door, tmp_path):
     clean = door("protect", "-", "-o", "-", stdin=PLAIN).stdout
     (tmp_path / "k.hex").write_bytes(b"\xef\xbb\xbf 0x" + KEY.hex(" ").upper().encode() + b"\r\n\r\n")
