@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -7,10 +8,13 @@ from dbc import traffic
 from dbc.errors import InputError, SecocError
 from dbc.load import load_vehicle
 from keymgmt import protocol
+from keymgmt.agent import Agent
 from keymgmt.follower import Follower
+from keymgmt.generations import Generations
 from keymgmt.hsm import HsmError, Use
 from keymgmt.keyring import Keyring
 from keymgmt.protocol import Entry, Kind, Reason, State
+from keymgmt.service import Service
 from keymgmt.store import Contents
 from tests.keymgmt.network import DBC, TICK_S, TOML, Network
 from tests.support import key, write_vehicle
@@ -642,6 +646,136 @@ class TestRevocation:
         net.store.hsm.uses_left = 0
         net.revoke("A")
         assert net.service.peers["A"].session is None
+
+
+class TestBookkeeping:
+    def test_a_new_agent(self, cold):
+        agent = cold.start("A").agents["A"]
+        assert (agent.refused, "no answer" in agent.cause) == (False, True)
+        assert agent.receive(0, protocol.plain(Kind.PROMPT), cold.now) is True
+
+    def test_a_fault_free_run_finds_every_message_of_use(self, cold, monkeypatch):
+        results = []
+        for machine in (Agent, Service):
+
+            def noting(*arguments, receive=machine.receive):
+                results.append((arguments[-2][1], receive(*arguments)))
+
+            monkeypatch.setattr(machine, "receive", noting)
+        cold.start(*"ABC").run(1).service.rotate()
+        cold.run(1).agents["A"].receive(0, protocol.plain(Kind.PROMPT), cold.now)
+        cold.run(1)
+        assert {used for kind, used in results if kind != Kind.PROMPT} == {True}
+        assert cold.said("rotation_started") == [(None, "generation 2")]
+
+    def test_a_mismatch_is_of_use(self, cold):
+        proof_in_hand(cold)
+        refusal = protocol.seal(cold.store.device("A").mac, Kind.REFUSAL, b"\1", context(cold))
+        assert cold.agents["A"].receive(0, refusal, cold.now) is True
+
+    def test_the_listing_tells_senders_from_receivers_and_default_areas_from_others(self, cold):
+        role, sent = cold.vehicle.role("A"), cold.vehicle.role("A").sends[0]
+
+        def digest(side, **changes):
+            changed = (replace(sent, layout=replace(sent.layout, **changes)),)
+            return protocol.configuration_digest(role._replace(**{"sends": (), side: changed}))
+
+        assert digest("sends") != digest("receives")
+        assert digest("sends", area_offset=1) == digest("sends", area_offset=1, area_length=3)
+
+    def test_each_key_change_has_one_key_for_each_group(self, cold):
+        with pytest.raises(ValueError, match="zip"):
+            cold.service.keys.stage(cold.vehicle.groups, cold.draw(1))
+        with pytest.raises(ValueError, match="zip"):
+            Generations(cold.vehicle.groups, cold.draw(1))
+
+    def test_a_state_moves_a_node_that_hears_no_sync(self, net):
+        net.lose = {"sync"}
+        for _ in range(2):
+            net.service.rotate()
+            net.run(0.25)
+        epoch = net.rings["A"].newest
+        assert (epoch.active, epoch.period) == (2, net.service.period - 1)
+
+    def test_a_late_state_fills_a_gap_without_becoming_the_newest_key(self, net):
+        net.lose = {Kind.KEYS}
+        net.service.rotate()
+        skipped = net.run(2.25).last(Kind.KEYS)
+        net.service.rotate()
+        net.run(0.25).lose = set()
+        newest = net.run(0.5).sending("AtoB")
+        assert net.agents["A"].receive(0, skipped, net.now) and net.sending("AtoB") == newest
+
+    def test_each_replaced_key_has_its_own_five_periods(self, net):
+        first = net.sending("AtoB")
+        net.service.rotate()
+        last_period = net.run(0.25).service.period + 5
+        for _ in range(7):
+            net.service.rotate()
+            assert (first in net.run(0.125).receiving("AtoB")) == (net.service.period <= last_period)
+        quiet, count = net.service.period, len(net.receiving("AtoB"))
+        while net.service.period == quiet:
+            net.run(TICK_S)
+        assert len(net.receiving("AtoB")) == count - 1
+
+    def test_a_handed_over_run_keeps_its_five_periods_through_rotations(self, net):
+        old = net.run(1).sending("AtoB")
+        net.start_service()
+        last_period = net.run(0.25).rings["B"].epochs[0].last_period
+        for _ in range(8):
+            net.service.rotate()
+            assert (old in net.run(0.125).receiving("AtoB")) == (net.service.period <= last_period)
+
+    def test_of_four_service_runs_the_second_goes(self, net):
+        net.cut, runs = {"C"}, [net.rings["B"].newest.run]
+        for _ in range(3):
+            net.run(0.75).start_service()
+            runs.append(net.run(0.25).rings["B"].newest.run)
+        assert [epoch.run for epoch in net.rings["B"].epochs] == [runs[0], *runs[2:]]
+        net.agents["B"].start_over()
+        assert net.rings["B"].accepts(runs[0])
+
+    def test_a_forged_prompt_leaves_the_silence_timer_and_the_back_off_as_they_were(self, cold):
+        service, cold.service = cold.service, None
+        cold.start("A").run(5).service = service
+        agent = cold.run(6).agents["A"]
+        deadline = agent.deadline
+        agent.receive(0, protocol.plain(Kind.PROMPT), cold.now)
+        assert cold.run(0).agents["A"].deadline == deadline
+        cold.service, began = None, cold.now
+        assert gaps(cold.run(4).times(Kind.HELLO, since=began + TICK_S))[0] <= 0.15 + TICK_S
+
+    def test_syncs_do_not_put_off_a_retry(self, net):
+        net.lose = {"sync", Kind.HELLO}
+        net.run(3.25).lose = {Kind.HELLO}
+        began = net.now
+        assert len(net.run(6).times(Kind.HELLO, since=began)) >= 4
+
+    def test_a_revocation_ends_a_rotation_and_is_pushed_at_once(self, net):
+        net.cut = {"C"}
+        net.service.rotate()
+        net.run(1.75).revoke("A")
+        began = net.now
+        assert net.run(0).times(Kind.KEYS, "C", began) == [0]
+        assert gaps(net.run(3).times(Kind.KEYS, "C", began)) == [0.5, 1]
+
+    def test_pushes_back_off_from_the_start_after_a_grant_and_an_ack(self, cold):
+        cold.lose = {Kind.ACK}
+        assert gaps(cold.start("A").run(5.5).times(Kind.KEYS)) == [1, 2]
+
+    def test_a_sync_before_the_first_period_and_a_late_period(self, cold):
+        cold.service.overhear(protocol.sync_frame(cold.service.keys.sync_key, 1, 1))
+        assert len(cold.said("foreign_sync")) == 1
+        cold.service.tick(cold.now)
+        cold.service.tick(cold.now + 0.9995)
+        assert cold.service.period == 1
+
+    def test_an_ack_of_the_wrong_kind_or_before_a_join_is_ignored(self, cold):
+        assert cold.service.receive("A", 0, protocol.plain(Kind.ACK, bytes(21)), cold.now) is False
+
+    def test_a_replaced_ecu_is_not_mistaken_for_a_superseded_run(self, net):
+        net.start("A").run(0.25).service.expel("A")
+        assert not net.service.peers["A"].superseded
 
 
 def test_a_follower_collects_every_key_and_takes_no_join_twice(net):

@@ -27,6 +27,7 @@ def rig_for(folder, carrier, length=4, bus="", keys="", **options):
         ("companion", 13, FD, [16, 4]),
         ("companion", 64, FD, [64, 4]),
         ("isotp", 3, "", [8]),
+        ("isotp", 8, "", [8, 8, 8]),
         ("isotp", 9, "", [8, 8, 8]),
         ("isotp", 20, FD, [32]),
         ("isotp", 70, FD, [64, 8, 16]),
@@ -221,6 +222,13 @@ class TestObserve:
             2,
             {"no_trailer": 1, "bad_mac": 1, "bad_length": 1},
         )
+
+    def test_a_failed_fd_frame_is_delivered_as_the_classic_one(self, tmp_path):
+        rig = rig_for(tmp_path, "append", 8, FD, OBSERVE)
+        assert (rig.hear(flipped(*rig.send(b"12345678"), 95)), rig.last[1]) == ([b"12345678"], 0)
+
+    def test_a_plain_frame_that_is_as_long_as_a_secured_one_keeps_its_padding(self, tmp_path):
+        assert rig_for(tmp_path, "append", 26, FD, OBSERVE).hear((0x100, b"x" * 32, FD_FLAGS)) == [b"x" * 32]
 
     def test_inline_delivers_the_whole_frame(self, tmp_path):
         assert rig_for(tmp_path, "inline", 8, keys=OBSERVE).hear((0x100, b"12345678", 0)) == [b"12345678"]

@@ -116,12 +116,13 @@ def test_search_is_bounded_under_a_flood():
     counter, tried = SingleCounter(0, 64, 8, None), []
     for tick in range(1000):
         assert not counter.search(5, tried.append, 100 + tick / 1000)
-    assert 3200 <= len(tried) <= 3200 + 4 * SEARCH_PER_FRAME
+    assert len(tried) == 3200 + 3 * SEARCH_PER_FRAME
     assert tried[:SEARCH_PER_FRAME] == [5 + 256 * step for step in range(1, SEARCH_PER_FRAME + 1)]
 
 
 def test_a_lucky_search_gives_one_more_candidate_for_a_few_frames():
     counter = SingleCounter(0, 64, 8, None)
+    assert counter.candidates(6) == [6]
     assert counter.search(5, lambda value: value == 517, 0)
     lives = 0
     while counter.candidates(6) == [6, 518]:

@@ -32,6 +32,11 @@ def test_frame_is_laid_out_as_toyota_does():
     assert Clock().advance().hex() == "0001000015e30aad"
 
 
+def test_a_sync_of_whole_bytes():
+    frame = SyncClock(replace(TOYOTA, reset_bits=16, mac_bits=32), key(), 0, None, None).frame(0x10002)
+    assert frame == b"\0\1\0\2" + key().cmac(b"\0\x0f\0\1\0\2")[:4]
+
+
 def test_spare_bits_and_padding_are_ignored_and_all_others_matter():
     clock = Clock(mac_bits=25)
     frame = clock.frame(period(3, 4))
