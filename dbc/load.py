@@ -27,7 +27,7 @@ SAMPLE_TRUCK = Path(__file__).with_name("truck")
 
 def load_vehicle(path: str | PathLike[str]) -> Vehicle:
     """Raises InputError if a file is unusable, and VehicleError with every problem if it is wrong."""
-    path = Path(path)
+    path = Path(path, "vehicle.toml") if Path(path).is_dir() else Path(path)
     source = Source(path, read_text(path, MAX_TOML_BYTES))
     return build_vehicle(source, source.parse())
 

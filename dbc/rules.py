@@ -24,7 +24,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
         yield Problem("error", where, "session keys need a key service; set `node` in [key_service]")
     if (service.pool_low_keys or 0) > (service.pool_high_keys or 1 << 30):
         yield Problem("error", where, "pool_low_keys is above pool_high_keys")
-    for node in vehicle.node_settings.keys() - vehicle.roles.keys() - {service.node}:
+    for node in vehicle.node_settings.keys() - vehicle.roles.keys() - {service.node, vehicle.gateway.node}:
         yield Problem("warning", where, f"[nodes.{node}] is on no bus, so its settings are not used")
 
 

@@ -1,4 +1,4 @@
-"""The Brake, with asyncio: report the pressure, and follow requests. Usage: brake.py VEHICLE"""
+"""The Brake, with asyncio: report the pressure, and follow requests. Usage: brake.py FOLDER"""
 
 import asyncio
 import sys

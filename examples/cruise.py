@@ -1,4 +1,4 @@
-"""The Cruise controller, with python-can: brake until there is pressure. Usage: cruise.py VEHICLE"""
+"""The Cruise controller, with python-can: brake until there is pressure. Usage: cruise.py FOLDER"""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ import can
 import cantools
 
 vehicle = Path(sys.argv[1])
-database = cantools.database.load_file(vehicle.with_name("chassis.dbc"))
+database = cantools.database.load_file(vehicle / "chassis.dbc")
 request, status = (database.get_message_by_name(name) for name in ("BrakeRequest", "BrakeStatus"))
 
 with can.Bus(interface="secoc", channel="chassis", vehicle=vehicle, node="Cruise") as bus:

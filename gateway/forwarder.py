@@ -16,6 +16,8 @@ Arrange = Callable[[Vehicle], tuple[Role, Sequence[Route]]]
 def gateway_routes(vehicle: Vehicle) -> tuple[Role, Sequence[Route]]:
     if not vehicle.gateway.node:
         raise InputError(f"{vehicle.path} names no gateway; set `node` in [gateway]")
+    if vehicle.gateway.node not in vehicle.roles:
+        raise InputError(f"{vehicle.path} gives the gateway nothing to do; add a [[routes]] table")
     return vehicle.role(vehicle.gateway.node), vehicle.routes
 
 
@@ -39,7 +41,7 @@ class Forwarder:
             self._router.load(routes)
             for message in role.receives:
                 if receiver := self.run.station.receivers.get(message):
-                    receiver.observe = message.observe
+                    receiver.verifier.observe = message.observe
 
         self.loop.call(switch).result()
         self._report(Event("reloaded", f"{len(routes)} routes"))

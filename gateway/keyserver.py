@@ -142,7 +142,9 @@ class KeyServer:
     def _tls(self) -> Any:
         files = self._vehicle.key_service.enrolment
         if files is None:
-            raise InputError("enrolment needs ca, certificate and private_key in [key_service.enrolment]")
+            raise InputError(
+                "set ca, certificate and private_key in [key_service.enrolment], then restart the service"
+            )
         return tls_context(
             *map(self._vehicle.resolve, (files.ca, files.certificate, files.private_key)), service=True
         )

@@ -16,7 +16,8 @@ def session_node(vehicle: Vehicle, node: str) -> str:
     names = [role.name for role in vehicle.session_roles]
     if name := spelled(node, names):
         return name
-    raise InputError(f"no node {node!r} uses session keys{suggest(node, names)}")
+    hint = suggest(node, names) or "; static keys come from `secoc provision` and `secoc keys import`"
+    raise InputError(f"no node {node!r} uses session keys{hint}")
 
 
 def revoke(vehicle: Vehicle, node: str) -> dict[str, Any]:

@@ -154,8 +154,8 @@ class Agent:
         self._wait(_GRANT_WAIT_S, now)
         proof = protocol.seal(self._device.mac, Kind.PROOF, self._context + self._run + self._digest)
         self.cause = (
-            "the key service answers but grants nothing; its device key for this node differs, "
-            "or its pool is empty (see `secoc keys status` and its audit log)"
+            "the key service answers but grants nothing; it is another vehicle's, its device key "
+            "for this node differs, or its pool is empty (see `secoc keys status`)"
         )
         self._wire.send(self._role.name, route, proof)
         return True

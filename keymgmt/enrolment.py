@@ -172,7 +172,7 @@ class Applicant:
         except ssl.SSLError as error:
             raise SecocError(f"enrolment failed: {_explain(error)}; check both certificates' CA") from None
         if len(answer) != 1 + 2 * KEY_BYTES or answer[0]:
-            raise SecocError("the certificate names another node, or belongs to a revoked device")
+            raise SecocError("the certificate names another node or a revoked device; issue a new one")
         self._install(answer[1 : 1 + KEY_BYTES], answer[1 + KEY_BYTES :])
         self.done = True
         return None

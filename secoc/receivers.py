@@ -19,7 +19,6 @@ COMPANION_WAIT_S = 0.25
 class Receiver(ABC):
     def __init__(self, verifier: Verifier, port: Port, timers: Timers, deliver: Deliver) -> None:
         self.verifier, self.message, self.deliver = verifier, verifier.message, deliver
-        self.observe = self.message.observe
         self._codec = verifier.codec
         port.handlers |= dict.fromkeys(self.message.ids, self._receive)
         self._attach(port, timers)
@@ -58,7 +57,7 @@ class FrameReceiver(Receiver):
         elif parts := self._codec.split(data, self._codec.trailer_bytes, self._frame_bytes):
             payload, trailer = parts
         else:
-            plain = self.observe and len(data) <= padded(self.message.length)
+            plain = self.verifier.observe and len(data) <= padded(self.message.length)
             self.verifier.reject("no_trailer" if len(data) == padded(self.message.length) else "bad_length")
             if plain:
                 self._deliver_unverified(can_id, data, flags, now)
@@ -70,7 +69,7 @@ class FrameReceiver(Receiver):
             self.deliver(self.message, can_id, clear, flags & self._kept_flags, True, now)
             return
         self.verifier.reject(self.verifier.diagnose(payload, trailer, now))
-        if self.observe:
+        if self.verifier.observe:
             whole = self._inline or len(data) == padded(self.message.length)
             self._deliver_unverified(can_id, data if whole else payload, flags & self._kept_flags, now)
 
@@ -104,7 +103,7 @@ class CompanionReceiver(Receiver):
         parts = self._codec.split(data, 0)
         if parts is None:
             self.verifier.reject("bad_length")
-            if self.observe:
+            if self.verifier.observe:
                 self._deliver_unverified(can_id, data, flags, now)
             return
         waiting = _Waiting(parts[0], now + COMPANION_WAIT_S, can_id, flags)
@@ -115,7 +114,7 @@ class CompanionReceiver(Receiver):
             self._give_up(self._payloads.pop(0), now)
         self._payloads.append(waiting)
         self._timer.set(waiting.until)
-        if self.observe and not self._paired:
+        if self.verifier.observe and not self._paired:
             self._release(waiting, now)
 
     def _receive_trailer(self, can_id: int, data: bytes, flags: int, now: float) -> None:
@@ -131,7 +130,7 @@ class CompanionReceiver(Receiver):
             suspect.counted = True
             linked = self._codec.linked(suspect.data, trailer)
             self.verifier.reject(self.verifier.diagnose(suspect.data, trailer, now) if linked else "bad_link")
-            if self.observe:
+            if self.verifier.observe:
                 self._release(suspect, now)
             return
         self._drop_early()
@@ -157,7 +156,7 @@ class CompanionReceiver(Receiver):
     def _give_up(self, waiting: _Waiting, now: float) -> None:
         if not waiting.counted:
             self.verifier.reject("no_trailer")
-        if self.observe:
+        if self.verifier.observe:
             self._paired = False
             for held in (waiting, *self._payloads):
                 self._release(held, now)

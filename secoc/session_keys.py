@@ -8,7 +8,7 @@ from keymgmt.agent import Agent
 from keymgmt.events import Report
 from keymgmt.follower import Follower
 from keymgmt.keyring import Keyring
-from keymgmt.protocol import SYNC_BYTES
+from keymgmt.protocol import SYNC_BYTES, Kind, kind_of
 from keymgmt.store import KeyStore
 from secoc.key_channels import KeyChannels
 from secoc.port import Port
@@ -45,7 +45,8 @@ class Membership:
         self._timer.set(self.agent.deadline)
 
     def _receive(self, node: str, route: int, message: bytes, now: float) -> bool:
-        return self._guarded(lambda: self.agent.receive(route, message, now))
+        routine = kind_of(message) in (Kind.PROMPT, Kind.STOP)  # a node that starts often gets one of each
+        return self._guarded(lambda: self.agent.receive(route, message, now)) or routine
 
     def _tick(self, now: float) -> None:
         self.agent.tick(now)

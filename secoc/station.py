@@ -102,7 +102,7 @@ class Station:
                 {
                     "bus": message.bus,
                     "message": message.name,
-                    "mode": "observe" if receiver.observe else "enforce",
+                    "mode": "observe" if receiver.verifier.observe else "enforce",
                 }
                 | {"verified": verifier.verified, "unverified": verifier.unverified}
                 | {"rejected": dict(verifier.rejected)}

@@ -21,6 +21,7 @@ class Verifier:
     def __init__(self, message: Secured, report: Report, on_failure: Callable[[SecocError], None]) -> None:
         self.message, self.codec = message, Codec(message.layout)
         self.lanes: list[Lane] = []
+        self.observe = message.observe
         self.listening = True  # what passes by before a node's first keys is not a rejection
         self.verified = self.unverified = 0
         self.rejected: Counter[str] = Counter()
@@ -68,7 +69,8 @@ class Verifier:
     def reject(self, reason: str) -> None:
         if self.listening:
             self.rejected[reason] += 1
-            self._report(Event("rejected", "", None, self.message.bus, self.message.name, reason))
+            kind = "unverified" if self.observe else "rejected"
+            self._report(Event(kind, "", None, self.message.bus, self.message.name, reason))
 
     def pin(self) -> None:
         for _, freshness in self.lanes:

@@ -37,6 +37,7 @@ _WHY = {
 class Request:
     path: Path
     databases: Mapping[str, Database]
+    channels: Mapping[str, str]
     observed: Mapping[str, Observed] = field(default_factory=dict)
     static: bool = False
     fd: bool = False
@@ -77,6 +78,8 @@ class Plan:
             f"{number} messages name no {what}; {_PLACEHOLDERS[what]} stands in, marked PLACEHOLDER"
             for what, number in self._placeholders.items()
         ]
+        if len(self._request.databases) > 1 and not self.vehicle.routes:
+            remarks.append("the DBCs share no message, so no route is proposed")
         if self._drawn:
             remarks.append(
                 f"the signals of {len(self._drawn)} messages already draw a SecOC trailer "
@@ -119,9 +122,9 @@ class Plan:
                 'Add monitors = ["Tester"] for a node that holds every key, for `dump`.'
             ]
         routes = self._routes()
-        if routes:
+        if several := len(request.databases) > 1:
             document["gateway"] = {"node": self._hub}
-        document["nodes"] = {self._hub: {}} if routes or not request.static else {}
+        document["nodes"] = {self._hub: {}} if several or not request.static else {}
         routed = {(route["to"], name) for route in routes for name in route["messages"]}
         document["buses"] = {name: self._bus(name, routed) for name in request.databases}
         document["nodes"] |= {_PLACEHOLDERS[what]: {} for what in self._placeholders}
@@ -165,7 +168,11 @@ class Plan:
         database, observed = request.databases[name], request.observed.get(name, Observed())
         definitions = database.messages.values()
         table: dict[str, Any] = {"dbc": _path_from(request.path.parent, database.path)}
-        table |= {"interface": request.interface, "channel": name, "bitrate": request.bitrate}
+        table |= {
+            "interface": request.interface,
+            "channel": request.channels[name],
+            "bitrate": request.bitrate,
+        }
         self._notes["buses", name, "interface"] += [
             'On a real bus: interface = "socketcan" and channel = "can0".'
         ]

@@ -27,13 +27,7 @@ class Number(click.FloatRange):
 SECONDS = Number(0, 86_400, min_open=True)
 
 
-def vehicle_file(path: Path) -> Path:
-    return path / "vehicle.toml" if path.is_dir() else path
-
-
-vehicle_argument = click.argument(
-    "vehicle", type=FILE, callback=lambda _, __, path: load_vehicle(vehicle_file(path))
-)
+vehicle_argument = click.argument("vehicle", type=FILE, callback=lambda _, __, path: load_vehicle(path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 node_option = click.option("--node", required=True, help="The node to run as.")
 

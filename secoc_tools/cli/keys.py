@@ -48,7 +48,9 @@ def provision(vehicle: Vehicle, as_json: bool) -> None:
     if not gained:
         raise InputError(f"no node needs a key; set `sender` and `receivers` in {vehicle.path}")
     changed = sum(map(bool, gained.values()))
-    click.echo(f"{changed} of {len(gained)} stores in {vehicle.resolve(vehicle.stores.folder)} got new keys.")
+    click.echo(
+        f"{len(gained)} stores are ready in {vehicle.resolve(vehicle.stores.folder)}; {changed} got keys."
+    )
     if changed:
         click.echo(
             "Give each ECU its own folder and no other."
@@ -109,6 +111,8 @@ def rotate(vehicle: Vehicle, as_json: bool) -> None:
             raise SecocError("the rotation is still waiting for keys; see `secoc keys status`")
         time.sleep(0.02)
         state = ask(vehicle, SERVICE, Request("status"))
+    if not as_json:
+        click.echo("Rotated. A node that is pending gets its keys when it next runs.")
     _print_status(state, as_json)
 
 

@@ -30,7 +30,6 @@ from secoc_tools.cli.common import (
     note,
     print_json,
     vehicle_argument,
-    vehicle_file,
 )
 from secoc_tools.recording.logs import LogReader, bus_of
 from secoc_tools.report import terminal
@@ -47,7 +46,7 @@ _cpu_option = click.option(
 
 
 @click.command()
-@click.argument("dbcs", nargs=-1, required=True, type=FILE, metavar="DBC...")
+@click.argument("dbcs", nargs=-1, required=True, type=FILE, metavar="[CHANNEL=]DBC...")
 @click.option("-o", "--output", required=True, type=FILE, metavar="DIR", help="Where the files go.")
 @click.option("--log", type=FILE, help="A recording, for rates and for ids that the DBCs lack.")
 @click.option("--fd", is_flag=True, help="Make every bus CAN FD.")
@@ -77,26 +76,38 @@ def plan(
 ) -> None:
     """Write a vehicle.toml that runs, and a report of what it costs.
 
-    Each DBC or ARXML file becomes a bus. Exits 1 if no choice fits, and says what would.
+    Each DBC or ARXML file becomes a bus, on the channel given or else on one of its own name. Exits 1
+    if no choice fits, and says what would.
 
     \b
     Example:
-      secoc plan chassis.dbc body.dbc --log drive.log -o vehicle
+      secoc plan can0=chassis.dbc can1=body.dbc --log drive.log -o vehicle
     """
     if len(dbcs) > MAX_BUSES:
         raise InputError(f"more than the limit of {MAX_BUSES} buses")
     databases: dict[str, Database] = {}
+    channels = {}
     for dbc in dbcs:
+        channel, _, file = ("", "", "") if dbc.exists() else str(dbc).partition("=")
+        dbc, channel = (Path(file), channel) if file else (dbc, "")
         stem = (
             "".join(c if c.isprintable() else "_" for c in dbc.stem).strip().replace(" ", "_")[:190] or "bus"
         )
         name = next(
             name for name in (f"{stem}_{n}" if n > 1 else stem for n in count(1)) if name not in databases
         )
-        databases[name] = read_database(dbc)
-    path, observed = output / "vehicle.toml", _observe(log, databases) if log else {}
+        databases[name], channels[name] = read_database(dbc), channel or name
+    path, observed = output / "vehicle.toml", _observe(log, channels) if log else {}
     result = Plan(
-        Request(path, databases, observed, max_load_percent=max_load, least_mac_bits=min_mac_bits, **options)
+        Request(
+            path,
+            databases,
+            channels,
+            observed,
+            max_load_percent=max_load,
+            least_mac_bits=min_mac_bits,
+            **options,
+        )
     )
     report, shown = _assess(result.vehicle, processors)
     report |= {"advice": result.advice, "remarks": result.remarks}
@@ -129,7 +140,7 @@ def check(vehicle: Path, html: Path | None, processors: Sequence[str], as_json: 
       secoc check vehicle/vehicle.toml --html report.html
     """
     try:
-        report, shown = _assess(load_vehicle(vehicle_file(vehicle)), processors)
+        report, shown = _assess(load_vehicle(vehicle), processors)
     except VehicleError as error:
         problems = [problem._asdict() for problem in error.problems]
         print_json({"ok": False, "problems": problems}) if as_json else _print_problems(problems)
@@ -172,9 +183,9 @@ def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
             click.echo(f"Wrote {path}")
 
 
-def _observe(path: Path, databases: dict[str, Database]) -> dict[str, Observed]:
+def _observe(path: Path, channels: dict[str, str]) -> dict[str, Observed]:
     observed: dict[str, Observed] = defaultdict(Observed)
-    log, channels = LogReader(path), {name: name for name in databases}
+    log = LogReader(path)
     seconds, previous = 0.0, None
     for timestamp, channel, can_id, data, flags in log:
         seconds, previous = seconds + (max(0, timestamp - previous) if previous is not None else 0), timestamp

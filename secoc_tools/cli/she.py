@@ -12,7 +12,7 @@ from dbc.errors import InputError
 from dbc.load import load_vehicle
 from keymgmt import she as protocol
 from keymgmt.secret_files import read_key
-from secoc_tools.cli.common import FILE, json_option, print_json, vehicle_file
+from secoc_tools.cli.common import FILE, json_option, print_json
 from secoc_tools.recording.playback import LogKeys
 
 _FLAG_HELP = {
@@ -68,7 +68,7 @@ def _new_key(file: Path | None, stored: tuple[Path, str] | None) -> bytes:
     if file or not stored:
         raise click.UsageError("give either --new-key or --stored-key")
     with ExitStack() as cleanup:
-        return LogKeys(load_vehicle(vehicle_file(stored[0])), {}, cleanup).static(stored[1]).export()
+        return LogKeys(load_vehicle(stored[0]), {}, cleanup).static(stored[1]).export()
 
 
 @click.group()

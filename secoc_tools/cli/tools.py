@@ -24,7 +24,6 @@ from secoc_tools.cli.common import (
     note,
     print_json,
     vehicle_argument,
-    vehicle_file,
 )
 from secoc_tools.report import terminal
 
@@ -32,7 +31,7 @@ _optional_vehicle = click.argument(
     "vehicle",
     required=False,
     type=FILE,
-    callback=lambda _, __, path: path and load_vehicle(vehicle_file(path)),
+    callback=lambda _, __, path: path and load_vehicle(path),
 )
 
 

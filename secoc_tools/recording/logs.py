@@ -235,5 +235,8 @@ def bus_of(channel: str, channels: Mapping[str, str], where: str) -> str:
     }
     name = names.get(channel.casefold()) or names.get(f"v{channel}") or names.get(channel.removeprefix("can"))
     if name is None:
-        raise InputError(f"{where}: no bus has the channel or name {channel!r}{suggest(channel, names)}")
+        raise InputError(
+            f"{where}: no bus has the channel or name {channel!r}{suggest(channel, names)}. "
+            f"Set a bus's `channel` to it; for `plan`, write {channel}=FILE.dbc"
+        )
     return name

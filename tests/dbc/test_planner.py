@@ -139,6 +139,15 @@ def test_shared_messages_become_routes(tmp_path):
     assert ("chassis", "body", "resign", "VehicleSpeed") in routes and len(routes) == 4
 
 
+def test_a_logs_channels_are_mapped_to_several_dbcs(tmp_path):
+    first, second = (cyclic_dbc(tmp_path, 1, name=name) for name in "ab")
+    (log := tmp_path / "x.log").write_text("(1.0) can0 100#0000000000000000\n(3.0) can1 555#\n")
+    assert "can0=FILE.dbc" in cli("plan", first, second, "--log", log, "-o", tmp_path, status=2).stderr
+    cli("plan", f"can0={first}", f"can1={second}", "--log", log, "-o", tmp_path)
+    a, b = load_vehicle(tmp_path).buses.values()
+    assert (a.channel, a.messages["M0"].cycle_ms, b.other_traffic[0].id) == ("can0", 2000, 0x555)
+
+
 def test_hostile_names_stay_text_in_toml_html_and_dbc(tmp_path):
     name, comment = "<img/src=x>[red]'a.b'", "</td><script>alert(1)</script> $body"
     (tmp_path / "a b.dbc").write_text(

@@ -218,6 +218,7 @@ class TestObserve:
         (frame,) = rig.send(b"good")
         rig.hear((0x100, b"bare", 0), flipped(frame, 63), frame, (0x100, b"12345", 0))
         assert rig.delivered == [(b"bare", False), (b"good", False), (b"good", True)]
+        assert {event.kind for event in rig.events} == {"unverified"}
         assert (rig.verifier().unverified, rig.rejected) == (
             2,
             {"no_trailer": 1, "bad_mac": 1, "bad_length": 1},

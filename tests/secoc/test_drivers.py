@@ -300,7 +300,9 @@ def test_static_sync_live_as_master_and_follower_through_a_restart(tmp_path, spa
 
 
 def test_the_examples(truck, service, spawn):
-    brake = spawn(truck, command=(sys.executable, ROOT / "examples" / "brake.py")).expect("no BrakeRequest")
-    cruise = spawn(truck, command=(sys.executable, ROOT / "examples" / "cruise.py"))
+    brake = spawn(truck.parent, command=(sys.executable, ROOT / "examples" / "brake.py")).expect(
+        "no BrakeRequest"
+    )
+    cruise = spawn(truck.parent, command=(sys.executable, ROOT / "examples" / "cruise.py"))
     assert (cruise.wait(), cruise.out) == (0, "braking at 7.5 bar\n")
     assert "verified {'Deceleration': 2.5, 'Mode': 'Comfort'}" in brake.out

@@ -129,6 +129,7 @@ def test_running_nodes_lose_nothing_through_rotations_and_a_service_restart():
     world = World(load_vehicle(SAMPLE_TRUCK / "vehicle.toml"))
     world.start()
     world.schedule.run(1.5)
+    assert not any("rejected" in kind for host in world.hosts for kind in host.events)
     world.start_traffic(0.1)
     for step in ("rotate", "rotate", "stop", "", "", "", "start", "", "rotate"):
         world.service.command(Service.rotate) if step == "rotate" else getattr(
