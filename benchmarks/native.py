@@ -247,6 +247,13 @@ def gateway(folder):
         ):
             return paced(vehicle, process, frame, rotate)
 
+    def unsecured():
+        plain = vehicle.path.with_name("plain.toml")
+        text = vehicle.path.read_text().replace("resign", "pass")
+        plain.write_text(text.replace("data_id = 1", "secured = false, length_bytes = 16"))
+        with running(folder, "gateway", plain, "--metrics", "off", ready="started") as process:
+            return paced(vehicle, process, lambda payload: (0x100, payload + bytes(8), 5))
+
     def peer():
         with running(folder, "asyncio_copy", folder / "hub", ready="ready", command=PEER) as process:
             return paced(vehicle, process, lambda payload: (0x100, payload + bytes(8), 5))
@@ -254,12 +261,14 @@ def gateway(folder):
     got = in_turns(
         5,
         steady=ours,
+        unsecured=unsecured,
         peer=peer,
         rotating=partial(ours, True),
         slow=partial(ours, True, (sys.executable, "-c", SLOW_CHIP)),
     )
     cpu, p50, p99 = ({name: [each[n] for each in samples] for name, samples in got.items()} for n in range(3))
     row("Gateway CPU per frame at 4,000 frames/s / a bare asyncio copy", cpu["steady"], cpu["peer"], "us")
+    row("The same / the gateway on a `pass` route, with no security", cpu["steady"], cpu["unsecured"], "us")
     for label, latency in (("p50", p50), ("p99", p99)):
         row(f"Latency through it, {label} / the same copy", latency["steady"], latency["peer"], "us")
         row("The same, with 4 rotations a second", latency["rotating"], latency["peer"], "us")

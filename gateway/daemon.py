@@ -27,6 +27,7 @@ from secoc.mailbox import Mailbox, Waker
 
 DEFAULT_METRICS = ("127.0.0.1", 9464)
 _BEAT_S = 0.5
+_SWITCH_S = 50e-6  # by default a busy thread may keep the forwarding one waiting for 5 ms
 _QUEUED_LINES = 4096
 _REMINDER_S = 600
 
@@ -59,6 +60,7 @@ class Daemon:
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT. Raises SecocError if it has to stop."""
+        sys.setswitchinterval(_SWITCH_S)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note_signal)
         with ExitStack() as cleanup:

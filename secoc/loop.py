@@ -1,7 +1,6 @@
 """The driver's thread. State machines run only here, so a slow HSM or disk never blocks a caller."""
 
 import logging
-import math
 import select
 import threading
 import time
@@ -89,7 +88,8 @@ class Loop:
                 if timers.next <= now:
                     timers.run(now)
                     now = clock()
-                for descriptor, _ in poll(math.ceil(1000 * max(0, min(timers.next - now, _LONGEST_WAIT_S)))):
+                wait_s = timers.next - now if timers.next < now + _LONGEST_WAIT_S else _LONGEST_WAIT_S
+                for descriptor, _ in poll(1000 * wait_s if wait_s > 0 else 0):  # which rounds up
                     if reader := readers.get(descriptor):
                         reader()
             self.ended.set_result(None)

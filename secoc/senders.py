@@ -34,6 +34,7 @@ class Sender:
         self.unsent: Counter[str] = Counter()
         self._port, self._report, self._on_failure = port, report, on_failure
         self._frame_bytes = message.length if message.carrier == "inline" else 0
+        self._bare = not (self._frame_bytes or message.layout.header_bytes)
         self._attach(timers)
 
     def _attach(self, timers: Timers) -> None:
@@ -45,9 +46,10 @@ class Sender:
 
     def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         payload, trailer = self._seal(data if len(data) in self.codec.lengths else self._payload_in(data))
-        self._transmit(
-            can_id, (self.codec.header(payload) + payload + trailer).ljust(self._frame_bytes, b"\0"), flags
-        )
+        pdu = payload + trailer
+        if not self._bare:
+            pdu = (self.codec.header(payload) + pdu).ljust(self._frame_bytes, b"\0")
+        self._transmit(can_id, pdu, flags)
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> None:
         if len(data) > 8:
