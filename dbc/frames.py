@@ -101,8 +101,8 @@ def parse_frame(text: str, any_length: Container[int] = ()) -> tuple[int, bytes,
     flags = 0
     try:
         can_id = int(name, 16)
-        if len(name) == 8 and not can_id & ERROR:
-            can_id = can_id & ID_MASK | EXTENDED
+        if len(name) == 8:
+            can_id = can_id & ID_MASK | (ERROR if can_id & ERROR else EXTENDED)
         if rest[:1] == "#":
             flags, rest = int(rest[1:2], 16) | FD, rest[2:]
         if rest[:1] in ("R", "r"):

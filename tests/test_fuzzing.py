@@ -2,7 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dbc.frames import ERROR, parse_frame
 from tests.fuzzing import SEEDS
+
+
+def test_flag_bits_in_an_error_frames_id_do_not_make_it_another_kind():
+    assert parse_frame("E0000004#01") == (ERROR | 4, b"\1", 0)
 
 
 @pytest.mark.parametrize("target", SEEDS)
