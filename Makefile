@@ -23,7 +23,7 @@ test-vcan: $(VENV)/.test
 
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/pip install -q -e '.[test]' python-can==4.5.0 can-isotp==2.0.6 cantools==44.0.0
+	$(VENV)-oldest/bin/pip install -q -e '.[test]' python-can==4.6.0 can-isotp==2.0.6 cantools==44.0.0
 	$(VENV)-oldest/bin/pytest -q -n 2
 
 test-install: $(VENV)/.base

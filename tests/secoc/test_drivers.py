@@ -189,9 +189,7 @@ def test_python_cans_logger_and_player(vehicle, tmp_path, spawn):
     (tmp_path / "in.log").write_text("(1.0) pt 100#01020304\n")
 
     def tool(name, node, *rest):
-        common = ("--bus-kwargs", f"vehicle={vehicle}", f"node={node}", "-i", "secoc", "-c", "pt")
-        old_style = ("-i", "secoc", "-c", "pt", f"--vehicle={vehicle}", f"--node={node}")
-        options = common if can.__version__ >= "4.6" else old_style
+        options = ("--bus-kwargs", f"vehicle={vehicle}", f"node={node}", "-i", "secoc", "-c", "pt")
         return spawn(*options, *rest, command=(sys.executable, "-u", "-m", f"can.{name}"))
 
     logger = tool("logger", "B").expect("Connected to SecureBus")
