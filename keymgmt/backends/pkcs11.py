@@ -186,7 +186,8 @@ class Pkcs11Key(Key):
             try:
                 self.handle = session.get_key(ObjectClass.SECRET_KEY, id=bytes.fromhex(self._record))
             except (exceptions.NoSuchKey, exceptions.MultipleObjectsReturned):
-                session.generate_random(8)  # fails if it is the whole token that has gone
+                if not list(session.get_objects({Attribute.TOKEN: True, Attribute.LABEL: "secoc"})):
+                    raise exceptions.DeviceRemoved from None  # some modules show a lost token as empty
                 text = f"token {self._hsm.token.label!r} lacks a key that the store names; key it anew"
                 raise HsmError(text) from None
         return self.handle

@@ -206,5 +206,11 @@ def test_we_read_what_cantools_reads(corpus, name):
         except (cantools.database.DecodeError, ValueError):
             continue
         compared += 1
-        assert mine.decode(data) == expected
+        decoded = mine.decode(data)
+        if any(
+            signal.is_multiplexer and len(signal.name) > 32 for signal in theirs.signals
+        ):  # cantools loses the signals behind a selector that has a long name
+            assert expected.items() <= decoded.items()
+        else:
+            assert decoded == expected
     assert compared > 0.9 * len(ours)
