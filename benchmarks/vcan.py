@@ -14,7 +14,7 @@ from benchmarks.common import PEER, in_turns, row, running, scratch, source, two
 from secoc.links.link import FD_FRAME
 
 WINDOW = 128
-ROUNDS = 5
+ROUNDS = 3
 
 
 def raw(channel, filters):
