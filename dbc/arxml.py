@@ -9,7 +9,7 @@ from dbc.database import Database, Definition, Repair, Signal
 from dbc.errors import InputError, Problem, VehicleError, suggest
 from dbc.files import read_text
 from dbc.frames import EXTENDED
-from dbc.limits import MAX_ARXML_BYTES, MAX_MESSAGES
+from dbc.limits import MAX_ARXML_BYTES, MAX_ARXML_TAGS, MAX_MESSAGES
 
 # cantools passes over these, and a PDU secured without them would not be the one described.
 _UNREAD = {
@@ -22,6 +22,8 @@ _UNREAD = {
 
 def read_arxml(path: Path, cluster: str | None) -> Database:
     text = read_text(path, MAX_ARXML_BYTES)
+    if text.count("<") > MAX_ARXML_TAGS:
+        raise InputError(f"{path}: more than the limit of {MAX_ARXML_TAGS:,} tags; export one cluster")
     try:
         secured_pdus = ElementTree.fromstring(text).findall(".//{*}SECURED-I-PDU")
         loaded = cantools.database.load_string(text, "arxml", strict=False)

@@ -151,6 +151,12 @@ def test_unusable_files_are_named(tmp_path, content, cause):
         read_database(tmp_path / "x.dbc")
 
 
+def test_too_many_arxml_tags(tmp_path):
+    (tmp_path / "x.arxml").write_text("<a/>" * 1_000_001)
+    with pytest.raises(InputError, match="1,000,000 tags"):
+        read_database(tmp_path / "x.arxml")
+
+
 def test_too_many_messages():
     with pytest.raises(InputError, match="10,000 messages"):
         parse("".join(f"BO_ {EXTENDED | n} M{n}: 8 A\n" for n in range(10_001)))
