@@ -668,6 +668,10 @@ class TestBookkeeping:
         assert {used for kind, used in results if kind != Kind.PROMPT} == {True}
         assert cold.said("rotation_started") == [(None, "generation 2")]
 
+    def test_closing_destroys_every_key_while_some_nodes_are_absent(self, cold):
+        cold.start("B").run(0.25).service.close()
+        assert cold.store.hsm.alive == set()
+
     def test_a_mismatch_is_of_use(self, cold):
         proof_in_hand(cold)
         refusal = protocol.seal(cold.store.device("A").mac, Kind.REFUSAL, b"\1", context(cold))
