@@ -180,3 +180,12 @@ def test_a_forwarded_message_keeps_its_key_and_format_and_the_gateway_needs_none
     near, far = (vehicle.buses[bus].messages["DoorStatus"] for bus in ("body", "chassis"))
     assert (far.id, far.layout, far.group) == (near.id, near.layout, near.group)
     assert "Gateway" not in near.group.members
+
+
+def test_two_buses_cannot_share_a_sync_key_and_data_id(tmp_path):
+    keys = 'profile = "autosar-3"\nkey = "k"\nmessages.Door.data_id = '
+    path = write_vehicle(tmp_path, f'{keys}1\n[buses.body]\ndbc = "pt.dbc"\n{keys}2\n')
+    with pytest.raises(VehicleError, match="replayed as the other"):
+        load_vehicle(path)
+    path.write_text(path.read_text() + "sync.data_id = 99\n")
+    assert len(load_vehicle(path).secured) == 2
