@@ -12,6 +12,7 @@ from keymgmt.provision import provision
 from secoc.run import Listener, Run
 from tests.support import PATIENCE_S, Process, message
 
+SECOC = (sys.executable, "-m", "secoc_tools")
 PEER = (sys.executable, "-m", "benchmarks.peers")
 BUS = """[buses.{name}]
 dbc = "{name}.dbc"

@@ -1,10 +1,8 @@
 """Figures on this host: python -m benchmarks.native [NAME...]. Each row is work, ours, its peer, ratio."""
 
 import select
-import statistics
 import subprocess
 import sys
-import threading
 import time
 from contextlib import closing
 from functools import partial
@@ -13,32 +11,20 @@ from pathlib import Path
 from Crypto.Cipher import AES
 from Crypto.Hash import CMAC
 
-from benchmarks.common import PEER, in_turns, row, running, scratch, source, two_buses
+from benchmarks.common import PEER, SECOC, in_turns, row, running, scratch
+from benchmarks.gateway import gateway
 from dbc.frames import segments
 from dbc.load import load_vehicle
 from dbc.model import KEY_BLOCK_FRAMES, blocks
-from gateway.control import Request, ask
 from keymgmt import development_ca
 from keymgmt.enrolment import Applicant, Registrar, tls_context
 from keymgmt.hsm import open_hsm
 from keymgmt.protocol import Kind
-from keymgmt.store import SERVICE
 from secoc.links import open_link
 from secoc.pdu import Codec
 from secoc_tools.simulation.world import World
 from tests.keymgmt.network import Network
 from tests.support import cli, message, write_vehicle
-
-SECOC = (sys.executable, "-m", "secoc_tools")
-RATE = 4000
-SLOW_CHIP = """
-import time, keymgmt.backends.openssl as o, secoc_tools.cli as cli
-class Slow(o.OpensslKey): pass
-for name in ("cmac", "wrap", "unwrap"):
-    setattr(Slow, name, lambda *a, name=name, **k: time.sleep(0.05) or getattr(o.OpensslKey, name)(*a, **k))
-o.OpensslHsm.load = lambda self, record, use: Slow(bytes.fromhex(record))
-cli.main()
-"""
 
 
 def each_us(work, items):
@@ -84,7 +70,7 @@ class Joined:
                 sender.codec = Codec(secured.layout)
                 self.sends.append((sender.send, secured.id))
             for secured, receiver in host.machine.receivers.items():
-                receiver.deliver, receiver.verifier._report = lambda *_: None, lambda event: None
+                receiver.on_verified, receiver.verifier._report = lambda *_: None, lambda event: None
                 self.ports[secured.id] = host.machine.ports["pt"]
         self.verifiers = [
             r.verifier for host in world.nodes.values() for r in host.machine.receivers.values()
@@ -145,7 +131,7 @@ def logs(folder):
     for frames in (300_000, 3_000_000):
         with (folder / "plain.log").open("w") as plain:
             plain.writelines(
-                f"({1 + n / RATE:.6f}) can0 {0x100000 + n % 50:08X}#{n:016X}\n" for n in range(frames)
+                f"({1 + n / 4000:.6f}) can0 {0x100000 + n % 50:08X}#{n:016X}\n" for n in range(frames)
             )
         cli("protect", path, folder / "plain.log", "-o", folder / f"{frames}.log")
     short = folder / "300000.log"
@@ -198,83 +184,6 @@ def start_up(folder):
     )
 
 
-def cpu_s(process):
-    return (
-        sum(
-            int(task.read_text().split()[0])
-            for task in Path(f"/proc/{process.popen.pid}/task").glob("*/schedstat")
-        )
-        / 1e9
-    )
-
-
-def paced(vehicle, process, frame, rotate=False):
-    """Two seconds at 4,000 frames/s. Returns CPU per frame, and the latency's p50 and p99, in microseconds."""
-    with (
-        closing(open_link(vehicle.buses["near"], ())) as near,
-        closing(open_link(vehicle.buses["far"], {0x100})) as far,
-    ):
-        sent, latencies, cpu, began = [], [], cpu_s(process), time.perf_counter()
-        while len(latencies) < 2 * RATE:
-            due = began + len(sent) / RATE
-            if len(sent) < 2 * RATE and time.perf_counter() >= due:
-                if rotate and len(sent) % (RATE // 4) == 0:
-                    threading.Thread(target=ask, args=(vehicle, SERVICE, Request("rotate"))).start()
-                secured = frame(len(sent).to_bytes(8))
-                sent.append(time.perf_counter())
-                near.write(*secured)
-            elif select.select(
-                [far], [], [], max(0, due - time.perf_counter()) if len(sent) < 2 * RATE else 2
-            )[0]:
-                latencies += [
-                    time.perf_counter() - sent[int.from_bytes(data[:8])] for _, data, _ in far.read()
-                ]
-            else:
-                assert len(sent) < 2 * RATE, f"{len(sent) - len(latencies)} frames were lost"
-        percentiles = statistics.quantiles(latencies, n=100)
-        return 1e6 * (cpu_s(process) - cpu) / len(sent), 1e6 * percentiles[49], 1e6 * percentiles[98]
-
-
-def gateway(folder):
-    vehicle = two_buses(folder, "softcan", ("near", "far"))
-
-    def ours(rotate=False, command=SECOC):
-        with (
-            running(
-                folder, "gateway", vehicle.path, "--metrics", "off", ready="joined: ", command=command
-            ) as process,
-            source(vehicle) as frame,
-        ):
-            return paced(vehicle, process, frame, rotate)
-
-    def unsecured():
-        plain = vehicle.path.with_name("plain.toml")
-        text = vehicle.path.read_text().replace("resign", "pass")
-        plain.write_text(text.replace("data_id = 1", "secured = false, length_bytes = 16"))
-        with running(folder, "gateway", plain, "--metrics", "off", ready="started") as process:
-            return paced(vehicle, process, lambda payload: (0x100, payload + bytes(8), 5))
-
-    def peer():
-        with running(folder, "asyncio_copy", folder / "hub", ready="ready", command=PEER) as process:
-            return paced(vehicle, process, lambda payload: (0x100, payload + bytes(8), 5))
-
-    got = in_turns(
-        5,
-        steady=ours,
-        unsecured=unsecured,
-        peer=peer,
-        rotating=partial(ours, True),
-        slow=partial(ours, True, (sys.executable, "-c", SLOW_CHIP)),
-    )
-    cpu, p50, p99 = ({name: [each[n] for each in samples] for name, samples in got.items()} for n in range(3))
-    row("Gateway CPU per frame at 4,000 frames/s / a bare asyncio copy", cpu["steady"], cpu["peer"], "us")
-    row("The same / the gateway on a `pass` route, with no security", cpu["steady"], cpu["unsecured"], "us")
-    for label, latency in (("p50", p50), ("p99", p99)):
-        row(f"Latency through it, {label} / the same copy", latency["steady"], latency["peer"], "us")
-        row("The same, with 4 rotations a second", latency["rotating"], latency["peer"], "us")
-        row("Rotating, with 50 ms device keys / with fast ones", latency["slow"], latency["rotating"], "us")
-
-
 def joins(folder):
     development_ca.make_certificates(folder, "S", ["A"])
     server, client = (
@@ -323,6 +232,7 @@ def joins(folder):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("pdus", "gateway", "logs", "scale", "start_up", "joins"):
+    benchmarks = {each.__name__: each for each in (pdus, gateway, logs, scale, start_up, joins)}
+    for name in sys.argv[1:] or benchmarks:
         with scratch() as scratch_folder, running(scratch_folder, "bus", ready="listening"):
-            globals()[name](scratch_folder)
+            benchmarks[name](scratch_folder)

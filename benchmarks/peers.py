@@ -2,8 +2,17 @@
 
 import socket
 import sys
+import time
 
 KEY = bytes(16)
+
+
+def softcan(hub_path, greeting):
+    end = socket.socket(socket.AF_UNIX)
+    end.connect(hub_path)
+    end.sendall(greeting + b"\n")
+    end.recv(1)
+    return end
 
 
 def asyncio_copy(hub_path):
@@ -11,17 +20,22 @@ def asyncio_copy(hub_path):
     import asyncio
 
     async def copy():
-        ends = []
-        for channel in ("near", "far"):
-            ends.append(end := socket.socket(socket.AF_UNIX))
-            end.connect(hub_path)
-            end.sendall(b'{"channel": "%s"}\n' % channel.encode())
-            end.recv(1)
-        asyncio.get_running_loop().add_reader(ends[0], lambda: ends[1].send(ends[0].recv(4608)))
+        near, far = softcan(hub_path, b'{"channel": "near"}'), softcan(hub_path, b'{"channel": "far"}')
+        asyncio.get_running_loop().add_reader(near, lambda: far.send(near.recv(4608)))
         print("ready", flush=True)
         await asyncio.Event().wait()
 
     asyncio.run(copy())
+
+
+def stopwatch(hub_path, frames):
+    """Not a peer: prints when each frame has reached the far bus."""
+    far, times = softcan(hub_path, b'{"channel": "far", "only": [256]}'), []
+    print("ready", flush=True)
+    while len(times) < int(frames):
+        far.recv(72, socket.MSG_WAITALL)
+        times.append(time.monotonic())
+    print(*times)
 
 
 def python_can(secure=""):

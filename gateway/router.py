@@ -11,7 +11,6 @@ from dbc.frames import FD_FLAGS, ID_MASK, J1939_PRIORITY, id_text, padded
 from dbc.model import Message, Route, Secured
 from secoc.freshness import SendError
 from secoc.port import Handler, Port, ignore
-from secoc.receivers import Deliver
 from secoc.station import Station
 
 LATENCY_BUCKETS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 50e-3, math.inf)
@@ -57,7 +56,7 @@ class Router:
                     hops = verified[near] if can_id is None else raw[route.source][can_id]
                     hops.append(self._hop(route, tally(near.name), emit))
         for message, receiver in self._station.receivers.items():
-            receiver.deliver = _delivering(_each(verified[message]))
+            receiver.on_verified = receiver.on_unverified = _each(verified[message])
         for name, port in self._station.ports.items():
             own, port.fallback = self._own_handlers[name], _each(patterns[name])
             port.handlers.clear()
@@ -102,27 +101,34 @@ class Router:
             yield near.companion_id, _relay(port, far.companion_id, far.flags)
 
     def _hop(self, route: Route, tally: Tally, emit: Handler) -> Handler:
-        rate, clock, latencies = route.max_rate_hz, self._clock, tally.latencies
-        burst = max(2.0, (rate or 0) * _BURST_S)
+        clock, latencies = self._clock, tally.latencies
+        if route.max_rate_hz:
+            emit = _limited(route.max_rate_hz, tally, emit)
 
         def hop(can_id: int, data: bytes, flags: int, now: float) -> None:
-            if rate:
-                tally.tokens, tally.tokens_at = min(burst, tally.tokens + (now - tally.tokens_at) * rate), now
-                if tally.tokens < 1:
-                    tally.dropped["rate_limit"] += 1
-                    return
             try:
                 emit(can_id, data, flags, now)
             except (SendError, InputError) as error:
                 tally.dropped[error.reason if isinstance(error, SendError) else "bad_length"] += 1
                 return
-            if rate:
-                tally.tokens -= 1
             latency = clock() - now
             latencies[bisect_left(LATENCY_BUCKETS_S, latency)] += 1
             tally.latency_sum_s += latency
 
         return hop
+
+
+def _limited(rate_hz: float, tally: Tally, emit: Handler) -> Handler:
+    burst = max(2.0, rate_hz * _BURST_S)
+
+    def limited(can_id: int, data: bytes, flags: int, now: float) -> None:
+        tally.tokens, tally.tokens_at = min(burst, tally.tokens + (now - tally.tokens_at) * rate_hz), now
+        if tally.tokens < 1:
+            raise SendError("rate_limit", "the route is at its max_rate_hz")
+        emit(can_id, data, flags, now)
+        tally.tokens -= 1
+
+    return limited
 
 
 def _reframe(near: Message, far: Message, send: Handler) -> Handler:
@@ -167,7 +173,3 @@ def _each(handlers: list[Handler]) -> Handler:
             handler(can_id, data, flags, now)
 
     return each
-
-
-def _delivering(handler: Handler) -> Deliver:
-    return lambda message, can_id, data, flags, verified, now: handler(can_id, data, flags, now)

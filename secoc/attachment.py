@@ -113,43 +113,49 @@ class Attachment:
         except OSError as error:
             return self._down(error)
         self._received += len(frames)
-        self._bus_off = self._bus_off and not frames
-        handler, fallback = self.port.handlers.get, self.port.fallback
+        port = self.port
         for can_id, data, flags in frames:
             if can_id & ERROR:
-                self._error_frames += 1
-                self._bus_off = bool(can_id & _BUS_OFF)  # a controller that is off says nothing more
-                if self._bus_off:
-                    self._report(Event("bus_off", bus=self.port.bus.name))
+                self._note_error_frame(can_id)
             else:
-                handler(can_id, fallback)(can_id, data, flags, now)
+                self._bus_off = False
+                port.handlers.get(can_id, port.fallback)(can_id, data, flags, now)
+
+    def _note_error_frame(self, can_id: int) -> None:
+        self._error_frames += 1
+        self._bus_off = bool(can_id & _BUS_OFF)  # a controller that is off says nothing more
+        if self._bus_off:
+            self._report(Event("bus_off", bus=self.port.bus.name))
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> None:
-        if self._queued or not self._write(can_id, data, flags):
-            now = time.monotonic()
-            self.outbox.put((can_id, data, flags), now)
-            self._retry.set(now + _WRITE_RETRY_S)
-
-    def _write(self, can_id: int, data: bytes, flags: int) -> bool:
-        """False if the frame is to be tried again."""
+        if self.link is None:
+            self.outbox.dropped["link_down"] += 1
+            return
         try:
-            if self.link:
-                return self.link.write(can_id, data, flags)
-        except OSError as error:
-            self._down(error)
-        except ValueError as error:
-            self.outbox.dropped["unfit"] += 1
-            self._report(Event("not_sent", str(error), bus=self.port.bus.name, reason="unfit"))
-            return True
-        self.outbox.dropped["link_down"] += 1
-        return True
+            if self._queued or not self.link.write(can_id, data, flags):
+                now = time.monotonic()
+                self.outbox.put((can_id, data, flags), now)
+                self._retry.set(now + _WRITE_RETRY_S)
+        except (OSError, ValueError) as error:
+            self._not_written(error)
 
     def _flush(self, now: float) -> None:
-        while frame := self.outbox.peek(now):
-            if not self._write(*frame):
-                return self._retry.set(now + _WRITE_RETRY_S)
-            if self._queued:  # a lost link has emptied the queue
+        while self.link and (frame := self.outbox.peek(now)):
+            try:
+                if not self.link.write(*frame):
+                    return self._retry.set(now + _WRITE_RETRY_S)
                 self.outbox.pop()
+            except (OSError, ValueError) as error:
+                self.outbox.pop()
+                self._not_written(error)
+
+    def _not_written(self, error: OSError | ValueError) -> None:
+        if isinstance(error, OSError):
+            self.outbox.dropped["link_down"] += 1
+            self._down(error)
+        else:
+            self.outbox.dropped["unfit"] += 1
+            self._report(Event("not_sent", str(error), bus=self.port.bus.name, reason="unfit"))
 
     def _count_overflows(self, now: float) -> None:
         if self.link:

@@ -18,7 +18,7 @@ from secoc.timers import Timers
 T = TypeVar("T")
 
 _QUEUED_CALLS = 4096
-_LONGEST_WAIT_S = 60
+_LONGEST_WAIT_S = 60.0
 
 
 class Loop:
@@ -84,12 +84,12 @@ class Loop:
         timers, poll, readers, clock = self.timers, self._poll.poll, self._readers, time.monotonic
         try:
             while self._open:
-                now = clock()
-                if timers.next <= now:
-                    timers.run(now)
-                    now = clock()
-                wait_s = timers.next - now if timers.next < now + _LONGEST_WAIT_S else _LONGEST_WAIT_S
-                for descriptor, _ in poll(1000 * wait_s if wait_s > 0 else 0):  # which rounds up
+                wait_s = timers.next - clock()
+                if wait_s <= 0.0:
+                    timers.run(clock())
+                    wait_s = max(timers.next - clock(), 0.0)
+                wait_ms = 1000.0 * (wait_s if wait_s < _LONGEST_WAIT_S else _LONGEST_WAIT_S)
+                for descriptor, _ in poll(wait_ms):  # which rounds up
                     if reader := readers.get(descriptor):
                         reader()
             self.ended.set_result(None)

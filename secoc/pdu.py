@@ -23,60 +23,60 @@ class Codec:
         self._full_bytes = (layout.freshness_full_bits + 7) // 8
         self._full_shift = -layout.freshness_full_bits % 8
         self._sent_mask = (1 << layout.freshness_bits) - 1
-        self._sent_shift = 8 * self.trailer_bytes - layout.freshness_bits
+        self.sent_shift = 8 * self.trailer_bytes - layout.freshness_bits
         self._tag_bytes, self._tag_spare = (layout.mac_bits + 7) // 8, -layout.mac_bits % 8
-        self._tag_shift = self._sent_shift - layout.mac_bits
+        self._tag_shift = self.sent_shift - layout.mac_bits
         self._tag_mask = (1 << layout.mac_bits) - 1
         self._link_shift = self._tag_shift - layout.link_bits
-        self._aligned = not (layout.freshness_bits % 8 or self._tag_spare or layout.link_bits)
-        self._sent_bytes = layout.freshness_bits // 8
         needed = max(area_end or layout.area_offset, (layout.link_position + layout.link_bits + 7) // 8)
         self.lengths = range(needed if layout.dynamic else layout.length, layout.length + 1)
 
-    def mac_input(self, payload: bytes, freshness: int) -> bytes:
-        return (
-            self._data_id + payload[self._area] + (freshness << self._full_shift).to_bytes(self._full_bytes)
+        # The usual layout, CMAC over the whole payload with every field in whole bytes, needs only slices.
+        sent_bytes, odd_bits = divmod(layout.freshness_bits, 8)
+        self._usual = (layout.algorithm, self._area) == ("cmac", slice(0, None)) and not (
+            odd_bits or self._full_shift or self._tag_spare or layout.link_bits
         )
+        self._low_freshness = slice(self._full_bytes - sent_bytes, None)
+        self._high_mac, self._mac_in_trailer = slice(self._tag_bytes), slice(sent_bytes, None)
+
+    def mac_input(self, payload: bytes, freshness: int) -> bytes:
+        full = (freshness << self._full_shift).to_bytes(self._full_bytes)
+        return self._data_id + payload[self._area] + full
 
     def seal(self, key: Key, payload: bytes, freshness: int) -> tuple[bytes, bytes]:
         """The payload as it is sent, and its trailer."""
-        if self._algorithm == "cmac":
-            mac = key.cmac(self.mac_input(payload, freshness))
-        elif self._algorithm == "gmac":
-            mac = key.encrypt(self._nonce(freshness), self.mac_input(payload, freshness), b"")
-        else:
+        if self._usual:
+            full = freshness.to_bytes(self._full_bytes)
+            mac = key.cmac(self._data_id + payload + full)
+            return payload, full[self._low_freshness] + mac[self._high_mac]
+        if self._algorithm == "gcm":
             sealed = key.encrypt(self._nonce(freshness), b"", payload)
             payload, mac = sealed[:-16], sealed[-16:]
-        if self._aligned:
-            return payload, (freshness & self._sent_mask).to_bytes(self._sent_bytes) + mac[: self._tag_bytes]
+        else:
+            mac = self._mac(key, payload, freshness)
         trailer = (
-            (freshness & self._sent_mask) << self._sent_shift
-            | int.from_bytes(mac[: self._tag_bytes]) >> self._tag_spare << self._tag_shift
+            (freshness & self._sent_mask) << self.sent_shift
+            | self._truncated(mac) << self._tag_shift
             | self._link(payload) << self._link_shift
         )
         return payload, trailer.to_bytes(self.trailer_bytes)
 
+    def open(self, key: Key, payload: bytes, trailer: bytes, freshness: int) -> bytes | None:
+        """The payload in the clear, if the trailer's MAC is right for this freshness value."""
+        if self._usual:
+            mac = key.cmac(self._data_id + payload + freshness.to_bytes(self._full_bytes))
+            return payload if compare_digest(mac[self._high_mac], trailer[self._mac_in_trailer]) else None
+        _, tag = self.read_trailer(trailer)
+        if self._algorithm == "gcm":
+            return key.decrypt(self._nonce(freshness), b"", payload, tag)
+        right = self._truncated(self._mac(key, payload, freshness)) << self._tag_spare
+        return payload if compare_digest(right.to_bytes(self._tag_bytes), tag) else None
+
     def read_trailer(self, trailer: bytes) -> tuple[int, bytes]:
         """The freshness bits, and the MAC bits left-aligned. Spare bits are ignored."""
-        if self._aligned:
-            return int.from_bytes(trailer[: self._sent_bytes]), trailer[self._sent_bytes :]
         bits = int.from_bytes(trailer)
         tag = (bits >> self._tag_shift & self._tag_mask) << self._tag_spare
-        return bits >> self._sent_shift, tag.to_bytes(self._tag_bytes)
-
-    def open(self, key: Key, payload: bytes, tag: bytes, freshness: int) -> bytes | None:
-        """The payload in the clear, if the tag is right for this freshness value."""
-        if self._algorithm == "cmac":
-            mac = key.cmac(self.mac_input(payload, freshness))[: self._tag_bytes]
-        elif self._algorithm == "gmac":
-            mac = key.encrypt(self._nonce(freshness), self.mac_input(payload, freshness), b"")[
-                : self._tag_bytes
-            ]
-        else:
-            return key.decrypt(self._nonce(freshness), b"", payload, tag)
-        if self._tag_spare:
-            mac = mac[:-1] + (mac[-1] >> self._tag_spare << self._tag_spare).to_bytes()
-        return payload if compare_digest(mac, tag) else None
+        return bits >> self.sent_shift, tag.to_bytes(self._tag_bytes)
 
     def linked(self, payload: bytes, trailer: bytes) -> bool:
         """Whether a companion's message link fits this payload. With no link, every payload fits."""
@@ -101,6 +101,13 @@ class Codec:
         if length not in self.lengths or len(data) not in (whole, padded(whole)):
             return None
         return data[start : start + length], data[start + length : end]
+
+    def _mac(self, key: Key, payload: bytes, freshness: int) -> bytes:
+        data = self.mac_input(payload, freshness)
+        return key.cmac(data) if self._algorithm == "cmac" else key.encrypt(self._nonce(freshness), data, b"")
+
+    def _truncated(self, mac: bytes) -> int:
+        return int.from_bytes(mac[self._high_mac]) >> self._tag_spare
 
     def _nonce(self, freshness: int) -> bytes:
         return self._data_id + freshness.to_bytes(8) + b"\0\0"

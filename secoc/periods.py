@@ -35,49 +35,51 @@ class PeriodCounter(Freshness):
     ) -> None:
         self.clock, self._reserve = clock, reserve
         self.pinned: int | None = None  # the clock's period at a segmented PDU's first frame
-        self._period, self._counter = NO_PERIOD, 0
-        self._flag_bits, self._flag_mask = widths.flag_bits, (1 << widths.flag_bits) - 1
+        self._period = NO_PERIOD
+        self.value = self._period_end = -1  # the last one sent or accepted, and the first of the next period
+        self._flag_mask, self._step = (1 << widths.flag_bits) - 1, 1 << widths.flag_bits
         self._period_shift = widths.counter_bits + widths.flag_bits
         self._last_period = (1 << widths.period_bits) - 1
-        self._last_counter = (1 << widths.counter_bits) - 1
-        self._low_mask = (1 << sent_bits - widths.flag_bits) - 1 & self._last_counter
         self._sent_mask = (1 << sent_bits) - 1
         self._offsets = _offsets(widths.flag_bits)
+        self._flag_is_enough = self._offsets[0] == [0]  # to tell the clock's period from its neighbours
 
     def next(self) -> int:
-        period = self.clock.period
-        if period > self._period:
-            self._period, self._counter = period, 0
-        else:
-            period = self._period
-        if period == NO_PERIOD:
+        if self.clock.period > self._period:
+            self._enter(self.clock.period)
+            self.value = self._period << self._period_shift | self._period & self._flag_mask
+        value = self.value + self._step
+        if value < self._period_end:
+            self.value = value
+            return value
+        if self._period == NO_PERIOD:
             raise SendError("no_sync", "no sync has been received yet; is the sync master running?")
-        if self._counter == self._last_counter:
-            raise SendError("counter_spent", "the message counter is spent until the next sync")
-        self._counter += 1
-        return period << self._period_shift | self._counter << self._flag_bits | period & self._flag_mask
+        raise SendError("counter_spent", "the message counter is spent until the next sync")
 
     def candidates(self, sent: int) -> list[int]:
+        """For each period that fits the flag, its lowest unused value that ends in the bits sent."""
         latest = self.clock.period if self.pinned is None else self.pinned
-        flag, low = sent & self._flag_mask, sent >> self._flag_bits & self._low_mask
+        value = self.value + self._step
+        usual = value & self._sent_mask == sent and latest == self._period and value < self._period_end
+        if usual and self._flag_is_enough:
+            return [value]
         values = []
-        for offset in self._offsets[flag - latest & self._flag_mask]:
-            period, counter = latest + offset, low
-            if period < self._period or not self.clock.floor <= period <= self._last_period:
-                continue
-            if period == self._period:
-                counter |= self._counter & ~self._low_mask
-                if counter <= self._counter:
-                    counter += self._low_mask + 1
-                if counter > self._last_counter:
-                    continue
-            value = period << self._period_shift | counter << self._flag_bits | flag
-            if value & self._sent_mask == sent:
+        for offset in self._offsets[sent - latest & self._flag_mask]:
+            period = latest + offset
+            used = self.value if period == self._period else (period << self._period_shift) - 1
+            value = used + 1 + (sent - used - 1 & self._sent_mask)
+            in_period = value >> self._period_shift == period
+            if in_period and period >= self._period and self.clock.floor <= period <= self._last_period:
                 values.append(value)
         return values
 
     def accept(self, value: int) -> None:
         period = value >> self._period_shift
-        if self._reserve and period != self._period:
-            self._reserve(period)
-        self._period, self._counter = period, value >> self._flag_bits & self._last_counter
+        if period != self._period:
+            if self._reserve:
+                self._reserve(period)
+            self._enter(period)
+        self.value = value
+
+    def _enter(self, period: int) -> None:
+        self._period, self._period_end = period, period + 1 << self._period_shift

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from dbc.frames import FD_FLAGS, padded
 from dbc.model import BLOCK_FRAMES, COMPANION_PAYLOADS, Secured
@@ -11,14 +12,16 @@ from secoc.segments import Reassembler
 from secoc.timers import Timers
 from secoc.verifier import Verifier
 
-Deliver = Callable[[Secured, int, bytes, int, bool, float], None]  # message, id, data, flags, verified, now
+Deliver = Callable[[Secured, bool, int, bytes, int, float], None]  # message, verified, id, data, flags, now
 
 COMPANION_WAIT_S = 0.25
 
 
 class Receiver(ABC):
     def __init__(self, verifier: Verifier, port: Port, timers: Timers, deliver: Deliver) -> None:
-        self.verifier, self.message, self.deliver = verifier, verifier.message, deliver
+        self.verifier, self.message = verifier, verifier.message
+        self.on_verified: Handler = partial(deliver, self.message, True)
+        self.on_unverified: Handler = partial(deliver, self.message, False)
         self._codec = verifier.codec
         port.handlers |= dict.fromkeys(self.message.ids, self._receive)
         self._attach(port, timers)
@@ -31,7 +34,7 @@ class Receiver(ABC):
 
     def _deliver_unverified(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.verifier.unverified += 1
-        self.deliver(self.message, can_id, data, flags, False, now)
+        self.on_unverified(can_id, data, flags, now)
 
     def refusing(self, reason: str) -> Handler:
         return lambda can_id, data, flags, now: self.verifier.reject(reason)
@@ -66,7 +69,7 @@ class FrameReceiver(Receiver):
         if clear is not None:
             if self._inline:  # bytes past the trailer are not under the MAC
                 clear = (self._codec.header(clear) + clear + trailer).ljust(self._frame_bytes, b"\0")
-            self.deliver(self.message, can_id, clear, flags & self._kept_flags, True, now)
+            self.on_verified(can_id, clear, flags & self._kept_flags, now)
             return
         self.verifier.reject(self.verifier.diagnose(payload, trailer, now))
         if self.verifier.observe:
@@ -145,7 +148,7 @@ class CompanionReceiver(Receiver):
             return False
         self._paired = True
         if not waiting.delivered:
-            self.deliver(self.message, waiting.can_id, clear, waiting.flags, True, now)
+            self.on_verified(waiting.can_id, clear, waiting.flags, now)
         return True
 
     def _release(self, waiting: _Waiting, now: float) -> None:
@@ -202,9 +205,7 @@ class SegmentedReceiver(Receiver):
         clear = self.verifier.verify(*parts)
         if clear is None:
             return self.verifier.reject(self.verifier.diagnose(*parts, now))
-        self.deliver(
-            self.message, can_id, clear, FD_FLAGS if len(clear) > 8 else self.message.flags, True, now
-        )
+        self.on_verified(can_id, clear, FD_FLAGS if len(clear) > 8 else self.message.flags, now)
 
 
 class SegmentListener(SegmentedReceiver):

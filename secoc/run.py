@@ -231,7 +231,7 @@ class Run:
             self.report(Event("store_failed", str(error)))
 
     def _deliver(
-        self, message: Secured, can_id: int, data: bytes, flags: int, verified: bool, now: float
+        self, message: Secured, verified: bool, can_id: int, data: bytes, flags: int, now: float
     ) -> None:
         for listener in self.listeners:
             listener.deliver(

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from dbc.errors import InputError, SecocError
-from dbc.frames import FD_FLAGS, padded
+from dbc.frames import padded
 from dbc.model import Secured
 from keymgmt.events import Event, Report
 from secoc.freshness import SendError
@@ -34,31 +34,35 @@ class Sender:
         self.unsent: Counter[str] = Counter()
         self._port, self._report, self._on_failure = port, report, on_failure
         self._frame_bytes = message.length if message.carrier == "inline" else 0
-        self._bare = not (self._frame_bytes or message.layout.header_bytes)
         self._attach(timers)
 
     def _attach(self, timers: Timers) -> None:
-        pass
+        # Nearly every payload has one length, and its frame one shape.
+        layout = self.message.layout
+        self._usual_bytes = -1 if layout.header_bytes else layout.length
+        length = padded(max(layout.pdu_bytes, self._frame_bytes))
+        self._padding, self._flags = bytes(length - layout.pdu_bytes), self._port.flags_for(length)
 
     @property
     def busy(self) -> bool:
         return False
 
     def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        payload, trailer = self._seal(data if len(data) in self.codec.lengths else self._payload_in(data))
-        pdu = payload + trailer
-        if not self._bare:
-            pdu = (self.codec.header(payload) + pdu).ljust(self._frame_bytes, b"\0")
-        self._transmit(can_id, pdu, flags)
+        if len(data) == self._usual_bytes:
+            payload, trailer = self._seal(data)
+            return self._port.transmit(can_id, payload + trailer + self._padding, flags or self._flags)
+        payload, trailer = self._seal(self._payload_in(data))
+        pdu = self.codec.header(payload) + payload + trailer
+        self._transmit(can_id, pdu.ljust(self._frame_bytes, b"\0"), flags)
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> None:
-        if len(data) > 8:
-            self._port.transmit(can_id, data.ljust(padded(len(data)), b"\0"), flags or FD_FLAGS)
-        else:
-            self._port.transmit(can_id, data, flags)
+        length = padded(len(data))
+        self._port.transmit(can_id, data.ljust(length, b"\0"), flags or self._port.flags_for(length))
 
     def _payload_in(self, data: bytes) -> bytes:
         """Programs may also give a whole frame, with its padding or with room for an inline trailer."""
+        if len(data) in self.codec.lengths:
+            return data
         message, layout = self.message, self.message.layout
         if len(data) not in (message.length, padded(message.length)):
             lengths = self.codec.lengths
@@ -93,7 +97,7 @@ class Sender:
 class CompanionSender(Sender):
     def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         assert self.message.companion_id is not None
-        payload, trailer = self._seal(data if len(data) in self.codec.lengths else self._payload_in(data))
+        payload, trailer = self._seal(self._payload_in(data))
         self._transmit(can_id, self.codec.header(payload) + payload, flags)
         self._transmit(self.message.companion_id, trailer, self.message.flags)
 
@@ -113,7 +117,7 @@ class SegmentedSender(Sender):
         return self._segmenter.busy
 
     def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        payload = data if len(data) in self.codec.lengths else self._payload_in(data)
+        payload = self._payload_in(data)
         idle, self._error = not self.busy, None
         if not self._segmenter.send(lambda: self._pdu(payload), now):
             raise self._refusal("queue_full", "earlier transfers are still under way")

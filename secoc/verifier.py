@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 
 from dbc.errors import SecocError
 from dbc.model import Secured
@@ -15,6 +16,7 @@ from secoc.single_counter import SingleCounter
 Lane = tuple[Key, Freshness]
 
 _REMEMBERED_PDUS = 128
+_as_number = int.from_bytes  # looking it up costs as much as calling it
 
 
 class Verifier:
@@ -31,15 +33,14 @@ class Verifier:
 
     def verify(self, payload: bytes, trailer: bytes) -> bytes | None:
         """The payload in the clear, now counted as used, or None with nothing changed."""
-        codec = self.codec
-        sent, tag = codec.read_trailer(trailer)
+        sent = _as_number(trailer) >> self.codec.sent_shift
         try:
             for key, freshness in self.lanes:
                 for value in freshness.candidates(sent):
-                    clear = codec.open(key, payload, tag, value)
+                    clear = self.codec.open(key, payload, trailer, value)
                     if clear is not None:
                         freshness.accept(value)
-                        self.recent.append(hash((payload, trailer)))
+                        self.recent.append(hash(payload + trailer))
                         self.verified += 1
                         return clear
         except SecocError as error:
@@ -52,15 +53,16 @@ class Verifier:
         failed, self._failed = self._failed, False
         if failed or not self.lanes:
             return "unavailable" if failed else "no_key"
-        if hash((payload, trailer)) in self.recent:
+        if hash(payload + trailer) in self.recent:
             return "replay"
         key, freshness = self.lanes[0]
         if isinstance(freshness, PeriodCounter) and freshness.clock.period == NO_PERIOD:
             return "no_sync"
         if isinstance(freshness, SingleCounter):
-            sent, tag = self.codec.read_trailer(trailer)
+            sent, _ = self.codec.read_trailer(trailer)
+            opens = partial(self.codec.open, key, payload, trailer)
             try:
-                if freshness.search(sent, lambda v: self.codec.open(key, payload, tag, v) is not None, now):
+                if freshness.search(sent, lambda value: opens(value) is not None, now):
                     return "resync"
             except SecocError as error:
                 self._on_failure(error)

@@ -169,7 +169,7 @@ class Rig:
         assert fault(can_id, len(data), flags) is None
         self.frames.append((can_id, data, flags))
 
-    def _deliver(self, secured, can_id, data, flags, verified, now):
+    def _deliver(self, secured, verified, can_id, data, flags, now):
         self.delivered.append((data, verified))
         self.last = can_id, flags
 

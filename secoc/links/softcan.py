@@ -13,6 +13,8 @@ from secoc.links.hub import OVERFLOW, Greeting, Hub, hub_path
 from secoc.links.link import FD_FRAME, READ_BATCH, Frame, Link
 
 _PATIENCE_S = 10.0
+_FRAME_BYTES = FD_FRAME.size
+_BATCH_BYTES = READ_BATCH * _FRAME_BYTES
 
 
 class SoftcanLink(Link):
@@ -35,16 +37,17 @@ class SoftcanLink(Link):
 
     def read(self) -> list[Frame]:
         try:
-            chunk = self._socket.recv(READ_BATCH * FD_FRAME.size)
+            chunk = self._socket.recv(_BATCH_BYTES)
         except BlockingIOError:
             return []
         if not chunk:
             raise ConnectionResetError("the softcan hub has stopped")
-        chunk = self._received + chunk
-        whole = len(chunk) - len(chunk) % FD_FRAME.size
-        self._received = chunk[whole:]
+        if self._received or len(chunk) % _FRAME_BYTES:  # a stream may cut a frame in two
+            chunk = self._received + chunk
+            whole = len(chunk) - len(chunk) % _FRAME_BYTES
+            chunk, self._received = chunk[:whole], chunk[whole:]
         frames = []
-        for can_id, length, flags, data in FD_FRAME.iter_unpack(chunk[:whole]):
+        for can_id, length, flags, data in FD_FRAME.iter_unpack(chunk):
             if can_id == OVERFLOW:
                 self._lost += int.from_bytes(data[:8])
             elif not flags & FD:
@@ -57,12 +60,13 @@ class SoftcanLink(Link):
         if why := "this is no CAN FD bus" if flags and not self._fd else fault(can_id, len(data), flags):
             raise ValueError(why)
         try:
-            if self._unsent:  # a stream may take part of a frame
+            if self._unsent:
                 self._unsent = self._unsent[self._socket.send(self._unsent) :]
                 if self._unsent:
                     return False
             record = FD_FRAME.pack(can_id, len(data), flags, data)
-            self._unsent = record[self._socket.send(record) :]
+            if (sent := self._socket.send(record)) < _FRAME_BYTES:
+                self._unsent = record[sent:]
         except BlockingIOError:
             return False
         return True

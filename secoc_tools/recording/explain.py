@@ -134,7 +134,7 @@ def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Ite
         for value in values:
             ahead = candidates and value > candidates[0]
             way = "far ahead" if ahead else "behind: a replay, or a sender that has restarted"
-            verifies = codec.open(key, attempt.payload, tag, value) is not None
+            verifies = codec.open(key, attempt.payload, attempt.trailer, value) is not None
             yield f"with the freshness counter at {value} ({value:#x}), {way}", verifies
         if layout.algorithm != "cmac":
             continue

@@ -60,7 +60,7 @@ class Verification:
         }
 
     def _deliver(
-        self, message: Secured, can_id: int, data: bytes, flags: int, verified: bool, now: float
+        self, message: Secured, verified: bool, can_id: int, data: bytes, flags: int, now: float
     ) -> None:
         if self._write:
             if len(data) > 8 and not message.layout.dynamic:

@@ -20,8 +20,7 @@ from keymgmt.store import SERVICE
 from secoc.freshness import SendError
 from secoc.links.link import Frame
 from secoc.pdu import Codec
-from secoc.port import Port
-from secoc.receivers import Deliver
+from secoc.port import Handler, Port
 from secoc.service_station import ServiceStation
 from secoc.station import Station
 from secoc.timers import Timers
@@ -163,26 +162,21 @@ class NodeHost(Host):
         if self.name == vehicle.gateway.node:
             self.router = Router(station, hardware.clock)
             self.router.load(vehicle.routes)
-        for receiver in station.receivers.values():
-            receiver.deliver = partial(self._deliver, receiver.deliver)
+        for message, receiver in station.receivers.items():
+            receiver.on_verified = self._watched(message, receiver.on_verified, verified=True)
+            receiver.on_unverified = self._watched(message, receiver.on_unverified, verified=False)
         for port in ports.values():
             for message in port.bus.secured:
                 if message.id not in port.handlers:
                     self.world.observer.violated(5, f"{self.name} would take {message.name} as a plain frame")
         return station
 
-    def _deliver(
-        self,
-        onward: Deliver,
-        message: Secured,
-        can_id: int,
-        data: bytes,
-        flags: int,
-        verified: bool,
-        now: float,
-    ) -> None:
-        self.world.observer.received(self.name, self.ledger, message, data, verified)
-        onward(message, can_id, data, flags, verified, now)
+    def _watched(self, message: Secured, onward: Handler, *, verified: bool) -> Handler:
+        def deliver(can_id: int, data: bytes, flags: int, now: float) -> None:
+            self.world.observer.received(self.name, self.ledger, message, data, verified)
+            onward(can_id, data, flags, now)
+
+        return deliver
 
 
 class _WatchedCodec(Codec):

@@ -8,7 +8,9 @@ from typing import Any
 
 from dbc.model import NONE, SINGLE, Secured
 from keymgmt.hsm import Key
+from secoc.periods import PeriodCounter
 from secoc.service_station import ServiceStation
+from secoc.single_counter import SingleCounter
 from secoc.station import Station
 from secoc_tools.simulation.wires import Schedule
 
@@ -95,7 +97,7 @@ def state_of(machine: Station | ServiceStation) -> object:
         )
     lanes = [lane for receiver in machine.receivers.values() for lane in receiver.verifier.lanes]
     return (
-        [(key, [vars(fresh).get(name) for name in ("value", "_period", "_counter")]) for key, fresh in lanes],
+        [(key, fresh.value) for key, fresh in lanes if isinstance(fresh, PeriodCounter | SingleCounter)],
         [sender.lane for sender in machine.senders.values()],
         [(epoch.run, epoch.period, epoch.active, epoch.issued) for epoch in machine.keyring.epochs],
         [clock.period for clock in machine.static.clocks.values()],

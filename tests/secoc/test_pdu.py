@@ -11,9 +11,9 @@ from tests.support import KEY, key
 
 
 def opened(codec, secret, payload, trailer, freshness):
-    sent, tag = codec.read_trailer(trailer)
+    sent, _ = codec.read_trailer(trailer)
     fits = sent == freshness % (1 << codec.layout.freshness_bits) and codec.linked(payload, trailer)
-    return codec.open(secret, payload, tag, freshness) if fits else None
+    return codec.open(secret, payload, trailer, freshness) if fits else None
 
 
 def test_published_check_value():
