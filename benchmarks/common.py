@@ -80,7 +80,11 @@ def in_turns(rounds, **measures):
 
 
 def figure(samples, unit):
-    return f"{statistics.median(samples):,.4g} {unit} ({min(samples):,.4g} to {max(samples):,.4g})"
+    middle, least, most = (
+        f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        for value in (statistics.median(samples), min(samples), max(samples))
+    )
+    return f"{middle} {unit} ({least} to {most})"
 
 
 def row(work, ours, theirs, unit, *, inverse=False):

@@ -38,13 +38,14 @@ def stopwatch(hub_path, frames):
     print(*times)
 
 
-def python_can(secure=""):
-    """vcan0 to vcan1: plain, or with a PyCryptodome CMAC to verify and another to sign."""
+def python_can(source, target, mode):
+    """A forwarder: plain, or with a PyCryptodome CMAC to verify and another to sign."""
     import can
     from Crypto.Cipher import AES
     from Crypto.Hash import CMAC
 
-    near, far = (can.Bus(channel, "socketcan", fd=True) for channel in ("vcan0", "vcan1"))
+    near, far = (can.Bus(channel, "socketcan", fd=True) for channel in (source, target))
+    secure = mode == "secure"
     print("ready", flush=True)
     for message in near:
         if secure:  # the load is under keys that this loop lacks, so it forwards whatever the verdict

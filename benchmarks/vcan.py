@@ -1,20 +1,23 @@
-"""Frames a second from vcan0 to vcan1, saturated: python -m benchmarks.vcan. Needs root, for cangw.
+"""Frames a second from one vcan interface to another, saturated: python -m benchmarks.vcan. Needs root.
 
-The same load generator drives every forwarder. It keeps a window of frames in flight, so that the
-forwarder is never idle and no frame overflows a buffer; a lost frame stops the benchmark.
+Each forwarder has a pair of interfaces, and the same load generator drives them in turns. It keeps a window of
+frames in flight, so that the forwarder is never idle and no frame overflows a buffer. A lost frame stops it.
 """
 
 import socket
 import struct
 import subprocess
 import time
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice, repeat
 
 from benchmarks.common import PEER, in_turns, row, running, scratch, source, two_buses
 from secoc.links.link import FD_FRAME
 
 WINDOW = 128
-ROUNDS = 3
+ROUNDS = 11
+FRAMES = {"ours": 4000, "plain": 2000, "secure": 400, "kernel": 8000}  # a second's worth or so, in QEMU
 
 
 def raw(channel, filters):
@@ -26,9 +29,9 @@ def raw(channel, filters):
     return end
 
 
-def rate(frames):
-    records = [FD_FRAME.pack(can_id, len(data), flags, data) for can_id, data, flags in frames]
-    with raw("vcan0", b"") as near, raw("vcan1", struct.pack("=II", 0x100, 0x7FF)) as far:
+def rate(channels, frames, count):
+    records = [FD_FRAME.pack(can_id, len(data), flags, data) for can_id, data, flags in islice(frames, count)]
+    with raw(channels[0], b"") as near, raw(channels[1], struct.pack("=II", 0x100, 0x7FF)) as far:
         began = time.perf_counter()
         for number, record in enumerate(records):
             if number >= WINDOW:
@@ -39,35 +42,36 @@ def rate(frames):
         return len(records) / (time.perf_counter() - began)
 
 
-def ours(folder, vehicle):
-    with running(folder, "gateway", vehicle.path, "--metrics", "off", ready="joined: "):
-        with source(vehicle) as frame:
-            frames = [frame(bytes(8)) for _ in range(8000)]
-        return rate(frames)
-
-
-def peer(folder, count, *arguments):
-    with running(folder, "python_can", *arguments, ready="ready", command=PEER):
-        return rate([(0x100, bytes(16), 5)] * count)
-
-
-def kernel():
-    rule = ["-X", "-s", "vcan0", "-d", "vcan1", "-e"]
-    subprocess.run(["cangw", "-A", *rule], check=True)
+@contextmanager
+def interface(name):
+    subprocess.run(["ip", "link", "add", name, "mtu", "72", "up", "type", "vcan"], check=True)
     try:
-        return rate([(0x100, bytes(16), 5)] * 8000)
-    finally:
-        subprocess.run(["cangw", "-D", *rule], check=True)
+        yield name
+    finally:  # which takes its cangw rules with it
+        subprocess.run(["ip", "link", "delete", name], check=True)
+
+
+def measure(folder, stack):
+    pairs = {name: [stack.enter_context(interface(f"{name}{n}")) for n in (0, 1)] for name in FRAMES}
+    frames = {name: repeat((0x100, bytes(16), 5)) for name in FRAMES}
+    subprocess.run(
+        ["cangw", "-A", "-X", "-e", "-s", pairs["kernel"][0], "-d", pairs["kernel"][1]], check=True
+    )
+    for name in ("plain", "secure"):
+        stack.enter_context(running(folder, "python_can", *pairs[name], name, ready="ready", command=PEER))
+    # The load is secured ahead of time, so the receiver must stay within two periods of it.
+    vehicle = two_buses(folder, "socketcan", pairs["ours"], sync_period_ms=60_000)
+    stack.enter_context(running(folder, "gateway", vehicle.path, "--metrics", "off", ready="joined: "))
+    with source(vehicle) as frame:
+        frames["ours"] = iter([frame(bytes(8)) for _ in range(ROUNDS * FRAMES["ours"])])
+    return in_turns(
+        ROUNDS, **{name: partial(rate, pairs[name], frames[name], n) for name, n in FRAMES.items()}
+    )
 
 
 if __name__ == "__main__":
-    with scratch() as scratch_folder:
-        # The load is secured ahead of time, so its period must not pass while it is sent.
-        model = two_buses(scratch_folder, "socketcan", ("vcan0", "vcan1"), sync_period_ms=30_000)
-        plain, secure = partial(peer, scratch_folder, 4000), partial(peer, scratch_folder, 600, "secure")
-        got = in_turns(
-            ROUNDS, ours=partial(ours, scratch_folder, model), plain=plain, secure=secure, kernel=kernel
-        )
+    with scratch() as scratch_folder, ExitStack() as cleanup:
+        got = measure(scratch_folder, cleanup)
     row("Gateway on vcan, `resign` / python-can with no security", got["ours"], got["plain"], "frames/s")
     row("The same / python-can with PyCryptodome", got["ours"], got["secure"], "frames/s")
     row("The same / the kernel's `cangw`", got["ours"], got["kernel"], "frames/s")
