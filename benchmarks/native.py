@@ -1,11 +1,14 @@
 """Figures on this host: python -m benchmarks.native [NAME...]. Each row is work, ours, its peer, ratio."""
 
+import gc
 import select
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from Crypto.Cipher import AES
@@ -20,11 +23,13 @@ from keymgmt import development_ca
 from keymgmt.enrolment import Applicant, Registrar, tls_context
 from keymgmt.hsm import open_hsm
 from keymgmt.protocol import Kind
+from keymgmt.store import SERVICE
 from secoc.links import open_link
 from secoc.pdu import Codec
+from secoc.port import ignore
 from secoc_tools.simulation.world import World
 from tests.keymgmt.network import Network
-from tests.support import cli, message, write_vehicle
+from tests.support import cli, message, quiet, write_vehicle
 
 
 def each_us(work, items):
@@ -51,43 +56,59 @@ class Joined:
     """Real stations with session keys, cut loose from the simulator's bus, HSM and observer."""
 
     def __init__(self, path):
+        gc.collect(), gc.freeze()  # vehicles made earlier are not this one's garbage
         began = time.perf_counter()
         vehicle = load_vehicle(path)
-        self.load_s, world = time.perf_counter() - began, World(vehicle)
+        self.load_s, world, cpu_s = time.perf_counter() - began, World(vehicle), Counter()
+
+        def timed(name, work, *arguments):
+            began = time.perf_counter()
+            result = work(*arguments)
+            cpu_s[name] += time.perf_counter() - began
+            return result
+
         for host in world.hosts:
             host.hardware.import_key = open_hsm("cryptography").import_key
             host.hardware.load = open_hsm("cryptography").load
-        began = time.perf_counter()
+            host._boot, host.run = partial(timed, host.name, host._boot), partial(timed, host.name, host.run)
+        gc.disable()  # one ECU would pay for walking the heaps of all
         world.start()
         while not all(host.machine.ready for host in world.nodes.values()):
             world.schedule.run(0.01)
-        self.join_s, self.join_wire_s, self.frames = time.perf_counter() - began, world.schedule.now, []
+        gc.enable()
+        self.service_ms, self.node_ms = 1e3 * cpu_s.pop(SERVICE), 1e3 * max(cpu_s.values())
+        self.wire_s, self.frames = world.schedule.now, []
         world.schedule.run(0.2)
-        self.sends, self.ports = [], {}
+        self.sends, self.ports, self.verifiers = [], {}, []
         for host in world.nodes.values():
-            host.machine.ports["pt"].transmit = lambda *frame: self.frames.append(frame)
+            port = host.machine.ports["pt"]
+            port.transmit = lambda *frame: self.frames.append(frame)
+            self.sends.append([(sender.send, secured.id) for secured, sender in host.machine.senders.items()])
             for secured, sender in host.machine.senders.items():
                 sender.codec = Codec(secured.layout)
-                self.sends.append((sender.send, secured.id))
             for secured, receiver in host.machine.receivers.items():
-                receiver.on_verified, receiver.verifier._report = lambda *_: None, lambda event: None
-                self.ports[secured.id] = host.machine.ports["pt"]
-        self.verifiers = [
-            r.verifier for host in world.nodes.values() for r in host.machine.receivers.values()
-        ]
+                receiver.on_verified, receiver.verifier._report = ignore, quiet
+                self.ports[secured.id] = port
+                self.verifiers.append(receiver.verifier)
 
-    def protect(self):
+    def protect(self, repeats=10_000, by_ecu=False):
+        """`by_ecu` lets one ECU after another have the CPU and its cache, as in a vehicle."""
         self.frames.clear()
-        return each_us(
-            lambda send, can_id: send(can_id, b"12345678", 0, 0), self.sends * (10_000 // len(self.sends))
-        )
+        turns = self.sends if by_ecu else [list(chain(*self.sends))]
+        sends = [send for turn in turns for send in turn * repeats]
+        return each_us(lambda send, can_id: send(can_id, b"12345678", 0, 0), sends)
 
-    def verify(self, forged=False):
-        frames = [(i, data[:-1] + bytes([data[-1] ^ forged]), flags) for i, data, flags in self.frames]
+    def verify(self, forged=False, by_ecu=False):
+        frames = [(self.ports[i], i, data[:-1] + bytes([data[-1] ^ forged])) for i, data, _ in self.frames]
+        if by_ecu:
+            frames.sort(key=lambda frame: id(frame[0]))
         before = sum(verifier.verified for verifier in self.verifiers)
-        took = each_us(lambda i, data, flags: self.ports[i].handlers[i](i, data, flags, 0), frames)
+        took = each_us(lambda port, can_id, data: port.handlers[can_id](can_id, data, 5, 0), frames)
         assert sum(verifier.verified for verifier in self.verifiers) - before == len(frames) * (not forged)
         return took
+
+    def both(self, by_ecu):
+        return self.protect(25, by_ecu) + self.verify(by_ecu=by_ecu)
 
 
 def pdus(folder):
@@ -101,19 +122,20 @@ def pdus(folder):
 
 def scale(folder):
     paths = fleet(folder / "large", 100, 2000), fleet(folder / "small", 10, 200)
-    large, small = zip(*([Joined(path) for path in paths] for _ in range(3)), strict=True)
-    got = in_turns(
-        9,
-        large=lambda: large[0].protect() + large[0].verify(),
-        small=lambda: small[0].protect() + small[0].verify(),
-    )
-    row("Protect and verify, 100 ECUs and 2,000 messages / 10 and 200", got["large"], got["small"], "us")
-    for label, name in (
-        ("Loading", "load_s"),
-        ("Joining, simulated wire time", "join_wire_s"),
-        ("Joining, CPU of all ECUs and the simulator", "join_s"),
+    large, small = zip(*([Joined(path) for path in paths] for _ in range(5)), strict=True)
+    for label, by_ecu in (
+        ("Protect and verify at each ECU, 100 ECUs and 2,000 messages / 10 and 200", True),
+        ("The same, with one core going round all the messages", False),
     ):
-        row(f"{label}, the same", *([getattr(each, name) for each in side] for side in (large, small)), "s")
+        got = in_turns(15, large=partial(large[0].both, by_ecu), small=partial(small[0].both, by_ecu))
+        row(label, got["large"], got["small"], "us")
+    for label, name, unit in (
+        ("Loading", "load_s", "s"),
+        ("Joining, in simulated time on CAN FD", "wire_s", "s"),
+        ("Joining, in CPU of the key service", "service_ms", "ms"),
+        ("Starting and joining, in CPU of the busiest ECU", "node_ms", "ms"),
+    ):
+        row(f"{label}, the same", *([getattr(each, name) for each in side] for side in (large, small)), unit)
 
 
 def whole_process(*command):

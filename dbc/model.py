@@ -199,7 +199,7 @@ class Bus:
     def fd(self) -> bool:
         return self.data_bitrate is not None
 
-    @property
+    @cached_property
     def secured(self) -> list[Secured]:
         return [message for message in self.messages.values() if isinstance(message, Secured)]
 

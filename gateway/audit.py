@@ -4,7 +4,7 @@ import json
 import logging.handlers
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,8 +16,8 @@ _OLD_FILES = 4
 
 
 def event_json(event: Event) -> str:
-    fields = {name: value for name, value in asdict(event).items() if value}
-    return json.dumps({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | fields)
+    given = {field.name: value for field in fields(event) if (value := getattr(event, field.name))}
+    return json.dumps({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | given)
 
 
 class AuditLog(logging.handlers.RotatingFileHandler):

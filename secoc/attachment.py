@@ -113,13 +113,16 @@ class Attachment:
         except OSError as error:
             return self._down(error)
         self._received += len(frames)
-        port = self.port
+        if frames:
+            self._bus_off = False
+        handlers = self.port.handlers
         for can_id, data, flags in frames:
-            if can_id & ERROR:
+            if can_id in handlers:
+                handlers[can_id](can_id, data, flags, now)
+            elif can_id & ERROR:
                 self._note_error_frame(can_id)
             else:
-                self._bus_off = False
-                port.handlers.get(can_id, port.fallback)(can_id, data, flags, now)
+                self.port.fallback(can_id, data, flags, now)
 
     def _note_error_frame(self, can_id: int) -> None:
         self._error_frames += 1

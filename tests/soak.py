@@ -24,17 +24,13 @@ from secoc.links import open_link
 from secoc.pdu import Codec
 from secoc.run import Listener, Run
 from secoc_tools.demo import copy_truck
-from tests.support import Process, cli, message, until, write_vehicle
+from tests.support import Process, cli, message, quiet, until, write_vehicle
 
 CHECKPOINT_S = 0.1
 KILL_TOML = """data_bitrate = 2_000_000
 messages.Session = { algorithm = "gcm" }
 messages.Static = { key = "k", data_id = 9, mac_bits = 64 }
 """
-
-
-def quiet(*_):
-    pass
 
 
 def started(vehicle, node, deliver=quiet):

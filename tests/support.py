@@ -27,6 +27,10 @@ PATIENCE_S = 20 * float(os.environ.get("SECOC_TEST_SLOWDOWN", 1))
 STATIC = 'profile = "autosar-1"\nkey = "k"\n'
 
 
+def quiet(*_):
+    pass
+
+
 def key(material=KEY, use=Use.MAC | Use.AEAD):
     return open_hsm("cryptography").import_key(material, use)
 

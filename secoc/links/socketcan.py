@@ -13,6 +13,7 @@ _CAN_RAW_ERR_FILTER = 2
 _SO_RCVBUFFORCE = 33
 _SO_MEMINFO = 55
 _MAX_FILTERS = 512
+_FD_BYTES = FD_FRAME.size
 _RECEIVE_BUFFER_BYTES = 4 << 20
 
 
@@ -46,8 +47,8 @@ class SocketcanLink(Link):
         receive = self._socket.recv
         try:
             for _ in range(READ_BATCH):
-                raw = receive(FD_FRAME.size)
-                if len(raw) == CLASSIC_FRAME.size:
+                raw = receive(_FD_BYTES)
+                if len(raw) < _FD_BYTES:
                     can_id, length, _, data = CLASSIC_FRAME.unpack(raw)
                     frames.append((can_id, data[:length], 0))
                 else:
