@@ -52,6 +52,7 @@ soak: $(VENV)/.test
 	$(BIN)/secoc simulate tests/vehicles/mixed.toml --seeds 10000 --seconds 5
 	$(BIN)/python -m tests.soak kills 500
 	$(BIN)/python -m tests.soak rotations 100
+	$(BIN)/python -m tests.soak flood 300
 	$(BIN)/python -m tests.soak endurance 900
 
 $(VENV)/.base: pyproject.toml

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import cantools
 
 from dbc.database import Database, Definition, Repair, Signal
-from dbc.errors import InputError, Problem, VehicleError, suggest
+from dbc.errors import InputError, Problem, VehicleError, check_limit, suggest
 from dbc.files import read_text
 from dbc.frames import EXTENDED
 from dbc.limits import MAX_ARXML_BYTES, MAX_ARXML_TAGS, MAX_MESSAGES
@@ -22,8 +22,7 @@ _UNREAD = {
 
 def read_arxml(path: Path, cluster: str | None) -> Database:
     text = read_text(path, MAX_ARXML_BYTES)
-    if text.count("<") > MAX_ARXML_TAGS:
-        raise InputError(f"{path}: more than the limit of {MAX_ARXML_TAGS:,} tags; export one cluster")
+    check_limit(path, text.count("<"), MAX_ARXML_TAGS, "tags", "export one cluster")
     try:
         secured_pdus = ElementTree.fromstring(text).findall(".//{*}SECURED-I-PDU")
         loaded = cantools.database.load_string(text, "arxml", strict=False)
@@ -46,8 +45,7 @@ def read_arxml(path: Path, cluster: str | None) -> Database:
             f"{path}: cantools finds no CAN frame in it{lacking}. "
             "Export a complete AUTOSAR 4 system description, or a DBC"
         )
-    if len(messages) > MAX_MESSAGES:
-        raise InputError(f"{path}: more than the limit of {MAX_MESSAGES:,} messages")
+    check_limit(path, len(messages), MAX_MESSAGES, "messages")
     definitions = {message.name: _definition(message) for message in messages}
     if problems := [
         Problem("error", str(path), f"the secured PDU of {name} gives no {key}; complete its *-PROPS")

@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dbc.errors import InputError, suggest
+from dbc.errors import InputError, check_limit, suggest
 from dbc.frames import EXTENDED, ID_MASK
+from dbc.limits import MAX_SIGNALS, MAX_VEHICLE_MESSAGES
 
 if TYPE_CHECKING:
     from cantools.database import can as cantools
@@ -144,6 +145,18 @@ class Database:
     messages: dict[str, Definition]
     nodes: tuple[str, ...]
     repairs: tuple[Repair, ...]
+
+
+def read_databases(files: Mapping[str, tuple[Path, str | None]]) -> dict[str, Database]:
+    """One for each bus, from its file and the cluster in that."""
+    databases, messages, signals = {}, 0, 0
+    for bus, (path, cluster) in files.items():
+        database = databases[bus] = read_database(path, cluster)
+        messages += len(database.messages)
+        signals += sum(len(message.signals) for message in database.messages.values())
+        check_limit(path, messages, MAX_VEHICLE_MESSAGES, "messages in a vehicle")
+        check_limit(path, signals, MAX_SIGNALS, "signals in a vehicle")
+    return databases
 
 
 def read_database(path: Path, cluster: str | None = None) -> Database:

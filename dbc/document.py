@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -10,14 +11,17 @@ import msgspec
 from msgspec import inspect
 
 from dbc import schema
-from dbc.errors import InputError, Problem, spelled, suggest
-from dbc.limits import MAX_NESTING
+from dbc.errors import InputError, Problem, check_limit, spelled, suggest
+from dbc.limits import MAX_NESTING, MAX_TOML_MARKS
 
 Place = tuple[str | int, ...]
 
 _KEY = r"""(?:[\w-]++|"(?:\\.|[^"\\])*+"|'[^']*+')"""
 _HEAD = re.compile(rf"\s*+(\[{{0,2}})\s*+({_KEY}(?:\s*+\.\s*+{_KEY})*+)\s*+[\]=]")
+_TOO_DEEP = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{_KEY}[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}")
+_TOO_LONG = re.compile(r"(?<=[\s=\[,])0[xob]\w{1000}")
 _MAX_PROBLEMS = 1000
+_MAX_SUGGESTIONS = 20  # each compares a name with every known one
 _INVALID: Any = object()
 
 
@@ -31,8 +35,7 @@ class Source:
 
     def parse(self) -> schema.Document | None:
         """The document without its faulty keys, or None if it cannot do without them."""
-        if re.search(rf"(?m)^\s*+\[*+\s*+(?:{_KEY}\s*+\.\s*+){{{MAX_NESTING}}}", self._text):
-            raise InputError(f"{self.path}: a key is nested deeper than {MAX_NESTING} levels")
+        self._check_size()
         try:
             data = tomllib.loads(self._text)
         except RecursionError:
@@ -54,7 +57,7 @@ class Source:
         cleaned = self._table(data, schema.Document, ())
         try:
             return None if cleaned is _INVALID else msgspec.convert(cleaned, schema.Document)
-        except msgspec.ValidationError as error:  # a count or a table's name
+        except msgspec.ValidationError as error:  # a table's name
             self.report((), str(error))
             return None
 
@@ -62,6 +65,9 @@ class Source:
         if len(self.problems) >= _MAX_PROBLEMS and severity == "error":
             raise InputError(f"{self.where(at)}: {text} (and {_MAX_PROBLEMS} other problems)")
         self.problems.append(Problem(severity, self.where(at), text))
+
+    def suggest(self, name: str, known: Iterable[str]) -> str:
+        return suggest(name, known) if len(self.problems) < _MAX_SUGGESTIONS else ""
 
     def where(self, at: Place) -> str:
         place = tuple(str(part).strip().casefold() for part in at)
@@ -75,7 +81,7 @@ class Source:
         counts: dict[tuple[str, ...], int] = {}
         table: tuple[str, ...] = ()
         for number, line in enumerate(self._text.split("\n"), 1):
-            if head := _HEAD.match(line):
+            if line and (head := _HEAD.match(line)):
                 place = tuple(key.strip("\"' ").casefold() for key in re.findall(_KEY, head[2]))
                 if head[1] == "[[":
                     counts[place] = counts.get(place, -1) + 1
@@ -84,6 +90,18 @@ class Source:
                 for depth in range(len(place)):
                     lines.setdefault(place[: depth + 1], number)
         return lines
+
+    def _check_size(self) -> None:
+        """Before tomllib sees it, which has no limits of its own."""
+        marks = sum(map(self._text.count, "=.[{"))
+        check_limit(self.path, marks, MAX_TOML_MARKS, "keys, tables and points")
+        for pattern, text in (
+            (_TOO_DEEP, f"a key is nested deeper than {MAX_NESTING} levels"),
+            (_TOO_LONG, "a number is far too long"),
+        ):
+            if found := pattern.search(self._text):
+                line = self._text.count("\n", 0, found.end()) + 1
+                raise InputError(f"{self.path}:{line}: {text}; correct it")
 
     def _table(self, data: Any, kind: type[msgspec.Struct], at: Place) -> Any:
         if not isinstance(data, dict):
@@ -107,6 +125,8 @@ class Source:
         return cleaned if all(key in cleaned for key in required) else _INVALID
 
     def _value(self, value: Any, field: msgspec.structs.FieldInfo, info: inspect.Type, at: Place) -> Any:
+        if isinstance(value, list | dict) and (most := getattr(info, "max_length", None)):
+            check_limit(self.where(at), len(value), most, str(at[-1]))
         if isinstance(info, inspect.StructType):
             return self._table(value, info.cls, at)
         if isinstance(info, inspect.DictType) and isinstance(info.value_type, inspect.StructType):

@@ -32,6 +32,11 @@ class VehicleError(InputError):
         super().__init__("\n".join(str(p) for p in self.problems if p.severity == "error"))
 
 
+def check_limit(where: object, count: int, limit: int, what: str, advice: str = "") -> None:
+    if count > limit:
+        raise InputError(f"{where}: more than the limit of {limit:,} {what}; {advice or 'leave some out'}")
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about a name that is not among `known`."""
     names = {candidate.casefold(): candidate for candidate in known}

@@ -25,6 +25,8 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 

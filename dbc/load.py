@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 
 from dbc import rules, schema
-from dbc.database import Database, read_database
+from dbc.database import Database, read_databases
 from dbc.document import Source
 from dbc.drafts import PROFILES, Draft
-from dbc.errors import InputError, VehicleError, suggest
+from dbc.errors import VehicleError, check_limit, suggest
 from dbc.files import read_text
 from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, with_flag
 from dbc.ids import IdSpace
-from dbc.limits import MAX_NODES, MAX_TOML_BYTES
+from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
 from dbc.model import MULTIPLE, SESSION, Bus, Group, Message, Route, Secured, StaticSync, Vehicle, beside
 from dbc.resolve import Resolver, RouteDraft
 
@@ -37,12 +37,10 @@ def build_vehicle(
 ) -> Vehicle:
     if document is None:
         raise VehicleError(source.problems)
-    databases = databases or {
-        name: read_database(beside(source.path, bus.dbc), bus.cluster) for name, bus in document.buses.items()
-    }
-    vehicle = _Builder(source, document, databases).vehicle()
-    if len(vehicle.roles) > MAX_NODES:
-        raise InputError(f"{source.path}: more than the limit of {MAX_NODES} nodes")
+    files = {name: (beside(source.path, bus.dbc), bus.cluster) for name, bus in document.buses.items()}
+    vehicle = _Builder(source, document, databases or read_databases(files)).vehicle()
+    lengths = [message.length for bus in vehicle.buses.values() for message in bus.messages.values()]
+    check_limit(source.path, sum(lengths), MAX_VEHICLE_PAYLOAD_BYTES, "bytes in all messages together")
     problems = source.problems + list(rules.problems(vehicle))
     if any(problem.severity == "error" for problem in problems):
         raise VehicleError(problems)

@@ -203,8 +203,13 @@ class Bus:
     def secured(self) -> list[Secured]:
         return [message for message in self.messages.values() if isinstance(message, Secured)]
 
-    def security_ids(self) -> Iterator[tuple[int, str]]:
+    @cached_property
+    def security_ids(self) -> dict[int, str]:
         """Every id that security depends on, with what it is for."""
+        return dict(self.security_uses())
+
+    def security_uses(self) -> Iterator[tuple[int, str]]:
+        """The same, with an id that has two uses twice."""
         for message in self.secured:
             yield from ((can_id, message.name) for can_id in message.ids)
             if message.companion_id is not None:

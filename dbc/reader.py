@@ -1,20 +1,23 @@
 """Read a DBC, repairing in memory what does not change its meaning, and reporting each repair."""
 
 import re
+from itertools import islice
 from pathlib import Path
 
 from dbc.attributes import SECURITY_NAME, Attributes
 from dbc.database import Database, Definition, Repair, Signal
-from dbc.errors import InputError, Problem, VehicleError
+from dbc.errors import InputError, Problem, VehicleError, check_limit
 from dbc.files import read_text
 from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, id_text, with_flag
 from dbc.limits import (
     MAX_DATABASE_BYTES,
     MAX_MESSAGES,
     MAX_NAME_CHARS,
+    MAX_NODES,
     MAX_PDU_BYTES,
     MAX_REPAIRS,
     MAX_SIGNALS,
+    MAX_STATEMENTS,
 )
 from dbc.statements import Statement, integer, real, statements, unquote
 
@@ -31,7 +34,8 @@ def read_dbc(path: Path) -> Database:
 
 def parse_dbc(path: Path, text: str) -> Database:
     reader = _Reader(path)
-    for statement in statements(text):
+    for number, statement in enumerate(statements(text), 1):
+        check_limit(f"{path}:{statement.line}", number, MAX_STATEMENTS, "statements")
         reader.take(statement)
     return reader.finish()
 
@@ -106,14 +110,12 @@ class _Reader:
             self._repair(line, "duplicate_id", text)
         self._current.senders = self._node_names(fields["senders"], line)
         self._messages[can_id] = self._current
-        if len(self._messages) > MAX_MESSAGES:
-            raise InputError(f"{self._path}:{line}: more than the limit of {MAX_MESSAGES:,} messages")
+        check_limit(f"{self._path}:{line}", len(self._messages), MAX_MESSAGES, "messages")
 
     def _signal(self, statement: Statement) -> None:
         fields, line = statement.fields, statement.line
         self._signals += 1
-        if self._signals > MAX_SIGNALS:
-            raise InputError(f"{self._path}:{line}: more than the limit of {MAX_SIGNALS:,} signals")
+        check_limit(f"{self._path}:{line}", self._signals, MAX_SIGNALS, "signals")
         if self._current is None or not int(fields["length"]):
             return self._leave_out(statement, "has no message or no bits")
         head = fields["name"].strip()
@@ -186,9 +188,11 @@ class _Reader:
         return name
 
     def _node_names(self, text: str, line: int) -> tuple[str, ...]:
-        names = re.findall(r"[^\s,;]+", text.partition("//")[0])
-        nodes = dict.fromkeys(self._name(name, line) for name in names if name.lower() not in _NO_NODE)
+        names = dict.fromkeys(text.partition("//")[0].replace(",", " ").replace(";", " ").split())
+        named = (self._name(name, line) for name in names if name.lower() not in _NO_NODE)
+        nodes = dict.fromkeys(islice(named, MAX_NODES + 1))
         self._nodes |= nodes
+        check_limit(f"{self._path}:{line}", len(self._nodes), MAX_NODES, "nodes")
         return tuple(nodes)
 
     def _leave_out(self, statement: Statement, why: str) -> None:

@@ -8,7 +8,8 @@ from dbc import schema
 from dbc.database import Database, Definition
 from dbc.document import Place, Source
 from dbc.drafts import Draft
-from dbc.errors import spelled, suggest
+from dbc.errors import check_limit, spelled
+from dbc.limits import MAX_MESSAGES, MAX_NODES
 
 _OWN_TO_A_BUS = {"secured", "sender", "receivers", "mode", "companion_id", "source_address"}
 _TIMING = {"cycle_ms", "timeout_ms"}
@@ -22,16 +23,34 @@ class RouteDraft(NamedTuple):
     pairs: list[tuple[Draft, Draft]]
 
 
+class _Definitions:
+    """One bus's messages, with an index, so that a name in another letter case is found as quickly."""
+
+    def __init__(self, messages: Mapping[str, Definition]) -> None:
+        self.by_name: dict[str, Definition] = {}
+        self._alike: dict[str, list[str]] = {}
+        for definition in messages.values():
+            self.add(definition)
+
+    def add(self, definition: Definition) -> None:
+        self.by_name[definition.name] = definition
+        self._alike.setdefault(definition.name.casefold(), []).append(definition.name)
+
+    def spelled(self, name: str) -> str | None:
+        return spelled(name, self._alike.get(name.strip().casefold(), ()))
+
+
 class Resolver:
     def __init__(self, source: Source, document: schema.Document, databases: Mapping[str, Database]) -> None:
         self._source, self._document = source, document
         self._nodes = {node for database in databases.values() for node in database.nodes}
         self._nodes |= document.nodes.keys()
+        check_limit(source.path, len(self._nodes), MAX_NODES, "nodes")
         self._new_nodes: set[str] = set()
         self.gateway = self.node(document.gateway.node, ("gateway", "node"))
         self.service = self.node(document.key_service.node, ("key_service", "node"))
         self.monitors = self._node_list(document.key_service.monitors, ("key_service", "monitors"))
-        self._definitions = {bus: dict(database.messages) for bus, database in databases.items()}
+        self._definitions = {bus: _Definitions(database.messages) for bus, database in databases.items()}
         named = [self._route_names(table, ("routes", n)) for n, table in enumerate(document.routes)]
         self._lend_definitions([route for route in named if route])
         self.drafts = {bus: self._bus_drafts(bus) for bus in databases}
@@ -51,41 +70,53 @@ class Resolver:
             text = f"unknown node {name!r}; did you mean {like[0]!r}? Declare a new node with [nodes.{name}]"
             self._source.report(at, text)
         self._new_nodes.add(name.strip())
+        check_limit(self._source.where(at), len(self._nodes | self._new_nodes), MAX_NODES, "nodes")
         return name.strip()
 
     def _node_list(self, names: Iterable[str], at: Place) -> list[str]:
         return [node for name in names if (node := self.node(name, at))]
 
-    def _lookup(self, kind: str, name: str, known: Mapping[str, object], at: Place) -> str | None:
-        found = name if name in known else spelled(name, known)
-        if found is None:
-            self._source.report(at, f"unknown {kind} {name!r}{suggest(name, known)}")
-        return found
+    def _bus(self, written: str, at: Place) -> str | None:
+        if (name := spelled(written, self._definitions)) is None:
+            self._source.report(
+                at, f"unknown bus {written!r}{self._source.suggest(written, self._definitions)}"
+            )
+        return name
+
+    def _message(self, written: str, bus: str, at: Place) -> str | None:
+        known = self._definitions[bus]
+        if (name := known.spelled(written)) is None:
+            self._source.report(
+                at, f"unknown message {written!r}{self._source.suggest(written, known.by_name)}"
+            )
+        return name
 
     def _route_names(self, table: schema.Route, at: Place) -> RouteDraft | None:
-        source = self._lookup("bus", table.source, self._definitions, (*at, "from"))
-        target = self._lookup("bus", table.target, self._definitions, (*at, "to"))
+        source, target = self._bus(table.source, (*at, "from")), self._bus(table.target, (*at, "to"))
         return RouteDraft(table, at, source, target, []) if source and target else None
 
     def _lend_definitions(self, routes: list[RouteDraft]) -> None:
         """A message that the far DBC lacks keeps its id and length, along a chain of routes too."""
+        routed = sum(len(route.table.messages) for route in routes)
+        check_limit(self._source.path, routed, MAX_MESSAGES, "messages in routes")
         for _ in self._definitions:
             for route in routes:
                 near, far = self._definitions[route.source], self._definitions[route.target]
-                for written in route.table.messages:
-                    name = written if written in near else spelled(written, near)
-                    if name and name not in far and not spelled(name, far):
-                        lent = near[name]
-                        far[name] = Definition(
-                            name, lent.id, lent.length, fd=lent.fd, j1939=lent.j1939, signals=lent.signals
+                for name in filter(None, map(near.spelled, route.table.messages)):
+                    if not far.spelled(name):
+                        lent = near.by_name[name]
+                        far.add(
+                            Definition(
+                                name, lent.id, lent.length, fd=lent.fd, j1939=lent.j1939, signals=lent.signals
+                            )
                         )
 
     def _bus_drafts(self, bus: str) -> dict[str, Draft]:
-        table, definitions = self._document.buses[bus], self._definitions[bus]
+        table, definitions = self._document.buses[bus], self._definitions[bus].by_name
         listed: dict[str, schema.MessageKeys] = {}
         for written, keys in table.messages.items():
             at = ("buses", bus, "messages", written)
-            name = self._lookup("message", written, definitions, at)
+            name = self._message(written, bus, at)
             if name in listed:
                 self._source.report(at, f"{name} is listed twice; remove one")
             elif name:
@@ -106,8 +137,8 @@ class Resolver:
     def _pair(self, route: RouteDraft) -> RouteDraft:
         near, far = self.drafts[route.source], self.drafts[route.target]
         for written in route.table.messages:
-            if name := self._lookup("message", written, near, (*route.at, "messages")):
-                route.pairs.append((near[name], far[name if name in far else spelled(name, far) or name]))
+            if name := self._message(written, route.source, (*route.at, "messages")):
+                route.pairs.append((near[name], far[self._definitions[route.target].spelled(name) or name]))
         return route
 
     def _apply(self, route: RouteDraft, near: Draft, far: Draft) -> None:

@@ -33,6 +33,12 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
     fed: set[Message] = set()
     gateway = vehicle.roles.get(vehicle.gateway.node or "")
     heard = set(gateway.receives if gateway else ())
+    patterns = {
+        bus: [
+            (route.pattern, route.where) for route in vehicle.routes if route.pattern and route.target == bus
+        ]
+        for bus in vehicle.buses
+    }
     for route in vehicle.routes:
         texts = list(_route_errors(vehicle, route))
         for near, far in route.pairs:
@@ -40,13 +46,9 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
             if far in fed:
                 texts.append(f"{far.name}: id clash, another route already sends it on {far.bus}")
             fed.add(far)
-            for other in vehicle.routes:
-                if (
-                    other.pattern
-                    and other.target == far.bus
-                    and far.id & other.pattern[1] == other.pattern[0]
-                ):
-                    texts.append(f"{far.name}: id clash, the route at {other.where} also carries its id")
+            for (value, mask), where in patterns[far.bus]:
+                if far.id & mask == value:
+                    texts.append(f"{far.name}: id clash, the route at {where} also carries its id")
         yield from (Problem("error", route.where, text) for text in texts)
     yield from _loops(vehicle)
 
@@ -59,7 +61,7 @@ def _route_errors(vehicle: Vehicle, route: Route) -> Iterator[str]:
             yield "only pass selects frames by id; name the messages"
         value, mask = route.pattern
         for bus in (route.source, route.target):
-            ids = vehicle.buses[bus].security_ids()
+            ids = vehicle.buses[bus].security_ids.items()
             if hit := next(((i, user) for i, user in ids if i & mask == value), None):
                 yield f"pass would carry the secured id {id_text(hit[0])} ({hit[1]}) of {bus}; narrow it"
 

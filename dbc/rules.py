@@ -111,7 +111,7 @@ def _bus_problems(bus: Bus) -> Iterator[Problem]:
     }
     owners = [(can_id, m.name) for m in plain if m.id not in drawn for can_id in m.ids]
     users: dict[int, str] = {}
-    for can_id, user in (*owners, *bus.security_ids()):
+    for can_id, user in (*owners, *bus.security_uses()):
         if can_id in users:
             text = f"id {id_text(can_id)} on {bus.name} is both {users[can_id]} and {user}; change one"
             yield Problem("error", bus.where, text)

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from dbc.limits import MAX_BUSES, MAX_MESSAGES, MAX_NAME_CHARS, MAX_NODES, MAX_PDU_BYTES
+from dbc.limits import MAX_BUSES, MAX_MESSAGES, MAX_NAME_CHARS, MAX_NODES, MAX_PDU_BYTES, MAX_ROUTES
 
 FORMAT = 1
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z")]
-Names = Annotated[tuple[Name, ...], Meta(max_length=MAX_MESSAGES)]
+Nodes = Annotated[tuple[Name, ...], Meta(max_length=MAX_NODES)]
 File = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]+\Z")]
 CanId = Annotated[int, Meta(ge=0, le=0x9FFF_FFFF)]
 DataId = Annotated[int, Meta(ge=0, le=0xFFFF)]
@@ -26,7 +26,7 @@ class MessageKeys(Struct, frozen=True, kw_only=True):
     secured: bool | None = None
     data_id: DataId | None = None
     sender: Name | None = None
-    receivers: Names | None = None
+    receivers: Nodes | None = None
     carrier: Literal["inline", "append", "companion", "isotp"] | None = None
     algorithm: Literal["cmac", "gmac", "gcm"] | None = None
     mode: Literal["enforce", "observe"] | None = None
@@ -95,7 +95,7 @@ class Route(Struct, frozen=True, kw_only=True):
     source: Name = field(name="from")
     target: Name = field(name="to")
     action: Literal["resign", "forward", "strip", "sign", "pass"]
-    messages: Names = ()
+    messages: Annotated[tuple[Name, ...], Meta(max_length=MAX_MESSAGES)] = ()
     id: CanId | None = None
     mask: CanId | None = None
     max_rate_hz: Annotated[float, Meta(gt=0, le=1e6)] | None = None
@@ -121,7 +121,7 @@ class Enrolment(Struct, frozen=True, kw_only=True):
 
 class KeyService(Struct, frozen=True, kw_only=True):
     node: Name | None = None
-    monitors: Names = ()
+    monitors: Nodes = ()
     sync_period_ms: Annotated[float, Meta(ge=100, le=60_000)] = 1000
     rotate_after_s: Annotated[float, Meta(ge=1, le=1e9)] = 3600
     entropy: Annotated[tuple[File, ...], Meta(min_length=1, max_length=8)] = ("kernel",)
@@ -148,7 +148,7 @@ class Stores(Struct, frozen=True, kw_only=True):
 class Document(Struct, frozen=True, kw_only=True):
     format: int
     buses: Annotated[dict[Name, Bus], Meta(min_length=1, max_length=MAX_BUSES)]
-    routes: Annotated[list[Route], Meta(max_length=1000)] = []
+    routes: Annotated[list[Route], Meta(max_length=MAX_ROUTES)] = []
     key_service: KeyService = KeyService()
     gateway: Gateway = Gateway()
     stores: Stores = Stores()

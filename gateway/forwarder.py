@@ -54,8 +54,7 @@ class Forwarder:
 
     def _check_wire(self, role: Role) -> None:
         """The new routes were checked against the new file, so it must secure the ids that this run does."""
-        running = {bus.name: dict(bus.security_ids()) for bus in self.run.role.buses}
+        running = {bus.name: bus.security_ids for bus in self.run.role.buses}
         for bus in role.buses:
-            news = {can_id for can_id, _ in bus.security_ids()} - running.get(bus.name, {}).keys()
-            if news and bus.name in running:
+            if bus.name in running and bus.security_ids.keys() - running[bus.name]:
                 raise InputError(f"{bus.where}: {bus.name} has new secured ids, which takes a restart")

@@ -36,12 +36,12 @@ def proxy_routes(
 
 
 def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
-    routes, reserved = [], dict(bus.security_ids())
+    routes = []
     sends, receives = set(role.sends), set(role.receives)
     for message in (message for message in bus.messages.values() if message.length <= 64):
         copy = Message(**{field.name: getattr(message, field.name) for field in fields(Message)})
         copy = replace(copy, bus=plain.name)
-        unsecured = not isinstance(message, Secured) and message.id not in reserved
+        unsecured = not isinstance(message, Secured) and message.id not in bus.security_ids
         if message in receives or (unsecured and message.sender != role.name):
             routes.append(Route(bus.name, plain.name, "pass" if unsecured else "strip", ((message, copy),)))
         if message in sends or (unsecured and message.sender in (role.name, None)):

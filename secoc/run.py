@@ -52,7 +52,6 @@ class Run:
         self.listeners: tuple[Listener, ...] = (listener,)
         self.attachments: dict[str, Attachment] = {}
         self._known = {bus.name: {i: m for m in bus.messages.values() for i in m.ids} for bus in role.buses}
-        self._reserved = {bus.name: dict(bus.security_ids()) for bus in role.buses}
         with ExitStack() as cleanup:
             store, counters = None, CounterStore()
             if role.groups or role.static_keys:
@@ -174,8 +173,8 @@ class Run:
                     f"{message.name} is sent by {message.sender or 'nobody'}, not by {self.role.name}"
                 )
             return self.station.senders[message].send(can_id, data, flags, time.monotonic())
-        if can_id in self._reserved[bus]:
-            raise InputError(f"id {id_text(can_id)} belongs to {self._reserved[bus][can_id]}")
+        if user := attachment.port.bus.security_ids.get(can_id):
+            raise InputError(f"id {id_text(can_id)} belongs to {user}; send on another")
         if message is None and isinstance(twin := known.get(can_id ^ EXTENDED), Secured):
             raise InputError(
                 f"{twin.name} has the id {id_text(twin.id)}, not {id_text(can_id)}; check is_extended_id"

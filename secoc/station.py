@@ -47,7 +47,7 @@ class Station:
         self.membership: Membership | None = None
         self.static = StaticKeys(static_key, counters, timers, vehicle.stores.checkpoint_ms / 1000, report)
         for port in ports.values():  # what is secured for others never comes out as plain
-            port.handlers |= {can_id: ignore for can_id, _ in port.bus.security_ids()}
+            port.handlers |= dict.fromkeys(port.bus.security_ids, ignore)
             if role.follows(port.bus):
                 master = not passive and port.bus.sync is not None and port.bus.sync.master == role.name
                 self.static.attach(port, partial(self._take_static_keys, port.bus.name), master=master)

@@ -77,7 +77,7 @@ def joined_world():
 def bus_frames(data):
     """Secured PDUs, syncs and ISO-TP, at every node and the service."""
     world = joined_world()
-    ids = [(name, can_id) for name, bus in world.vehicle.buses.items() for can_id, _ in bus.security_ids()]
+    ids = [(name, can_id) for name, bus in world.vehicle.buses.items() for can_id in bus.security_ids]
     for which, body in pieces(data):
         bus, can_id = ids[which % len(ids)]
         body = body[:64].ljust(padded(len(body[:64])), b"\0") if world.vehicle.buses[bus].fd else body[:8]

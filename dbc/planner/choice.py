@@ -23,7 +23,7 @@ class Chooser:
 
     def __init__(self, vehicle: Vehicle, bus: Bus, open_names: Iterable[str], least_bits: int) -> None:
         self._vehicle, self._bus, self._open, self._least_bits = vehicle, bus, set(open_names), least_bits
-        taken = {i for i, _ in bus.security_ids()} | {m.id for m in bus.messages.values()}
+        taken = bus.security_ids.keys() | {m.id for m in bus.messages.values()}
         self._ids = IdSpace(taken | {with_flag(frame.id) for frame in bus.other_traffic})
         self._options = {m.name: list(self._formats(m)) for m in bus.secured if m.name in self._open}
         self._background = list(background(vehicle, bus))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from dbc.database import Definition
-from dbc.errors import InputError
+from dbc.errors import check_limit
 from dbc.frames import ERROR, EXTENDED, FD, J1939_PRIORITY, REMOTE
 from dbc.limits import MAX_MESSAGES
 
@@ -20,8 +20,7 @@ class Observed:
             self.lengths[can_id][length] += 1
             if flags & FD:
                 self.fd_ids.add(can_id)
-            if len(self.lengths) > MAX_MESSAGES:
-                raise InputError(f"the log has more than the limit of {MAX_MESSAGES:,} ids on one bus")
+            check_limit("--log", len(self.lengths), MAX_MESSAGES, "ids on one bus", "record one without junk")
 
     def cycle_ms(self, ids: list[int]) -> float | None:
         frames = sum(self.lengths[can_id].total() for can_id in ids)

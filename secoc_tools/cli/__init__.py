@@ -38,6 +38,9 @@ class _Commands(click.Group):
         except SecocError as error:
             click.echo("\n".join(f"secoc: {line}" for line in str(error).split("\n")), err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)
+        except MemoryError:
+            click.echo("secoc: out of memory; free some, or use a smaller vehicle", err=True)
+            ctx.exit(1)
         except OSError as error:
             click.echo(f"secoc: {error.filename or 'the system refused'}: {describe(error)}", err=True)
             ctx.exit(1)

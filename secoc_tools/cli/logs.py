@@ -151,7 +151,7 @@ def explain(
                 check.ports[name].receive(can_id, data, flags, check.time.now)
         if not parsed:
             raise InputError(f"{log}:{line}: there is no frame on that line")
-        having = [b.name for b in vehicle.buses.values() if parsed[-1][0] in dict(b.security_ids())]
+        having = [b.name for b in vehicle.buses.values() if parsed[-1][0] in b.security_ids]
         if bus is None and len(having) > 1:
             raise InputError(f"that id is secured on {' and '.join(having)}; choose with --bus")
         result = explained(check, bus_named(vehicle, bus or [*having, *vehicle.buses][0]).name, parsed, last)

@@ -12,8 +12,8 @@ import click
 
 from dbc import cpu
 from dbc.assessment import assess
-from dbc.database import Database, Repair, read_database
-from dbc.errors import InputError, Problem, VehicleError, spelled, suggest
+from dbc.database import Repair, read_databases
+from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
 from dbc.export import export_dbc as exported
 from dbc.files import write_bytes
 from dbc.limits import MAX_BUSES, MIN_CMAC_BITS
@@ -54,9 +54,15 @@ _cpu_option = click.option(
 @click.option("--bitrate", type=_BITRATE, default=500_000, metavar="BIT/S")
 @click.option("--data-bitrate", type=_BITRATE, default=2_000_000, metavar="BIT/S", help="Of CAN FD buses.")
 @click.option("--interface", default="softcan", help="socketcan, softcan or any python-can interface.")
-@click.option("--max-load", type=Number(0, 100, min_open=True), default=70, metavar="PERCENT")
 @click.option(
-    "--min-mac-bits", type=click.IntRange(MIN_CMAC_BITS, 128), default=MIN_CMAC_BITS, metavar="BITS"
+    "--max-load", "max_load_percent", type=Number(0, 100, min_open=True), default=70, metavar="PERCENT"
+)
+@click.option(
+    "--min-mac-bits",
+    "least_mac_bits",
+    type=click.IntRange(MIN_CMAC_BITS, 128),
+    default=MIN_CMAC_BITS,
+    metavar="BITS",
 )
 @click.option("--secure", multiple=True, metavar="PATTERN", help="Only these messages or senders.")
 @click.option(
@@ -68,8 +74,6 @@ def plan(
     dbcs: tuple[Path, ...],
     output: Path,
     log: Path | None,
-    max_load: float,
-    min_mac_bits: int,
     processors: Sequence[str],
     as_json: bool,
     **options: Any,
@@ -83,32 +87,11 @@ def plan(
     Example:
       secoc plan can0=chassis.dbc can1=body.dbc --log drive.log -o vehicle
     """
-    if len(dbcs) > MAX_BUSES:
-        raise InputError(f"more than the limit of {MAX_BUSES} buses")
-    databases: dict[str, Database] = {}
-    channels = {}
-    for dbc in dbcs:
-        channel, _, file = ("", "", "") if dbc.exists() else str(dbc).partition("=")
-        dbc, channel = (Path(file), channel) if file else (dbc, "")
-        stem = (
-            "".join(c if c.isprintable() else "_" for c in dbc.stem).strip().replace(" ", "_")[:190] or "bus"
-        )
-        name = next(
-            name for name in (f"{stem}_{n}" if n > 1 else stem for n in count(1)) if name not in databases
-        )
-        databases[name], channels[name] = read_database(dbc), channel or name
+    check_limit("plan", len(dbcs), MAX_BUSES, "buses")
+    files, channels = _name_buses(dbcs)
+    databases = read_databases({name: (file, None) for name, file in files.items()})
     path, observed = output / "vehicle.toml", _observe(log, channels) if log else {}
-    result = Plan(
-        Request(
-            path,
-            databases,
-            channels,
-            observed,
-            max_load_percent=max_load,
-            least_mac_bits=min_mac_bits,
-            **options,
-        )
-    )
+    result = Plan(Request(path, databases, channels, observed, **options))
     report, shown = _assess(result.vehicle, processors)
     report |= {"advice": result.advice, "remarks": result.remarks}
     output.mkdir(parents=True, exist_ok=True)
@@ -181,6 +164,20 @@ def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_bytes(path, content)
             click.echo(f"Wrote {path}")
+
+
+def _name_buses(arguments: Sequence[Path]) -> tuple[dict[str, Path], dict[str, str]]:
+    """Each bus's file and channel, by a name made from the file's."""
+    files: dict[str, Path] = {}
+    channels = {}
+    for argument in arguments:
+        channel, _, rest = str(argument).partition("=")
+        channel, file = (channel, Path(rest)) if rest and not argument.exists() else ("", argument)
+        stem = "".join(c if c.isprintable() else "_" for c in file.stem).strip().replace(" ", "_")[:190]
+        names = (f"{stem or 'bus'}_{n}" if n > 1 else stem or "bus" for n in count(1))
+        name = next(name for name in names if name not in files)
+        files[name], channels[name] = file, channel or name
+    return files, channels
 
 
 def _observe(path: Path, channels: dict[str, str]) -> dict[str, Observed]:

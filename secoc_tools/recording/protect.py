@@ -49,7 +49,6 @@ class Protection:
     def run(self, log: LogReader) -> dict[str, Any]:
         time, vehicle = self._time, self._vehicle
         secured = {(m.bus, can_id): m for m in vehicle.secured for can_id in m.ids}
-        reserved = {(bus.name, i): user for bus in vehicle.buses.values() for i, user in bus.security_ids()}
         started = False
         for bus, channel, can_id, data, flags in time.play(log):
             self._channels[bus] = channel
@@ -61,7 +60,7 @@ class Protection:
                     self._send(message, can_id, data, flags)
                 elif (sync := vehicle.buses[bus].sync) and can_id == sync.id:
                     self._adopt_sync(bus, data)
-                elif user := reserved.get((bus, can_id)):
+                elif user := vehicle.buses[bus].security_ids.get(can_id):
                     raise InputError(f"id {id_text(can_id)} is in the log, but is {user}; plan with --log")
                 else:
                     self._counts["unsecured"] += not can_id & ERROR

@@ -21,7 +21,7 @@ class Injector:
     def __init__(self, world: World) -> None:
         self._world, self._random = world, world.schedule.random
         self._timers = Timers(lambda: world.schedule.now)
-        self._ids = {name: list(dict(wire.bus.security_ids())) for name, wire in world.wires.items()}
+        self._ids = {name: list(wire.bus.security_ids) for name, wire in world.wires.items()}
         self._recorded: dict[str, deque[Frame]] = {
             name: deque(maxlen=_RECORDED_FRAMES) for name in world.wires
         }

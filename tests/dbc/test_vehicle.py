@@ -103,7 +103,7 @@ def test_ids_left_open_are_free_and_companions_rank_lower(tmp_path):
         + message("Wide", EXTENDED | 0x5000, 8)
     )
     (bus,) = load_vehicle(write_vehicle(tmp_path, "secured = true", dbc, SERVICE)).buses.values()
-    ids = [can_id for can_id, _ in bus.security_ids()]
+    ids = [can_id for can_id, _ in bus.security_uses()]
     assert len(set(ids)) == len(ids) == 4 + 3 + 1 + 4
     assert all(priority(m.companion_id) > priority(m.id) for m in bus.secured if m.companion_id)
 

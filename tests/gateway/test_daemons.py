@@ -2,8 +2,10 @@ import json
 import signal
 import socket
 import subprocess
+import time
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import can
 import pytest
@@ -12,8 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dbc.load import load_vehicle
 from gateway.control import socket_path
+from gateway.keyserver import KeyServer
+from keymgmt.events import Event
 from keymgmt.store import SERVICE
-from tests.support import PATIENCE_S, ROOT, cli, cli_json, until
+from tests.support import PATIENCE_S, ROOT, cli, cli_json, quiet, until
 
 QUIET = ("--metrics", "off")
 
@@ -94,6 +98,7 @@ def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_pat
     original = truck.read_text()
     reload(original + "\n[[routes]]\noops", "reload_failed")
     assert arrives(brake, doors, frame(0xB0, b"\3\4"), 0x140)
+    reload(original.replace("[buses.body]", "[buses.body]\nkey_sync_id = 5"), "new secured ids")
     added = '\n[[routes]]\nfrom = "trailer"\nto = "body"\nid = 0x555\naction = "pass"\n'
     reload(
         original.replace("data_id = 0x34", 'data_id = 0x34, mode = "observe"') + added, "body/TrailerLights"
@@ -138,6 +143,18 @@ def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
         "replaced",
     }
     assert "did you mean 'Cruise'" in cli("keys", "revoke", truck, "Crusie", status=2).stderr
+
+
+def test_junk_takes_one_line_an_hour_in_the_audit_log(truck, monkeypatch):
+    clock = SimpleNamespace(monotonic=time.monotonic)
+    monkeypatch.setattr("gateway.keyserver.time", clock)
+    with closing(KeyServer(load_vehicle(truck), quiet)) as server:
+        began = time.monotonic()
+        for seconds in (0, 11, 3599, 3601):
+            clock.monotonic = lambda seconds=seconds: began + seconds
+            server._report(Event("refused", str(seconds), "Brake", reason="bad_proof"))
+    audit = map(json.loads, (truck.parent / "keys" / SERVICE / "audit.log").read_text().splitlines())
+    assert [line["detail"] for line in audit if line["kind"] == "refused"] == ["0", "3601"]
 
 
 def test_control_socket_refuses_junk_and_carries_on(truck, spawn):

@@ -10,7 +10,7 @@ import pytest
 from dbc.frames import EXTENDED, FD, FD_FLAGS, REMOTE
 from dbc.model import Bus
 from secoc.links import open_link
-from secoc.links.hub import hub_path
+from secoc.links.hub import hub_path, runtime_folder
 from secoc.links.link import FD_FRAME
 from secoc.outbox import Outbox
 from tests.support import PATIENCE_S, STATIC, Rig, message, until
@@ -113,3 +113,15 @@ def test_queued_companions_stay_in_pairs(tmp_path):
     for frame in (frame for n in range(20) for frame in rig.send(bytes([n]) * 8)):
         outbox.put(frame, 0)
     assert len(rig.hear(*((outbox.peek(0), outbox.pop())[0] for _ in range(40)))) == 20
+
+
+def test_a_runtime_folder_that_others_control_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECOC_RUNTIME_DIR", str(tmp_path / "run"))
+    assert runtime_folder().stat().st_mode & 0o777 == 0o700
+    (tmp_path / "run").chmod(0o770)
+    with pytest.raises(PermissionError, match="others can write"):
+        runtime_folder()
+    (tmp_path / "run").chmod(0o700)
+    monkeypatch.setattr("os.getuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.raises(PermissionError, match="others can write"):
+        runtime_folder()

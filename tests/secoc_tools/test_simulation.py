@@ -148,7 +148,7 @@ def test_a_flood_of_junk_changes_nothing():
     world.start_traffic(0.05)
     bus, joins = world.vehicle.buses["chassis"], world.service.events["joined"]
     flooder = Controller(world.wires["chassis"], "flood", None, None)
-    ids, genuine = list(dict(bus.security_ids())), []
+    ids, genuine = list(bus.security_ids), []
     world.wires["chassis"].on_frame = lambda frame: (
         genuine.append(frame[0]) if world.schedule.trace[-1][1] != "flood" else flood()
     )

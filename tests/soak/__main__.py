@@ -1,0 +1,21 @@
+"""Long runs with real processes, on softcan: python -m tests.soak kills|rotations|endurance|flood COUNT"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.soak.kills import kills
+from tests.soak.memory import endurance, flood
+from tests.soak.rotations import rotations
+from tests.support import Process
+
+soak = {each.__name__: each for each in (kills, rotations, endurance, flood)}[sys.argv[1]]
+with tempfile.TemporaryDirectory() as scratch:
+    os.environ |= {"SECOC_RUNTIME_DIR": scratch, "SECOC_SOFTCAN": f"{scratch}/hub"}
+    hub = Process(["bus"], Path(scratch, "bus")).expect("listening")
+    try:
+        passed = soak(Path(scratch), int(sys.argv[2]))
+    finally:
+        hub.kill()
+sys.exit(not passed)

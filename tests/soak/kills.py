@@ -1,0 +1,98 @@
+"""kill -9 a sender, a receiver or the service at random, while everything recorded is replayed."""
+
+import os
+import random
+import select
+import signal
+import time
+from collections import Counter
+from contextlib import closing
+
+from dbc.load import load_vehicle
+from gateway.keyserver import KeyServer
+from keymgmt.provision import provision
+from keymgmt.store import SERVICE, KeyStore
+from secoc.links import open_link
+from secoc.pdu import Codec
+from tests.soak.nodes import chatter, started
+from tests.support import message, quiet, write_vehicle
+
+CHECKPOINT_S = 0.1
+KILL_TOML = """data_bitrate = 2_000_000
+messages.Session = { algorithm = "gcm" }
+messages.Static = { key = "k", data_id = 9, mac_bits = 64 }
+"""
+
+
+def kills(folder, number):
+    top = f'key_service.node = "S"\nstores.checkpoint_ms = {1000 * CHECKPOINT_S}'
+    vehicle = load_vehicle(
+        write_vehicle(folder, KILL_TOML, message("Session", 1, 8) + message("Static", 2, 8), top)
+    )
+    provision(vehicle)
+    journal = os.open(folder / "journal", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
+
+    def note(*words):
+        os.write(journal, f"{time.monotonic()} {' '.join(map(str, words))}\n".encode())
+
+    def sender():
+        seal = Codec.seal
+
+        def noting(self, key, payload, freshness):
+            note("nonce", key.cmac(b"").hex(), freshness)
+            return seal(self, key, payload, freshness)
+
+        Codec.seal = noting
+        run = started(vehicle, "A")
+        chatter(run, run.role.sends, 0.002)
+
+    def service():
+        server = KeyServer(vehicle, quiet)
+        while True:  # so that kills also land in writes of its store
+            time.sleep(0.05)
+            server.loop.call(lambda: server._store.set_static("spare", os.urandom(16))).result()
+
+    def start(role):
+        if child := os.fork():
+            return child
+        try:
+            role()
+            time.sleep(3600)
+        except BaseException as error:
+            note("failed", repr(error))
+        os._exit(1)
+
+    def receiver():
+        started(vehicle, "B", lambda bus, m, can_id, data, flags, status: note(m.name, data.hex()))
+
+    running, recorded = {role: start(role) for role in (sender, receiver, service)}, []
+    with closing(open_link(vehicle.buses["pt"])) as link:
+        for _ in range(number):
+            until_s = time.monotonic() + random.uniform(0.01, 0.6)
+            while time.monotonic() < until_s:
+                select.select([link], [], [], 0.005)
+                recorded += [frame for frame in link.read() if frame[0] in (1, 2, 0x10)]
+                if recorded and random.random() < 0.3:
+                    link.write(*recorded[-1 - int(len(recorded) * random.random() ** 8)])
+            role = random.choice(list(running))
+            os.kill(running[role], signal.SIGKILL), os.waitpid(running[role], 0)
+            note("killed", role.__name__)
+            running[role] = start(role)
+    for child in running.values():
+        os.kill(child, signal.SIGKILL), os.waitpid(child, 0)
+    for owner in ("A", "B", SERVICE):
+        KeyStore.open(vehicle, owner).close()
+    seen, first, ages, killed_at = Counter(), {}, [0.0], 0.0
+    for when, kind, *rest in map(str.split, (folder / "journal").read_text().splitlines()):
+        seen[kind] += 1
+        killed_at = float(when) if rest == ["receiver"] else killed_at
+        if kind != "killed" and (earlier := first.setdefault((kind, *rest), float(when))) != float(when):
+            seen[f"{kind} twice"] += 1
+            ages.append(killed_at - earlier)
+            first[kind, *rest] = float(when)
+    print(f"{dict(seen)}; the oldest static replay was first delivered {max(ages):.3f} s before a kill")
+    return (
+        not (seen["failed"] or seen["nonce twice"] or seen["Session twice"])
+        and seen["Session"]
+        and max(ages) < 3 * CHECKPOINT_S
+    )

@@ -1,0 +1,33 @@
+"""Nodes that run inside the soak's own process."""
+
+import random
+from contextlib import suppress
+from itertools import count
+
+from dbc.errors import SecocError
+from secoc.run import Listener, Run
+from tests.support import quiet
+
+
+def started(vehicle, node, deliver=quiet):
+    run = Run(vehicle, vehicle.role(node), Listener(deliver, quiet))
+    run.loop.start()
+    return run
+
+
+def chatter(run, messages, period_s):
+    """Sends payloads that never repeat, as far as their length allows."""
+    serial = count(random.SystemRandom().getrandbits(60))
+
+    def send():
+        for each in messages:
+            with suppress(SecocError):
+                run.send(
+                    each.bus,
+                    each.id,
+                    next(serial).to_bytes(8, "little").ljust(64, b"\0")[: each.length],
+                    each.flags,
+                )
+        return True
+
+    run.repeat(period_s, send)
