@@ -64,8 +64,7 @@ def offload_percent(software: float, with_hsm: float) -> float | None:
 def _input_bytes(layout: Layout) -> int:
     if layout.algorithm == "gcm":
         return layout.length
-    area = layout.length - layout.area_offset if layout.area_length is None else layout.area_length
-    return 2 + area + (layout.freshness_full_bits + 7) // 8
+    return 2 + layout.area_bytes + (layout.freshness_full_bits + 7) // 8
 
 
 def _curve(*microseconds: float, operations: int = 1) -> Curve:

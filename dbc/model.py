@@ -39,6 +39,10 @@ class Layout:
         return (self.freshness_bits + self.mac_bits + self.link_bits + 7) // 8
 
     @property
+    def area_bytes(self) -> int:
+        return self.length - self.area_offset if self.area_length is None else self.area_length
+
+    @property
     def pdu_bytes(self) -> int:
         return self.header_bytes + self.length + self.trailer_bytes
 
@@ -301,6 +305,12 @@ class Vehicle:
     @cached_property
     def groups(self) -> list[Group]:
         return sorted({message.group for message in self.secured if message.group})
+
+    def check_static_key(self, name: str) -> None:
+        names = {message.key for message in self.secured if message.key}
+        names |= {bus.sync.key for bus in self.buses.values() if bus.sync}
+        if name not in names:
+            raise InputError(f"{self.path} names no static key {name!r}{suggest(name, names)}")
 
     @cached_property
     def roles(self) -> Mapping[str, Role]:

@@ -13,10 +13,11 @@ from keymgmt.events import Event
 AUDIT_FILE = "audit.log"
 _FILE_BYTES = 4 << 20
 _OLD_FILES = 4
+_FIELDS = [field.name for field in fields(Event)]
 
 
 def event_json(event: Event) -> str:
-    given = {field.name: value for field in fields(event) if (value := getattr(event, field.name))}
+    given = {name: value for name in _FIELDS if (value := getattr(event, name))}
     return json.dumps({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | given)
 
 

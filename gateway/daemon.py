@@ -45,12 +45,8 @@ class Daemon:
     def __init__(
         self, vehicle: Vehicle, options: Options, arrange: Arrange | None, *, key_service: bool
     ) -> None:
-        self._vehicle, self._options, self._arrange, self._hosts_service = (
-            vehicle,
-            options,
-            arrange,
-            key_service,
-        )
+        self._vehicle, self._options = vehicle, options
+        self._arrange, self._hosts_service = arrange, key_service
         self._waker = Waker()
         self._lines: Mailbox[Event] = Mailbox(_QUEUED_LINES, self._waker.wake)
         self._log = EventLog(self._lines.put)
@@ -119,9 +115,7 @@ class Daemon:
 
     def _beat(self) -> None:
         station = self._forwarder.run.station if self._forwarder else None
-        if (
-            self._forwarder and not self._server
-        ):  # a key service carries on, so that it can be told what to do
+        if self._forwarder and not self._server:  # a key service carries on, to be told what to do
             self._forwarder.run.check()
         _notify("WATCHDOG=1")
         if self._options.heartbeat and (station is None or station.ready):

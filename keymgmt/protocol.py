@@ -78,7 +78,7 @@ class State(NamedTuple):
     period: int
     revocations: int
     handed_over: bool  # senders leave the keys of earlier service runs
-    entries: tuple[Entry, ...]
+    entries: list[Entry]
 
     def pack(self) -> bytes:
         return _STATE.pack(*self[:-1]) + b"".join(_ENTRY.pack(*entry) for entry in self.entries)
@@ -87,7 +87,7 @@ class State(NamedTuple):
 def unpack_state(body: bytes, groups: int) -> State | None:
     if len(body) < _STATE.size or (len(body) - _STATE.size) % _ENTRY.size:
         return None
-    entries = tuple(Entry(*fields) for fields in _ENTRY.iter_unpack(body[_STATE.size :]))
+    entries = [Entry(*fields) for fields in _ENTRY.iter_unpack(body[_STATE.size :])]
     if any(groups <= entry.group < SYNC_GROUP for entry in entries):
         return None
     return State(*_STATE.unpack_from(body), entries)  # type: ignore[call-arg]
@@ -154,10 +154,7 @@ def _describe(message: Secured, group: int, sends: bool) -> bytes:
         *(sends, group, message.id, message.companion_id or 0, message.flow_control_id or 0),
         *(layout.data_id, layout.length, layout.dynamic, layout.header_bytes),
         *(layout.mac_bits, layout.freshness_bits, layout.link_position, layout.link_bits),
-        *(
-            layout.area_offset,
-            layout.length - layout.area_offset if layout.area_length is None else layout.area_length,
-        ),
+        *(layout.area_offset, layout.area_bytes),
     )
     return " ".join((message.carrier, layout.algorithm, *(str(int(n)) for n in numbers))).encode()
 

@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-from dbc.errors import InputError, SecocError, suggest
+from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from keymgmt.hsm import KEY_BYTES, HsmError, Use
 from keymgmt.store import SERVICE, STORE_FILE, KeyStore, store_folder
@@ -66,10 +66,7 @@ def replace_device(vehicle: Vehicle, service: KeyStore, node: str, folder: Path 
 
 
 def import_static(vehicle: Vehicle, name: str, material: bytes) -> list[str]:
-    names = {message.key for message in vehicle.secured if message.key}
-    names |= {bus.sync.key for bus in vehicle.buses.values() if bus.sync}
-    if name not in names:
-        raise InputError(f"{vehicle.path} names no static key {name!r}{suggest(name, names)}")
+    vehicle.check_static_key(name)
     nodes = [role.name for role in vehicle.roles.values() if name in role.static_keys]
     if not nodes:
         raise InputError(f"no node uses the key {name!r}; set `sender` and `receivers` in {vehicle.path}")

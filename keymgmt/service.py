@@ -21,7 +21,7 @@ from keymgmt import protocol
 from keymgmt.events import Event, Report
 from keymgmt.generations import Generations
 from keymgmt.hsm import HsmError, Key
-from keymgmt.protocol import ID_BYTES, MAX_BACKOFF_S, MIN_PERIOD_S, Kind, Reason, State, Wire
+from keymgmt.protocol import ID_BYTES, MAX_BACKOFF_S, MIN_PERIOD_S, TAG_BYTES, Kind, Reason, State, Wire
 from keymgmt.store import KeyStore, Pair
 
 _ANSWER_SPACING_S = 0.02  # between challenges to one node
@@ -74,13 +74,8 @@ class Service:
         report: Report,
         now: float,
     ) -> None:
-        self._store, self._draw, self._wire, self._broadcast, self._report = (
-            store,
-            draw,
-            wire,
-            broadcast,
-            report,
-        )
+        self._store, self._draw = store, draw
+        self._wire, self._broadcast, self._report = wire, broadcast, report
         self._groups = vehicle.groups
         self.peers = {
             role.name: _Peer(role, role.groups, protocol.configuration_digest(role))
@@ -130,13 +125,9 @@ class Service:
             challenge = protocol.CHALLENGE.pack(nonce[:ID_BYTES], self._run, self._cookie(peer, nonce))
             self._wire.send(node, route, protocol.plain(Kind.CHALLENGE, challenge))
             return True
-        if (
-            kind == Kind.PROOF
-            and size == protocol.PROOF.size + protocol.TAG_BYTES
-            and now >= peer.proof_after
-        ):
+        if kind == Kind.PROOF and size == protocol.PROOF.size + TAG_BYTES and now >= peer.proof_after:
             return self._proof(peer, route, message, now)
-        if kind == Kind.ACK and size == protocol.ACK.size + protocol.TAG_BYTES and peer.session:
+        if kind == Kind.ACK and size == protocol.ACK.size + TAG_BYTES and peer.session:
             body = protocol.unseal(peer.session.link.mac, message)
             return body is not None and self._acknowledged(peer, peer.session, route, body, now)
         return False
@@ -323,17 +314,16 @@ class Service:
         self.period += 1
         self._synced_at, self._announce = now, False
         self._broadcast(self._sync)
-        for node, peer in self.peers.items():
-            if (session := peer.session) and session.context and not self._to_void:  # type: ignore[assignment]
-                context, session.context = session.context, None
-                peer.tries, peer.push_at = 1, now + _ACK_WAIT_S
-                device = self._store.device(node)
-                assert device
-                link = self._store.wrap_for(device, session.link.wrap) + session.link.wrap.wrap(
-                    session.link.mac
-                )
-                grant = protocol.seal(device.mac, Kind.GRANT, link + self._state(peer, session), context)
-                self._wire.send(node, peer.route, grant)
+        for peer in self.peers.values():
+            if peer.session and peer.session.context and not self._to_void:
+                self._grant(peer, peer.session, peer.session.context, now)
+
+    def _grant(self, peer: _Peer, session: _Session, context: bytes, now: float) -> None:
+        session.context, peer.tries, peer.push_at = None, 1, now + _ACK_WAIT_S
+        device, link = self._store.device(peer.role.name), session.link
+        assert device
+        body = self._store.wrap_for(device, link.wrap) + link.wrap.wrap(link.mac) + self._state(peer, session)
+        self._wire.send(peer.role.name, peer.route, protocol.seal(device.mac, Kind.GRANT, body, context))
 
     def _push(self, peer: _Peer, now: float) -> float:
         """Prompt or update one node if that is due. Returns when to look again."""
@@ -359,10 +349,6 @@ class Service:
         return peer.push_at
 
     def _state(self, peer: _Peer, session: _Session) -> bytes:
-        keys = self.keys
-        entries = tuple(
-            keys.entries(peer.groups, session.acknowledged, session.link.wrap, session.not_before)
-        )
-        return State(
-            keys.issued, keys.active, self.period, self._revocations, self._handed_over, entries
-        ).pack()
+        keys, revocations = self.keys, self._revocations
+        entries = list(keys.entries(peer.groups, session.acknowledged, session.link.wrap, session.not_before))
+        return State(keys.issued, keys.active, self.period, revocations, self._handed_over, entries).pack()

@@ -148,7 +148,7 @@ class Node:
 
     async def send(self, name: str, content: Content, *, bus: str | None = None) -> None:
         """Send signals by name, or bytes. Signals left out are raw 0. Raises SecocError if it cannot."""
-        run, message = self._run, self._find(name, bus)
+        run, message = self._run, self._run.role.message(name, bus)
         send = partial(run.send, message.bus, message.id, _encode(message, content), message.flags)
         deadline = time.monotonic() + _SEND_PATIENCE_S
         while True:
@@ -163,7 +163,7 @@ class Node:
         self, name: str, content: Content, *, period_s: float | None = None, bus: str | None = None
     ) -> Cyclic:
         """Start sending, by default at the message's cycle time. A failure costs only that slot."""
-        message = self._find(name, bus)
+        message = self._run.role.message(name, bus)
         period_s = (message.cycle_ms or 0) / 1000 if period_s is None else period_s
         if not period_s >= 1e-4:
             raise InputError(f"{message.name} needs a period_s of 0.0001 or more, or a cycle time")
@@ -183,9 +183,6 @@ class Node:
         if self._opened is None:
             raise SecocError("the node is not open; use it in `async with`")
         return self._opened
-
-    def _find(self, name: str, bus: str | None) -> model.Message:
-        return self._run.role.message(name, bus)
 
     def _deliver(
         self, bus: str, message: model.Message | None, can_id: int, data: bytes, flags: int, status: Any

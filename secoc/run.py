@@ -27,6 +27,8 @@ from secoc.loop import Loop
 from secoc.outbox import Outbox
 from secoc.station import Station
 
+Deliver = Callable[[str, Message | None, int, bytes, int, str], None]  # bus, message, id, data, flags, status
+
 JOIN_TIMEOUT_S = 10.0
 _POLL_S = 0.002
 _DRAIN_S = 2.0
@@ -38,9 +40,7 @@ _shared: dict[Path, Run] = {}
 class Listener(NamedTuple):
     """Both are called on the driver's thread. A frame that no DBC defines has no message."""
 
-    deliver: Callable[
-        [str, Message | None, int, bytes, int, str], None
-    ]  # bus, message, id, data, flags, status
+    deliver: Deliver
     report: Report
 
 
@@ -103,7 +103,7 @@ class Run:
             if run is None:
                 run = _shared[name] = cls(vehicle, role, listener)
                 run.loop.start()
-            elif run.role[2:] != role[2:]:
+            elif (run.role.sends, run.role.receives) != (role.sends, role.receives):
                 raise SecocError(f"this process is running as {role.name} under another configuration")
             else:
                 run.listeners += (listener,)
@@ -232,10 +232,9 @@ class Run:
     def _deliver(
         self, message: Secured, verified: bool, can_id: int, data: bytes, flags: int, now: float
     ) -> None:
+        status = "verified" if verified else "unverified"
         for listener in self.listeners:
-            listener.deliver(
-                message.bus, message, can_id, data, flags, "verified" if verified else "unverified"
-            )
+            listener.deliver(message.bus, message, can_id, data, flags, status)
 
     def _deliver_plain(self, bus: str, can_id: int, data: bytes, flags: int, now: float) -> None:
         for listener in self.listeners:

@@ -70,13 +70,8 @@ class Segmenter:
         *,
         flow: bool,
     ) -> None:
-        self._port, self._id, self._capacity, self._on_abort, self._flow = (
-            port,
-            can_id,
-            capacity,
-            on_abort,
-            flow,
-        )
+        self._port, self._id, self._flow = port, can_id, flow
+        self._capacity, self._on_abort = capacity, on_abort
         self._flags = FD_FLAGS if port.bus.fd else 0
         self._frame_s = port.full_frame_s(can_id) if port.backlog else 0
         self._queue: deque[Callable[[], bytes | None]] = deque()

@@ -97,16 +97,7 @@ class Station:
             for m, sender in self.senders.items()
         ]
         for message, receiver in self.receivers.items():
-            verifier = receiver.verifier
-            rows.append(
-                {
-                    "bus": message.bus,
-                    "message": message.name,
-                    "mode": "observe" if receiver.verifier.observe else "enforce",
-                }
-                | {"verified": verifier.verified, "unverified": verifier.unverified}
-                | {"rejected": dict(verifier.rejected)}
-            )
+            rows.append({"bus": message.bus, "message": message.name} | receiver.verifier.counts())
         return rows
 
     def close(self) -> None:

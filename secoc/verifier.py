@@ -74,6 +74,14 @@ class Verifier:
             kind = "unverified" if self.observe else "rejected"
             self._report(Event(kind, "", None, self.message.bus, self.message.name, reason))
 
+    def counts(self) -> dict[str, object]:
+        return {
+            "mode": "observe" if self.observe else "enforce",
+            "verified": self.verified,
+            "unverified": self.unverified,
+            "rejected": dict(self.rejected),
+        }
+
     def pin(self) -> None:
         for _, freshness in self.lanes:
             if isinstance(freshness, PeriodCounter):

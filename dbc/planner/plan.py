@@ -262,11 +262,7 @@ class Plan:
                 "profile": "autosar-2" if given.get("freshness_full_bits") == 0 else "autosar-1",
                 "key": "vehicle",
             }
-        keys |= {
-            "carrier": "isotp",
-            "mac_bits": 64,
-            "freshness_bits": 16,
-        }  # fits anything, until it is chosen
+        keys |= {"carrier": "isotp", "mac_bits": 64, "freshness_bits": 16}  # fits anything, until chosen
         keys |= {"freshness_full_bits": 64} if "freshness_full_bits" in given else {}
         if not measured.get("dynamic_length"):
             self._open[bus].append(definition.name)
@@ -325,13 +321,9 @@ def _second_ids(message: Secured) -> dict[str, Hex]:
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(inner) for key, inner in value.items()}
-    return (
-        [_plain(item) for item in value]
-        if isinstance(value, list)
-        else int(value)
-        if isinstance(value, Hex)
-        else value
-    )
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, Hex) else value
 
 
 def _path_from(folder: Path, file: Path) -> str:

@@ -4,7 +4,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import click
@@ -101,8 +100,7 @@ def proxy(
 
 
 @click.command()
-@click.argument("vehicle", required=False, type=FILE)
-def bus(vehicle: Path | None) -> None:
+def bus() -> None:
     """Run the softcan hub, which serves every channel of every vehicle.
 
     Without it, the first program to use softcan is the hub, and frames are lost for a moment when

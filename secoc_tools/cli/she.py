@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import reduce
+from dataclasses import dataclass, field
+from functools import reduce, wraps
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,24 @@ def _hex(size: int) -> Callable[[str], bytes]:
     return convert
 
 
+@dataclass(frozen=True)
+class _Slot:
+    uid: bytes
+    number: int
+    authoriser: int
+    counter: int
+    key: bytes = field(repr=False)
+
+
 def _update_options(command: Any) -> Any:
+    """The options that both commands take, which reach them as one `_Slot`."""
+
+    @wraps(command)
+    def gathered(
+        uid: bytes, slot: int, auth_slot: int, counter: int, new_key: Any, stored_key: Any, **others: Any
+    ) -> None:
+        command(_Slot(uid, slot, auth_slot, counter, _new_key(new_key, stored_key)), **others)
+
     options = [
         click.option(
             "--uid",
@@ -53,7 +71,7 @@ def _update_options(command: Any) -> Any:
         ),
         json_option,
     ]
-    return reduce(lambda decorated, option: option(decorated), reversed(options), command)
+    return reduce(lambda decorated, option: option(decorated), reversed(options), gathered)
 
 
 def _flag_options(command: Any) -> Any:
@@ -88,18 +106,7 @@ def she() -> None:
 )
 @_flag_options
 @click.option("--yes", is_flag=True, help="Set write protection without asking.")
-def update(
-    uid: bytes,
-    slot: int,
-    auth_slot: int,
-    counter: int,
-    new_key: Path | None,
-    stored_key: Any,
-    as_json: bool,
-    auth_key: Path,
-    yes: bool,
-    **chosen: bool,
-) -> None:
+def update(slot: _Slot, as_json: bool, auth_key: Path, yes: bool, **chosen: bool) -> None:
     """Make M1 to M3 for the device, and the M4 and M5 that it should answer.
 
     \b
@@ -108,33 +115,22 @@ def update(
         --counter 1 --auth-key master.hex --new-key key.hex --key-usage
     """
     flags = protocol.Flags(sum(protocol.Flags[name.upper()] for name, on in chosen.items() if on))
-    if slot == protocol.RAM_KEY and (counter or flags):
+    if slot.number == protocol.RAM_KEY and (slot.counter or flags):
         raise InputError("the RAM key (slot 14) takes counter 0 and no flags")
-    content = protocol.SlotContent(_new_key(new_key, stored_key), counter, flags)
-    messages = protocol.update(uid, slot, auth_slot, read_key(auth_key), content)
+    content = protocol.SlotContent(slot.key, slot.counter, flags)
+    messages = protocol.update(slot.uid, slot.number, slot.authoriser, read_key(auth_key), content)
     if chosen["write_protection"] and not yes:
-        click.confirm(f"Slot {slot} can then never be written again. Go on?", abort=True, err=True)
+        click.confirm(f"Slot {slot.number} can then never be written again. Go on?", abort=True, err=True)
     result = {name: value.hex() for name, value in messages._asdict().items()}
-    print_json(result) if as_json else click.echo(
-        "\n".join(f"{name.upper()} {text}" for name, text in result.items())
-    )
+    lines = (f"{name.upper()} {text}" for name, text in result.items())
+    print_json(result) if as_json else click.echo("\n".join(lines))
 
 
 @she.command()
 @_update_options
 @click.option("--m4", required=True, type=_hex(32), metavar="HEX")
 @click.option("--m5", required=True, type=_hex(16), metavar="HEX")
-def confirm(
-    uid: bytes,
-    slot: int,
-    auth_slot: int,
-    counter: int,
-    new_key: Path | None,
-    stored_key: Any,
-    as_json: bool,
-    m4: bytes,
-    m5: bytes,
-) -> None:
+def confirm(slot: _Slot, as_json: bool, m4: bytes, m5: bytes) -> None:
     """Check a device's M4 and M5. Exits 1 if it did not store the key.
 
     \b
@@ -142,6 +138,6 @@ def confirm(
       secoc she confirm --uid 000000000000000000000000000001 --slot 4 --auth-slot 1 \\
         --counter 1 --new-key key.hex --m4 "$M4" --m5 "$M5"
     """
-    content = protocol.SlotContent(_new_key(new_key, stored_key), counter)
-    device = protocol.confirm(uid + bytes([slot << 4 | auth_slot]), content, m4, m5).hex()
+    m1 = slot.uid + bytes([slot.number << 4 | slot.authoriser])
+    device = protocol.confirm(m1, protocol.SlotContent(slot.key, slot.counter), m4, m5).hex()
     print_json({"uid": device}) if as_json else click.echo(f"The device {device} has stored the key.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
-from dbc.errors import InputError, suggest
+from dbc.errors import InputError
 from dbc.model import Vehicle
 from keymgmt.hsm import Key, Use, open_hsm
 from keymgmt.provision import has_store
@@ -50,11 +50,8 @@ class LogKeys:
 
     def __init__(self, vehicle: Vehicle, given: Mapping[str, bytes], cleanup: ExitStack) -> None:
         self._vehicle, self._given, self._cleanup = vehicle, given, cleanup
-        names = {m.key for m in vehicle.secured if m.key} | {
-            b.sync.key for b in vehicle.buses.values() if b.sync
-        }
-        for name in given.keys() - names:
-            raise InputError(f"{vehicle.path} names no static key {name!r}{suggest(name, names)}")
+        for name in given:
+            vehicle.check_static_key(name)
 
     def static(self, name: str) -> Key:
         if name in self._given:

@@ -66,9 +66,8 @@ class Protection:
                     self._counts["unsecured"] += not can_id & ERROR
                     self._record(bus, can_id, data, flags)
             except SecocError as error:
-                raise (InputError if isinstance(error, InputError) else SecocError)(
-                    f"{log.where}: {error}"
-                ) from None
+                kind = InputError if isinstance(error, InputError) else SecocError
+                raise kind(f"{log.where}: {error}") from None
         return self._counts
 
     def _station(self, role: Role, store: KeyStore | None = None) -> Station:
@@ -115,12 +114,7 @@ class Protection:
         ports = self._ports(Role("", tuple(vehicle.buses.values()), (), ()))
         ServiceStation(vehicle, store, ports, time.timers, draw, os.urandom, _drop)
         self._listen(ports)
-        stations = [
-            self._station(
-                Role(role.name, role.buses, *(tuple(m for m in side if m.group) for side in role[2:])), store
-            )
-            for role in vehicle.session_roles
-        ]
+        stations = [self._station(_session_part(role), store) for role in vehicle.session_roles]
         time.run_until(time.now + _JOIN_S)
         time.timestamp = first
         for station in stations:
@@ -184,6 +178,11 @@ class Protection:
     def _record(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
         self._counts["frames"] += 1
         self._write(max(0, self._time.timestamp), self._channels[bus], can_id, data, flags)
+
+
+def _session_part(role: Role) -> Role:
+    sends, receives = (tuple(m for m in side if m.group) for side in (role.sends, role.receives))
+    return role._replace(sends=sends, receives=receives)
 
 
 def _drop(*_: object) -> None:

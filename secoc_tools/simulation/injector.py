@@ -46,9 +46,7 @@ class Injector:
             return
         random, bus = self._random, self._random.choice(buses)
         recorded = self._recorded[bus]
-        at = (
-            len(recorded) - 1 - int(len(recorded) * random.random() ** 3)
-        )  # the recent past is the likeliest to work
+        at = len(recorded) - 1 - int(len(recorded) * random.random() ** 3)  # mostly the recent past
         can_id, data, flags = recorded[at]
         if trick == "replay_run":
             return self._send(bus, *list(recorded)[at : at + random.randrange(2, _RUN_FRAMES)])

@@ -43,9 +43,7 @@ class Observer:
         self.violations: list[dict[str, Any]] = []
         self.trace: list[str] = []
         self.delivered = 0
-        self.heard: dict[tuple[str, Secured], float] = defaultdict(
-            lambda: -1
-        )  # when its latest PDU was sealed
+        self.heard: dict[tuple[str, Secured], float] = defaultdict(lambda: -1)  # when the latest was sealed
         self._sealed: Counter[Pdu] = Counter()
         self._sealed_at: dict[Pdu, float] = {}
         self._nonces: set[tuple[bytes, int, int]] = set()

@@ -79,12 +79,8 @@ class World:
         for host in (self.nodes[message.sender or ""], *self.twins):
             if host.name == message.sender:
                 self._sent[message] += 1
-                host.send(
-                    message,
-                    (bytes(offset) + self._sent[message].to_bytes(4, "little")).ljust(length, b"\x5a")[
-                        :length
-                    ],
-                )
+                payload = bytes(offset) + self._sent[message].to_bytes(4, "little")
+                host.send(message, payload.ljust(length, b"\x5a")[:length])
 
     def _cycle(self, message: Message, cycle_s: float) -> None:
         self.schedule.at(self.schedule.now + cycle_s, self._cycle, message, cycle_s)
