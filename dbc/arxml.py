@@ -27,7 +27,7 @@ def read_arxml(path: Path, cluster: str | None) -> Database:
         secured_pdus = ElementTree.fromstring(text).findall(".//{*}SECURED-I-PDU")
         loaded = cantools.database.load_string(text, "arxml", strict=False)
     except Exception as error:  # cantools raises many kinds on an incomplete file
-        raise InputError(f"{path}: cannot be read as ARXML: {error}") from None
+        raise InputError(f"{path}: cannot be read as ARXML: {error}; export it again, or as a DBC") from None
     assert isinstance(loaded, cantools.database.Database)
     clusters = [bus.name for bus in loaded.buses]
     if cluster is None and len(clusters) > 1:

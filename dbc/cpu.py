@@ -53,7 +53,9 @@ def read_profiles(path: Path) -> list[Profile]:
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path}: not a profile from `secoc bench -o`: {error}") from None
     if saved.format != PROFILE_FORMAT:
-        raise InputError(f"{path}: has format {saved.format}, and this secoc reads {PROFILE_FORMAT}")
+        raise InputError(
+            f"{path}: has format {saved.format}, and this secoc reads {PROFILE_FORMAT}; upgrade secoc"
+        )
     return saved.profiles
 
 

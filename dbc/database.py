@@ -123,7 +123,7 @@ class Definition:
     def _raw(self, name: str, value: Any) -> Any:
         signal = self.signals[name]
         if signal.byte_span.stop > self.length:
-            raise ValueError(f"{name} lies beyond the message's {self.length} bytes")
+            raise ValueError(f"{name} lies beyond the message's {self.length} bytes; correct the DBC")
         if not isinstance(value, int | float):
             labels = {text: number for number, text in (signal.choices or {}).items()}
             if str(value) not in labels:
@@ -135,7 +135,9 @@ class Definition:
         # The DBC's own [min|max] is too often wrong to enforce; the bits are not.
         lowest = -(1 << signal.length - 1) if signal.signed else 0
         if not lowest <= round(raw) < lowest + (1 << signal.length):
-            raise ValueError(f"{name}={value} does not fit its {signal.length} bits")
+            raise ValueError(
+                f"{name}={value} does not fit its {signal.length} bits; check its scale and unit"
+            )
         return round(raw)
 
 

@@ -39,7 +39,7 @@ class Source:
         try:
             data = tomllib.loads(self._text)
         except RecursionError:
-            raise InputError(f"{self.path}: a value is nested too deeply") from None
+            raise InputError(f"{self.path}: a value is nested too deeply; correct it") from None
         except ValueError as error:
             line = re.search(r"at line (\d+)", str(error))
             raise InputError(f"{self.path}{f':{line[1]}' if line else ''}: not valid TOML: {error}") from None
@@ -63,7 +63,9 @@ class Source:
 
     def report(self, at: Place, text: str, severity: Literal["error", "warning"] = "error") -> None:
         if len(self.problems) >= _MAX_PROBLEMS and severity == "error":
-            raise InputError(f"{self.where(at)}: {text} (and {_MAX_PROBLEMS} other problems)")
+            raise InputError(
+                f"{self.where(at)}: {text} (and {_MAX_PROBLEMS} other problems; start with this one)"
+            )
         self.problems.append(Problem(severity, self.where(at), text))
 
     def suggest(self, name: str, known: Iterable[str]) -> str:

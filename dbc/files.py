@@ -1,11 +1,19 @@
 """Read the user's files within a size limit, and write ours so that a power cut cannot tear them."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from dbc.errors import InputError, SecocError
+
+_ADVICE = {
+    errno.EACCES: "check its owner and mode",
+    errno.EIO: "check the disk",
+    errno.ENOSPC: "free some space",
+    errno.EROFS: "mount it writable",
+}
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -14,14 +22,19 @@ def read_text(path: Path, limit: int) -> str:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(limit + 1)
     except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot read it: {describe(error)}") from None
+        raise InputError(cannot("read", path, error)) from None
     if len(text) > limit:
-        raise InputError(f"{path}: larger than the limit of {limit:,} bytes")
+        raise InputError(f"{path}: larger than the limit of {limit:,} bytes; is it the right file?")
     if "\0" in text:
         raise InputError(f"{path}: binary or UTF-16; save it as UTF-8 text")
     if not text.strip():
-        raise InputError(f"{path}: the file is empty")
+        raise InputError(f"{path}: the file is empty; restore it, or name another")
     return text
+
+
+def cannot(verb: str, path: Path, error: Exception) -> str:
+    advice = _ADVICE.get(getattr(error, "errno", 0), "check the path")
+    return f"{path}: cannot {verb} it: {describe(error)}; {advice}"
 
 
 def describe(error: Exception) -> str:
@@ -46,7 +59,7 @@ def replacing(path: Path) -> Iterator[Path]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise SecocError(f"{path}: cannot write it: {describe(error)}") from None
+        raise SecocError(cannot("write", path, error)) from None
     finally:
         if draft.exists():
             draft.unlink()

@@ -181,7 +181,9 @@ class _Reader:
     def _name(self, text: str, line: int) -> str:
         name = text.strip()
         if len(name) > MAX_NAME_CHARS:
-            raise InputError(f"{self._path}:{line}: a name is longer than {MAX_NAME_CHARS} characters")
+            raise InputError(
+                f"{self._path}:{line}: a name is longer than {MAX_NAME_CHARS} characters; shorten it"
+            )
         if not _IDENTIFIER.fullmatch(name):
             name = "".join(c if c.isprintable() and not c.isspace() else "_" for c in name)
             self._repair(line, "name", f"accepted the name {name!r}, which is no identifier")

@@ -57,7 +57,7 @@ def ask(vehicle: Vehicle, owner: str, request: Request) -> Any:
             with connection.makefile("rb") as stream:
                 answer = json.loads(stream.readline())
         except (OSError, ValueError) as error:
-            raise SecocError(f"{path}: the daemon did not answer: {describe(error)}") from None
+            raise SecocError(f"{path}: the daemon did not answer: {describe(error)}; see its log") from None
     if "error" in answer:
         raise (InputError if answer["input"] else SecocError)(answer["error"])
     return answer["result"]

@@ -45,7 +45,9 @@ def _issue(
     if path.exists():
         return []
     if len(name.encode()) > _MAX_NAME_BYTES:
-        raise InputError(f"a certificate cannot name {name}: it is longer than {_MAX_NAME_BYTES} bytes")
+        raise InputError(
+            f"a certificate cannot name {name}: it is longer than {_MAX_NAME_BYTES} bytes; rename the node"
+        )
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
     issuer, signer = authority or (subject, key)

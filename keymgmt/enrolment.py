@@ -48,7 +48,10 @@ def tls_context(ca: Path, certificate: Path, private_key: Path, *, service: bool
         context.load_verify_locations(ca)
         context.load_cert_chain(certificate, private_key, password=lambda: b"")
     except OSError as error:
-        raise InputError(f"cannot load {ca}, {certificate} and {private_key}: {describe(error)}") from None
+        raise InputError(
+            f"cannot load {ca}, {certificate} and {private_key}: {describe(error)}; "
+            "each must be PEM, and the key unencrypted"
+        ) from None
     return context
 
 
@@ -165,7 +168,9 @@ class Applicant:
             if not self._tls.feed(message[3:]):
                 return None
             if self._tls.peer != [self._service]:
-                raise SecocError(f"the service's certificate names {self._tls.peer}, not {self._service}")
+                raise SecocError(
+                    f"the service's certificate names {self._tls.peer}, not {self._service}; reissue it"
+                )
             answer = self._tls.stream.read(1 + 2 * KEY_BYTES)
         except ssl.SSLWantReadError:
             return self._tls.message()

@@ -54,7 +54,9 @@ def read(path: Path, kind: type[T], passphrase: str | None = None) -> tuple[T, b
         content = _cipher(passphrase, envelope.salt).decrypt(envelope.nonce, envelope.encrypted, None)
         return msgspec.json.decode(content, type=kind), True
     except InvalidTag:
-        raise InputError(f"{path}: the passphrase is wrong, or the file is damaged") from None
+        raise InputError(
+            f"{path}: the passphrase is wrong, or the file is damaged; check the one, or restore the other"
+        ) from None
     except (msgspec.DecodeError, RecursionError):  # its text could quote a key
         raise damaged from None
 

@@ -95,7 +95,7 @@ class Hsm(ABC):
         return None
 
     def random(self, count: int) -> bytes:
-        raise HsmError("this back end has no random number generator of its own")
+        raise HsmError("this back end has no random number generator of its own; remove `hsm` from `entropy`")
 
     def store(self, material: bytes, use: Use) -> str:
         """Keep a key across restarts. The text goes into the key store, and back to `load`."""

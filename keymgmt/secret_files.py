@@ -13,9 +13,11 @@ def read_key(path: Path) -> bytes:
     """An AES key in hex, with any spaces, colons or 0x."""
     digits = re.sub(r"0[xX]|[\s:,]", "", read_text(path, MAX_SECRET_BYTES))
     if not re.fullmatch(r"[0-9a-fA-F]*", digits):
-        raise InputError(f"{path}: a key file holds hex digits and nothing else")
+        raise InputError(f"{path}: a key file holds hex digits and nothing else; remove the rest")
     if len(digits) not in (32, 48, 64):
-        raise InputError(f"{path}: holds {len(digits)} hex digits, and an AES key has 32, 48 or 64")
+        raise InputError(
+            f"{path}: holds {len(digits)} hex digits, and an AES key has 32, 48 or 64; correct it"
+        )
     return bytes.fromhex(digits)
 
 

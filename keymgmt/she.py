@@ -63,7 +63,10 @@ def confirm(m1: bytes, new: SlotContent, m4: bytes, m5: bytes) -> bytes:
     """The UID of the device whose answer proves that it stored the key."""
     uid = m4[:UID_BYTES] if m1[:UID_BYTES] == WILDCARD_UID else m1[:UID_BYTES]
     if not compare_digest(b"".join(_answer(uid + m1[UID_BYTES:], new)), m4 + m5):
-        raise SecocError("M4 and M5 do not match: the device did not store this key, counter and slot")
+        raise SecocError(
+            "M4 and M5 do not match: the device did not store this key, counter and slot; "
+            "give the options that made the update"
+        )
     return uid
 
 

@@ -14,7 +14,7 @@ import msgspec
 
 from dbc import schema
 from dbc.errors import InputError, SecocError
-from dbc.files import describe, flush
+from dbc.files import cannot, flush
 from dbc.model import Vehicle
 from keymgmt import envelope
 from keymgmt.hsm import Hsm, HsmError, Key, Use, open_hsm
@@ -206,7 +206,9 @@ class KeyStore:
 
 def _check(path: Path, contents: Contents, owner: str, backend: str) -> None:
     if contents.owner != owner:
-        raise InputError(f"{path}: this is the store of {contents.owner}, not of {owner}")
+        raise InputError(
+            f"{path}: this is the store of {contents.owner}, not of {owner}; give each ECU its own folder"
+        )
     if contents.backend != backend and not {contents.backend, backend} <= {"cryptography", "pycryptodome"}:
         raise InputError(
             f"{path}: made for the back end {contents.backend}, not {backend}; provision it anew"
@@ -220,7 +222,7 @@ def _make_folder(folder: Path) -> None:
                 level.mkdir(mode=0o700, parents=True)
                 flush(level.parent)
     except OSError as error:
-        raise SecocError(f"{folder}: cannot make it: {describe(error)}") from None
+        raise SecocError(cannot("make", folder, error)) from None
 
 
 def _lock(folder: Path, owner: str) -> int:
@@ -228,7 +230,7 @@ def _lock(folder: Path, owner: str) -> int:
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
-        raise InputError(f"{folder}: cannot open it: {describe(error)}") from None
+        raise InputError(cannot("open", folder, error)) from None
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:

@@ -168,7 +168,9 @@ class Node:
         if not period_s >= 1e-4:
             raise InputError(f"{message.name} needs a period_s of 0.0001 or more, or a cycle time")
         if isinstance(message, model.Secured) and message not in self._run.station.senders:
-            raise InputError(f"{message.name} is sent by {message.sender}, not by {self.name}")
+            raise InputError(
+                f"{message.name} is sent by {message.sender}, not by {self.name}; check its `sender`"
+            )
         self._cyclics = [cyclic for cyclic in self._cyclics if cyclic._running]
         self._cyclics.append(Cyclic(self._run, message, content, period_s))
         return self._cyclics[-1]

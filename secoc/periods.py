@@ -54,7 +54,9 @@ class PeriodCounter(Freshness):
             return value
         if self._period == NO_PERIOD:
             raise SendError("no_sync", "no sync has been received yet; is the sync master running?")
-        raise SendError("counter_spent", "the message counter is spent until the next sync")
+        raise SendError(
+            "counter_spent", "the message counter is spent until the next sync; send less, or sync more often"
+        )
 
     def candidates(self, sent: int) -> list[int]:
         """For each period that fits the flag, its lowest unused value that ends in the bits sent."""

@@ -104,7 +104,9 @@ class Run:
                 run = _shared[name] = cls(vehicle, role, listener)
                 run.loop.start()
             elif (run.role.sends, run.role.receives) != (role.sends, role.receives):
-                raise SecocError(f"this process is running as {role.name} under another configuration")
+                raise SecocError(
+                    f"this process is running as {role.name} under another configuration; close that first"
+                )
             else:
                 run.listeners += (listener,)
         try:
@@ -160,17 +162,21 @@ class Run:
             raise InputError("only a controller sends error frames")
         if attachment.link is None:
             outbox.dropped["link_down"] += 1
-            raise SendError("link_down", f"the interface of {bus} is down")
+            raise SendError("link_down", f"the interface of {bus} is down; run `secoc doctor`")
         if len(outbox.heap) > outbox.capacity // 2 and priority(can_id) >= outbox.heap[0][0]:
             outbox.dropped["refused"] += 1
-            raise SendError("queue_full", f"the transmit queue of {bus} is full")
+            raise SendError(
+                "queue_full",
+                f"the transmit queue of {bus} is full; send less, or check that another node acknowledges",
+            )
         segmented = isinstance(message, Secured) and message.carrier == "isotp"
         if flags and not (attachment.port.bus.fd or segmented):
-            raise InputError(f"{bus} is no CAN FD bus")
+            raise InputError(f"{bus} is no CAN FD bus; send a classic frame, or set data_bitrate")
         if isinstance(message, Secured):
             if message not in self.station.senders:
                 raise InputError(
-                    f"{message.name} is sent by {message.sender or 'nobody'}, not by {self.role.name}"
+                    f"{message.name} is sent by {message.sender or 'nobody'}, not by {self.role.name}; "
+                    "check its `sender`"
                 )
             return self.station.senders[message].send(can_id, data, flags, time.monotonic())
         if user := attachment.port.bus.security_ids.get(can_id):

@@ -120,7 +120,7 @@ class SegmentedSender(Sender):
         payload = self._payload_in(data)
         idle, self._error = not self.busy, None
         if not self._segmenter.send(lambda: self._pdu(payload), now):
-            raise self._refusal("queue_full", "earlier transfers are still under way")
+            raise self._refusal("queue_full", "earlier transfers are still under way; send less often")
         if idle and self._error:
             raise self._error
 
@@ -132,7 +132,7 @@ class SegmentedSender(Sender):
             return None
 
     def _aborted(self) -> None:
-        self._refusal("no_flow_control", "the receiver did not take the transfer")
+        self._refusal("no_flow_control", "the receiver did not take the transfer; is it running?")
 
 
 SENDERS = {"inline": Sender, "append": Sender, "companion": CompanionSender, "isotp": SegmentedSender}

@@ -68,11 +68,17 @@ class Token:
             except _GONE as error:
                 self._drop()
                 self._lost = True
-                raise KeyLostError(f"token {self.label!r} is lost ({_name(error)} while {what})") from None
+                raise KeyLostError(
+                    f"token {self.label!r} is lost ({_name(error)} while {what}); plug it in again"
+                ) from None
             except exceptions.MechanismInvalid:
-                raise HsmError(f"token {self.label!r} lacks the mechanism for {what}") from None
+                raise HsmError(
+                    f"token {self.label!r} lacks the mechanism for {what}; enable it, or set session_backend"
+                ) from None
             except exceptions.PKCS11Error as error:
-                raise HsmError(f"token {self.label!r} answered {_name(error)} while {what}") from None
+                raise HsmError(
+                    f"token {self.label!r} answered {_name(error)} while {what}; see its maker's manual"
+                ) from None
 
     def _connect(self) -> Any:
         if time.monotonic() < self._retry_at:
@@ -98,7 +104,9 @@ class Token:
                 library.reinitialize()
             token = library.get_token(token_label=self.label)
             if missing := sorted(mechanism.name for mechanism in _NEEDED - token.slot.get_mechanisms()):
-                raise HsmError(f"token {self.label!r} lacks the mechanism CKM_{missing[0]}")
+                raise HsmError(
+                    f"token {self.label!r} lacks the mechanism CKM_{missing[0]}; enable it, or use another token"
+                )
             try:
                 session = token.open(rw=True, user_pin=self._pin)
             except exceptions.UserAlreadyLoggedIn:  # the program that we are part of has
@@ -109,7 +117,9 @@ class Token:
             self._retry_at = float("inf")  # more tries would lock the token
             raise HsmError(f"token {self.label!r} refused the PIN ({_name(error)}); correct it") from None
         except exceptions.PKCS11Error as error:
-            raise HsmError(f"token {self.label!r} answered {_name(error)} while logging in") from None
+            raise HsmError(
+                f"token {self.label!r} answered {_name(error)} at login; see its maker's manual"
+            ) from None
         self._lost = False
         return session
 

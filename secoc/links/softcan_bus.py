@@ -24,7 +24,9 @@ class SoftcanBus(can.BusABC):
         try:
             self._link = SoftcanLink(self._channel, fd)
         except OSError as error:
-            raise can.CanInitializationError(f"cannot reach the softcan hub: {error}") from None
+            raise can.CanInitializationError(
+                f"cannot reach the softcan hub: {error}; check SECOC_SOFTCAN, or run `secoc bus`"
+            ) from None
         self.channel_info = f"softcan {channel}"
         self._can_protocol = can.CanProtocol.CAN_FD if fd else can.CanProtocol.CAN_20
         super().__init__(channel, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dbc.errors import InputError, SecocError
-from dbc.files import describe
+from dbc.files import cannot, describe
 
 _MODULES = {
     "planning": ("plan", "check", "export-dbc"),
@@ -42,7 +42,8 @@ class _Commands(click.Group):
             click.echo("secoc: out of memory; free some, or use a smaller vehicle", err=True)
             ctx.exit(1)
         except OSError as error:
-            click.echo(f"secoc: {error.filename or 'the system refused'}: {describe(error)}", err=True)
+            cause = cannot("use", error.filename, error) if error.filename else describe(error)
+            click.echo(f"secoc: {cause}", err=True)
             ctx.exit(1)
 
 

@@ -150,7 +150,9 @@ def explain(
                     break
                 check.ports[name].receive(can_id, data, flags, check.time.now)
         if not parsed:
-            raise InputError(f"{log}:{line}: there is no frame on that line")
+            raise InputError(
+                f"{log}:{line}: there is no frame on that line; give one that `secoc verify` names"
+            )
         having = [b.name for b in vehicle.buses.values() if parsed[-1][0] in b.security_ids]
         if bus is None and len(having) > 1:
             raise InputError(f"that id is secured on {' and '.join(having)}; choose with --bus")

@@ -47,7 +47,9 @@ def explain(
     can_id, secured = frames[-1][0], check.ports[bus].bus.secured
     message = next((m for m in secured if can_id in (*m.ids, m.companion_id)), None)
     if message is None:
-        raise InputError(f"{id_text(can_id)} is not the id of a secured message on {bus}")
+        raise InputError(
+            f"{id_text(can_id)} is not the id of a secured message on {bus}; check the id and --bus"
+        )
     receiver, reasons = check.station.receivers[message], []
     witness = _Witness(message, lambda event: reasons.append(event.reason), lambda error: None)
     witness.attempts, witness.lanes, witness.recent = [], receiver.verifier.lanes, receiver.verifier.recent

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from dbc.errors import InputError, suggest
-from dbc.files import describe, replacing
+from dbc.files import cannot, describe, replacing
 from dbc.frames import FD_FLAGS, fault, frame_text, parse_frame
 from dbc.limits import MAX_LOG_LINE_CHARS
 
@@ -106,9 +106,9 @@ class LogReader:
                         f"{self.where}: the log is cut off here; all before it was used"
                     )
                 else:
-                    raise InputError(f"{self.where}: {describe(error)}") from None
+                    raise InputError(f"{self.where}: {describe(error)}; correct or remove it") from None
         if empty:
-            raise InputError(f"{self.path}: holds no CAN frame")
+            raise InputError(f"{self.path}: holds no CAN frame; check that its suffix names its format")
 
     def _open(self, cleanup: ExitStack) -> Iterator[Record]:
         suffix = _suffix(self.path)
@@ -119,7 +119,7 @@ class LogReader:
                 else cleanup.enter_context(_open_with_progress(self.path))
             )
         except OSError as error:
-            raise InputError(f"{self.path}: cannot read it: {describe(error)}") from None
+            raise InputError(cannot("read", self.path, error)) from None
         if suffix not in _CANDUMP | _PYTHON_CAN_TEXT:
             return self._by_python_can(raw, suffix)
         if self.path.suffix.lower() == ".gz":

@@ -143,7 +143,9 @@ class Protection:
         """The log's counters under our key."""
         clock = self._static.static.clocks[bus]
         if len(data) < clock.sync.length:
-            raise InputError(f"a sync has {clock.sync.length} bytes, not {len(data)}")
+            raise InputError(
+                f"a sync has {clock.sync.length} bytes, not {len(data)}; check the bus's sync table"
+            )
         frame = clock.frame(clock.period_in(data))
         if clock.follow(frame) is None:
             self._leaders[bus].cancel()

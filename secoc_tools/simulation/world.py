@@ -57,9 +57,7 @@ class World:
         """At the DBC's cycle times, or all at one, slowed until the bus has room. Returns the slowest."""
         sources, slowest = self.sources(), 0.0
         if not sources:
-            raise InputError(
-                f"no secured message of {self.vehicle.path} has a sender, so nothing can be simulated"
-            )
+            raise InputError(f"no secured message of {self.vehicle.path} has a sender; set `sender` on some")
         for name, bus in self.vehicle.buses.items():
             own = [message for message in sources if message.bus == name]
             floor = even_cycle_s and max(
