@@ -105,7 +105,7 @@ class Token:
             token = library.get_token(token_label=self.label)
             if missing := sorted(mechanism.name for mechanism in _NEEDED - token.slot.get_mechanisms()):
                 raise HsmError(
-                    f"token {self.label!r} lacks the mechanism CKM_{missing[0]}; enable it, or use another token"
+                    f"token {self.label!r} lacks the mechanism CKM_{missing[0]}; use another token"
                 )
             try:
                 session = token.open(rw=True, user_pin=self._pin)

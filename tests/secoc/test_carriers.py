@@ -301,3 +301,15 @@ class TestSegmented:
         clock = rig.stations["A"].static.clocks["pt"]
         syncs = [(clock.sync.id, clock.advance(), 0) for _ in range(5)]
         assert rig.hear(first, *syncs, *rest) == [b"x" * 20] * 2
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_counts_of_both_ends(tmp_path, mode):
+    rig = Rig(tmp_path, f'{STATIC}messages.Door = {{ data_id = 1, mode = "{mode}" }}')
+    (frame,) = rig.send(b"data")
+    rig.hear(frame, frame)
+    name, unverified = {"bus": "pt", "message": "Door"}, int(mode == "observe")
+    assert rig.stations["A"].counts() == [name | {"sent": 1, "not_sent": {}}]
+    assert rig.stations["B"].counts() == [
+        name | {"mode": mode, "verified": 1, "unverified": unverified, "rejected": {"replay": 1}}
+    ]

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from Crypto.Cipher import AES
+from Crypto.Hash import CMAC
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from hypothesis import given
 from hypothesis import strategies as st
@@ -118,3 +120,22 @@ def test_dynamic_lengths():
 )
 def test_a_dynamic_payload_must_hold_its_area_and_link(options, least):
     assert Codec(Layout(1, 8, 24, 8, dynamic=True, **options)).lengths == range(least, 9)
+
+
+@pytest.mark.parametrize(
+    ("full_bits", "sent_bits"), [(0, 0), (8, 0), (8, 8), (10, 8), (64, 4), (64, 16), (64, 64)]
+)
+@pytest.mark.parametrize(("mac_bits", "offset"), [(24, 0), (28, 0), (128, 0), (24, 1)])
+def test_trailers_equal_strings_of_bits(full_bits, sent_bits, mac_bits, offset):
+    def as_bytes(bits):
+        return bytes(int(bits[at : at + 8].ljust(8, "0"), 2) for at in range(0, len(bits), 8))
+
+    full = f"{0xF1E2D3C4B5A69788:b}"[:full_bits]
+    mac = CMAC.new(KEY, b"\0\7" + b"data"[offset:] + as_bytes(full), ciphermod=AES).digest()
+    trailer = as_bytes(full[full_bits - sent_bits :] + f"{int.from_bytes(mac):0128b}"[:mac_bits])
+    codec, freshness = (
+        Codec(Layout(7, 4, mac_bits, sent_bits, full_bits, area_offset=offset)),
+        int("0" + full, 2),
+    )
+    assert codec.seal(key(), b"data", freshness) == (b"data", trailer)
+    assert opened(codec, key(), b"data", trailer, freshness) == b"data"

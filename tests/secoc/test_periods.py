@@ -1,3 +1,4 @@
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -114,3 +115,21 @@ def test_nothing_twice_and_short_gaps_are_ridden_out(steps, random):
         else:
             assert step == "lose" or lost >= 3
             lost += 1
+
+
+@pytest.mark.parametrize("flag_bits", range(4))
+def test_candidates_equal_a_search_through_every_value(flag_bits):
+    widths, clock = Counters(4, 2, flag_bits), SimpleNamespace(period=0, floor=0)
+
+    def values_of(period):
+        return [(period << 2 | counter) << flag_bits | period % (1 << flag_bits) for counter in range(4)]
+
+    for sent_bits, last in product(range(flag_bits, flag_bits + 4), values_of(7)):
+        receiver = PeriodCounter(clock, widths, sent_bits)
+        receiver.accept(last)
+        for clock.period, sent in product(range(4, 11), range(1 << sent_bits)):
+            periods = (clock.period + offset for offset in (0, -1, 1, -2, 2))
+            fitting = (
+                [v for v in values_of(p) if v > last and v % (1 << sent_bits) == sent] for p in periods
+            )
+            assert receiver.candidates(sent) == [values[0] for values in fitting if values]
