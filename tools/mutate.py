@@ -158,6 +158,9 @@ def main(sources):
     mutator, tests = Mutator(sources), sorted({test for source in sources for test in TARGETS[source]})
     with tempfile.TemporaryDirectory() as folder:
         pytest.main(["-q", "-s", "-p", "no:xdist", "--basetemp", f"{folder}/tests", *tests], [mutator])
+    for line in sorted(mutator.explained - set(mutator.survivors)):
+        if line.split()[0] in sources:
+            print(f"listed, but no longer survives: {line}")
     killed = mutator.total - len(mutator.survivors)
     print(f"{killed} of {mutator.total} mutants killed ({killed / mutator.total:.1%})")
     return killed < 0.95 * mutator.total or not set(mutator.survivors) <= mutator.explained

@@ -33,14 +33,15 @@ def test_sender_counts_from_one_in_each_period_and_never_goes_back():
     assert sender.next() == value(6, 2)
 
 
-def test_spent_counter_stops_until_the_next_period():
-    sender = counter_at(5)
-    assert [sender.next() for _ in range(63)][-1] == value(5, 63)
+@pytest.mark.parametrize("period", range(4, 8))
+def test_spent_counter_stops_until_the_next_period(period):
+    sender = counter_at(period)
+    assert [sender.next() for _ in range(63)][-1] == value(period, 63)
     with pytest.raises(SendError) as error:
         sender.next()
     assert error.value.reason == "counter_spent"
-    sender.clock.period = 6
-    assert sender.next() == value(6, 1)
+    sender.clock.period += 1
+    assert sender.next() == value(period + 1, 1)
 
 
 def test_nothing_before_the_first_sync():
@@ -124,7 +125,7 @@ def test_candidates_equal_a_search_through_every_value(flag_bits):
     def values_of(period):
         return [(period << 2 | counter) << flag_bits | period % (1 << flag_bits) for counter in range(4)]
 
-    for sent_bits, last in product(range(flag_bits, flag_bits + 4), values_of(7)):
+    for sent_bits, last in product(range(flag_bits, flag_bits + 4), values_of(7) + values_of(8)):
         receiver = PeriodCounter(clock, widths, sent_bits)
         receiver.accept(last)
         for clock.period, sent in product(range(4, 11), range(1 << sent_bits)):
