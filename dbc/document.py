@@ -18,8 +18,12 @@ Place = tuple[str | int, ...]
 
 _KEY = r"""(?:[\w-]++|"(?:\\.|[^"\\])*+"|'[^']*+')"""
 _HEAD = re.compile(rf"\s*+(\[{{0,2}})\s*+({_KEY}(?:\s*+\.\s*+{_KEY})*+)\s*+[\]=]")
-_TOO_DEEP = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{_KEY}[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}")
-_TOO_LONG = re.compile(r"(?<=[\s=\[,])0[xob]\w{1000}")
+_STRING_OR_COMMENT = re.compile(
+    r"""(?s)"{3}(?:\\.|(?!"{3})[^\\])*+"{0,5}|'{3}(?:(?!'{3}).)*+'{0,5}"""
+    r"""|"(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?|#[^\n]*+"""
+)
+_TOO_DEEP = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:[\w-]++[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}")
+_TOO_LONG = re.compile(r"\b0[xob]\w{1000}")
 _MAX_PROBLEMS = 1000
 _MAX_SUGGESTIONS = 20  # each compares a name with every known one
 _INVALID: Any = object()
@@ -95,14 +99,14 @@ class Source:
 
     def _check_size(self) -> None:
         """Before tomllib sees it, which has no limits of its own."""
-        marks = sum(map(self._text.count, "=.[{"))
-        check_limit(self.path, marks, MAX_TOML_MARKS, "keys, tables and points")
+        bare = _STRING_OR_COMMENT.sub(lambda found: "_" + "\n" * found[0].count("\n"), self._text)
+        check_limit(self.path, sum(map(bare.count, "=.[{")), MAX_TOML_MARKS, "keys, tables and points")
         for pattern, text in (
             (_TOO_DEEP, f"a key is nested deeper than {MAX_NESTING} levels"),
             (_TOO_LONG, "a number is far too long"),
         ):
-            if found := pattern.search(self._text):
-                line = self._text.count("\n", 0, found.end()) + 1
+            if found := pattern.search(bare):
+                line = bare.count("\n", 0, found.end()) + 1
                 raise InputError(f"{self.path}:{line}: {text}; correct it")
 
     def _table(self, data: Any, kind: type[msgspec.Struct], at: Place) -> Any:

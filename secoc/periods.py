@@ -62,8 +62,8 @@ class PeriodCounter(Freshness):
         """For each period that fits the flag, its lowest unused value that ends in the bits sent."""
         latest = self.clock.period if self.pinned is None else self.pinned
         value = self.value + self._step
-        usual = value & self._sent_mask == sent and latest == self._period and value < self._period_end
-        if usual and self._flag_is_enough:
+        is_next = value & self._sent_mask == sent and value < self._period_end
+        if is_next and latest == self._period >= self.clock.floor and self._flag_is_enough:  # nearly always
             return [value]
         values = []
         for offset in self._offsets[sent - latest & self._flag_mask]:

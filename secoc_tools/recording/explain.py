@@ -55,6 +55,10 @@ def explain(
     witness.attempts, witness.lanes, witness.recent = [], receiver.verifier.lanes, receiver.verifier.recent
     receiver.verifier = witness
     if last is not None:
+        if counters := _counters(check, message):
+            period = last >> counters.counter_bits + counters.flag_bits
+            if (last ^ period) % (1 << counters.flag_bits):
+                raise InputError("--last does not end in its period's flag; give a candidate as it is shown")
         for _, freshness in witness.lanes:
             freshness.accept(last)
     for frame in frames:

@@ -3,17 +3,20 @@
 import select
 import socket
 from contextlib import ExitStack, closing
+from unittest.mock import Mock
 
 import can
 import pytest
 
 from dbc.frames import EXTENDED, FD, FD_FLAGS, REMOTE
 from dbc.model import Bus
+from secoc.attachment import Attachment
 from secoc.links import open_link
 from secoc.links.hub import hub_path, runtime_folder
 from secoc.links.link import FD_FRAME
+from secoc.loop import Loop
 from secoc.outbox import Outbox
-from tests.support import PATIENCE_S, STATIC, Rig, message, until
+from tests.support import PATIENCE_S, STATIC, Rig, message, quiet, until
 
 
 def bus(interface, channel="vcan0", fd=True):
@@ -125,3 +128,16 @@ def test_a_runtime_folder_that_others_control_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("os.getuid", lambda: tmp_path.stat().st_uid + 1)
     with pytest.raises(PermissionError, match="others can write"):
         runtime_folder()
+
+
+def test_frames_that_wait_for_a_lost_link_are_each_dropped_once(monkeypatch):
+    writes = Mock(side_effect=[False, OSError("gone")])
+    monkeypatch.setattr("secoc.links.softcan.SoftcanLink.write", writes)
+    model = bus("softcan")
+    with (
+        closing(Loop("test")) as loop,
+        closing(Attachment(loop, model, Outbox(model), quiet, patient=False)) as attachment,
+    ):
+        attachment.port.transmit(1, b"", 0), attachment.port.transmit(2, b"", 0)
+        loop.timers.run(loop.timers.next)
+        assert (attachment.status()["dropped"], attachment.link) == ({"link_down": 2}, None)

@@ -70,6 +70,14 @@ def test_floor_and_ceiling():
     assert candidates(counter_at(255), 256, 1) == []
 
 
+def test_a_raised_floor_ends_the_current_period():
+    receiver = counter_at(10, floor=10)
+    receiver.accept(value(10, 1))
+    assert candidates(receiver, 10, 2) == [value(10, 2)]
+    receiver.clock.floor = 11
+    assert candidates(receiver, 10, 2) == []
+
+
 def test_within_a_period_the_counter_only_rises():
     receiver = counter_at(10)
     receiver.accept(value(10, 6))

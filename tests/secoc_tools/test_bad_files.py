@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from dbc.load import load_vehicle
 from tests.support import STATIC, cli, message, write_vehicle
 
 HEAD = 'format = 1\nkey_service.node = "S"\n[buses.pt]\ndbc = "pt.dbc"\n'
@@ -117,3 +118,13 @@ def test_an_endless_file_is_refused_within_1_gb(folder, spawn, name):
     (folder / name).unlink(missing_ok=True)
     (folder / name).symlink_to("/dev/zero")
     assert name in refusal(spawn, name)
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""\n', "'''\n"])
+def test_strings_and_comments_count_towards_no_limit_and_hide_nothing(folder, quote):
+    dotted, vehicle = ", " + "00." * 20 + "00", folder / "vehicle.toml"
+    text = f"{HEAD}# {dotted}\noptions = {{a = {quote}{dotted}{quote.strip()}, b = 1}}\n"
+    vehicle.write_text(text)
+    assert load_vehicle(vehicle).buses["pt"].options == {"a": dotted, "b": 1}
+    vehicle.write_text(text.replace(", b = 1", f"{dotted} = 1"))
+    assert f":{len(text.splitlines())}: a key is nested" in cli("check", vehicle, status=2).stderr

@@ -263,3 +263,9 @@ def test_explain_alignment_a_good_frame_and_a_wrong_key(door, tmp_path):
     assert "verified" in door("explain", frame).stdout
     assert "a replay" in door("explain", frame, "--last", 9, status=1).stdout
     assert "the key differs" in door("explain", frame[:-2] + "00", status=1).stdout
+
+
+def test_explain_refuses_a_last_value_that_no_sender_makes(door, tmp_path):
+    write_vehicle(tmp_path, DOOR.replace("autosar-1", "autosar-3"))
+    assert "flag" in door("explain", "100#" + "00" * 8, "--last", 0x1000004, status=2).stderr
+    assert "no_sync" in door("explain", "100#" + "00" * 8, "--last", 0x1000005, status=1).stdout
