@@ -39,6 +39,8 @@ class Source:
 
     def parse(self) -> schema.Document | None:
         """The document without its faulty keys, or None if it cannot do without them."""
+        if self.path.suffix.lower() in (".dbc", ".arxml"):
+            raise InputError(f"{self.path}: not a vehicle file; make one from it with `secoc plan`")
         self._check_size()
         try:
             data = tomllib.loads(self._text)
@@ -59,6 +61,8 @@ class Source:
 
     def document(self, data: dict[str, Any]) -> schema.Document | None:
         cleaned = self._table(data, schema.Document, ())
+        if cleaned is not _INVALID and "routes" not in cleaned and spelled("routes", data):
+            return None  # what they lend to other buses would be reported as unknown
         try:
             return None if cleaned is _INVALID else msgspec.convert(cleaned, schema.Document)
         except msgspec.ValidationError as error:  # a table's name

@@ -259,6 +259,8 @@ class Role(NamedTuple):
 
     def message(self, name: str, bus: str | None = None) -> Message:
         """By name. Where several of its buses have one, the one that it sends."""
+        if not isinstance(name, str):
+            raise InputError(f"give a message's name, not a {type(name).__name__}")
         buses = [each for each in self.buses if bus in (None, each.name)]
         if not buses:
             hint = suggest(bus or "", (each.name for each in self.buses))

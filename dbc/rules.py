@@ -90,10 +90,11 @@ def _weaknesses(message: Secured) -> Iterator[Problem]:
     if layout.mac_bits < MIN_CMAC_BITS:
         text = f"a MAC of {layout.mac_bits} bits is below the floor of {MIN_CMAC_BITS}; raise mac_bits"
         yield Problem("finding", message.where, f"{message.name}: {text}")
+    unheard = bool(message.group and not message.group.receivers)
     warnings = {
         "autosar-2 has no replay protection": message.scheme == NONE,
         "in observe mode it is not protected yet": message.observe,
-        "no node receives it": bool(message.group and not message.group.receivers),
+        f"no node receives it; set `receivers` in [buses.{message.bus}.messages.{message.name}]": unheard,
         "bytes outside its secured area can be changed unnoticed": bool(layout.area_offset)
         or layout.area_length not in (None, layout.length),
         "its companion wins arbitration and may arrive first": message.companion_id is not None

@@ -48,9 +48,12 @@ def ask(vehicle: Vehicle, owner: str, request: Request) -> Any:
         try:
             connection.connect(str(path))
         except (FileNotFoundError, ConnectionRefusedError):
+            if owner == SERVICE and not vehicle.groups:
+                raise NotRunningError(f"{vehicle.path} uses no session keys, so it has no service") from None
             what = "the key service" if owner == SERVICE else f"a daemon of {owner}"
             raise NotRunningError(
-                f"{what} is not running for this user (no socket at {path}); start it"
+                f"{what} is not running for this user (no socket at {path}); "
+                "start `secoc keyserver` or `secoc gateway`"
             ) from None
         try:
             connection.sendall(msgspec.json.encode(request) + b"\n")

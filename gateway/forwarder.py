@@ -21,6 +21,13 @@ def gateway_routes(vehicle: Vehicle) -> tuple[Role, Sequence[Route]]:
     return vehicle.role(vehicle.gateway.node), vehicle.routes
 
 
+def _settings(vehicle: Vehicle) -> object:
+    """What a daemon reads only as it starts."""
+    links = [(b.interface, b.channel, b.options, b.bitrate, b.data_bitrate) for b in vehicle.buses.values()]
+    tables = vehicle.key_service, vehicle.gateway, vehicle.stores, vehicle.hsm, vehicle.node_settings
+    return links, tables, vehicle.secured
+
+
 class Forwarder:
     def __init__(self, vehicle: Vehicle, arrange: Arrange, report: Report) -> None:
         self._arrange, self._report = arrange, report
@@ -44,7 +51,8 @@ class Forwarder:
                     receiver.verifier.observe = message.observe
 
         self.loop.call(switch).result()
-        self._report(Event("reloaded", f"{len(routes)} routes"))
+        waiting = _settings(vehicle) != _settings(self.run.vehicle)
+        self._report(Event("reloaded", f"{len(routes)} routes" + "; other changes take a restart" * waiting))
 
     def status(self) -> dict[str, Any]:
         return self.loop.call(lambda: self.run.status() | {"routes": self._router.status()}).result()

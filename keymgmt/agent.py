@@ -209,7 +209,7 @@ class Agent:
         names = sorted({line.rpartition(" ")[0] for line in ours ^ theirs})
         self.cause = (
             f"the service's configuration differs in {', '.join(names[:20])}{', ...' * (len(names) > 20)}; "
-            "give both the same vehicle.toml and DBCs"
+            "give both the same vehicle.toml and DBCs, and restart them"
         )
         self.refused = True
         self._nonce = self._context = b""

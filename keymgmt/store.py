@@ -43,6 +43,10 @@ class BarredError(SecocError):
     pass
 
 
+class OtherBackendError(InputError):
+    pass
+
+
 class Pair(NamedTuple):
     """One key to authenticate and another to wrap, so that no key serves two algorithms."""
 
@@ -210,8 +214,9 @@ def _check(path: Path, contents: Contents, owner: str, backend: str) -> None:
             f"{path}: this is the store of {contents.owner}, not of {owner}; give each ECU its own folder"
         )
     if contents.backend != backend and not {contents.backend, backend} <= {"cryptography", "pycryptodome"}:
-        raise InputError(
-            f"{path}: made for the back end {contents.backend}, not {backend}; provision it anew"
+        raise OtherBackendError(
+            f"{path}: made for the back end {contents.backend}, not {backend}; "
+            "move its folder away, then run `secoc provision`"
         )
 
 

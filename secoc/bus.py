@@ -43,12 +43,14 @@ class SecureBus(can.BusABC):
         node: str | int | None = None,
         timeout_s: float = JOIN_TIMEOUT_S,
         can_filters: can.typechecking.CanFilters | None = None,
+        receive_own_messages: bool = False,
         **_: object,  # python-can adds keywords from its own configuration; none may change security
     ) -> None:
         self._is_shutdown = True
         self._bus: str | None = None
+        self._echo = receive_own_messages
         self._arrived = threading.Event()
-        self._frames: Mailbox[tuple[Frame, float]] = Mailbox(_QUEUED_FRAMES, self._arrived.set)
+        self._frames: Mailbox[tuple[Frame, float, bool]] = Mailbox(_QUEUED_FRAMES, self._arrived.set)
         self._log = EventLog(_log_event)
         self._listener = Listener(self._deliver, self._log.report)
         try:
@@ -102,19 +104,23 @@ class SecureBus(can.BusABC):
         if self._is_shutdown or not self._bus:
             raise SecocError("the bus is shut down")
         can_id, data, flags = to_frame(message)
-        self._run.send(self._bus, can_id, data if message.is_remote_frame else bytes(message.data), flags)
+        data = data if message.is_remote_frame else bytes(message.data)
+        self._run.send(self._bus, can_id, data, flags)
+        if self._echo:
+            self._frames.put(((can_id, data, flags), time.time(), False))
 
     def _deliver(self, bus: str, message: object, can_id: int, data: bytes, flags: int, status: str) -> None:
         if bus == self._bus:
-            self._frames.put(((can_id, data, flags), time.time()))
+            self._frames.put(((can_id, data, flags), time.time(), True))
 
     def _recv_internal(self, timeout: float | None) -> tuple[can.Message | None, bool]:
         """Filters are applied here, so that None always means that nothing is waiting."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             self._arrived.clear()
-            for frame, timestamp in self._frames.take(1):
+            for frame, timestamp, received in self._frames.take(1):
                 message = to_message(*frame, timestamp, self._bus)
+                message.is_rx = received
                 if self._matches_filters(message):
                     return message, True
             if self._is_shutdown or self._run.loop.ended.done():

@@ -221,7 +221,12 @@ class Node:
 
 
 def _encode(message: model.Message, content: Content) -> bytes:
-    return message.encode(content) if isinstance(content, Mapping) else bytes(memoryview(content))
+    if isinstance(content, Mapping):
+        return message.encode(content)
+    try:
+        return bytes(memoryview(content))
+    except TypeError:
+        raise InputError(f"give signals in a dict, or bytes, not a {type(content).__name__}") from None
 
 
 def _discard(event: Event) -> None:

@@ -67,10 +67,10 @@ class Sender:
         if len(data) not in (message.length, padded(message.length)):
             lengths = self.codec.lengths
             wanted = f"{lengths[0]} to {lengths[-1]}" if layout.dynamic else message.length
-            raise InputError(
-                f"{message.name} has {wanted} bytes, not {len(data)}; "
-                "if the DBC is wrong, set length_bytes or dynamic_length"
-            )
+            advice = "if the DBC is wrong, set length_bytes or dynamic_length"
+            text = f"has {wanted} bytes, not {len(data)}; {advice}"
+            self._refusal("bad_length", f"it {text}")
+            raise InputError(f"{message.name} {text}")
         start = layout.header_bytes if self._frame_bytes else 0
         return data[start : start + layout.length]
 

@@ -15,7 +15,7 @@ from dbc.model import Bus, Vehicle
 from keymgmt.entropy import KERNEL, Conditioner, open_sources
 from keymgmt.hsm import open_hsm
 from keymgmt.provision import has_store
-from keymgmt.store import COUNTER_FILE, SERVICE, STORE_FILE, KeyStore, store_folder
+from keymgmt.store import COUNTER_FILE, SERVICE, STORE_FILE, KeyStore, OtherBackendError, store_folder
 from secoc.counters import CounterFile
 from secoc.links import open_link
 
@@ -129,13 +129,11 @@ def _entropy(vehicle: Vehicle | None) -> Iterator[Finding]:
 
 def _store(vehicle: Vehicle, owner: str) -> Finding:
     folder, subject = store_folder(vehicle, owner), f"store {owner}"
-    provision = f"secoc provision {shlex.quote(str(vehicle.path))}"
+    provision, quoted = f"secoc provision {shlex.quote(str(vehicle.path))}", shlex.quote(str(folder))
     if not has_store(vehicle, owner):
         return Finding("problem", subject, f"{folder / STORE_FILE} is missing or unreadable", provision)
     if any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())):
-        return Finding(
-            "problem", subject, "others have access to it", f"chmod -R go-rwx {shlex.quote(str(folder))}"
-        )
+        return Finding("problem", subject, "others have access to it", f"chmod -R go-rwx {quoted}")
     role = vehicle.roles.get(owner)
     try:
         with KeyStore.open(vehicle, owner, lock=False) as store:
@@ -148,13 +146,11 @@ def _store(vehicle: Vehicle, owner: str) -> Finding:
                 store.static(name).cmac(b"")
             if role and role.static_keys:
                 CounterFile(folder / COUNTER_FILE, lambda event: None)
+    except OtherBackendError as error:
+        return Finding("problem", subject, str(error), f"mv {quoted} {quoted}.old && {provision}")
     except SecocError as error:
-        return Finding("problem", subject, str(error), provision)
+        mend = provision if "secoc provision" in str(error) else f"ls -l {quoted}"
+        return Finding("problem", subject, str(error), mend)
     if (owner == SERVICE or (role and role.static_keys)) and not os.access(folder, os.W_OK):
-        return Finding(
-            "problem",
-            subject,
-            "it must be writable",
-            f"sudo chown -R {os.getuid()} {shlex.quote(str(folder))}",
-        )
+        return Finding("problem", subject, "it must be writable", f"sudo chown -R {os.getuid()} {quoted}")
     return Finding("ok", subject, "opens, and its keys work")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dbc import schema
+from dbc.assessment import some
 from dbc.database import Database, Definition
 from dbc.document import Source
 from dbc.errors import InputError, suggest
@@ -83,7 +84,7 @@ class Plan:
         if self._drawn:
             remarks.append(
                 f"the signals of {len(self._drawn)} messages already draw a SecOC trailer "
-                f"({', '.join(self._drawn[:8])}); to talk to those ECUs, see the comments in the file"
+                f"({some(self._drawn, 8)}); to talk to those ECUs, see the comments in the file"
             )
         return remarks
 

@@ -112,7 +112,8 @@ class Token:
             except exceptions.UserAlreadyLoggedIn:  # the program that we are part of has
                 session = token.open(rw=True)
         except exceptions.NoSuchToken:
-            raise HsmError(f"token {self.label!r} is not present in {self.module}; plug it in") from None
+            text = f"token {self.label!r} is not present in {self.module}; plug it in, or correct `token`"
+            raise HsmError(text) from None
         except _BAD_PIN as error:
             self._retry_at = float("inf")  # more tries would lock the token
             raise HsmError(f"token {self.label!r} refused the PIN ({_name(error)}); correct it") from None

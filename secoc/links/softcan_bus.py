@@ -18,6 +18,8 @@ class SoftcanBus(can.BusABC):
 
     def __init__(self, channel: str | int, fd: bool = True, **kwargs: Any) -> None:
         self._is_shutdown = True
+        if kwargs.get("receive_own_messages"):
+            raise can.CanInitializationError("softcan has no receive_own_messages; open a second bus")
         self._channel, self._fd = str(channel), fd
         self._frames: deque[Frame] = deque()  # one read's worth
         self._lock = threading.RLock()

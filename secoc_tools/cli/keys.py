@@ -12,12 +12,13 @@ from gateway import operator
 from gateway.control import Request, ask
 from keymgmt import provision as provisioning
 from keymgmt.secret_files import read_key
-from keymgmt.store import SERVICE, store_folder
+from keymgmt.store import SERVICE, hsm_settings, store_folder
 from secoc_tools.cli.common import (
     FILE,
     SECONDS,
     json_option,
     node_option,
+    note,
     print_json,
     vehicle_argument,
 )
@@ -36,6 +37,8 @@ def provision(vehicle: Vehicle, as_json: bool) -> None:
     Example:
       secoc provision vehicle/vehicle.toml
     """
+    if vehicle.groups and hsm_settings(vehicle, SERVICE).backend.lower() == "pkcs11":
+        note("Moving a new key between tokens takes a second or two for each node.")
     gained = provisioning.provision(vehicle)
     for node in (node for node in gained if any(each.endswith(provisioning.COPIED) for each in gained[node])):
         click.echo(

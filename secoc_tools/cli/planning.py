@@ -104,9 +104,8 @@ def plan(
     _print(report, shown, as_json)
     if not as_json:
         click.echo("".join(f"note: {line}\n" for line in result.remarks + result.advice))
-        click.echo(
-            f"Wrote {path} and {output / 'report.html'}. Next: secoc provision {shlex.quote(str(path))}"
-        )
+        step = f"secoc provision {shlex.quote(str(path))}" if report["ok"] else "mend the errors above"
+        click.echo(f"Wrote {path} and {output / 'report.html'}. Next: {step}")
     finish(report["ok"])
 
 

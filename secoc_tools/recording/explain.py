@@ -16,6 +16,7 @@ from secoc_tools.recording.verify import Verification
 
 _FAR_STEPS = 1 << 16
 _NEAR_STEPS = 8
+_SYNC_FAILS = "the sync does not verify: the key differs, or the sync's data id or widths do"
 
 
 @dataclass
@@ -44,8 +45,10 @@ def explain(
     check: Verification, bus: str, frames: list[tuple[int, bytes, int]], last: int | None
 ) -> dict[str, Any]:
     """`check` holds the receivers' state just before `frames`, which end with the frame in question."""
-    can_id, secured = frames[-1][0], check.ports[bus].bus.secured
-    message = next((m for m in secured if can_id in (*m.ids, m.companion_id)), None)
+    can_id, port = frames[-1][0], check.ports[bus]
+    if port.bus.sync and can_id == port.bus.sync.id:
+        return _explain_sync(check, bus, frames)
+    message = next((m for m in port.bus.secured if can_id in (*m.ids, m.companion_id)), None)
     if message is None:
         raise InputError(
             f"{id_text(can_id)} is not the id of a secured message on {bus}; check the id and --bus"
@@ -62,15 +65,19 @@ def explain(
         for _, freshness in witness.lanes:
             freshness.accept(last)
     for frame in frames:
-        check.ports[bus].receive(*frame, check.time.now)
+        port.receive(*frame, check.time.now)
     layout = message.layout
     result: dict[str, Any] = {"message": message.name, "bus": bus, "carrier": message.carrier}
     result |= {"algorithm": layout.algorithm, "data_id": layout.data_id}
     if not witness.attempts and not reasons:
-        raise InputError(f"{message.name} takes several frames ({message.carrier}); give them all, in order")
+        raise InputError(
+            f"{message.name} takes several frames ({message.carrier}); "
+            "give them all in order, or the --line of the last"
+        )
     if not witness.attempts:
-        expected = " then ".join(str(size) for _, size, _ in message.frames()[:2])
-        return result | {"verdict": reasons[-1], "cause": f"its frames must have {expected} bytes"}
+        shapes = [f"{size} bytes on {id_text(each)}" for each, size, _ in message.frames()[:2]]
+        plain = "it looks unsecured: " * (reasons[-1] == "no_trailer")
+        return result | {"verdict": reasons[-1], "cause": f"{plain}it must have {', then '.join(shapes)}"}
     attempt = next((a for a in witness.attempts if a.verified), witness.attempts[0])
     sent, tag = witness.codec.read_trailer(attempt.trailer)
     candidates = [value for _, values in attempt.lanes for value in values]
@@ -89,6 +96,21 @@ def explain(
         "verdict": "verified" if attempt.verified else reasons[-1] if reasons else "bad_mac",
     }
     return result if attempt.verified else result | _find_cause(check, message, attempt, result["verdict"])
+
+
+def _explain_sync(check: Verification, bus: str, frames: list[tuple[int, bytes, int]]) -> dict[str, Any]:
+    for frame in frames[:-1]:
+        check.ports[bus].receive(*frame, check.time.now)
+    clock = check.station.static.clocks[bus]
+    causes = {
+        "bad_length": f"a sync has {clock.sync.length} bytes",
+        "bad_mac": _SYNC_FAILS,
+        "replay": "its counters are behind an earlier sync's",
+    }
+    result = {"message": "the sync", "bus": bus, "carrier": "inline", "algorithm": "cmac"}
+    reason = clock.follow(frames[-1][1])
+    verdict = {"verdict": reason, "cause": causes[reason]} if reason else {"verdict": "verified"}
+    return {**result, "data_id": clock.sync.data_id, **verdict}
 
 
 def _input(codec: Codec, payload: bytes, value: int) -> dict[str, str]:
@@ -114,11 +136,11 @@ def _fields(check: Verification, message: Secured, value: int) -> dict[str, int]
 
 
 def _find_cause(check: Verification, message: Secured, attempt: _Attempt, verdict: str) -> dict[str, Any]:
-    if verdict in ("no_key", "no_sync"):
-        need = (
-            "its sync frame first" if verdict == "no_sync" else "--log and --line, with the joins in the log"
-        )
-        return {"cause": f"the receiver has no {verdict[3:]} yet; give {need}"}
+    if verdict == "no_key":
+        return {"cause": "its key comes with its nodes' joins; give a --log that starts before they do"}
+    if verdict == "no_sync":
+        failed = check.ports[message.bus].rejected["sync"]
+        return {"cause": _SYNC_FAILS if failed else "the receiver has no sync yet; give its sync frame first"}
     tries = 0
     for text, verifies in _hypotheses(check, message, attempt):
         tries += 1

@@ -189,3 +189,13 @@ def test_two_buses_cannot_share_a_sync_key_and_data_id(tmp_path):
         load_vehicle(path)
     path.write_text(path.read_text() + "sync.data_id = 99\n")
     assert len(load_vehicle(path).secured) == 2
+
+
+def test_a_slip_in_a_route_is_the_only_error(tmp_path):
+    (tmp_path / "far.dbc").write_text(message("Other", 0x200))
+    far = '[buses.far]\ndbc = "far.dbc"\nmessages.Door.receivers = ["B"]\n'
+    route = '[[routes]]\nfrom = "pt"\nto = "far"\nmessages = ["Door"]\naction = "re-sign"\n'
+    path = write_vehicle(tmp_path, DOOR + far + route, top='gateway.node = "G"\n' + SERVICE)
+    (problem,) = cli_json("check", path, status=1)["problems"]
+    assert "did you mean 'resign'" in problem["text"]
+    assert "`secoc plan`" in cli("check", tmp_path / "far.dbc", status=2).stderr

@@ -108,6 +108,10 @@ def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_pat
     )
     assert "Not protected yet (observe): body/TrailerLights" in cli("top", truck).stdout
     reload(original, '"reloaded"', 2)
+    assert "other changes" not in gateway.err
+    reload(
+        original.replace("[key_service]", "[key_service]\nrotate_after_s = 9"), "other changes take a restart"
+    )
     assert gateway.stop() == 0
 
 

@@ -304,3 +304,30 @@ def test_the_examples(truck, service, spawn):
     cruise = spawn(truck.parent, command=(sys.executable, ROOT / "examples" / "cruise.py"))
     assert (cruise.wait(), cruise.out) == (0, "braking at 7.5 bar\n")
     assert "verified {'Deceleration': 2.5, 'Mode': 'Comfort'}" in brake.out
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [(0x100, b"data"), (frame(), None), ("Door", [1, 2, 3, 4]), ("Door", "data"), ("Door", 4)],
+)
+def test_what_is_no_name_or_no_content_is_an_input_error(vehicle, name, content):
+    async def main():
+        async with secoc.Node(vehicle, "A") as node:
+            with pytest.raises(secoc.InputError, match="give"):
+                await node.send(name, content)
+            with pytest.raises(secoc.InputError, match="give"):
+                node.send_cyclic(name, content)
+
+    run(main)
+
+
+def test_own_messages_come_back_if_asked_and_a_wrong_length_is_counted(vehicle):
+    with secure(vehicle, "A", receive_own_messages=True) as bus:
+        with pytest.raises(can.CanOperationError, match="has 4 bytes, not 1"):
+            bus.send(frame(data=b"!"))
+        bus.send(frame())
+        echo = bus.recv(PATIENCE_S)
+        assert (echo.data, echo.is_rx, bus.recv(0)) == (b"data", False, None)
+        assert bus.status()["messages"][0]["not_sent"] == {"bad_length": 1}
+    with pytest.raises(can.CanInitializationError, match="second bus"):
+        can.Bus("pt", "softcan", receive_own_messages=True)

@@ -1,5 +1,6 @@
 import re
 import shlex
+import subprocess
 
 import click
 import msgspec
@@ -56,3 +57,16 @@ def test_every_key_of_vehicle_toml_is_documented():
     ]
     names = {field.encode_name for table in tables for field in msgspec.structs.fields(table)}
     assert [name for name in names if not re.search(rf"[`\[.]{name}[`\].]", page)] == []
+
+
+def test_the_doctor_s_command_moves_a_node_to_another_back_end(truck, token):
+    options = ", ".join(f'{name} = "{value}"' for name, value in token().items())
+    truck.write_text(
+        f'{truck.read_text()}\n[nodes.Brake.hsm]\nbackend = "pkcs11"\noptions = {{ {options} }}\n'
+    )
+    assert "move its folder away" in cli("provision", truck, status=2).stderr
+    (mend,) = (f["mend"] for f in cli_json("doctor", truck, status=1)["findings"] if f["level"] == "problem")
+    move, provision = map(shlex.split, mend.split(" && "))
+    subprocess.run(move, check=True)
+    cli(*provision[1:])
+    assert cli_json("doctor", truck)["ok"]

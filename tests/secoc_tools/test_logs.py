@@ -144,7 +144,7 @@ def test_without_its_joins_a_log_gives_no_key_and_explain_says_so(truck):
     assert cli_json("explain", truck, "--log", log, "--line", line)["candidates"][0]["counter"] == 1
     log.write_text("".join(row for row in secured if not row.startswith("(0.")))
     assert list(cli_json("verify", truck, log, status=1)["reasons"]) == ["no_key"]
-    assert "no key yet" in cli("explain", truck, secured[line - 1].split()[2], status=1).stdout
+    assert "joins; give a --log" in cli("explain", truck, secured[line - 1].split()[2], status=1).stdout
 
 
 @pytest.mark.parametrize("suffix", [".log", ".log.gz", ".asc", ".blf", ".csv", ".trc"])
@@ -269,3 +269,18 @@ def test_explain_refuses_a_last_value_that_no_sender_makes(door, tmp_path):
     write_vehicle(tmp_path, DOOR.replace("autosar-1", "autosar-3"))
     assert "flag" in door("explain", "100#" + "00" * 8, "--last", 0x1000004, status=2).stderr
     assert "no_sync" in door("explain", "100#" + "00" * 8, "--last", 0x1000005, status=1).stdout
+
+
+def test_explain_a_sync_and_the_frames_behind_a_failed_one(door, tmp_path):
+    write_vehicle(tmp_path, DOOR.replace("autosar-1", "autosar-3"))
+    (tmp_path / "plain.log").write_text(PLAIN)
+    sync, frame = (
+        line.split()[2] for line in door("protect", tmp_path / "plain.log", "-o", "-").stdout.splitlines()[:2]
+    )
+    assert "verified" in door("explain", sync).stdout
+    assert "a sync has 8 bytes" in door("explain", sync[:-2], status=1).stdout
+    assert "looks unsecured: it must have 8 bytes on 100" in door("explain", "100#01020304", status=1).stdout
+    assert "give its sync frame first" in door("explain", frame, status=1).stdout
+    (tmp_path / "k.hex").write_text(KEY[::-1].hex())
+    for frames in ([sync], [sync, frame]):
+        assert "the sync does not verify: the key differs" in door("explain", *frames, status=1).stdout
