@@ -1,6 +1,7 @@
 """Errors that reach the user as a message, never as a traceback."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -47,6 +48,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def spelled(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` spells, give or take letter case and surrounding spaces."""
-    alike = [candidate for candidate in known if candidate.casefold() == name.strip().casefold()]
+    """The known name that `name` spells, give or take what `folded` takes away."""
+    wanted = folded(name)
+    alike = [candidate for candidate in known if folded(candidate) == wanted]
     return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+def folded(name: str) -> str:
+    """Without letter case, surrounding spaces, or Unicode's choice of how to write a letter."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()

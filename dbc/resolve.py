@@ -8,7 +8,7 @@ from dbc import schema
 from dbc.database import Database, Definition
 from dbc.document import Place, Source
 from dbc.drafts import Draft
-from dbc.errors import check_limit, spelled
+from dbc.errors import check_limit, folded, spelled
 from dbc.limits import MAX_MESSAGES, MAX_NODES
 
 _OWN_TO_A_BUS = {"secured", "sender", "receivers", "mode", "companion_id", "source_address"}
@@ -34,10 +34,10 @@ class _Definitions:
 
     def add(self, definition: Definition) -> None:
         self.by_name[definition.name] = definition
-        self._alike.setdefault(definition.name.casefold(), []).append(definition.name)
+        self._alike.setdefault(folded(definition.name), []).append(definition.name)
 
     def spelled(self, name: str) -> str | None:
-        return spelled(name, self._alike.get(name.strip().casefold(), ()))
+        return spelled(name, self._alike.get(folded(name), ()))
 
 
 class Resolver:

@@ -199,3 +199,9 @@ def test_a_slip_in_a_route_is_the_only_error(tmp_path):
     (problem,) = cli_json("check", path, status=1)["problems"]
     assert "did you mean 'resign'" in problem["text"]
     assert "`secoc plan`" in cli("check", tmp_path / "far.dbc", status=2).stderr
+
+
+def test_an_accent_matches_however_it_is_encoded(tmp_path):
+    toml = 'messages."T\u00fcr".receivers = ["\u00c4"]'
+    path = write_vehicle(tmp_path, toml, message("Tu\u0308r", sender="B", receivers="A\u0308"), SERVICE)
+    assert [(m.name, m.receivers) for m in load_vehicle(path).secured] == [("Tu\u0308r", ("A\u0308",))]
