@@ -53,7 +53,7 @@ soak: $(VENV)/.test
 	$(BIN)/python -m tests.soak kills 500
 	$(BIN)/python -m tests.soak rotations 100
 	$(BIN)/python -m tests.soak flood 300
-	$(BIN)/python -m tests.soak endurance 900
+	$(BIN)/python -m tests.soak endurance 1800
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

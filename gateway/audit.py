@@ -4,8 +4,8 @@ import json
 import logging.handlers
 import os
 import sys
+import time
 from dataclasses import fields
-from datetime import UTC, datetime
 from pathlib import Path
 
 from keymgmt.events import Event
@@ -18,7 +18,10 @@ _FIELDS = [field.name for field in fields(Event)]
 
 def event_json(event: Event) -> str:
     given = {name: value for name in _FIELDS if (value := getattr(event, name))}
-    return json.dumps({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | given)
+    # Not `datetime`, whose calls by name leave strings in CPython's type cache: it would look like a leak.
+    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
+    stamp = time.strftime(f"%Y-%m-%dT%H:%M:%S.{milliseconds:03}+00:00", time.gmtime(seconds))
+    return json.dumps({"time": stamp} | given)
 
 
 class AuditLog(logging.handlers.RotatingFileHandler):

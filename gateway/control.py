@@ -14,8 +14,9 @@ import msgspec
 
 from dbc.errors import InputError, SecocError
 from dbc.files import describe
+from dbc.limits import MAX_NAME_CHARS
 from dbc.model import Vehicle
-from dbc.schema import File, Name
+from dbc.schema import File
 from keymgmt.store import SERVICE, store_folder
 from secoc.links.hub import runtime_folder
 
@@ -26,7 +27,7 @@ _ANSWER_S = 60.0
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
     command: Literal["status", "rotate", "revoke", "replace", "admit"]
-    node: Name = "?"
+    node: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""
     folder: File | None = None
     seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 300
 

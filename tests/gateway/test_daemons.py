@@ -13,6 +13,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from dbc.load import load_vehicle
+from gateway.audit import event_json
 from gateway.control import socket_path
 from gateway.keyserver import KeyServer
 from keymgmt.events import Event
@@ -224,3 +225,11 @@ def test_compose_file_gives_each_ecu_its_own_store_and_no_privilege(truck):
             False,
             False,
         )
+
+
+def test_an_event_s_time_is_iso_8601_in_utc(monkeypatch):
+    monkeypatch.setattr(time, "time_ns", lambda: 86_400_007_900_000)
+    assert json.loads(event_json(Event("joined"))) == {
+        "time": "1970-01-02T00:00:00.007+00:00",
+        "kind": "joined",
+    }
