@@ -1,9 +1,10 @@
 """Frames a second from one vcan interface to another, saturated: python -m benchmarks.vcan. Needs root.
 
-Each forwarder has a pair of interfaces, and the same load generator drives them in turns. It keeps a window of
-frames in flight, so that the forwarder is never idle and no frame overflows a buffer. A lost frame stops it.
+Each forwarder has a pair of interfaces, and the same load generator drives them in turns from another CPU. It
+keeps a window of frames in flight, so that no forwarder is idle and no buffer overflows. A lost frame stops it.
 """
 
+import os
 import socket
 import struct
 import subprocess
@@ -57,11 +58,14 @@ def measure(folder, stack):
     subprocess.run(
         ["cangw", "-A", "-X", "-e", "-s", pairs["kernel"][0], "-d", pairs["kernel"][1]], check=True
     )
+    *_, generator_cpu, forwarder_cpu = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {forwarder_cpu})  # which the forwarders inherit
     for name in ("plain", "secure"):
         stack.enter_context(running(folder, "python_can", *pairs[name], name, ready="ready", command=PEER))
     # The load is secured ahead of time, so the receiver must stay within two periods of it.
     vehicle = two_buses(folder, "socketcan", pairs["ours"], sync_period_ms=60_000)
     stack.enter_context(running(folder, "gateway", vehicle.path, "--metrics", "off", ready="joined: "))
+    os.sched_setaffinity(0, {generator_cpu})
     with source(vehicle) as frame:
         frames["ours"] = iter([frame(bytes(8)) for _ in range(ROUNDS * FRAMES["ours"])])
     return in_turns(
