@@ -14,13 +14,14 @@ from secoc.links.link import FD_FRAME, READ_BATCH, Frame, Link
 
 _PATIENCE_S = 10.0
 _FRAME_BYTES = FD_FRAME.size
-_BATCH_BYTES = READ_BATCH * _FRAME_BYTES
 
 
 class SoftcanLink(Link):
     def __init__(self, channel: str, fd: bool, only: Collection[int] | None = None) -> None:
         self._fd, self._lost = fd, 0
-        self._received = self._unsent = b""
+        # One buffer for good: a new one for each read would fragment the heap.
+        self._buffer = self._room = memoryview(bytearray(READ_BATCH * _FRAME_BYTES))
+        self._kept, self._unsent = 0, b""
         self._socket = _connect()
         try:
             greeting = Greeting(channel, None if only is None else frozenset(only))
@@ -37,23 +38,23 @@ class SoftcanLink(Link):
 
     def read(self) -> list[Frame]:
         try:
-            chunk = self._socket.recv(_BATCH_BYTES)
+            size = self._socket.recv_into(self._room)
         except BlockingIOError:
             return []
-        if not chunk:
+        if not size:
             raise ConnectionResetError("the softcan hub has stopped")
-        if self._received or len(chunk) % _FRAME_BYTES:  # a stream may cut a frame in two
-            chunk = self._received + chunk
-            whole = len(chunk) - len(chunk) % _FRAME_BYTES
-            chunk, self._received = chunk[:whole], chunk[whole:]
-        frames = []
-        for can_id, length, flags, data in FD_FRAME.iter_unpack(chunk):
+        size += self._kept
+        frames, rest = [], size % _FRAME_BYTES
+        for can_id, length, flags, data in FD_FRAME.iter_unpack(self._buffer[: size - rest]):
             if can_id == OVERFLOW:
                 self._lost += int.from_bytes(data[:8])
             elif not flags & FD:
                 frames.append((can_id, data[:length], 0))
             elif self._fd:
                 frames.append((can_id, data[:length], flags))
+        if rest or self._kept:  # a stream may cut a frame in two
+            self._buffer[:rest] = self._buffer[size - rest : size]
+            self._kept, self._room = rest, self._buffer[rest:]
         return frames
 
     def write(self, can_id: int, data: bytes, flags: int) -> bool:

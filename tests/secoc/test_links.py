@@ -141,3 +141,17 @@ def test_frames_that_wait_for_a_lost_link_are_each_dropped_once(monkeypatch):
         attachment.port.transmit(1, b"", 0), attachment.port.transmit(2, b"", 0)
         loop.timers.run(loop.timers.next)
         assert (attachment.status()["dropped"], attachment.link) == ({"link_down": 2}, None)
+
+
+@pytest.mark.parametrize("piece", [1, 50, 72, 100, 5000])
+def test_softcan_puts_together_frames_that_the_stream_has_cut(monkeypatch, piece):
+    frames, got = [(n, bytes([n] * 8), 0) for n in range(100)], []
+    stream = b"".join(FD_FRAME.pack(can_id, 8, 0, data) for can_id, data, _ in frames)
+    ours, hub = socket.socketpair()
+    monkeypatch.setattr("secoc.links.softcan._connect", lambda: ours)
+    hub.send(b"+")
+    with closing(open_link(bus("softcan"))) as link, hub:
+        for at in range(0, len(stream), piece):
+            hub.send(stream[at : at + piece])
+            got += link.read() + link.read()
+    assert got == frames
