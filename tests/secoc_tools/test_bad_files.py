@@ -128,3 +128,14 @@ def test_strings_and_comments_count_towards_no_limit_and_hide_nothing(folder, qu
     assert load_vehicle(vehicle).buses["pt"].options == {"a": dotted, "b": 1}
     vehicle.write_text(text.replace(", b = 1", f"{dotted} = 1"))
     assert f":{len(text.splitlines())}: a key is nested" in cli("check", vehicle, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"), [("reader", "2 signals; "), ("database", "2 signals in a vehicle")]
+)
+def test_signals_are_limited_in_a_file_and_in_a_vehicle(folder, monkeypatch, module, cause):
+    monkeypatch.setattr(f"dbc.{module}.MAX_SIGNALS", 2)  # the real limit takes seconds to reach
+    (folder / "pt.dbc").write_text(message() + message("Lock", 1))
+    cli("check", "vehicle.toml")
+    (folder / "pt.dbc").write_text(message() + message("Lock", 1) + message("Horn", 2))
+    assert cause in cli("check", "vehicle.toml", status=2).stderr
