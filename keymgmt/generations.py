@@ -50,7 +50,8 @@ class Generations:
         self, groups: Sequence[Group], after: int, under: Key, not_before: dict[Group, int]
     ) -> Iterator[Entry]:
         """The keys of a node's groups that are newer than the generation `after`."""
-        for number, group in ((SYNC_GROUP, None), *enumerate(groups)):
+        # Not a tuple: CPython 3.11 hoards freed tuples of 20 items, so 19 groups would grow the heap.
+        for number, group in [(SYNC_GROUP, None), *enumerate(groups)]:
             voids = self._voided_in.get(group, 0) > after
             least = max(after + 1, not_before.get(group, 0) if group else 0)
             for generation, key in filter(None, (self._active[group], self._staged.get(group))):

@@ -155,7 +155,7 @@ class Service:
             self._synced_at + (MIN_PERIOD_S if hurry else self._period_s),
             now + MIN_PERIOD_S if waits else math.inf,
             math.inf if switch else self._switch_by,
-            *pushes,
+            min(pushes),
         )
 
     def pending(self) -> list[str]:

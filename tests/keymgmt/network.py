@@ -75,13 +75,13 @@ class Wire:
 
 
 class Network:
-    def __init__(self, folder, settings=""):
+    def __init__(self, folder, settings="", toml=TOML, dbc=DBC):
         self.folder, self.random, self.now = folder, Random(1), 1.0
         self.vehicle = load_vehicle(
-            write_vehicle(folder, TOML, DBC, f'[key_service]\nnode = "S"\n{settings}')
+            write_vehicle(folder, toml, dbc, f'[key_service]\nnode = "S"\n{settings}')
         )
         self.store = KeyStore(Contents("S", ""), Hsm())
-        for name in "ABC":
+        for name in self.vehicle.roles.keys() - {"S"}:
             self.store.keep_device(name, name.encode() * 16, name.lower().encode() * 16)
         self.flying, self.log, self.events, self.syncs = deque(), [], [], []
         self.agents, self.rings, self.hsms, self.changes = {}, {}, {}, {}
@@ -93,7 +93,7 @@ class Network:
         self.service = Service(
             self.vehicle,
             self.store,
-            self.draw(4),
+            self.draw(1 + len(self.vehicle.groups)),
             self.draw,
             wire,
             self.broadcast,

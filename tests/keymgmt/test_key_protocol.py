@@ -1,9 +1,12 @@
+import gc
 import math
+import tracemalloc
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+import keymgmt
 from dbc import traffic
 from dbc.errors import InputError, SecocError
 from dbc.load import load_vehicle
@@ -17,7 +20,7 @@ from keymgmt.protocol import Entry, Kind, Reason, State
 from keymgmt.service import Service
 from keymgmt.store import Contents
 from tests.keymgmt.network import DBC, TICK_S, TOML, Network
-from tests.support import key, write_vehicle
+from tests.support import key, message, write_vehicle
 
 
 @pytest.fixture
@@ -791,3 +794,33 @@ def test_a_follower_collects_every_key_and_takes_no_join_twice(net):
     for name in ("AtoB", "BtoC", "Sealed"):
         assert net.sending(name) in [slot.key.export() for slot in ring.receiving(net.group(name))]
     assert {kind for _, node, kind, _, data in net.log if not follower.receive(node, data)} >= {Kind.GRANT}
+
+
+def test_rotations_leave_no_memory_behind(tmp_path):
+    """Of 17 nodes, one has 19 groups: sizes that make tuples of 20, which CPython 3.11 hoards."""
+    receivers = [*"BCDEFGHIJKLMNOPQ", "B,C", "B,D", "B,E"]
+    dbc = "".join(message(f"M{n}", n, receivers=names) for n, names in enumerate(receivers, 1))
+    toml = "data_bitrate = 2_000_000\n" + "".join(f"messages.M{n} = {{}}\n" for n in range(1, 20))
+    net = Network(tmp_path, toml=toml, dbc=dbc).start(*"ABCDEFGHIJKLMNOPQ").run(1)
+
+    def blocks_after(rotations):
+        for _ in range(rotations):
+            net.service.rotate()
+            net.run(0.125)
+            for record in (net.log, net.syncs, net.events, *net.changes.values()):
+                record.clear()
+        ours = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, f"{keymgmt.__path__[0]}/*")]
+        )
+        return len(ours.traces)
+
+    gc.collect()  # empties the interpreter's free lists, and must not do so again
+    gc.disable()
+    tracemalloc.start()
+    try:
+        settled, later = blocks_after(40), blocks_after(160)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert net.service.keys.active == 201
+    assert later - settled < 80  # half a block for each rotation
