@@ -20,7 +20,10 @@ from pathlib import Path
 import pytest
 from _pytest.runner import runtestprotocol
 
-PROTOCOL = ["tests/keymgmt/test_key_protocol.py", "tests/keymgmt/test_transcript.py"]
+PROTOCOL = [
+    f"tests/keymgmt/test_{topic}.py"
+    for topic in ("join", "sync", "rotation", "restart", "revocation", "follower", "transcript")
+]
 CARRIERS = ["tests/secoc/test_carriers.py"]
 TARGETS = {
     "secoc/pdu.py": ["tests/secoc/test_pdu.py"],

@@ -1,6 +1,7 @@
 """The service and its agents, exchanging whole messages on an injected clock."""
 
 from collections import deque
+from itertools import pairwise
 from random import Random
 
 from dbc.load import load_vehicle
@@ -181,3 +182,14 @@ class Network:
 
     def said(self, kind):
         return [(event.node, event.reason or event.detail) for event in self.events if event.kind == kind]
+
+
+def gaps(times):
+    return [later - earlier for earlier, later in pairwise(times)]
+
+
+def proof_in_hand(net, node="A"):
+    net.lose = {Kind.PROOF}
+    net.start(node).run(0.05)
+    net.lose = set()
+    return net.last(Kind.PROOF, node)
