@@ -258,6 +258,9 @@ class Service:
         if not session.acknowledged:  # periods may have passed while the grant was under way
             self._broadcast(self._sync)
         session.holding_over &= holding_over
+        if holding_over and not self._handed_over:
+            text = "it sends under keys from before the restart while the service waits for other nodes"
+            self._report(Event("holding_over", text, peer.role.name))
         if news:
             session.acknowledged, session.late = generation, False
             if self._switch_by < math.inf:

@@ -169,3 +169,12 @@ def test_a_forged_prompt_leaves_the_silence_timer_and_the_back_off_as_they_were(
     assert cold.run(0).agents["A"].deadline == deadline
     cold.service, began = None, cold.now
     assert gaps(cold.run(4).times(Kind.HELLO, since=began + TICK_S))[0] <= 0.15 + TICK_S
+
+
+def test_a_wait_for_the_switch_over_is_reported(net):
+    net.run(1).start_service()
+    net.cut = {"C"}
+    net.start("B").run(1)
+    assert [node for node, _ in net.said("holding_over")] == ["A"]
+    net.run(10).cut = set()
+    assert len(net.run(5).said("holding_over")) == 1
