@@ -145,7 +145,7 @@ def _budget_problems(bus: Bus, figures: dict[str, Any]) -> Iterator[Problem]:
         else:
             yield Problem("finding", bus.where, text)
     if names := figures["unknown_rate"]:
-        text = f"the load of {bus.name} lacks {len(names)} with no known rate: {some(names)}"
+        text = f"the load of {bus.name} leaves out messages with no known rate: {some(names)}"
         yield Problem("warning", bus.where, f"{text}; set cycle_ms, or use a --log that has them")
 
 

@@ -56,6 +56,11 @@ class Draft:
     def settings(self) -> dict[str, Any]:
         return PROFILES.get(self.profile, {"scheme": self.profile}) | self.keys
 
+    @property
+    def cycle_ms(self) -> float | None:
+        cycle_ms: float | None = self.keys.get("cycle_ms", self.definition.cycle_ms)
+        return cycle_ms
+
     def wire_format(self, fd: bool, data_id: int, full_bits: int | None) -> tuple[str, Layout]:
         """The carrier and layout, choosing what the files leave open."""
         keys = self.settings

@@ -106,7 +106,7 @@ class _Builder:
     def _message(self, draft: Draft) -> Message:
         keys, definition = draft.settings, draft.definition
         bus_is_fd = self._document.buses[draft.bus].data_bitrate is not None
-        cycle_ms = keys.get("cycle_ms", definition.cycle_ms)
+        cycle_ms = draft.cycle_ms
         plain: dict[str, Any] = {
             "bus": draft.bus,
             "name": definition.name,

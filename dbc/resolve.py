@@ -59,6 +59,7 @@ class Resolver:
             for near, far in route.pairs:
                 self._apply(route, near, far)
         self._settle_forwards()
+        self._lend_cycles()
 
     def node(self, name: str | None, at: Place) -> str | None:
         """A name that no DBC has is a new node, unless it looks like a slip of the pen."""
@@ -143,16 +144,17 @@ class Resolver:
 
     def _apply(self, route: RouteDraft, near: Draft, far: Draft) -> None:
         action = route.table.action
-        if action in ("resign", "strip") and self.gateway:
-            near.receivers.append(self.gateway)
+        gateway = self.gateway or "the gateway"  # that it has no name is one error, not one for each message
+        if action in ("resign", "strip"):
+            near.receivers.append(gateway)
         if action in ("resign", "sign", "forward") and far.own.get("secured", True):
             far.secured = True
         if action == "forward":
             far.origin = near
             return
-        if "sender" in far.own and far.sender != self.gateway:
+        if "sender" in far.own and self.gateway not in (None, far.sender):
             self._source.report(route.at, f"{far.definition.name} on {far.bus} is sent by the gateway")
-        far.sender = self.gateway
+        far.sender = gateway
 
     def _settle_forwards(self) -> None:
         for far in (draft for drafts in self.drafts.values() for draft in drafts.values() if draft.origin):
@@ -170,3 +172,12 @@ class Resolver:
                 if origin.settings.get(key, far.own[key]) != far.own[key]:
                     self._source.report((*far.at, key), f"a forwarded message keeps its {key}; remove this")
             far.keys = {key: value for key, value in origin.keys.items() if key not in _OWN_TO_A_BUS} | kept
+
+    def _lend_cycles(self) -> None:
+        """With no rate of its own, a routed message leaves as often as it arrives and is let through."""
+        for _ in self._definitions:
+            for route in self.routes:
+                least_ms = 1000 / route.table.max_rate_hz if route.table.max_rate_hz else 0
+                for near, far in route.pairs:
+                    if near.cycle_ms and not far.cycle_ms:
+                        far.keys["cycle_ms"] = max(near.cycle_ms, least_ms)

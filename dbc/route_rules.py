@@ -51,6 +51,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
                     texts.append(f"{far.name}: id clash, the route at {where} also carries its id")
         yield from (Problem("error", route.where, text) for text in texts)
     yield from _loops(vehicle)
+    yield from _dead_ends(vehicle)
 
 
 def _route_errors(vehicle: Vehicle, route: Route) -> Iterator[str]:
@@ -69,11 +70,12 @@ def _route_errors(vehicle: Vehicle, route: Route) -> Iterator[str]:
 def _pair_errors(
     vehicle: Vehicle, route: Route, near: Message, far: Message, heard: set[Secured]
 ) -> Iterator[str]:
-    for message, wanted in zip((near, far), _ENDS[route.action], strict=True):
-        if isinstance(message, Secured) != wanted:
-            state = "not secured" if wanted else "secured"
-            yield f"it is {state} on {message.bus}, which {route.action} cannot have; change either"
-            return
+    ends = isinstance(near, Secured), isinstance(far, Secured)
+    if ends != _ENDS[route.action]:
+        here, there = ("secured" if end else "not secured" for end in ends)
+        fitting = " or ".join(action for action in _ENDS if _ENDS[action] == ends)
+        yield f"it is {here} on {near.bus} and {there} on {far.bus}; change that, or use {fitting}"
+        return
     if isinstance(near, Secured) and route.action != "forward":
         if near.observe and route.action == "resign":
             yield "resign from observe mode would sign forgeries; enforce it first"
@@ -91,6 +93,19 @@ def _pair_errors(
 
 def _payload(message: Message) -> int:
     return message.layout.length if isinstance(message, Secured) else message.length
+
+
+def _dead_ends(vehicle: Vehicle) -> Iterator[Problem]:
+    """A forwarded message has receivers where it comes from, which would hide that it has none here."""
+    onward = {near for route in vehicle.routes for near, _ in route.pairs}
+    for route in vehicle.routes:
+        for _, far in route.pairs:
+            keyed = isinstance(far, Secured) and far.group and far.group.receivers
+            if keyed and not far.receivers and far not in onward:
+                advice = f"set `receivers` in [buses.{far.bus}.messages.{far.name}]"
+                yield Problem(
+                    "warning", route.where, f"{far.name}: nobody on {far.bus} has its key; {advice}"
+                )
 
 
 def _loops(vehicle: Vehicle) -> Iterator[Problem]:

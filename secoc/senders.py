@@ -68,7 +68,7 @@ class Sender:
             lengths = self.codec.lengths
             wanted = f"{lengths[0]} to {lengths[-1]}" if layout.dynamic else message.length
             advice = "if the DBC is wrong, set length_bytes or dynamic_length"
-            text = f"has {wanted} bytes, not {len(data)}; {advice}"
+            text = f"takes {wanted} bytes, not {len(data)}; {advice}"
             self._refusal("bad_length", f"it {text}")
             raise InputError(f"{message.name} {text}")
         start = layout.header_bytes if self._frame_bytes else 0

@@ -153,7 +153,7 @@ def route(source, target, action, what):
         (route("trailer", "body", "pass", "id = 0x140"), "would carry the secured id 140"),
         (route("chassis", "trailer", "pass", "id = 0x110"), "TrailerLights: id clash"),
         (route("body", "trailer", "strip", 'messages = ["TrailerLights"]'), "another route already sends it"),
-        (route("chassis", "trailer", "pass", 'messages = ["BrakeStatus"]'), "it is secured on chassis"),
+        (route("chassis", "trailer", "pass", 'messages = ["BrakeStatus"]'), "use strip"),
         (route("trailer", "body", "resign", 'messages = ["TrailerLoad"]'), "not secured on trailer"),
         (route("body", "chassis", "resign", 'messages = ["VehicleSpeed"]'), "loop: VehicleSpeed"),
         (route("chassis", "body", "forward", 'messages = ["RadarTargets"]'), "too long for this bus"),
@@ -199,6 +199,42 @@ def test_a_slip_in_a_route_is_the_only_error(tmp_path):
     (problem,) = cli_json("check", path, status=1)["problems"]
     assert "did you mean 'resign'" in problem["text"]
     assert "`secoc plan`" in cli("check", tmp_path / "far.dbc", status=2).stderr
+
+
+def routed(folder, action, far="", top='gateway.node = "G"'):
+    """Door comes every 20 ms, and the far DBC lacks it."""
+    (folder / "far.dbc").write_text(message("Other", 0x200))
+    toml = f'{DOOR}cycle_ms = 20\n[buses.far]\ndbc = "far.dbc"\n{far}' + route(
+        "pt", "far", action, 'messages = ["Door"]'
+    )
+    return write_vehicle(folder, toml, top=f"{top}\n{SERVICE}")
+
+
+def test_routes_with_no_gateway_are_one_error(tmp_path):
+    path = routed(tmp_path, "resign", 'messages.Door = { sender = "G", receivers = ["B"] }', top="")
+    (problem,) = cli_json("check", path, status=1)["problems"]
+    assert "routes need a gateway" in problem["text"]
+
+
+def test_forwarding_to_nobody_is_a_warning(tmp_path):
+    (problem,) = load_vehicle(routed(tmp_path, "forward")).problems
+    assert (problem.severity, "nobody on far has its key" in problem.text) == ("warning", True)
+    assert not load_vehicle(routed(tmp_path, "forward", 'messages.Door.receivers = ["C"]')).problems
+
+
+@pytest.mark.parametrize(
+    ("far", "limit", "cycle_ms"),
+    [
+        ("", "", 20),
+        ("", "max_rate_hz = 10", 100),
+        ("", "max_rate_hz = 99", 20),
+        ("messages.Door.cycle_ms = 7", "", 7),
+    ],
+)
+def test_a_routed_message_with_no_rate_takes_its_source_s(tmp_path, far, limit, cycle_ms):
+    path = routed(tmp_path, "resign", far)
+    path.write_text(path.read_text() + limit)
+    assert load_vehicle(path).buses["far"].messages["Door"].cycle_ms == cycle_ms
 
 
 def test_an_accent_matches_however_it_is_encoded(tmp_path):

@@ -94,7 +94,7 @@ def test_dynamic_length(tmp_path, carrier, keys):
 
 def test_wrong_lengths(tmp_path):
     rig = rig_for(tmp_path, "append")
-    with pytest.raises(InputError, match="Door has 4 bytes, not 5"):
+    with pytest.raises(InputError, match="Door takes 4 bytes, not 5"):
         rig.send(b"12345")
     assert rig.hear((0x100, b"data", 0), (0x100, b"", 0), (0x100, b"1234567", 0)) == []
     assert rig.rejected == {"no_trailer": 1, "bad_length": 2}

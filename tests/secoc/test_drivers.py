@@ -323,7 +323,7 @@ def test_what_is_no_name_or_no_content_is_an_input_error(vehicle, name, content)
 
 def test_own_messages_come_back_if_asked_and_a_wrong_length_is_counted(vehicle):
     with secure(vehicle, "A", receive_own_messages=True) as bus:
-        with pytest.raises(can.CanOperationError, match="has 4 bytes, not 1"):
+        with pytest.raises(can.CanOperationError, match="takes 4 bytes, not 1"):
             bus.send(frame(data=b"!"))
         bus.send(frame())
         echo = bus.recv(PATIENCE_S)
