@@ -1,16 +1,14 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import Phase, settings
 
-from dbc.load import load_vehicle
-from keymgmt.provision import provision
-from secoc_tools.demo import copy_truck
-from tests.support import Process
+from tests.support import RELEASE, ROOT, Process, cli
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, phases=[Phase.generate]
@@ -47,9 +45,20 @@ def program():
 
 @pytest.fixture
 def truck(tmp_path):
-    path = copy_truck(tmp_path)
-    provision(load_vehicle(path))
-    return path
+    cli("demo", "--copy-to", tmp_path)
+    cli("provision", tmp_path)
+    return tmp_path / "vehicle.toml"
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """What `spawn` needs to run the released secoc in place of this one."""
+    if subprocess.run(["git", "-C", ROOT, "cat-file", "-e", RELEASE], capture_output=True).returncode:
+        missing(f"a clone that has the commit {RELEASE}")
+    site = tmp_path_factory.mktemp("released")
+    install = ["-m", "pip", "install", "--no-deps", "--target", site, f"git+file://{ROOT}@{RELEASE}"]
+    subprocess.run([sys.executable, *install], check=True, capture_output=True)
+    return {"command": (sys.executable, "-P", "-m", "secoc_tools"), "env": {"PYTHONPATH": str(site)}}
 
 
 @pytest.fixture

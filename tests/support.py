@@ -1,4 +1,4 @@
-"""Small vehicles, stations on a bus that takes no time, and the command line."""
+"""Small vehicles and the command line. Nothing here looks inside secoc, so it can drive any release."""
 
 import json
 import os
@@ -6,33 +6,24 @@ import signal
 import subprocess
 import sys
 import time
-from collections import deque
 from pathlib import Path
 
+import can
 from click.testing import CliRunner
 
-from dbc.frames import fault
-from dbc.load import load_vehicle
-from keymgmt.hsm import Use, open_hsm
-from secoc.counters import CounterStore
-from secoc.port import Port
-from secoc.station import Station
-from secoc.timers import Timers
 from secoc_tools.cli import main
 
 ROOT = Path(__file__).parent.parent
 MIXED = ROOT / "tests" / "vehicles" / "mixed.toml"
 KEY = bytes(range(16))
+RELEASE = "7f3dcc1"
+QUIET = ("--metrics", "off")
 PATIENCE_S = 20 * float(os.environ.get("SECOC_TEST_SLOWDOWN", 1))
 STATIC = 'profile = "autosar-1"\nkey = "k"\n'
 
 
 def quiet(*_):
     pass
-
-
-def key(material=KEY, use=Use.MAC | Use.AEAD):
-    return open_hsm("cryptography").import_key(material, use)
 
 
 def message(name="Door", can_id=0x100, length=4, sender="A", receivers="B"):
@@ -110,74 +101,23 @@ class Process:
         self.popen.wait()
 
 
-class Rig:
-    """Stations with static keys on the bus `pt`. Frames wait in `frames` until the test passes them on."""
-
-    def __init__(self, folder, toml, dbc=None):
-        self.vehicle = load_vehicle(write_vehicle(folder, toml, dbc))
-        self.now = 0.0
-        self.timers = Timers(lambda: self.now)
-        self.frames, self.delivered, self.events, self.stations, self.stores = deque(), [], [], {}, {}
-        self.key = key()
-        for name in self.vehicle.roles:
-            self.restart(name)
-
-    def restart(self, name, store=None):
-        """As after a power cut."""
-        self.stores[name] = store or self.stores.get(name) or CounterStore()
-        port = Port(self.vehicle.buses["pt"], self._transmit, self.events.append)
-        role = self.vehicle.role(name)
-        self.stations[name] = Station(
-            self.vehicle,
-            role,
-            {"pt": port},
-            self.timers,
-            lambda _: self.key,
-            self.stores[name],
-            self._deliver,
-            self.events.append,
-        )
-
-    def send(self, data, name="Door", node="A"):
-        """Returns the frames, which nobody has heard yet."""
-        secured = self.vehicle.buses["pt"].messages[name]
-        self.stations[node].senders[secured].send(secured.id, data, secured.flags, self.now)
-        return self.take()
-
-    def take(self):
-        frames, self.frames = list(self.frames), deque()
-        return frames
-
-    def hear(self, *frames):
-        """Everyone hears these, and whatever is sent in answer. Returns the payloads delivered."""
-        self.frames.extend(frames)
-        start, self.heard = len(self.delivered), []
-        while self.frames:
-            self.heard.append(self.frames.popleft())
-            for station in self.stations.values():
-                station.ports["pt"].receive(*self.heard[-1], self.now)
-        return [data for data, _ in self.delivered[start:]]
-
-    def wait(self, seconds):
-        self.now += seconds
-        self.timers.run(self.now)
-
-    def verifier(self, node="B"):
-        return next(iter(self.stations[node].receivers.values())).verifier
-
-    @property
-    def rejected(self):
-        return dict(self.verifier().rejected)
-
-    def _transmit(self, can_id, data, flags):
-        assert fault(can_id, len(data), flags) is None
-        self.frames.append((can_id, data, flags))
-
-    def _deliver(self, secured, verified, can_id, data, flags, now):
-        self.delivered.append((data, verified))
-        self.last = can_id, flags
-
-
 def flipped(frame, bit=0):
     can_id, data, flags = frame
     return can_id, (int.from_bytes(data) ^ 1 << 8 * len(data) - 1 - bit).to_bytes(len(data)), flags
+
+
+def frame(can_id, data):
+    return can.Message(arbitration_id=can_id, data=data, is_extended_id=can_id > 0x7FF)
+
+
+def arrives(sender, receiver, sent, can_id=None):
+    """Send until it comes out at the other end."""
+
+    def attempt():
+        sender.send(sent)
+        while got := receiver.recv(0.05):
+            if got.arbitration_id == (can_id or sent.arbitration_id) and got.data == sent.data:
+                return True
+        return False
+
+    return until(attempt)

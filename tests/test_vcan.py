@@ -15,7 +15,8 @@ from dbc.model import Layout
 from gateway.keyserver import KeyServer
 from secoc.links.socketcan import SocketcanLink
 from secoc.pdu import Codec
-from tests.support import KEY, PATIENCE_S, STATIC, cli, cli_json, key, message, until, write_vehicle
+from tests.rig import key
+from tests.support import KEY, PATIENCE_S, STATIC, cli, cli_json, message, until, write_vehicle
 
 pytestmark = pytest.mark.vcan
 

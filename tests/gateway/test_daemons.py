@@ -18,9 +18,7 @@ from gateway.control import socket_path
 from gateway.keyserver import KeyServer
 from keymgmt.events import Event
 from keymgmt.store import SERVICE
-from tests.support import PATIENCE_S, ROOT, cli, cli_json, quiet, until
-
-QUIET = ("--metrics", "off")
+from tests.support import PATIENCE_S, QUIET, ROOT, arrives, cli, cli_json, frame, quiet
 
 
 @pytest.fixture
@@ -35,23 +33,6 @@ def bus(truck, spawn):
             return stack.enter_context(can.Bus(channel=channel, **options))
 
         yield open_bus
-
-
-def frame(can_id, data):
-    return can.Message(arbitration_id=can_id, data=data, is_extended_id=False)
-
-
-def arrives(sender, receiver, sent, can_id=None):
-    """Send until it comes out at the other end."""
-
-    def attempt():
-        sender.send(sent)
-        while got := receiver.recv(0.05):
-            if got.arbitration_id == (can_id or sent.arbitration_id) and got.data == sent.data:
-                return True
-        return False
-
-    return until(attempt)
 
 
 def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_path):

@@ -15,9 +15,8 @@ from keymgmt.enrolment import Applicant, Registrar, tls_context
 from keymgmt.hsm import Use, open_hsm
 from keymgmt.store import KeyStore
 from secoc_tools.demo import copy_truck
-from tests.gateway.test_daemons import QUIET, arrives, frame
 from tests.keymgmt.network import Network
-from tests.support import cli, cli_json, until
+from tests.support import QUIET, arrives, cli, cli_json, frame, until
 
 
 def on_token(table, options):

@@ -5,7 +5,7 @@ import pytest
 from keymgmt import protocol
 from keymgmt.protocol import Kind, Reason
 from tests.keymgmt.network import TICK_S, gaps, proof_in_hand
-from tests.support import key
+from tests.rig import key
 
 
 def test_every_key_that_it_held_is_void_at_once(net):

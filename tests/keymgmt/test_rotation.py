@@ -10,7 +10,8 @@ from keymgmt import protocol
 from keymgmt.generations import Generations
 from keymgmt.protocol import Kind
 from tests.keymgmt.network import TICK_S, Network, gaps
-from tests.support import key, message
+from tests.rig import key
+from tests.support import message
 
 
 def test_make_before_break_and_five_periods_of_grace(net):

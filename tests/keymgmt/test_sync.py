@@ -6,7 +6,7 @@ from dbc.errors import SecocError
 from keymgmt import protocol
 from keymgmt.protocol import Kind
 from tests.keymgmt.network import TICK_S
-from tests.support import key
+from tests.rig import key
 
 
 def test_forged_and_replayed_syncs_move_nothing(net):

@@ -4,7 +4,8 @@ from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD_FLAGS, REMOTE
 from keymgmt.hsm import HsmError
 from secoc.freshness import SendError
-from tests.support import STATIC, Rig, flipped, message
+from tests.rig import Rig
+from tests.support import STATIC, flipped, message
 
 FD = "data_bitrate = 2_000_000\n"
 OBSERVE = 'mode = "observe"\n'

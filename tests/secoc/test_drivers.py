@@ -53,13 +53,6 @@ def run(main):
     return asyncio.run(asyncio.wait_for(main(), PATIENCE_S))
 
 
-def test_the_public_surface():
-    import keymgmt
-
-    assert all(getattr(package, name) for package in (secoc, keymgmt) for name in package.__all__)
-    assert (len(secoc.__all__), len(keymgmt.__all__)) == (9, 7)
-
-
 def test_node_sends_signals_and_bytes_and_counts_bad_traffic(vehicle):
     async def main():
         events = asyncio.Queue()

@@ -16,7 +16,8 @@ from secoc.links.hub import hub_path, runtime_folder
 from secoc.links.link import FD_FRAME
 from secoc.loop import Loop
 from secoc.outbox import Outbox
-from tests.support import PATIENCE_S, STATIC, Rig, message, quiet, until
+from tests.rig import Rig
+from tests.support import PATIENCE_S, STATIC, message, quiet, until
 
 
 def bus(interface, channel="vcan0", fd=True):

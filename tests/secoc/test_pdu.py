@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from dbc.model import Layout
 from secoc.pdu import Codec
-from tests.support import KEY, key
+from tests.rig import key
+from tests.support import KEY
 
 
 def opened(codec, secret, payload, trailer, freshness):

@@ -4,7 +4,8 @@ from dbc.errors import SecocError
 from secoc.counters import CounterStore
 from secoc.freshness import SendError
 from secoc.single_counter import BLOCK, SEARCH_PER_FRAME, SingleCounter
-from tests.support import STATIC, Rig, flipped, message
+from tests.rig import Rig
+from tests.support import STATIC, flipped, message
 
 DOOR = STATIC + '[buses.pt.messages.Door]\ndata_id = 7\ncarrier = "append"\n'
 

@@ -6,7 +6,8 @@ from dbc.errors import SecocError
 from dbc.model import StaticSync
 from secoc.freshness import SendError
 from secoc.static_sync import SyncClock
-from tests.support import Rig, flipped, key, message
+from tests.rig import Rig, key
+from tests.support import flipped, message
 
 TOYOTA = StaticSync(0xF, 0xF, "k", None, 1000, 16, 20, 8, 2, 28, 16, 4)
 BUS = 'profile = "toyota"\nkey = "k"\nsync = { master = "M" }\n[buses.pt.messages.Door]\n'

@@ -10,7 +10,8 @@ from dbc.frames import frame_text, padded, parse_frame
 from dbc.load import load_vehicle
 from dbc.model import Layout
 from secoc.pdu import Codec
-from tests.support import KEY, STATIC, cli, cli_json, key, message, write_vehicle
+from tests.rig import key
+from tests.support import KEY, STATIC, cli, cli_json, message, write_vehicle
 
 DOOR = STATIC + '[buses.pt.messages.Door]\ndata_id = 0x0107\ncarrier = "append"\n'
 PLAIN = "(1.000000) can0 100#01020304\n(1.500000) can0 12345678#AA\n(2.000000) can0 100#05060708\n"
