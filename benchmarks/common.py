@@ -7,7 +7,7 @@ import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from dbc.load import load_vehicle
+from dbc.config.load import load_vehicle
 from keymgmt.provision import provision
 from secoc.run import Listener, Run
 from tests.support import PATIENCE_S, Process, message

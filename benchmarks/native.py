@@ -16,8 +16,8 @@ from Crypto.Hash import CMAC
 
 from benchmarks.common import PEER, SECOC, in_turns, row, running, scratch
 from benchmarks.gateway import gateway
+from dbc.config.load import load_vehicle
 from dbc.frames import segments
-from dbc.load import load_vehicle
 from dbc.model import KEY_BLOCK_FRAMES, blocks
 from keymgmt import development_ca
 from keymgmt.enrolment import Applicant, Registrar, tls_context

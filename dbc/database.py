@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dbc.errors import InputError, check_limit, suggest
+from dbc.errors import InputError, suggest
 from dbc.frames import EXTENDED, ID_MASK
-from dbc.limits import MAX_SIGNALS, MAX_VEHICLE_MESSAGES
 
 if TYPE_CHECKING:
     from cantools.database import can as cantools
@@ -147,25 +146,3 @@ class Database:
     messages: dict[str, Definition]
     nodes: tuple[str, ...]
     repairs: tuple[Repair, ...]
-
-
-def read_databases(files: Mapping[str, tuple[Path, str | None]]) -> dict[str, Database]:
-    """One for each bus, from its file and the cluster in that."""
-    databases, messages, signals = {}, 0, 0
-    for bus, (path, cluster) in files.items():
-        database = databases[bus] = read_database(path, cluster)
-        messages += len(database.messages)
-        signals += sum(len(message.signals) for message in database.messages.values())
-        check_limit(path, messages, MAX_VEHICLE_MESSAGES, "messages in a vehicle")
-        check_limit(path, signals, MAX_SIGNALS, "signals in a vehicle")
-    return databases
-
-
-def read_database(path: Path, cluster: str | None = None) -> Database:
-    if path.suffix.lower() == ".arxml":
-        from dbc.arxml import read_arxml
-
-        return read_arxml(path, cluster)
-    from dbc.reader import read_dbc
-
-    return read_dbc(path)

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dbc import schema
+from dbc.config import schema
 from dbc.database import Definition, Repair
 from dbc.errors import InputError, Problem, spelled, suggest
 from dbc.frames import FD_FLAGS, J1939_PRIORITY, padded, segments

@@ -12,11 +12,11 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from dbc.config.schema import File
 from dbc.errors import InputError, SecocError
 from dbc.files import describe
 from dbc.limits import MAX_NAME_CHARS
 from dbc.model import Vehicle
-from dbc.schema import File
 from keymgmt.store import SERVICE, store_folder
 from secoc.links.hub import runtime_folder
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError
-from dbc.load import load_vehicle
 from dbc.model import Role, Route, Vehicle
 from gateway.router import Router
 from keymgmt.events import Event, Report

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from dbc import schema
+from dbc.config import schema
 from dbc.errors import InputError, SecocError
 from dbc.files import cannot, flush
 from dbc.model import Vehicle

@@ -13,9 +13,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
 from dbc.frames import ERROR, EXTENDED, fault, id_text, padded, priority
-from dbc.load import load_vehicle
 from dbc.model import Message, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key

@@ -13,9 +13,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.errors import InputError, SecocError
 from dbc.frames import frame_text
-from dbc.load import SAMPLE_TRUCK, load_vehicle
 from dbc.model import Secured, Vehicle
 from gateway.forwarder import Forwarder, gateway_routes
 from gateway.keyserver import KeyServer

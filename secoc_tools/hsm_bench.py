@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from dbc.cpu import Profile
+from dbc.planner.cpu import Profile
 from keymgmt.hsm import KEY_BYTES, Hsm, HsmError, Use
 
 SIZES = (16, 32, 64, 128, 256, 512, 1024)

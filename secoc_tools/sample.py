@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
+from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
 from dbc.frames import frame_text
-from dbc.load import load_vehicle
 from dbc.model import Bus, Message, Secured, Vehicle
 from secoc.links import open_link
 from secoc.links.link import Frame, Link

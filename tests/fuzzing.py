@@ -16,11 +16,11 @@ if __name__ == "__main__" and sys.argv[1:]:
 
     atheris.instrument_imports(include=["dbc", "keymgmt", "secoc", "gateway"]).__enter__()
 
-from dbc.document import Source
+from dbc.config.document import Source
+from dbc.config.load import build_vehicle, load_vehicle
 from dbc.errors import InputError
+from dbc.formats.reader import parse_dbc
 from dbc.frames import FD_FLAGS, frame_text, padded, parse_frame
-from dbc.load import build_vehicle, load_vehicle
-from dbc.reader import parse_dbc
 from gateway.control import answer
 from keymgmt import HsmError, protocol
 from keymgmt.follower import Follower

@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from dbc.config.load import load_vehicle
 from dbc.frames import fault
-from dbc.load import load_vehicle
 from keymgmt.hsm import Use, open_hsm
 from secoc.counters import CounterStore
 from secoc.port import Port

@@ -9,8 +9,8 @@ import can
 import isotp
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.frames import EXTENDED, worst_case_bits
-from dbc.load import load_vehicle
 from dbc.model import Layout
 from gateway.keyserver import KeyServer
 from secoc.links.socketcan import SocketcanLink

@@ -5,7 +5,7 @@ from collections import deque
 from itertools import count
 from pathlib import Path
 
-from dbc.load import load_vehicle
+from dbc.config.load import load_vehicle
 from dbc.model import SESSION_COUNTERS
 from keymgmt.agent import Agent
 from keymgmt.hsm import Use, open_hsm

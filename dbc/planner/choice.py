@@ -8,11 +8,11 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from dbc.assessment import late, some
+from dbc.config.ids import IdSpace
 from dbc.frames import FD_LENGTHS, with_flag
-from dbc.ids import IdSpace
 from dbc.model import Bus, Message, Secured, Vehicle
-from dbc.traffic import Stream, background, message_stream, streams, total_load_percent
+from dbc.planner.assessment import late, some
+from dbc.planner.traffic import Stream, background, message_stream, streams, total_load_percent
 
 AIM_BITS = 64
 _DATA_BITRATES = (2_000_000, 5_000_000, 8_000_000)

@@ -10,15 +10,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dbc import schema
-from dbc.assessment import some
+from dbc.config import schema
+from dbc.config.document import Source
+from dbc.config.load import build_vehicle
 from dbc.database import Database, Definition
-from dbc.document import Source
 from dbc.errors import InputError, suggest
 from dbc.frames import J1939_PRIORITY, id_text, padded
 from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
-from dbc.load import build_vehicle
 from dbc.model import Secured, Vehicle
+from dbc.planner.assessment import some
 from dbc.planner.choice import Chooser
 from dbc.planner.observed import Observed
 from dbc.planner.toml_text import Hex, toml_text

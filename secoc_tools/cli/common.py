@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError, spelled, suggest
 from dbc.frames import parse_frame
-from dbc.load import load_vehicle
 from dbc.model import Bus, Vehicle
 
 FILE = click.Path(path_type=Path, readable=False)

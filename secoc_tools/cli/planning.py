@@ -10,15 +10,16 @@ from urllib.parse import quote
 
 import click
 
-from dbc import cpu
-from dbc.assessment import assess
-from dbc.database import Repair, read_databases
+from dbc.config.load import load_vehicle
+from dbc.database import Repair
 from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
-from dbc.export import export_dbc as exported
 from dbc.files import write_bytes
+from dbc.formats.databases import read_databases
+from dbc.formats.export import export_dbc as exported
 from dbc.limits import MAX_BUSES, MIN_CMAC_BITS
-from dbc.load import load_vehicle
 from dbc.model import Vehicle
+from dbc.planner import cpu
+from dbc.planner.assessment import assess
 from dbc.planner.observed import Observed
 from dbc.planner.plan import Plan, Request
 from secoc_tools.cli.common import (

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError
-from dbc.load import load_vehicle
 from keymgmt import she as protocol
 from keymgmt.secret_files import read_key
 from secoc_tools.cli.common import FILE, json_option, print_json

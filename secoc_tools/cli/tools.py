@@ -9,11 +9,11 @@ from typing import Any
 import click
 import msgspec
 
-from dbc.cpu import PROFILE_FORMAT
+from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
 from dbc.files import write_bytes
-from dbc.load import load_vehicle
 from dbc.model import Vehicle
+from dbc.planner.cpu import PROFILE_FORMAT
 from keymgmt.hsm import backend_names, open_hsm
 from keymgmt.store import SERVICE, hsm_settings
 from secoc_tools.cli.common import (

@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from dbc import cpu
+from dbc.planner import cpu
 from secoc_tools.report.units import duration, percent
 
 _BUSIEST_NODES = 5

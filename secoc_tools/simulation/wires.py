@@ -11,7 +11,7 @@ from typing import Any
 
 from dbc.frames import FD, frame_text, priority
 from dbc.model import Bus
-from dbc.traffic import frame_seconds
+from dbc.planner.traffic import frame_seconds
 from keymgmt.events import Report
 from secoc.links.link import Frame
 from secoc.outbox import Outbox

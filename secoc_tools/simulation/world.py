@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dbc.errors import InputError
 from dbc.model import Message, Secured, Vehicle
-from dbc.traffic import message_stream
+from dbc.planner.traffic import message_stream
 from keymgmt.hsm import KEY_BYTES
 from secoc_tools.simulation.hosts import Host, NodeHost, ServiceHost
 from secoc_tools.simulation.observer import Observer

@@ -4,12 +4,12 @@ from html.parser import HTMLParser
 import cantools
 import pytest
 
-from dbc import cpu
+from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.frames import EXTENDED, FD, Bits, parse_frame, worst_case_bits
-from dbc.load import SAMPLE_TRUCK, load_vehicle
 from dbc.model import Bus
-from dbc.response_time import response_times
-from dbc.traffic import Stream, frame_seconds, load_percent, streams
+from dbc.planner import cpu
+from dbc.planner.response_time import response_times
+from dbc.planner.traffic import Stream, frame_seconds, load_percent, streams
 from secoc_tools.simulation.world import World
 from tests.support import cli, cli_json, message
 

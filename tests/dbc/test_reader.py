@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbc.database import read_database
+from dbc.config.load import SAMPLE_TRUCK
 from dbc.errors import InputError, VehicleError
+from dbc.formats.databases import read_database
+from dbc.formats.reader import parse_dbc
 from dbc.frames import EXTENDED
-from dbc.load import SAMPLE_TRUCK
-from dbc.reader import parse_dbc
 from tests.support import message
 
 CLEAN = message() + 'VAL_ 256 Value 0 "Zu" 1 "Geöffnet";\nCM_ BO_ 256 "Tür";\n'

@@ -1,8 +1,8 @@
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError, VehicleError
 from dbc.frames import EXTENDED, priority
-from dbc.load import load_vehicle
 from tests.support import STATIC, cli, cli_json, message, write_vehicle
 
 SERVICE = '[key_service]\nnode = "Gw"\n'

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from dbc.load import load_vehicle
+from dbc.config.load import load_vehicle
 from gateway.audit import event_json
 from gateway.control import socket_path
 from gateway.keyserver import KeyServer

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing
 import can
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
-from dbc.load import load_vehicle
 from gateway.keyserver import KeyServer
 from keymgmt import development_ca
 from keymgmt.enrolment import Applicant, Registrar, tls_context

@@ -1,8 +1,8 @@
 import pytest
 
+from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD_FLAGS
-from dbc.load import SAMPLE_TRUCK, load_vehicle
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
 from tests.support import flipped

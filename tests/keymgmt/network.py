@@ -4,7 +4,7 @@ from collections import deque
 from itertools import pairwise
 from random import Random
 
-from dbc.load import load_vehicle
+from dbc.config.load import load_vehicle
 from keymgmt.agent import Agent
 from keymgmt.backends.openssl import OpensslHsm, OpensslKey
 from keymgmt.hsm import HsmError

@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
-from dbc.load import load_vehicle
 from gateway.keyserver import KeyServer
 from keymgmt import EntropySource
 from keymgmt.entropy import KERNEL, Conditioner, HealthTests, proportion_cutoff

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from dbc import traffic
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError
-from dbc.load import load_vehicle
+from dbc.planner import traffic
 from keymgmt import protocol
 from keymgmt.agent import Agent
 from keymgmt.hsm import HsmError, Use

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
-from dbc.load import load_vehicle
 from keymgmt.provision import provision
 from keymgmt.store import SERVICE, KeyStore
 from secoc.counters import CounterFile

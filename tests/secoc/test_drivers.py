@@ -10,8 +10,8 @@ import can
 import pytest
 
 import secoc
+from dbc.config.load import load_vehicle
 from dbc.frames import ERROR
-from dbc.load import load_vehicle
 from gateway.keyserver import KeyServer
 from keymgmt.backends.openssl import OpensslHsm, OpensslKey
 from secoc.event_log import EventLog

@@ -1,4 +1,4 @@
-from dbc.load import load_vehicle
+from dbc.config.load import load_vehicle
 from secoc.key_channels import KeyChannels
 from secoc.port import Port
 from secoc.timers import Timers

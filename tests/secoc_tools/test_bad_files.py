@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from dbc.load import load_vehicle
+from dbc.config.load import load_vehicle
 from tests.support import STATIC, cli, message, write_vehicle
 
 HEAD = 'format = 1\nkey_service.node = "S"\n[buses.pt]\ndbc = "pt.dbc"\n'

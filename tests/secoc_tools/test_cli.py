@@ -6,7 +6,7 @@ import click
 import msgspec
 import pytest
 
-from dbc import schema
+from dbc.config import schema
 from secoc_tools.cli import main
 from tests.support import ROOT, cli, cli_json, write_vehicle
 

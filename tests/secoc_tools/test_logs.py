@@ -6,8 +6,8 @@ import can
 import cantools
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.frames import frame_text, padded, parse_frame
-from dbc.load import load_vehicle
 from dbc.model import Layout
 from secoc.pdu import Codec
 from tests.rig import key

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from dbc.load import SAMPLE_TRUCK, load_vehicle
+from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from keymgmt import protocol
 from keymgmt.service import Service
 from secoc.periods import PeriodCounter

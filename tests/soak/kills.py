@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from contextlib import closing
 
-from dbc.load import load_vehicle
+from dbc.config.load import load_vehicle
 from gateway.keyserver import KeyServer
 from keymgmt.provision import provision
 from keymgmt.store import SERVICE, KeyStore

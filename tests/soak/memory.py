@@ -6,8 +6,8 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from dbc.config.load import load_vehicle
 from dbc.frames import FD_FLAGS, FD_LENGTHS, padded
-from dbc.load import load_vehicle
 from gateway.audit import AUDIT_FILE
 from gateway.control import Request, ask
 from keymgmt import protocol

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from dbc.load import load_vehicle
+from dbc.config.load import load_vehicle
 from gateway.keyserver import KeyServer
 from keymgmt.provision import provision
 from tests.soak.nodes import started

@@ -10,19 +10,20 @@ from typing import Any
 
 import msgspec
 
-from dbc import rules, schema
-from dbc.database import Database, read_databases
-from dbc.document import Source
-from dbc.drafts import PROFILES, Draft
+from dbc.config import rules, schema
+from dbc.config.document import Source
+from dbc.config.drafts import PROFILES, Draft
+from dbc.config.ids import IdSpace
+from dbc.config.resolve import Resolver, RouteDraft
+from dbc.database import Database
 from dbc.errors import VehicleError, check_limit, suggest
 from dbc.files import read_text
+from dbc.formats.databases import read_databases
 from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, with_flag
-from dbc.ids import IdSpace
 from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
 from dbc.model import MULTIPLE, SESSION, Bus, Group, Message, Route, Secured, StaticSync, Vehicle, beside
-from dbc.resolve import Resolver, RouteDraft
 
-SAMPLE_TRUCK = Path(__file__).with_name("truck")
+SAMPLE_TRUCK = Path(__file__).parents[1] / "truck"
 
 
 def load_vehicle(path: str | PathLike[str]) -> Vehicle:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dbc import route_rules
+from dbc.config import route_rules
 from dbc.errors import Problem
 from dbc.frames import id_text, padded, priority
 from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import inspect
 
-from dbc import schema
+from dbc.config import schema
 from dbc.errors import InputError, Problem, check_limit, spelled, suggest
 from dbc.limits import MAX_NESTING, MAX_TOML_MARKS
 

@@ -4,10 +4,11 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from dbc.attributes import SECURITY_NAME, Attributes
 from dbc.database import Database, Definition, Repair, Signal
 from dbc.errors import InputError, Problem, VehicleError, check_limit
 from dbc.files import read_text
+from dbc.formats.attributes import SECURITY_NAME, Attributes
+from dbc.formats.statements import Statement, integer, real, statements, unquote
 from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, id_text, with_flag
 from dbc.limits import (
     MAX_DATABASE_BYTES,
@@ -19,7 +20,6 @@ from dbc.limits import (
     MAX_SIGNALS,
     MAX_STATEMENTS,
 )
-from dbc.statements import Statement, integer, real, statements, unquote
 
 _NO_NODE = {"xxx", "vector__xxx", "vector_xxx"}
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

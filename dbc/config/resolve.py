@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from dbc import schema
+from dbc.config import schema
+from dbc.config.document import Place, Source
+from dbc.config.drafts import Draft
 from dbc.database import Database, Definition
-from dbc.document import Place, Source
-from dbc.drafts import Draft
 from dbc.errors import check_limit, folded, spelled
 from dbc.limits import MAX_MESSAGES, MAX_NODES
 

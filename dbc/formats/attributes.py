@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from dbc.database import Definition
+from dbc.formats.statements import Statement, unquote
 from dbc.frames import EXTENDED
-from dbc.statements import Statement, unquote
 
 SECURITY_NAME = re.compile(r"\b(?:SC_Message|SC_Verification|SCP_\w)", re.IGNORECASE)
 

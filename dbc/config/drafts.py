@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from dbc.config.document import Place
 from dbc.database import Definition
-from dbc.document import Place
 from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
 from dbc.model import MULTIPLE, NONE, SESSION, SINGLE, Layout
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dbc import cpu
 from dbc.errors import Problem
 from dbc.frames import id_text, priority
 from dbc.model import (
@@ -19,8 +18,9 @@ from dbc.model import (
     Secured,
     Vehicle,
 )
-from dbc.response_time import response_times
-from dbc.traffic import Stream, frame_seconds, message_stream, streams, total_load_percent
+from dbc.planner import cpu
+from dbc.planner.response_time import response_times
+from dbc.planner.traffic import Stream, frame_seconds, message_stream, streams, total_load_percent
 
 _CANDIDATES = {SESSION: 2, MULTIPLE: 2, SINGLE: 1, NONE: 1}  # the most that one frame can draw
 

@@ -17,7 +17,7 @@ from itertools import accumulate
 
 from dbc.frames import priority
 from dbc.model import BLOCK_FRAMES, SEGMENT_POLL_S, Bus, blocks
-from dbc.traffic import Stream, frame_seconds
+from dbc.planner.traffic import Stream, frame_seconds
 
 _HORIZON_S = 60.0  # a longer busy period counts as unbounded
 _ROUNDING = 1e-9

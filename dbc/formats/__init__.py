@@ -1,0 +1,1 @@
+"""DBC and ARXML files, in and out."""
