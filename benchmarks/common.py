@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from dbc.config.load import load_vehicle
-from keymgmt.provision import provision
+from keymgmt.storage.provision import provision
 from secoc.run import Listener, Run
 from tests.support import PATIENCE_S, Process, message
 

@@ -19,10 +19,9 @@ from benchmarks.gateway import gateway
 from dbc.config.load import load_vehicle
 from dbc.frames import segments
 from dbc.model import KEY_BLOCK_FRAMES, blocks
-from keymgmt import development_ca
-from keymgmt.enrolment import Applicant, Registrar, tls_context
-from keymgmt.hsm import open_hsm
-from keymgmt.protocol import Kind
+from keymgmt.enrolment.exchange import Applicant, Registrar, development_ca, tls_context
+from keymgmt.hsm.backends import open_hsm
+from keymgmt.session.protocol import Kind
 from keymgmt.store import SERVICE
 from secoc.links import open_link
 from secoc.pdu import Codec

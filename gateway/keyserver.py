@@ -11,12 +11,12 @@ from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from gateway.audit import AUDIT_FILE, AuditLog
 from gateway.operator import session_node
-from keymgmt.enrolment import Registrar, tls_context
-from keymgmt.entropy import Conditioner, open_sources
+from keymgmt.enrolment.exchange import Registrar, tls_context
+from keymgmt.entropy.pool import KeyPool
+from keymgmt.entropy.sources import Conditioner, open_sources
 from keymgmt.events import Event, Report
-from keymgmt.pool import KeyPool
-from keymgmt.provision import replace_device
-from keymgmt.service import Service
+from keymgmt.session.service import Service
+from keymgmt.storage.provision import replace_device
 from keymgmt.store import SERVICE, KeyStore, store_folder
 from secoc.attachment import Attachment
 from secoc.event_log import EventLog

@@ -8,7 +8,7 @@ from dbc.model import Vehicle
 from gateway.audit import AUDIT_FILE, AuditLog
 from gateway.control import NotRunningError, Request, ask
 from keymgmt.events import Event
-from keymgmt.provision import replace_device
+from keymgmt.storage.provision import replace_device
 from keymgmt.store import SERVICE, KeyStore, store_folder
 
 

@@ -16,9 +16,10 @@ from dbc.config import schema
 from dbc.errors import InputError, SecocError
 from dbc.files import cannot, flush
 from dbc.model import Vehicle
-from keymgmt import envelope
-from keymgmt.hsm import Hsm, HsmError, Key, Use, open_hsm
-from keymgmt.secret_files import read_secret
+from keymgmt.hsm import Hsm, HsmError, Key, Use
+from keymgmt.hsm.backends import open_hsm
+from keymgmt.storage import envelope
+from keymgmt.storage.secret_files import read_secret
 
 SERVICE = "@service"  # stands for a node's name; no node's folder can have it
 STORE_FILE = "store.json"

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dbc.errors import InputError, SecocError
-from keymgmt import envelope
 from keymgmt.events import Event, Report
+from keymgmt.storage import envelope
 
 
 class CounterStore:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
-from keymgmt.enrolment import Applicant
+from keymgmt.enrolment.exchange import Applicant
 from keymgmt.store import KeyStore
 from secoc.attachment import Attachment
 from secoc.key_channels import KeyChannels

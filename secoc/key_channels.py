@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal
 
 from dbc.model import KEY_BLOCK_FRAMES
-from keymgmt.protocol import MAX_ANSWER_BYTES, MAX_REQUEST_BYTES
+from keymgmt.session.protocol import MAX_ANSWER_BYTES, MAX_REQUEST_BYTES
 from secoc.port import Port
 from secoc.segments import FLOW_CONTROL, Reassembler, Segmenter
 from secoc.timers import Timers

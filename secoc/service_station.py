@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from dbc.errors import SecocError
 from dbc.model import Vehicle
-from keymgmt import protocol
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
-from keymgmt.service import Service
+from keymgmt.session import protocol
+from keymgmt.session.service import Service
 from keymgmt.store import KeyStore
 from secoc.key_channels import KeyChannels
 from secoc.port import Port
@@ -16,7 +16,7 @@ from secoc.session_keys import hear_syncs
 from secoc.timers import Timers
 
 if TYPE_CHECKING:
-    from keymgmt.enrolment import Registrar
+    from keymgmt.enrolment.exchange import Registrar
 
 _POLL_S = 0.02
 _RETRY_S = 0.1

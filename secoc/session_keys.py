@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 from dbc.errors import SecocError
 from dbc.model import Role, Vehicle
-from keymgmt.agent import Agent
 from keymgmt.events import Report
-from keymgmt.follower import Follower
-from keymgmt.keyring import Keyring
-from keymgmt.protocol import SYNC_BYTES, Kind, kind_of
+from keymgmt.session.agent import Agent
+from keymgmt.session.follower import Follower
+from keymgmt.session.keyring import Keyring
+from keymgmt.session.protocol import SYNC_BYTES, Kind, kind_of
 from keymgmt.store import KeyStore
 from secoc.key_channels import KeyChannels
 from secoc.port import Port

@@ -8,7 +8,8 @@ from dbc.errors import SecocError
 from dbc.frames import padded
 from dbc.model import MULTIPLE, NONE, SINGLE, Secured
 from keymgmt.events import Event, Report
-from keymgmt.hsm import Key, load_plugin
+from keymgmt.hsm import Key
+from keymgmt.plugins import load_plugin
 from secoc.counters import CounterStore
 from secoc.freshness import Freshness, FreshnessContext, NoFreshness, Plugin
 from secoc.periods import PeriodCounter

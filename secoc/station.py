@@ -12,7 +12,7 @@ from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, REMOTE
 from dbc.model import MULTIPLE, SESSION_COUNTERS, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
-from keymgmt.keyring import Keyring, Slot
+from keymgmt.session.keyring import Keyring, Slot
 from keymgmt.store import KeyStore
 from secoc.counters import CounterStore
 from secoc.periods import PeriodCounter

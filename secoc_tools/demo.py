@@ -20,7 +20,7 @@ from dbc.model import Secured, Vehicle
 from gateway.forwarder import Forwarder, gateway_routes
 from gateway.keyserver import KeyServer
 from keymgmt.events import Event
-from keymgmt.provision import provision
+from keymgmt.storage.provision import provision
 from secoc.node import Message, Node
 from secoc_tools.sample import attacks, drive
 

@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 from dbc.errors import SecocError
 from dbc.files import describe
 from dbc.model import Bus, Vehicle
-from keymgmt.entropy import KERNEL, Conditioner, open_sources
-from keymgmt.hsm import open_hsm
-from keymgmt.provision import has_store
+from keymgmt.entropy.sources import KERNEL, Conditioner, open_sources
+from keymgmt.hsm.backends import open_hsm
+from keymgmt.storage.provision import has_store
 from keymgmt.store import COUNTER_FILE, SERVICE, STORE_FILE, KeyStore, OtherBackendError, store_folder
 from secoc.counters import CounterFile
 from secoc.links import open_link

@@ -22,9 +22,10 @@ from dbc.errors import InputError
 from dbc.formats.reader import parse_dbc
 from dbc.frames import FD_FLAGS, frame_text, padded, parse_frame
 from gateway.control import answer
-from keymgmt import HsmError, protocol
-from keymgmt.follower import Follower
-from keymgmt.keyring import Keyring
+from keymgmt import HsmError
+from keymgmt.session import protocol
+from keymgmt.session.follower import Follower
+from keymgmt.session.keyring import Keyring
 from secoc.links.hub import Hub
 from secoc.links.link import FD_FRAME
 from secoc_tools.simulation.world import World

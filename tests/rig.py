@@ -4,7 +4,8 @@ from collections import deque
 
 from dbc.config.load import load_vehicle
 from dbc.frames import fault
-from keymgmt.hsm import Use, open_hsm
+from keymgmt.hsm import Use
+from keymgmt.hsm.backends import open_hsm
 from secoc.counters import CounterStore
 from secoc.port import Port
 from secoc.station import Station

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from dbc.config.load import load_vehicle
 from dbc.model import SESSION_COUNTERS
-from keymgmt.agent import Agent
-from keymgmt.hsm import Use, open_hsm
-from keymgmt.keyring import Keyring
-from keymgmt.protocol import Kind, listing_text
-from keymgmt.service import Service
+from keymgmt.hsm import Use
+from keymgmt.hsm.backends import open_hsm
+from keymgmt.session.agent import Agent
+from keymgmt.session.keyring import Keyring
+from keymgmt.session.protocol import Kind, listing_text
+from keymgmt.session.service import Service
 from keymgmt.store import Contents, KeyStore
 from secoc.pdu import Codec
 from secoc.periods import PeriodCounter

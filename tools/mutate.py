@@ -32,7 +32,10 @@ TARGETS = {
     "secoc/static_sync.py": ["tests/secoc/test_static_sync.py"],
     "secoc/verifier.py": ["tests/secoc/test_single_counter.py", "tests/secoc/test_static_sync.py", *CARRIERS],
     "secoc/receivers.py": CARRIERS,
-    **{f"keymgmt/{name}.py": PROTOCOL for name in ("protocol", "generations", "keyring", "agent", "service")},
+    **{
+        f"keymgmt/session/{name}.py": PROTOCOL
+        for name in ("protocol", "generations", "keyring", "agent", "service")
+    },
 }
 PAIRS = [
     (ast.Lt, ast.LtE),

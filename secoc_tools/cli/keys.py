@@ -10,8 +10,8 @@ from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from gateway import operator
 from gateway.control import Request, ask
-from keymgmt import provision as provisioning
-from keymgmt.secret_files import read_key
+from keymgmt.storage import provision as provisioning
+from keymgmt.storage.secret_files import read_key
 from keymgmt.store import SERVICE, hsm_settings, store_folder
 from secoc_tools.cli.common import (
     FILE,
@@ -182,7 +182,7 @@ def dev_ca(vehicle: Vehicle, output: Path) -> None:
     Example:
       secoc keys dev-ca vehicle/vehicle.toml -o vehicle/certificates
     """
-    from keymgmt.development_ca import make_certificates
+    from keymgmt.enrolment.development_ca import make_certificates
 
     if not vehicle.groups:
         raise InputError(f"{vehicle.path} uses no session keys, so no node enrols")
@@ -211,7 +211,7 @@ def enrol(
       secoc enrol vehicle.toml --node Brake --ca ca.pem \\
         --certificate node-Brake.pem --private-key node-Brake.key
     """
-    from keymgmt.enrolment import tls_context
+    from keymgmt.enrolment.exchange import tls_context
     from secoc.enrol import enrol as enrol_node
 
     enrol_node(vehicle, node, tls_context(ca, certificate, private_key, service=False), timeout)

@@ -11,7 +11,7 @@ import click
 from dbc.errors import InputError
 from dbc.model import Vehicle
 from keymgmt.events import Event
-from keymgmt.secret_files import read_key
+from keymgmt.storage.secret_files import read_key
 from secoc_tools.cli.common import (
     FILE,
     bus_named,

@@ -12,7 +12,7 @@ import click
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from keymgmt import she as protocol
-from keymgmt.secret_files import read_key
+from keymgmt.storage.secret_files import read_key
 from secoc_tools.cli.common import FILE, json_option, print_json
 from secoc_tools.recording.playback import LogKeys
 

@@ -14,7 +14,7 @@ from dbc.errors import SecocError
 from dbc.files import write_bytes
 from dbc.model import Vehicle
 from dbc.planner.cpu import PROFILE_FORMAT
-from keymgmt.hsm import backend_names, open_hsm
+from keymgmt.hsm.backends import backend_names, open_hsm
 from keymgmt.store import SERVICE, hsm_settings
 from secoc_tools.cli.common import (
     FILE,

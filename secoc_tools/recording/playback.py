@@ -5,8 +5,9 @@ from contextlib import ExitStack
 
 from dbc.errors import InputError
 from dbc.model import Vehicle
-from keymgmt.hsm import Key, Use, open_hsm
-from keymgmt.provision import has_store
+from keymgmt.hsm import Key, Use
+from keymgmt.hsm.backends import open_hsm
+from keymgmt.storage.provision import has_store
 from keymgmt.store import SERVICE, KeyStore
 from secoc.timers import Timers
 from secoc_tools.recording.logs import LogReader, bus_of

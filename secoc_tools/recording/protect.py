@@ -9,8 +9,7 @@ from typing import Any
 from dbc.errors import InputError, SecocError
 from dbc.frames import ERROR, id_text, padded
 from dbc.model import Role, Secured, Vehicle
-from keymgmt.hsm import KEY_BYTES, Key
-from keymgmt.pool import POOL_USE
+from keymgmt.hsm import KEY_BYTES, POOL_USE, Key
 from keymgmt.store import KeyStore
 from secoc.counters import CounterStore
 from secoc.periods import NO_PERIOD

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dbc.model import Secured, Vehicle
-from keymgmt.service import Service
+from keymgmt.session.service import Service
 from secoc_tools.simulation.hosts import Host, NodeHost
 from secoc_tools.simulation.injector import TRICKS, Injector
 from secoc_tools.simulation.world import World

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from dbc.errors import SecocError
-from keymgmt.backends.openssl import OpensslKey
 from keymgmt.hsm import Hsm, HsmError, Key, KeyLostError, Use
+from keymgmt.hsm.openssl import OpensslKey
 from keymgmt.store import Contents, KeyStore
 from secoc.counters import CounterStore
 

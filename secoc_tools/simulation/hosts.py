@@ -14,8 +14,7 @@ from dbc.errors import SecocError
 from dbc.model import Bus, Message, Role, Secured
 from gateway.router import Router
 from keymgmt.events import Event
-from keymgmt.hsm import KEY_BYTES, Key
-from keymgmt.pool import POOL_USE
+from keymgmt.hsm import KEY_BYTES, POOL_USE, Key
 from keymgmt.store import SERVICE
 from secoc.freshness import SendError
 from secoc.links.link import Frame

@@ -4,8 +4,8 @@ from collections import deque
 from functools import partial
 
 from dbc.frames import FD_FLAGS, padded
-from keymgmt import protocol
-from keymgmt.protocol import ID_BYTES, Kind
+from keymgmt.session import protocol
+from keymgmt.session.protocol import ID_BYTES, Kind
 from secoc.key_channels import KeyChannels
 from secoc.links.link import Frame
 from secoc.timers import Timers

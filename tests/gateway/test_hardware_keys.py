@@ -10,9 +10,9 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
 from gateway.keyserver import KeyServer
-from keymgmt import development_ca
-from keymgmt.enrolment import Applicant, Registrar, tls_context
-from keymgmt.hsm import Use, open_hsm
+from keymgmt.enrolment.exchange import Applicant, Registrar, development_ca, tls_context
+from keymgmt.hsm import Use
+from keymgmt.hsm.backends import open_hsm
 from keymgmt.store import KeyStore
 from secoc_tools.demo import copy_truck
 from tests.keymgmt.network import Network

@@ -5,12 +5,12 @@ from itertools import pairwise
 from random import Random
 
 from dbc.config.load import load_vehicle
-from keymgmt.agent import Agent
-from keymgmt.backends.openssl import OpensslHsm, OpensslKey
 from keymgmt.hsm import HsmError
-from keymgmt.keyring import Keyring
-from keymgmt.protocol import Kind
-from keymgmt.service import Service
+from keymgmt.hsm.openssl import OpensslHsm, OpensslKey
+from keymgmt.session.agent import Agent
+from keymgmt.session.keyring import Keyring
+from keymgmt.session.protocol import Kind
+from keymgmt.session.service import Service
 from keymgmt.store import Contents, KeyStore
 from tests.support import message, write_vehicle
 

@@ -6,8 +6,8 @@ import pytest
 import keymgmt
 from dbc.errors import InputError
 from keymgmt import HsmError, Use
-from keymgmt.contract import RULES
-from keymgmt.hsm import open_hsm
+from keymgmt.hsm.backends import open_hsm
+from keymgmt.hsm.contract import RULES
 from tests.support import KEY, ROOT
 
 
@@ -38,7 +38,7 @@ def test_nist_vectors(hsm, corpus):
 
 
 def test_the_contract_catches_a_back_end_that_skips_the_tag(monkeypatch):
-    monkeypatch.setattr("keymgmt.backends.openssl.OpensslKey.decrypt", lambda *_: b"body")
+    monkeypatch.setattr("keymgmt.hsm.openssl.OpensslKey.decrypt", lambda *_: b"body")
     with pytest.raises(HsmError, match="wrong tag"):
         keymgmt.check_backend(open_hsm("cryptography"))
 
@@ -79,7 +79,7 @@ class TestPkcs11:
                 open_hsm("pkcs11", token() | change)
         from pkcs11 import Mechanism
 
-        monkeypatch.setattr("keymgmt.backends.pkcs11_token._NEEDED", {Mechanism.AES_GMAC})
+        monkeypatch.setattr("keymgmt.hsm.pkcs11_token._NEEDED", {Mechanism.AES_GMAC})
         with pytest.raises(HsmError, match="lacks the mechanism CKM_AES_GMAC"):
             open_hsm("pkcs11", token())
 

@@ -9,9 +9,9 @@ from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
 from gateway.keyserver import KeyServer
 from keymgmt import EntropySource
-from keymgmt.entropy import KERNEL, Conditioner, HealthTests, proportion_cutoff
-from keymgmt.hsm import open_hsm
-from keymgmt.pool import KeyPool
+from keymgmt.entropy.pool import KeyPool
+from keymgmt.entropy.sources import KERNEL, Conditioner, HealthTests, proportion_cutoff
+from keymgmt.hsm.backends import open_hsm
 from tests.support import cli, until
 
 

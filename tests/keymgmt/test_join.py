@@ -7,11 +7,11 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.planner import traffic
-from keymgmt import protocol
-from keymgmt.agent import Agent
 from keymgmt.hsm import HsmError, Use
-from keymgmt.protocol import Entry, Kind, State
-from keymgmt.service import Service
+from keymgmt.session import protocol
+from keymgmt.session.agent import Agent
+from keymgmt.session.protocol import Entry, Kind, State
+from keymgmt.session.service import Service
 from keymgmt.store import Contents
 from tests.keymgmt.network import DBC, TICK_S, TOML, gaps, proof_in_hand
 from tests.support import write_vehicle

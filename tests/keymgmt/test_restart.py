@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from keymgmt import protocol
-from keymgmt.protocol import Kind
+from keymgmt.session import protocol
+from keymgmt.session.protocol import Kind
 from tests.keymgmt.network import TICK_S, gaps
 
 

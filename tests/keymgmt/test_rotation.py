@@ -6,9 +6,9 @@ import tracemalloc
 import pytest
 
 import keymgmt
-from keymgmt import protocol
-from keymgmt.generations import Generations
-from keymgmt.protocol import Kind
+from keymgmt.session import protocol
+from keymgmt.session.generations import Generations
+from keymgmt.session.protocol import Kind
 from tests.keymgmt.network import TICK_S, Network, gaps
 from tests.rig import key
 from tests.support import message

@@ -9,7 +9,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
-from keymgmt.provision import provision
+from keymgmt.storage.provision import provision
 from keymgmt.store import SERVICE, KeyStore
 from secoc.counters import CounterFile
 from tests.support import KEY, MIXED, STATIC, cli, message, write_vehicle

@@ -13,7 +13,7 @@ import secoc
 from dbc.config.load import load_vehicle
 from dbc.frames import ERROR
 from gateway.keyserver import KeyServer
-from keymgmt.backends.openssl import OpensslHsm, OpensslKey
+from keymgmt.hsm.openssl import OpensslHsm, OpensslKey
 from secoc.event_log import EventLog
 from secoc.links.softcan import SoftcanLink
 from tests.support import PATIENCE_S, ROOT, STATIC, cli, message, until, write_vehicle

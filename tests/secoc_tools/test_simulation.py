@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
-from keymgmt import protocol
-from keymgmt.service import Service
+from keymgmt.session import protocol
+from keymgmt.session.service import Service
 from secoc.periods import PeriodCounter
 from secoc.verifier import Verifier
 from secoc_tools.simulation.campaign import simulate
@@ -70,7 +70,7 @@ def no_mac_check(patch):
 
 
 def no_rejoin(patch):
-    patch.setattr("keymgmt.agent.Agent._prompt", lambda *_: False)
+    patch.setattr("keymgmt.session.agent.Agent._prompt", lambda *_: False)
     patch.setattr(protocol, "SILENT_PERIODS", 1000)
 
 

@@ -10,7 +10,7 @@ from contextlib import closing
 
 from dbc.config.load import load_vehicle
 from gateway.keyserver import KeyServer
-from keymgmt.provision import provision
+from keymgmt.storage.provision import provision
 from keymgmt.store import SERVICE, KeyStore
 from secoc.links import open_link
 from secoc.pdu import Codec

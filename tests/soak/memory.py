@@ -10,9 +10,9 @@ from dbc.config.load import load_vehicle
 from dbc.frames import FD_FLAGS, FD_LENGTHS, padded
 from gateway.audit import AUDIT_FILE
 from gateway.control import Request, ask
-from keymgmt import protocol
-from keymgmt.protocol import Kind
-from keymgmt.provision import provision
+from keymgmt.session import protocol
+from keymgmt.session.protocol import Kind
+from keymgmt.storage.provision import provision
 from keymgmt.store import SERVICE, store_folder
 from secoc.links import open_link
 from secoc_tools.demo import copy_truck

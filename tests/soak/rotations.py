@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dbc.config.load import load_vehicle
 from gateway.keyserver import KeyServer
-from keymgmt.provision import provision
+from keymgmt.storage.provision import provision
 from tests.soak.nodes import started
 from tests.support import cli, quiet, until
 

@@ -11,11 +11,20 @@ from collections.abc import Callable
 
 from dbc.errors import InputError
 from dbc.model import Role
-from keymgmt import protocol
 from keymgmt.events import Event, Report
 from keymgmt.hsm import WRAPPED_BYTES, HsmError, Key, Use
-from keymgmt.keyring import Keyring
-from keymgmt.protocol import ID_BYTES, LINK_BYTES, MAX_BACKOFF_S, NONCE_BYTES, Kind, Reason, State, Wire
+from keymgmt.session import protocol
+from keymgmt.session.keyring import Keyring
+from keymgmt.session.protocol import (
+    ID_BYTES,
+    LINK_BYTES,
+    MAX_BACKOFF_S,
+    NONCE_BYTES,
+    Kind,
+    Reason,
+    State,
+    Wire,
+)
 from keymgmt.store import KeyStore, Pair
 
 _FIRST_WAIT_S = 0.15

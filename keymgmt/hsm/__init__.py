@@ -15,12 +15,6 @@ from dbc.errors import InputError, SecocError, suggest
 KEY_BYTES = 16
 WRAPPED_BYTES = 24
 
-_BUILT_IN = {
-    "cryptography": "keymgmt.backends.openssl:OpensslHsm",
-    "pycryptodome": "keymgmt.backends.pycryptodome:PycryptodomeHsm",
-    "pkcs11": "keymgmt.backends.pkcs11:Pkcs11Hsm",
-}
-
 
 class HsmError(SecocError):
     """An operation failed. Nothing is sent or accepted, and it is tried again later."""
@@ -36,6 +30,9 @@ class Use(enum.Flag):
     MAC = enum.auto()
     AEAD = enum.auto()
     WRAP = enum.auto()
+
+
+POOL_USE = Use.MAC | Use.WRAP  # of the keys that the service makes; it never encrypts
 
 
 class Key(ABC):
@@ -114,34 +111,3 @@ class Hsm(ABC):
 
     def close(self) -> None:  # noqa: B027 - software holds nothing open
         """Release the device and every volatile key."""
-
-
-def backend_names() -> list[str]:
-    from importlib.metadata import entry_points
-
-    return [*_BUILT_IN, *sorted(entry_points(group="secoc.hsm").names)]
-
-
-def open_hsm(backend: str, options: Mapping[str, Any] | None = None, folder: Path = Path()) -> Hsm:
-    if target := _BUILT_IN.get(backend.lower()):
-        module, _, name = target.partition(":")
-        try:
-            kind = getattr(importlib.import_module(module), name)
-        except ImportError as error:
-            raise HsmError(f"{error}; install secoc with its [{backend}] extra") from None
-    else:
-        kind = load_plugin("secoc.hsm", backend, "HSM back end", list(_BUILT_IN))
-    hsm: Hsm = kind(options or {}, folder)
-    return hsm
-
-
-def load_plugin(group: str, name: str, what: str, built_in: list[str]) -> Any:
-    from importlib.metadata import entry_points
-
-    plugins = entry_points(group=group)
-    if name not in plugins.names:
-        raise InputError(f"unknown {what} {name!r}{suggest(name, [*built_in, *plugins.names])}")
-    try:
-        return plugins[name].load()
-    except (ImportError, AttributeError) as error:
-        raise SecocError(f"the {what} {name!r} does not load: {error}; reinstall its package") from None

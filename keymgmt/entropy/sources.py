@@ -14,7 +14,8 @@ from pathlib import Path
 from dbc.errors import SecocError
 from dbc.files import describe
 from keymgmt.events import Event, Report
-from keymgmt.hsm import KEY_BYTES, Hsm, load_plugin
+from keymgmt.hsm import KEY_BYTES, Hsm
+from keymgmt.plugins import load_plugin
 
 KERNEL = "kernel getrandom (a software generator)"
 

@@ -3,11 +3,10 @@
 import threading
 from collections import deque
 
-from keymgmt.entropy import Conditioner
+from keymgmt.entropy.sources import Conditioner
 from keymgmt.events import Event, Report
-from keymgmt.hsm import Hsm, HsmError, Key, Use
+from keymgmt.hsm import POOL_USE, Hsm, HsmError, Key
 
-POOL_USE = Use.MAC | Use.WRAP  # the service itself never encrypts
 _RETRY_S = 0.5
 
 

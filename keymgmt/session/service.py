@@ -17,11 +17,20 @@ from typing import Any
 
 from dbc.errors import SecocError
 from dbc.model import Group, Role, Vehicle
-from keymgmt import protocol
 from keymgmt.events import Event, Report
-from keymgmt.generations import Generations
 from keymgmt.hsm import HsmError, Key
-from keymgmt.protocol import ID_BYTES, MAX_BACKOFF_S, MIN_PERIOD_S, TAG_BYTES, Kind, Reason, State, Wire
+from keymgmt.session import protocol
+from keymgmt.session.generations import Generations
+from keymgmt.session.protocol import (
+    ID_BYTES,
+    MAX_BACKOFF_S,
+    MIN_PERIOD_S,
+    TAG_BYTES,
+    Kind,
+    Reason,
+    State,
+    Wire,
+)
 from keymgmt.store import KeyStore, Pair
 
 _ANSWER_SPACING_S = 0.02  # between challenges to one node

@@ -12,9 +12,9 @@ from pkcs11 import Attribute, KeyType, Mechanism, MechanismFlag, ObjectClass, ex
 from pkcs11.mechanisms import GCMParams
 
 from dbc.errors import InputError, suggest
-from keymgmt.backends.pkcs11_token import Token
 from keymgmt.hsm import KEY_BYTES, Hsm, HsmError, Key, KeyLostError, Use
-from keymgmt.secret_files import read_secret
+from keymgmt.hsm.pkcs11_token import Token
+from keymgmt.storage.secret_files import read_secret
 
 T = TypeVar("T")
 

@@ -16,10 +16,10 @@ from typing import Any
 
 from dbc.errors import InputError, SecocError
 from dbc.files import describe
-from keymgmt import protocol
 from keymgmt.events import Event, Report
 from keymgmt.hsm import KEY_BYTES
-from keymgmt.protocol import Kind
+from keymgmt.session import protocol
+from keymgmt.session.protocol import Kind
 from keymgmt.store import BarredError
 
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME

@@ -1,0 +1,1 @@
+"""A device key for a blank ECU, by certificate."""

@@ -1,0 +1,1 @@
+"""Where new keys come from."""

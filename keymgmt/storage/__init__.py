@@ -1,0 +1,1 @@
+"""Key stores on disk, and the commands that fill them."""
