@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dbc.config.load import load_vehicle
 from keymgmt.storage.provision import provision
-from secoc.run import Listener, Run
+from secoc.runtime.run import Listener, Run
 from tests.support import PATIENCE_S, Process, message
 
 SECOC = (sys.executable, "-m", "secoc_tools")

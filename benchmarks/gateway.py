@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common import PEER, SECOC, in_turns, row, running, source, two_buses
-from gateway.control import Request, ask
+from gateway.daemons.control import Request, ask
 from keymgmt.store import SERVICE
 from secoc.links import open_link
 
@@ -17,7 +17,7 @@ RATE = 4000
 FRAMES = 2 * RATE
 ROTATIONS_HZ = 4
 SLOW_CHIP = """
-import time, keymgmt.backends.openssl as o, secoc_tools.cli as cli
+import time, keymgmt.hsm.openssl as o, secoc_tools.cli as cli
 class Slow(o.OpensslKey): pass
 for name in ("cmac", "wrap", "unwrap"):
     setattr(Slow, name, lambda *a, name=name, **k: time.sleep(0.05) or getattr(o.OpensslKey, name)(*a, **k))

@@ -23,9 +23,9 @@ from keymgmt.enrolment.exchange import Applicant, Registrar, development_ca, tls
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.protocol import Kind
 from keymgmt.store import SERVICE
+from secoc.core.pdu import Codec
+from secoc.core.port import ignore
 from secoc.links import open_link
-from secoc.pdu import Codec
-from secoc.port import ignore
 from secoc_tools.simulation.world import World
 from tests.keymgmt.network import Network
 from tests.support import cli, message, quiet, write_vehicle

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from dbc.errors import InputError, SecocError
 from keymgmt.events import Event
-from secoc.freshness import Freshness, FreshnessContext
+from secoc.core.freshness import Freshness, FreshnessContext
 
 if TYPE_CHECKING:
     from secoc.bus import SecureBus

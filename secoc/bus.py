@@ -17,12 +17,12 @@ from can import broadcastmanager
 from dbc import model
 from dbc.errors import InputError, SecocError, spelled, suggest
 from keymgmt.events import Event
-from secoc.event_log import ROUTINE, EventLog
-from secoc.freshness import SendError
+from secoc.core.freshness import SendError
 from secoc.links.link import Frame
 from secoc.links.messages import to_frame, to_message
-from secoc.mailbox import Mailbox
-from secoc.run import JOIN_TIMEOUT_S, Listener, Run
+from secoc.runtime.event_log import ROUTINE, EventLog
+from secoc.runtime.mailbox import Mailbox
+from secoc.runtime.run import JOIN_TIMEOUT_S, Listener, Run
 
 _QUEUED_FRAMES = 16_384
 _SEND_PATIENCE_S = 1.0

@@ -16,9 +16,9 @@ from dbc.database import Definition
 from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, ID_MASK
 from keymgmt.events import Event
-from secoc.freshness import SendError
-from secoc.mailbox import Mailbox
-from secoc.run import JOIN_TIMEOUT_S, Listener, Run
+from secoc.core.freshness import SendError
+from secoc.runtime.mailbox import Mailbox
+from secoc.runtime.run import JOIN_TIMEOUT_S, Listener, Run
 
 Content = Mapping[str, Any] | bytes
 

@@ -17,8 +17,8 @@ from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.errors import InputError, SecocError
 from dbc.frames import frame_text
 from dbc.model import Secured, Vehicle
-from gateway.forwarder import Forwarder, gateway_routes
-from gateway.keyserver import KeyServer
+from gateway.daemons.forwarder import Forwarder, gateway_routes
+from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
 from keymgmt.storage.provision import provision
 from secoc.node import Message, Node

@@ -16,8 +16,8 @@ from keymgmt.entropy.sources import KERNEL, Conditioner, open_sources
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.storage.provision import has_store
 from keymgmt.store import COUNTER_FILE, SERVICE, STORE_FILE, KeyStore, OtherBackendError, store_folder
-from secoc.counters import CounterFile
 from secoc.links import open_link
+from secoc.runtime.counter_file import CounterFile
 
 _NET = Path("/sys/class/net")
 _RECEIVE_BUFFER = Path("/proc/sys/net/core/rmem_max")

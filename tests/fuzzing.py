@@ -21,7 +21,7 @@ from dbc.config.load import build_vehicle, load_vehicle
 from dbc.errors import InputError
 from dbc.formats.reader import parse_dbc
 from dbc.frames import FD_FLAGS, frame_text, padded, parse_frame
-from gateway.control import answer
+from gateway.daemons.control import answer
 from keymgmt import HsmError
 from keymgmt.session import protocol
 from keymgmt.session.follower import Follower

@@ -6,10 +6,10 @@ from dbc.config.load import load_vehicle
 from dbc.frames import fault
 from keymgmt.hsm import Use
 from keymgmt.hsm.backends import open_hsm
-from secoc.counters import CounterStore
-from secoc.port import Port
-from secoc.station import Station
-from secoc.timers import Timers
+from secoc.core.counters import CounterStore
+from secoc.core.port import Port
+from secoc.core.station import Station
+from secoc.core.timers import Timers
 from tests.support import KEY, write_vehicle
 
 

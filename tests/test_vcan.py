@@ -12,9 +12,9 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.frames import EXTENDED, worst_case_bits
 from dbc.model import Layout
-from gateway.keyserver import KeyServer
+from gateway.daemons.keyserver import KeyServer
+from secoc.core.pdu import Codec
 from secoc.links.socketcan import SocketcanLink
-from secoc.pdu import Codec
 from tests.rig import key
 from tests.support import KEY, PATIENCE_S, STATIC, cli, cli_json, message, until, write_vehicle
 

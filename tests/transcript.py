@@ -14,8 +14,8 @@ from keymgmt.session.keyring import Keyring
 from keymgmt.session.protocol import Kind, listing_text
 from keymgmt.session.service import Service
 from keymgmt.store import Contents, KeyStore
-from secoc.pdu import Codec
-from secoc.periods import PeriodCounter
+from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.pdu import Codec
 
 DBC = 'BO_ 128 Stop: 2 Cruise\n SG_ Force : 0|16@1+ (1,0) [0|0] "" Brake\n'
 TOML = """format = 1

@@ -25,13 +25,14 @@ PROTOCOL = [
     for topic in ("join", "sync", "rotation", "restart", "revocation", "follower", "transcript")
 ]
 CARRIERS = ["tests/secoc/test_carriers.py"]
+SINGLE, SYNC = ["tests/secoc/test_single_counter.py"], ["tests/secoc/test_static_sync.py"]
 TARGETS = {
-    "secoc/pdu.py": ["tests/secoc/test_pdu.py"],
-    "secoc/periods.py": ["tests/secoc/test_periods.py"],
-    "secoc/single_counter.py": ["tests/secoc/test_single_counter.py"],
-    "secoc/static_sync.py": ["tests/secoc/test_static_sync.py"],
-    "secoc/verifier.py": ["tests/secoc/test_single_counter.py", "tests/secoc/test_static_sync.py", *CARRIERS],
-    "secoc/receivers.py": CARRIERS,
+    "secoc/core/pdu.py": ["tests/secoc/test_pdu.py"],
+    "secoc/core/freshness/periods.py": ["tests/secoc/test_periods.py"],
+    "secoc/core/freshness/single_counter.py": SINGLE,
+    "secoc/core/freshness/static_sync.py": SYNC,
+    "secoc/core/verifier.py": SINGLE + SYNC + CARRIERS,
+    **{f"secoc/core/carriers/{name}.py": CARRIERS for name in ("ends", "frame", "companion", "isotp")},
     **{
         f"keymgmt/session/{name}.py": PROTOCOL
         for name in ("protocol", "generations", "keyring", "agent", "service")

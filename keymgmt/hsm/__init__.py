@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import enum
-import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, final
 
-from dbc.errors import InputError, SecocError, suggest
+from dbc.errors import SecocError
 
 KEY_BYTES = 16
 WRAPPED_BYTES = 24

@@ -9,7 +9,6 @@ import fcntl
 import os
 import select
 import socket
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,19 +28,6 @@ _MAX_BACKLOG_BYTES = 16_384 * FD_FRAME.size
 class Greeting(msgspec.Struct):
     channel: Annotated[str, msgspec.Meta(max_length=1000)]
     only: frozenset[int] | None = None
-
-
-def runtime_folder() -> Path:
-    """Where the Unix sockets go."""
-    folder = Path(os.environ.get("SECOC_RUNTIME_DIR") or Path(tempfile.gettempdir(), f"secoc-{os.getuid()}"))
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid() or folder.stat().st_mode & 0o022:
-        raise PermissionError(f"others can write to {folder}; remove it, or set SECOC_RUNTIME_DIR")
-    return folder
-
-
-def hub_path() -> Path:
-    return Path(os.environ.get("SECOC_SOFTCAN") or runtime_folder() / "softcan.sock")
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from dbc.frames import fault
 from dbc.model import Bus
 from secoc.links.link import READ_BATCH, Frame, Link
 from secoc.links.messages import to_frame, to_message
-from secoc.mailbox import Mailbox, Waker
+from secoc.runtime.mailbox import Mailbox, Waker
 
 _QUEUED_FRAMES = 16_384
 _LONGEST_FULL_S = 2.0

@@ -9,8 +9,9 @@ from contextlib import suppress
 import msgspec
 
 from dbc.frames import FD, fault
-from secoc.links.hub import OVERFLOW, Greeting, Hub, hub_path
+from secoc.links.hub import OVERFLOW, Greeting, Hub
 from secoc.links.link import FD_FRAME, READ_BATCH, Frame, Link
+from secoc.runtime.paths import hub_path
 
 _PATIENCE_S = 10.0
 _FRAME_BYTES = FD_FRAME.size

@@ -10,10 +10,11 @@ import click
 
 from dbc.errors import InputError
 from dbc.model import Role, Route, Vehicle
-from gateway.daemon import DEFAULT_METRICS, Daemon, Options
-from gateway.forwarder import gateway_routes
-from gateway.proxy import proxy_routes
-from secoc.links.hub import Hub, hub_path
+from gateway.daemons.daemon import DEFAULT_METRICS, Daemon, Options
+from gateway.daemons.forwarder import gateway_routes
+from gateway.routing.proxy import proxy_routes
+from secoc.links.hub import Hub
+from secoc.runtime.paths import hub_path
 from secoc_tools.cli.common import FILE, node_option, note, vehicle_argument
 
 

@@ -8,8 +8,8 @@ import click
 
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
-from gateway import operator
-from gateway.control import Request, ask
+from gateway.daemons import operator
+from gateway.daemons.control import Request, ask
 from keymgmt.storage import provision as provisioning
 from keymgmt.storage.secret_files import read_key
 from keymgmt.store import SERVICE, hsm_settings, store_folder
@@ -212,7 +212,7 @@ def enrol(
         --certificate node-Brake.pem --private-key node-Brake.key
     """
     from keymgmt.enrolment.exchange import tls_context
-    from secoc.enrol import enrol as enrol_node
+    from secoc.runtime.enrol import enrol as enrol_node
 
     enrol_node(vehicle, node, tls_context(ca, certificate, private_key, service=False), timeout)
     click.echo(f"{node} is enrolled, and can now join.")

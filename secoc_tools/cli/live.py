@@ -14,14 +14,14 @@ import click
 from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, frame_text, id_text
 from dbc.model import Message, Role, Vehicle
-from gateway.control import NotRunningError, Request, ask
+from gateway.daemons.control import NotRunningError, Request, ask
 from keymgmt.events import Event
 from keymgmt.store import SERVICE
-from secoc.event_log import EventLog
-from secoc.freshness import SendError
+from secoc.core.freshness import SendError
 from secoc.links.link import Frame
-from secoc.mailbox import Mailbox
-from secoc.run import JOIN_TIMEOUT_S, Listener, Run
+from secoc.runtime.event_log import EventLog
+from secoc.runtime.mailbox import Mailbox
+from secoc.runtime.run import JOIN_TIMEOUT_S, Listener, Run
 from secoc_tools.cli.common import (
     SECONDS,
     bus_named,

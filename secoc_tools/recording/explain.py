@@ -10,8 +10,8 @@ from dbc.errors import InputError
 from dbc.frames import ID_MASK, id_text
 from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, Counters, Secured
 from keymgmt.hsm import Key
-from secoc.pdu import Codec
-from secoc.verifier import Verifier
+from secoc.core.pdu import Codec
+from secoc.core.verifier import Verifier
 from secoc_tools.recording.verify import Verification
 
 _FAR_STEPS = 1 << 16

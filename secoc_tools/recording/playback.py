@@ -9,7 +9,7 @@ from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.storage.provision import has_store
 from keymgmt.store import SERVICE, KeyStore
-from secoc.timers import Timers
+from secoc.core.timers import Timers
 from secoc_tools.recording.logs import LogReader, bus_of
 
 _LONGEST_GAP_S = 60.0

@@ -11,12 +11,12 @@ from dbc.frames import ERROR, id_text, padded
 from dbc.model import Role, Secured, Vehicle
 from keymgmt.hsm import KEY_BYTES, POOL_USE, Key
 from keymgmt.store import KeyStore
-from secoc.counters import CounterStore
-from secoc.periods import NO_PERIOD
-from secoc.port import Port, ignore
-from secoc.senders import Sender
-from secoc.service_station import ServiceStation
-from secoc.station import Station
+from secoc.core.carriers.ends import Sender
+from secoc.core.counters import CounterStore
+from secoc.core.freshness.periods import NO_PERIOD
+from secoc.core.port import Port, ignore
+from secoc.core.service_station import ServiceStation
+from secoc.core.station import Station
 from secoc_tools.recording.logs import LogReader, Write
 from secoc_tools.recording.playback import LogKeys, LogTime
 

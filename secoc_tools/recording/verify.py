@@ -7,11 +7,11 @@ from typing import Any
 from dbc.frames import ERROR, padded
 from dbc.model import Role, Secured, Vehicle
 from keymgmt.events import Report
-from secoc.counters import CounterStore
-from secoc.port import Port
-from secoc.segments import TIMEOUT_S
-from secoc.session_keys import follow_recording
-from secoc.station import Station
+from secoc.core.carriers.segments import TIMEOUT_S
+from secoc.core.counters import CounterStore
+from secoc.core.membership import follow_recording
+from secoc.core.port import Port
+from secoc.core.station import Station
 from secoc_tools.recording.logs import LogReader, Write
 from secoc_tools.recording.playback import LogKeys, LogTime
 

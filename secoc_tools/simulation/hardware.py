@@ -7,7 +7,7 @@ from dbc.errors import SecocError
 from keymgmt.hsm import Hsm, HsmError, Key, KeyLostError, Use
 from keymgmt.hsm.openssl import OpensslKey
 from keymgmt.store import Contents, KeyStore
-from secoc.counters import CounterStore
+from secoc.core.counters import CounterStore
 
 
 class PowerCut(BaseException):

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 from dbc.errors import SecocError
 from dbc.model import Bus, Message, Role, Secured
-from gateway.router import Router
+from gateway.routing.router import Router
 from keymgmt.events import Event
 from keymgmt.hsm import KEY_BYTES, POOL_USE, Key
 from keymgmt.store import SERVICE
-from secoc.freshness import SendError
+from secoc.core.freshness import SendError
+from secoc.core.pdu import Codec
+from secoc.core.port import Handler, Port
+from secoc.core.service_station import ServiceStation
+from secoc.core.station import Station
+from secoc.core.timers import Timers
 from secoc.links.link import Frame
-from secoc.pdu import Codec
-from secoc.port import Handler, Port
-from secoc.service_station import ServiceStation
-from secoc.station import Station
-from secoc.timers import Timers
 from secoc_tools.simulation.hardware import Hardware, PowerCut
 from secoc_tools.simulation.observer import Ledger, state_of
 from secoc_tools.simulation.wires import Controller

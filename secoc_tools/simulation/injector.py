@@ -6,9 +6,9 @@ from functools import partial
 from dbc.frames import FD_FLAGS, padded
 from keymgmt.session import protocol
 from keymgmt.session.protocol import ID_BYTES, Kind
-from secoc.key_channels import KeyChannels
+from secoc.core.key_channels import KeyChannels
+from secoc.core.timers import Timers
 from secoc.links.link import Frame
-from secoc.timers import Timers
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
 

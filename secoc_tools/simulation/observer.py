@@ -8,10 +8,10 @@ from typing import Any
 
 from dbc.model import NONE, SINGLE, Secured
 from keymgmt.hsm import Key
-from secoc.periods import PeriodCounter
-from secoc.service_station import ServiceStation
-from secoc.single_counter import SingleCounter
-from secoc.station import Station
+from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.freshness.single_counter import SingleCounter
+from secoc.core.service_station import ServiceStation
+from secoc.core.station import Station
 from secoc_tools.simulation.wires import Schedule
 
 Pdu = tuple[object, int, bytes]  # key or key group, data id, what is under the MAC

@@ -13,9 +13,9 @@ from dbc.frames import FD, frame_text, priority
 from dbc.model import Bus
 from dbc.planner.traffic import frame_seconds
 from keymgmt.events import Report
+from secoc.core.port import Port, ignore
 from secoc.links.link import Frame
-from secoc.outbox import Outbox
-from secoc.port import Port, ignore
+from secoc.runtime.outbox import Outbox
 
 _TRACE_LINES = 200
 _LONGEST_DELAY_S = 1.5

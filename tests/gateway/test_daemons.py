@@ -13,9 +13,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from dbc.config.load import load_vehicle
-from gateway.audit import event_json
-from gateway.control import socket_path
-from gateway.keyserver import KeyServer
+from gateway.daemons.audit import event_json
+from gateway.daemons.control import socket_path
+from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
 from keymgmt.store import SERVICE
 from tests.support import PATIENCE_S, QUIET, ROOT, arrives, cli, cli_json, frame, quiet
@@ -133,7 +133,7 @@ def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
 
 def test_junk_takes_one_line_an_hour_in_the_audit_log(truck, monkeypatch):
     clock = SimpleNamespace(monotonic=time.monotonic)
-    monkeypatch.setattr("gateway.keyserver.time", clock)
+    monkeypatch.setattr("gateway.daemons.keyserver.time", clock)
     with closing(KeyServer(load_vehicle(truck), quiet)) as server:
         began = time.monotonic()
         for seconds in (0, 11, 3599, 3601):

@@ -9,7 +9,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
-from gateway.keyserver import KeyServer
+from gateway.daemons.keyserver import KeyServer
 from keymgmt.enrolment.exchange import Applicant, Registrar, development_ca, tls_context
 from keymgmt.hsm import Use
 from keymgmt.hsm.backends import open_hsm

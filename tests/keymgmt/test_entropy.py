@@ -7,7 +7,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
-from gateway.keyserver import KeyServer
+from gateway.daemons.keyserver import KeyServer
 from keymgmt import EntropySource
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import KERNEL, Conditioner, HealthTests, proportion_cutoff

@@ -11,7 +11,7 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
 from keymgmt.storage.provision import provision
 from keymgmt.store import SERVICE, KeyStore
-from secoc.counters import CounterFile
+from secoc.runtime.counter_file import CounterFile
 from tests.support import KEY, MIXED, STATIC, cli, message, write_vehicle
 
 DOOR = STATIC + "[buses.pt.messages.Door]\ndata_id = 7\n"

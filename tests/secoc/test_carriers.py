@@ -3,7 +3,7 @@ import pytest
 from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD_FLAGS, REMOTE
 from keymgmt.hsm import HsmError
-from secoc.freshness import SendError
+from secoc.core.freshness import SendError
 from tests.rig import Rig
 from tests.support import STATIC, flipped, message
 

@@ -12,10 +12,10 @@ import pytest
 import secoc
 from dbc.config.load import load_vehicle
 from dbc.frames import ERROR
-from gateway.keyserver import KeyServer
+from gateway.daemons.keyserver import KeyServer
 from keymgmt.hsm.openssl import OpensslHsm, OpensslKey
-from secoc.event_log import EventLog
 from secoc.links.softcan import SoftcanLink
+from secoc.runtime.event_log import EventLog
 from tests.support import PATIENCE_S, ROOT, STATIC, cli, message, until, write_vehicle
 
 DBC = (

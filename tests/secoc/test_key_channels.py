@@ -1,7 +1,7 @@
 from dbc.config.load import load_vehicle
-from secoc.key_channels import KeyChannels
-from secoc.port import Port
-from secoc.timers import Timers
+from secoc.core.key_channels import KeyChannels
+from secoc.core.port import Port
+from secoc.core.timers import Timers
 from tests.support import quiet, write_vehicle
 
 

@@ -10,12 +10,12 @@ import pytest
 
 from dbc.frames import EXTENDED, FD, FD_FLAGS, REMOTE
 from dbc.model import Bus
-from secoc.attachment import Attachment
 from secoc.links import open_link
-from secoc.links.hub import hub_path, runtime_folder
 from secoc.links.link import FD_FRAME
-from secoc.loop import Loop
-from secoc.outbox import Outbox
+from secoc.runtime.attachment import Attachment
+from secoc.runtime.loop import Loop
+from secoc.runtime.outbox import Outbox
+from secoc.runtime.paths import hub_path, runtime_folder
 from tests.rig import Rig
 from tests.support import PATIENCE_S, STATIC, message, quiet, until
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dbc.model import Layout
-from secoc.pdu import Codec
+from secoc.core.pdu import Codec
 from tests.rig import key
 from tests.support import KEY
 

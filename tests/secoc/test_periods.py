@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dbc.model import Counters
-from secoc.freshness import SendError
-from secoc.periods import NO_PERIOD, PeriodCounter
+from secoc.core.freshness import SendError
+from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 
 WIDTHS = Counters(8, 6, 2)
 

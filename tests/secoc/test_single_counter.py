@@ -1,9 +1,9 @@
 import pytest
 
 from dbc.errors import SecocError
-from secoc.counters import CounterStore
-from secoc.freshness import SendError
-from secoc.single_counter import BLOCK, SEARCH_PER_FRAME, SingleCounter
+from secoc.core.counters import CounterStore
+from secoc.core.freshness import SendError
+from secoc.core.freshness.single_counter import BLOCK, SEARCH_PER_FRAME, SingleCounter
 from tests.rig import Rig
 from tests.support import STATIC, flipped, message
 
@@ -161,7 +161,7 @@ def test_search_reaches_the_last_value_and_a_tiny_counter_still_reserves():
 
 
 def test_the_sweep_starts_again_when_it_has_reached_its_limit(monkeypatch):
-    monkeypatch.setattr("secoc.single_counter._FARTHEST_STEP", 128)
+    monkeypatch.setattr("secoc.core.freshness.single_counter._FARTHEST_STEP", 128)
     counter, tried = SingleCounter(0, 64, 0, None), []
     for second in range(11):
         counter.search(0, tried.append, second)

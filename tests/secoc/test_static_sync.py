@@ -4,8 +4,8 @@ import pytest
 
 from dbc.errors import SecocError
 from dbc.model import StaticSync
-from secoc.freshness import SendError
-from secoc.static_sync import SyncClock
+from secoc.core.freshness import SendError
+from secoc.core.freshness.static_sync import SyncClock
 from tests.rig import Rig, key
 from tests.support import flipped, message
 

@@ -9,7 +9,7 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.frames import frame_text, padded, parse_frame
 from dbc.model import Layout
-from secoc.pdu import Codec
+from secoc.core.pdu import Codec
 from tests.rig import key
 from tests.support import KEY, STATIC, cli, cli_json, message, write_vehicle
 

@@ -8,8 +8,8 @@ import pytest
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from keymgmt.session import protocol
 from keymgmt.session.service import Service
-from secoc.periods import PeriodCounter
-from secoc.verifier import Verifier
+from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.verifier import Verifier
 from secoc_tools.simulation.campaign import simulate
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
@@ -66,7 +66,7 @@ def state_moved_before_the_mac(patch):
 
 
 def no_mac_check(patch):
-    patch.setattr("secoc.pdu.compare_digest", lambda a, b: True)
+    patch.setattr("secoc.core.pdu.compare_digest", lambda a, b: True)
 
 
 def no_rejoin(patch):

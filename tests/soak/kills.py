@@ -9,11 +9,11 @@ from collections import Counter
 from contextlib import closing
 
 from dbc.config.load import load_vehicle
-from gateway.keyserver import KeyServer
+from gateway.daemons.keyserver import KeyServer
 from keymgmt.storage.provision import provision
 from keymgmt.store import SERVICE, KeyStore
+from secoc.core.pdu import Codec
 from secoc.links import open_link
-from secoc.pdu import Codec
 from tests.soak.nodes import chatter, started
 from tests.support import message, quiet, write_vehicle
 

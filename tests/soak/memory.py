@@ -8,8 +8,8 @@ from pathlib import Path
 
 from dbc.config.load import load_vehicle
 from dbc.frames import FD_FLAGS, FD_LENGTHS, padded
-from gateway.audit import AUDIT_FILE
-from gateway.control import Request, ask
+from gateway.daemons.audit import AUDIT_FILE
+from gateway.daemons.control import Request, ask
 from keymgmt.session import protocol
 from keymgmt.session.protocol import Kind
 from keymgmt.storage.provision import provision

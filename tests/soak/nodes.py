@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import count
 
 from dbc.errors import SecocError
-from secoc.run import Listener, Run
+from secoc.runtime.run import Listener, Run
 from tests.support import quiet
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from dbc.config.load import load_vehicle
-from gateway.keyserver import KeyServer
+from gateway.daemons.keyserver import KeyServer
 from keymgmt.storage.provision import provision
 from tests.soak.nodes import started
 from tests.support import cli, quiet, until

@@ -10,13 +10,13 @@ from dbc.model import MULTIPLE, NONE, SINGLE, Secured
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.plugins import load_plugin
-from secoc.counters import CounterStore
-from secoc.freshness import Freshness, FreshnessContext, NoFreshness, Plugin
-from secoc.periods import PeriodCounter
-from secoc.port import Port
-from secoc.single_counter import SingleCounter
-from secoc.static_sync import SyncClock
-from secoc.timers import Timers
+from secoc.core.counters import CounterStore
+from secoc.core.freshness import Freshness, FreshnessContext, NoFreshness, Plugin
+from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.freshness.single_counter import SingleCounter
+from secoc.core.freshness.static_sync import SyncClock
+from secoc.core.port import Port
+from secoc.core.timers import Timers
 
 
 class StaticKeys:

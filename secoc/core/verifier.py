@@ -8,10 +8,10 @@ from dbc.errors import SecocError
 from dbc.model import Secured
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
-from secoc.freshness import Freshness
-from secoc.pdu import Codec
-from secoc.periods import NO_PERIOD, PeriodCounter
-from secoc.single_counter import SingleCounter
+from secoc.core.freshness import Freshness
+from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
+from secoc.core.freshness.single_counter import SingleCounter
+from secoc.core.pdu import Codec
 
 Lane = tuple[Key, Freshness]
 

@@ -15,15 +15,15 @@ from typing import Any
 from dbc.errors import InputError, SecocError
 from dbc.files import describe
 from dbc.model import Vehicle
-from gateway.audit import event_json
-from gateway.control import ControlServer, Request, socket_path
-from gateway.forwarder import Arrange, Forwarder
-from gateway.keyserver import KeyServer
+from gateway.daemons.audit import event_json
+from gateway.daemons.control import ControlServer, Request, socket_path
+from gateway.daemons.forwarder import Arrange, Forwarder
+from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
 from keymgmt.store import SERVICE
-from secoc.event_log import EventLog
-from secoc.loop import Loop
-from secoc.mailbox import Mailbox, Waker
+from secoc.runtime.event_log import EventLog
+from secoc.runtime.loop import Loop
+from secoc.runtime.mailbox import Mailbox, Waker
 
 DEFAULT_METRICS = ("127.0.0.1", 9464)
 _BEAT_S = 0.5
@@ -82,7 +82,7 @@ class Daemon:
             path = socket_path(self._vehicle, self._forwarder.run.role.name)
             cleanup.callback(ControlServer(path, lambda request: self.status()).close)
         if address := self._options.metrics:
-            from gateway.metrics import serve_metrics
+            from gateway.daemons.metrics import serve_metrics
 
             try:
                 cleanup.callback(serve_metrics(*address, self.status))

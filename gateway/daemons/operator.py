@@ -5,8 +5,8 @@ from typing import Any
 
 from dbc.errors import InputError, spelled, suggest
 from dbc.model import Vehicle
-from gateway.audit import AUDIT_FILE, AuditLog
-from gateway.control import NotRunningError, Request, ask
+from gateway.daemons.audit import AUDIT_FILE, AuditLog
+from gateway.daemons.control import NotRunningError, Request, ask
 from keymgmt.events import Event
 from keymgmt.storage.provision import replace_device
 from keymgmt.store import SERVICE, KeyStore, store_folder

@@ -8,10 +8,10 @@ from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from keymgmt.enrolment.exchange import Applicant
 from keymgmt.store import KeyStore
-from secoc.attachment import Attachment
-from secoc.key_channels import KeyChannels
-from secoc.loop import Loop
-from secoc.outbox import Outbox
+from secoc.core.key_channels import KeyChannels
+from secoc.runtime.attachment import Attachment
+from secoc.runtime.loop import Loop
+from secoc.runtime.outbox import Outbox
 
 _RETRY_S = 2.0
 

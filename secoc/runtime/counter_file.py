@@ -1,4 +1,4 @@
-"""Where static keys' counters outlast a power cut."""
+"""Static keys' counters on disk."""
 
 import threading
 from collections.abc import Mapping
@@ -7,21 +7,7 @@ from pathlib import Path
 from dbc.errors import InputError, SecocError
 from keymgmt.events import Event, Report
 from keymgmt.storage import envelope
-
-
-class CounterStore:
-    """This one lives in memory, for logs and simulations."""
-
-    def __init__(self, values: Mapping[str, int] | None = None) -> None:
-        self.values = dict(values or {})
-
-    def save(self, values: Mapping[str, int]) -> None:
-        """Durable when it returns. Raises SecocError if not."""
-        self.values |= values
-
-    def save_soon(self, values: Mapping[str, int]) -> None:
-        """Does not wait for the disk."""
-        self.save(values)
+from secoc.core.counters import CounterStore
 
 
 class CounterFile(CounterStore):

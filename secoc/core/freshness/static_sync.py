@@ -10,8 +10,8 @@ from hmac import compare_digest
 
 from dbc.model import StaticSync
 from keymgmt.hsm import Key
-from secoc.freshness import SendError
-from secoc.periods import NO_PERIOD
+from secoc.core.freshness import SendError
+from secoc.core.freshness.periods import NO_PERIOD
 
 
 class SyncClock:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Protocol
 
 from dbc.model import Counters
-from secoc.freshness import Freshness, SendError
+from secoc.core.freshness import Freshness, SendError
 
 NO_PERIOD = -3  # before the first sync: too far from period 0 to give a candidate
 

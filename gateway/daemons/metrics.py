@@ -11,7 +11,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from gateway.router import LATENCY_BUCKETS_S
+from gateway.routing.router import LATENCY_BUCKETS_S
 
 _MESSAGE, _ROUTE = ("bus", "message"), ("from", "to", "action", "message")
 _COUNTERS = (  # name, section, field, labels, help; a field that is a table adds the label `reason`

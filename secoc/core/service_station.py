@@ -10,10 +10,10 @@ from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.session import protocol
 from keymgmt.session.service import Service
 from keymgmt.store import KeyStore
-from secoc.key_channels import KeyChannels
-from secoc.port import Port
-from secoc.session_keys import hear_syncs
-from secoc.timers import Timers
+from secoc.core.key_channels import KeyChannels
+from secoc.core.membership import hear_syncs
+from secoc.core.port import Port
+from secoc.core.timers import Timers
 
 if TYPE_CHECKING:
     from keymgmt.enrolment.exchange import Registrar

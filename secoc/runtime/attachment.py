@@ -12,11 +12,11 @@ from dbc.files import describe
 from dbc.frames import ERROR
 from dbc.model import Bus
 from keymgmt.events import Event, Report
+from secoc.core.port import Port
 from secoc.links import open_link
 from secoc.links.link import Link
-from secoc.loop import Loop
-from secoc.outbox import Outbox
-from secoc.port import Port
+from secoc.runtime.loop import Loop
+from secoc.runtime.outbox import Outbox
 
 _WRITE_RETRY_S = 0.001  # the kernel gives no sign when ENOBUFS is over
 _REOPEN_S = 0.1

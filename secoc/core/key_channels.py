@@ -7,9 +7,9 @@ from typing import Literal
 
 from dbc.model import KEY_BLOCK_FRAMES
 from keymgmt.session.protocol import MAX_ANSWER_BYTES, MAX_REQUEST_BYTES
-from secoc.port import Port
-from secoc.segments import FLOW_CONTROL, Reassembler, Segmenter
-from secoc.timers import Timers
+from secoc.core.carriers.segments import FLOW_CONTROL, Reassembler, Segmenter
+from secoc.core.port import Port
+from secoc.core.timers import Timers
 
 OnMessage = Callable[[str, int, bytes, float], bool]  # node, route, message, now; was it of use?
 

@@ -14,15 +14,15 @@ from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.session.keyring import Keyring, Slot
 from keymgmt.store import KeyStore
-from secoc.counters import CounterStore
-from secoc.periods import PeriodCounter
-from secoc.port import Port, ignore
-from secoc.receivers import Deliver, Receiver, make_receiver
-from secoc.senders import SENDERS, Sender
-from secoc.session_keys import Membership
-from secoc.static_keys import StaticKeys
-from secoc.timers import Timers
-from secoc.verifier import Lane, Verifier
+from secoc.core.carriers import SENDERS, make_receiver
+from secoc.core.carriers.ends import Deliver, Receiver, Sender
+from secoc.core.counters import CounterStore
+from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.membership import Membership
+from secoc.core.port import Port, ignore
+from secoc.core.static_keys import StaticKeys
+from secoc.core.timers import Timers
+from secoc.core.verifier import Lane, Verifier
 
 
 class Station:

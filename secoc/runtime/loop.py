@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dbc.errors import SecocError
-from secoc.freshness import SendError
-from secoc.mailbox import Waker
-from secoc.timers import Timers
+from secoc.core.freshness import SendError
+from secoc.core.timers import Timers
+from secoc.runtime.mailbox import Waker
 
 T = TypeVar("T")
 

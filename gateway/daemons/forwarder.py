@@ -6,9 +6,9 @@ from typing import Any
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.model import Role, Route, Vehicle
-from gateway.router import Router
+from gateway.routing.router import Router
 from keymgmt.events import Event, Report
-from secoc.run import Listener, Run
+from secoc.runtime.run import Listener, Run
 
 Arrange = Callable[[Vehicle], tuple[Role, Sequence[Route]]]
 

@@ -9,9 +9,9 @@ from typing import Any
 from dbc.errors import InputError
 from dbc.frames import FD_FLAGS, ID_MASK, J1939_PRIORITY, id_text, padded
 from dbc.model import Message, Route, Secured
-from secoc.freshness import SendError
-from secoc.port import Handler, Port, ignore
-from secoc.station import Station
+from secoc.core.freshness import SendError
+from secoc.core.port import Handler, Port, ignore
+from secoc.core.station import Station
 
 LATENCY_BUCKETS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 50e-3, math.inf)
 _BURST_S = 0.1  # a rate limit lets so much through at once, and two frames at least

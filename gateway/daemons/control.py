@@ -18,7 +18,7 @@ from dbc.files import describe
 from dbc.limits import MAX_NAME_CHARS
 from dbc.model import Vehicle
 from keymgmt.store import SERVICE, store_folder
-from secoc.links.hub import runtime_folder
+from secoc.runtime.paths import runtime_folder
 
 MAX_REQUEST_BYTES = 8192
 _REQUEST_S = 2.0

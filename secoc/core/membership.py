@@ -10,9 +10,9 @@ from keymgmt.session.follower import Follower
 from keymgmt.session.keyring import Keyring
 from keymgmt.session.protocol import SYNC_BYTES, Kind, kind_of
 from keymgmt.store import KeyStore
-from secoc.key_channels import KeyChannels
-from secoc.port import Port
-from secoc.timers import Timers
+from secoc.core.key_channels import KeyChannels
+from secoc.core.port import Port
+from secoc.core.timers import Timers
 
 
 class Membership:

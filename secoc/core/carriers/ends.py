@@ -1,20 +1,21 @@
-"""The sending end of each carrier: a payload in, secured frames out."""
+"""What the sending end and the receiving end of every carrier share."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import padded
 from dbc.model import Secured
 from keymgmt.events import Event, Report
-from secoc.freshness import SendError
-from secoc.pdu import Codec
-from secoc.port import Port
-from secoc.segments import Segmenter
-from secoc.timers import Timers
-from secoc.verifier import Lane
+from secoc.core.freshness import SendError
+from secoc.core.pdu import Codec
+from secoc.core.port import Handler, Port
+from secoc.core.timers import Timers
+from secoc.core.verifier import Lane, Verifier
 
-_QUEUED_PDUS = 16
+Deliver = Callable[[Secured, bool, int, bytes, int, float], None]  # message, verified, id, data, flags, now
 
 
 class Sender:
@@ -94,45 +95,24 @@ class Sender:
         return SendError(reason, f"{self.message.name} was not sent: {text}")
 
 
-class CompanionSender(Sender):
-    def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        assert self.message.companion_id is not None
-        payload, trailer = self._seal(self._payload_in(data))
-        self._transmit(can_id, self.codec.header(payload) + payload, flags)
-        self._transmit(self.message.companion_id, trailer, self.message.flags)
+class Receiver(ABC):
+    def __init__(self, verifier: Verifier, port: Port, timers: Timers, deliver: Deliver) -> None:
+        self.verifier, self.message = verifier, verifier.message
+        self.on_verified: Handler = partial(deliver, self.message, True)
+        self.on_unverified: Handler = partial(deliver, self.message, False)
+        self._codec = verifier.codec
+        port.handlers |= dict.fromkeys(self.message.ids, self._receive)
+        self._attach(port, timers)
 
+    @abstractmethod
+    def _attach(self, port: Port, timers: Timers) -> None: ...
 
-class SegmentedSender(Sender):
-    def _attach(self, timers: Timers) -> None:
-        flow_control_id = self.message.flow_control_id
-        self._error: SendError | None = None
-        self._segmenter = Segmenter(
-            self._port, timers, self.message.id, _QUEUED_PDUS, self._aborted, flow=flow_control_id is not None
-        )
-        if flow_control_id is not None:
-            self._port.handlers[flow_control_id] = self._segmenter.flow_control
+    @abstractmethod
+    def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None: ...
 
-    @property
-    def busy(self) -> bool:
-        return self._segmenter.busy
+    def _deliver_unverified(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        self.verifier.unverified += 1
+        self.on_unverified(can_id, data, flags, now)
 
-    def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        payload = self._payload_in(data)
-        idle, self._error = not self.busy, None
-        if not self._segmenter.send(lambda: self._pdu(payload), now):
-            raise self._refusal("queue_full", "earlier transfers are still under way; send less often")
-        if idle and self._error:
-            raise self._error
-
-    def _pdu(self, payload: bytes) -> bytes | None:
-        try:
-            return self.codec.header(payload) + b"".join(self._seal(payload))
-        except SendError as error:
-            self._error = error
-            return None
-
-    def _aborted(self) -> None:
-        self._refusal("no_flow_control", "the receiver did not take the transfer; is it running?")
-
-
-SENDERS = {"inline": Sender, "append": Sender, "companion": CompanionSender, "isotp": SegmentedSender}
+    def refusing(self, reason: str) -> Handler:
+        return lambda can_id, data, flags, now: self.verifier.reject(reason)

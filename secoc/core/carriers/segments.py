@@ -11,8 +11,8 @@ import isotp
 
 from dbc.frames import FD_FLAGS
 from dbc.model import BLOCK_FRAMES, SEGMENT_POLL_S
-from secoc.port import Port
-from secoc.timers import Timers
+from secoc.core.port import Port
+from secoc.core.timers import Timers
 
 TIMEOUT_S = 1.0  # N_Bs and N_Cr
 FLOW_CONTROL = 3

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
-from gateway.audit import AUDIT_FILE, AuditLog
-from gateway.operator import session_node
+from gateway.daemons.audit import AUDIT_FILE, AuditLog
+from gateway.daemons.operator import session_node
 from keymgmt.enrolment.exchange import Registrar, tls_context
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import Conditioner, open_sources
@@ -18,11 +18,11 @@ from keymgmt.events import Event, Report
 from keymgmt.session.service import Service
 from keymgmt.storage.provision import replace_device
 from keymgmt.store import SERVICE, KeyStore, store_folder
-from secoc.attachment import Attachment
-from secoc.event_log import EventLog
-from secoc.loop import Loop
-from secoc.outbox import Outbox
-from secoc.service_station import ServiceStation
+from secoc.core.service_station import ServiceStation
+from secoc.runtime.attachment import Attachment
+from secoc.runtime.event_log import EventLog
+from secoc.runtime.loop import Loop
+from secoc.runtime.outbox import Outbox
 
 T = TypeVar("T")
 

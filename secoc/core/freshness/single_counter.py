@@ -9,7 +9,7 @@ forger who gets lucky in the search still has to guess a whole MAC.
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from secoc.freshness import Freshness, SendError
+from secoc.core.freshness import Freshness, SendError
 
 BLOCK = 4096
 SEARCH_PER_FRAME = 32

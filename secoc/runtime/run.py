@@ -20,12 +20,13 @@ from dbc.model import Message, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.store import COUNTER_FILE, KeyStore, store_folder
-from secoc.attachment import Attachment
-from secoc.counters import CounterFile, CounterStore
-from secoc.freshness import SendError
-from secoc.loop import Loop
-from secoc.outbox import Outbox
-from secoc.station import Station
+from secoc.core.counters import CounterStore
+from secoc.core.freshness import SendError
+from secoc.core.station import Station
+from secoc.runtime.attachment import Attachment
+from secoc.runtime.counter_file import CounterFile
+from secoc.runtime.loop import Loop
+from secoc.runtime.outbox import Outbox
 
 Deliver = Callable[[str, Message | None, int, bytes, int, str], None]  # bus, message, id, data, flags, status
 

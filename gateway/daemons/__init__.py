@@ -1,0 +1,1 @@
+"""The gateway, the proxy and the key server as processes."""

@@ -1,0 +1,1 @@
+"""What crosses between buses. Nothing here does I/O."""

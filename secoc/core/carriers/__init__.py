@@ -1,0 +1,19 @@
+"""How a PDU travels in frames. Each carrier's file has its sending end and its receiving end."""
+
+from secoc.core.carriers.companion import CompanionReceiver, CompanionSender
+from secoc.core.carriers.ends import Deliver, Receiver, Sender
+from secoc.core.carriers.frame import FrameReceiver
+from secoc.core.carriers.isotp import SegmentedReceiver, SegmentedSender, SegmentListener
+from secoc.core.port import Port
+from secoc.core.timers import Timers
+from secoc.core.verifier import Verifier
+
+SENDERS = {"inline": Sender, "append": Sender, "companion": CompanionSender, "isotp": SegmentedSender}
+
+
+def make_receiver(
+    verifier: Verifier, port: Port, timers: Timers, deliver: Deliver, *, passive: bool
+) -> Receiver:
+    segmented = SegmentListener if passive else SegmentedReceiver
+    kinds: dict[str, type[Receiver]] = {"companion": CompanionReceiver, "isotp": segmented}
+    return kinds.get(verifier.message.carrier, FrameReceiver)(verifier, port, timers, deliver)

@@ -1,0 +1,120 @@
+"""`companion`: the payload in its own frame, and the trailer in a second one."""
+
+from dataclasses import dataclass
+
+from dbc.frames import padded
+from dbc.model import COMPANION_PAYLOADS
+from secoc.core.carriers.ends import Receiver, Sender
+from secoc.core.port import Port
+from secoc.core.timers import Timers
+
+COMPANION_WAIT_S = 0.25
+
+
+class CompanionSender(Sender):
+    def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        assert self.message.companion_id is not None
+        payload, trailer = self._seal(self._payload_in(data))
+        self._transmit(can_id, self.codec.header(payload) + payload, flags)
+        self._transmit(self.message.companion_id, trailer, self.message.flags)
+
+
+@dataclass(slots=True, eq=False)
+class _Waiting:
+    data: bytes
+    until: float
+    can_id: int = 0
+    flags: int = 0
+    counted: bool = False  # a trailer has failed against it, which was its rejection
+    delivered: bool = False
+
+
+class CompanionReceiver(Receiver):
+    """The payload in its own frame, the trailer in a second one, which may also arrive first.
+
+    A trailer is tried against the last few payloads, and a match consumes only that one. A failed
+    trailer evicts nothing.
+    """
+
+    def _attach(self, port: Port, timers: Timers) -> None:
+        assert self.message.companion_id is not None
+        port.handlers[self.message.companion_id] = self._receive_trailer
+        self._payloads: list[_Waiting] = []
+        self._early: _Waiting | None = None  # a trailer that no payload was waiting for
+        self._paired = False  # in observe mode, payloads wait only while trailers are coming
+        self._timer = timers.timer(self._expire)
+
+    def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        parts = self._codec.split(data, 0)
+        if parts is None:
+            self.verifier.reject("bad_length")
+            if self.verifier.observe:
+                self._deliver_unverified(can_id, data, flags, now)
+            return
+        waiting = _Waiting(parts[0], now + COMPANION_WAIT_S, can_id, flags)
+        if self._early and self._try(waiting, self._early.data, now):
+            self._early = None
+            return
+        if len(self._payloads) == COMPANION_PAYLOADS:
+            self._give_up(self._payloads.pop(0), now)
+        self._payloads.append(waiting)
+        self._timer.set(waiting.until)
+        if self.verifier.observe and not self._paired:
+            self._release(waiting, now)
+
+    def _receive_trailer(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        size = self._codec.trailer_bytes
+        if len(data) != size and len(data) != padded(size):
+            return self.verifier.reject("bad_length")
+        trailer = data[:size]
+        for waiting in reversed(self._payloads):
+            if self._try(waiting, trailer, now):
+                return self._payloads.remove(waiting)
+        suspect = self._payloads[-1] if self._payloads else None
+        if suspect and not suspect.counted:
+            suspect.counted = True
+            linked = self._codec.linked(suspect.data, trailer)
+            self.verifier.reject(self.verifier.diagnose(suspect.data, trailer, now) if linked else "bad_link")
+            if self.verifier.observe:
+                self._release(suspect, now)
+            return
+        self._drop_early()
+        self._early = _Waiting(trailer, now + COMPANION_WAIT_S)
+        self._timer.set(self._early.until)
+
+    def _try(self, waiting: _Waiting, trailer: bytes, now: float) -> bool:
+        if not self._codec.linked(waiting.data, trailer):
+            return False
+        clear = self.verifier.verify(waiting.data, trailer)
+        if clear is None:
+            return False
+        self._paired = True
+        if not waiting.delivered:
+            self.on_verified(waiting.can_id, clear, waiting.flags, now)
+        return True
+
+    def _release(self, waiting: _Waiting, now: float) -> None:
+        if not waiting.delivered:
+            waiting.delivered = True
+            self._deliver_unverified(waiting.can_id, waiting.data, waiting.flags, now)
+
+    def _give_up(self, waiting: _Waiting, now: float) -> None:
+        if not waiting.counted:
+            self.verifier.reject("no_trailer")
+        if self.verifier.observe:
+            self._paired = False
+            for held in (waiting, *self._payloads):
+                self._release(held, now)
+
+    def _drop_early(self) -> None:
+        if self._early:
+            self._early = None
+            self.verifier.reject("no_payload")
+
+    def _expire(self, now: float) -> None:
+        while self._payloads and self._payloads[0].until <= now:
+            self._give_up(self._payloads.pop(0), now)
+        if self._early and self._early.until <= now:
+            self._drop_early()
+        for waiting in filter(None, (self._early, *self._payloads[:1])):
+            self._timer.set(waiting.until)

@@ -1,0 +1,43 @@
+"""`inline` and `append`: the whole PDU in one frame."""
+
+from dbc.frames import FD_FLAGS, padded
+from secoc.core.carriers.ends import Receiver
+from secoc.core.port import Port
+from secoc.core.timers import Timers
+
+
+class FrameReceiver(Receiver):
+    """`inline` and `append`: the whole PDU in one frame."""
+
+    def _attach(self, port: Port, timers: Timers) -> None:
+        message, layout = self.message, self.message.layout
+        self._inline = message.carrier == "inline"
+        self._frame_bytes = message.length if self._inline else 0
+        self._kept_flags = FD_FLAGS if self._inline or message.fd else 0
+
+        # Nearly every frame has one fixed shape, and is cut without asking the codec.
+        fixed = not (layout.header_bytes or layout.dynamic or self._frame_bytes > layout.pdu_bytes)
+        self._usual_bytes = padded(layout.pdu_bytes) if fixed else -1
+        self._payload, self._trailer = slice(layout.length), slice(layout.length, layout.pdu_bytes)
+
+    def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        if len(data) == self._usual_bytes:
+            payload, trailer = data[self._payload], data[self._trailer]
+        elif parts := self._codec.split(data, self._codec.trailer_bytes, self._frame_bytes):
+            payload, trailer = parts
+        else:
+            plain = self.verifier.observe and len(data) <= padded(self.message.length)
+            self.verifier.reject("no_trailer" if len(data) == padded(self.message.length) else "bad_length")
+            if plain:
+                self._deliver_unverified(can_id, data, flags, now)
+            return
+        clear = self.verifier.verify(payload, trailer)
+        if clear is not None:
+            if self._inline:  # bytes past the trailer are not under the MAC
+                clear = (self._codec.header(clear) + clear + trailer).ljust(self._frame_bytes, b"\0")
+            self.on_verified(can_id, clear, flags & self._kept_flags, now)
+            return
+        self.verifier.reject(self.verifier.diagnose(payload, trailer, now))
+        if self.verifier.observe:
+            whole = self._inline or len(data) == padded(self.message.length)
+            self._deliver_unverified(can_id, data if whole else payload, flags & self._kept_flags, now)

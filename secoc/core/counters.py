@@ -1,0 +1,18 @@
+"""Where static keys' counters outlast a power cut."""
+
+from collections.abc import Mapping
+
+
+class CounterStore:
+    """This one lives in memory, for logs and simulations."""
+
+    def __init__(self, values: Mapping[str, int] | None = None) -> None:
+        self.values = dict(values or {})
+
+    def save(self, values: Mapping[str, int]) -> None:
+        """Durable when it returns. Raises SecocError if not."""
+        self.values |= values
+
+    def save_soon(self, values: Mapping[str, int]) -> None:
+        """Does not wait for the disk."""
+        self.save(values)
