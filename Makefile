@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate
+.PHONY: demo test test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate
 
 demo: $(VENV)/.base
 	$(BIN)/secoc demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# One of these installs the released commit, so it needs git and pip's index.
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -64,7 +64,7 @@ def source(vehicle):
         (sender,) = run.station.senders.values()
 
         def frame(payload):
-            key, freshness = sender.lane
+            key, freshness = sender.key
             return 0x100, b"".join(sender.codec.seal(key, payload, freshness.next())), 5
 
         yield frame

@@ -19,12 +19,12 @@ from benchmarks.gateway import gateway
 from dbc.config.load import load_vehicle
 from dbc.frames import segments
 from dbc.model import KEY_BLOCK_FRAMES, blocks
-from keymgmt.enrolment.exchange import Applicant, Registrar, development_ca, tls_context
+from keymgmt.enrolment import development_ca
+from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.protocol import Kind
 from keymgmt.store import SERVICE
 from secoc.core.pdu import Codec
-from secoc.core.port import ignore
 from secoc.links import open_link
 from secoc_tools.simulation.world import World
 from tests.keymgmt.network import Network
@@ -86,7 +86,10 @@ class Joined:
             for secured, sender in host.machine.senders.items():
                 sender.codec = Codec(secured.layout)
             for secured, receiver in host.machine.receivers.items():
-                receiver.on_verified, receiver.verifier._report = ignore, quiet
+                receiver.deliver, receiver.verifier._report = (
+                    lambda message, payload, can_id, data, flags, now: None,
+                    quiet,
+                )
                 self.ports[secured.id] = port
                 self.verifiers.append(receiver.verifier)
 

@@ -2,7 +2,7 @@
 
 import difflib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 
@@ -38,20 +38,26 @@ def check_limit(where: object, count: int, limit: int, what: str, advice: str = 
         raise InputError(f"{where}: more than the limit of {limit:,} {what}; {advice or 'leave some out'}")
 
 
+def some(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about a name that is not among `known`."""
     names = {candidate.casefold(): candidate for candidate in known}
     if close := difflib.get_close_matches(name[:100].casefold(), names, n=1):
         return f"; did you mean {names[close[0]]!r}?"
     shown = sorted(names.values())
-    return f"; choose from {', '.join(shown[:12])}{', ...' * (len(shown) > 12)}" if shown else ""
+    return f"; choose from {some(shown, 12)}" if shown else ""
 
 
 def spelled(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` spells, give or take what `folded` takes away."""
     wanted = folded(name)
     alike = [candidate for candidate in known if folded(candidate) == wanted]
-    return name if name in alike else alike[0] if len(alike) == 1 else None
+    if name in alike:
+        return name
+    return alike[0] if len(alike) == 1 else None
 
 
 def folded(name: str) -> str:

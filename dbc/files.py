@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dbc.errors import InputError, SecocError
@@ -61,8 +61,9 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise SecocError(cannot("write", path, error)) from None
     finally:
-        if draft.exists():
-            draft.unlink()
+        with suppress(OSError):  # on a disk that has failed, this fails too
+            if draft.exists():
+                draft.unlink()
 
 
 def write_bytes(path: Path, content: bytes, mode: int = 0o666) -> None:

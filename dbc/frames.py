@@ -1,7 +1,7 @@
 """Frame arithmetic. Ids and flags are the kernel's, so an id alone says whether it is extended."""
 
 import math
-from collections.abc import Container
+from collections.abc import Callable
 from typing import NamedTuple
 
 EXTENDED = 0x8000_0000
@@ -10,6 +10,8 @@ ERROR = 0x2000_0000
 ID_MASK = 0x1FFF_FFFF
 MAX_STANDARD_ID = 0x7FF
 J1939_PRIORITY = 0x1C00_0000
+J1939_DESTINATION = 0x0000_FF00
+_J1939_FIRST_BROADCAST = 240  # from this PDU format on, the destination's byte is part of the PGN
 
 BIT_RATE_SWITCH = 0x01
 FD = 0x04
@@ -60,8 +62,15 @@ def segments(length: int, fd: bool) -> list[int]:
 def priority(can_id: int) -> int:
     """Lower wins arbitration: the 11 base bits first, then standard before extended."""
     if can_id & EXTENDED:
-        return (can_id & ID_MASK) >> 18 << 19 | 1 << 18 | can_id & 0x3FFFF
+        base, extension = divmod(can_id & ID_MASK, 1 << 18)
+        return (base << 19) | (1 << 18) | extension
     return (can_id & MAX_STANDARD_ID) << 19
+
+
+def j1939_free_bits(can_id: int) -> int:
+    """The bits of a J1939 id that are neither its PGN nor its source address."""
+    pdu_format = (can_id >> 16) & 0xFF
+    return J1939_PRIORITY | J1939_DESTINATION if pdu_format < _J1939_FIRST_BROADCAST else J1939_PRIORITY
 
 
 def with_flag(number: int) -> int:
@@ -90,10 +99,11 @@ def frame_text(can_id: int, data: bytes, flags: int) -> str:
     """As can-utils writes a frame. A remote frame's data is as many zeros as it asks for."""
     if can_id & REMOTE:
         return f"{id_text(can_id)}#R{len(data) or ''}"
-    return f"{id_text(can_id)}#{f'#{flags & ~FD:X}' if flags & FD else ''}{data.hex().upper()}"
+    fd_flags = f"#{flags & ~FD:X}" if flags & FD else ""
+    return f"{id_text(can_id)}#{fd_flags}{data.hex().upper()}"
 
 
-def parse_frame(text: str, any_length: Container[int] = ()) -> tuple[int, bytes, int]:
+def parse_frame(text: str, any_length: Callable[[int], bool] | None = None) -> tuple[int, bytes, int]:
     """The reverse of `frame_text`. Raises ValueError with the cause."""
     name, mark, rest = text.partition("#")
     if not mark or len(name) not in (3, 8) or not name.isalnum():
@@ -111,6 +121,6 @@ def parse_frame(text: str, any_length: Container[int] = ()) -> tuple[int, bytes,
             data = bytes.fromhex(rest.partition("_")[0].replace(".", ""))
     except ValueError:
         raise ValueError("the id and the data must be hex, the data in whole bytes") from None
-    if (why := fault(can_id, len(data), flags)) and can_id not in any_length:
+    if (why := fault(can_id, len(data), flags)) and not (any_length and any_length(can_id)):
         raise ValueError(why)
     return can_id, data, flags

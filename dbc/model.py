@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from dbc.config import schema
 from dbc.database import Definition, Repair
 from dbc.errors import InputError, Problem, spelled, suggest
-from dbc.frames import FD_FLAGS, J1939_PRIORITY, padded, segments
+from dbc.frames import FD_FLAGS, J1939_DESTINATION, J1939_PRIORITY, REMOTE, j1939_free_bits, padded, segments
 
 # Freshness schemes. Any other name is a plug-in's.
 SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
@@ -41,6 +42,15 @@ class Layout:
     @property
     def area_bytes(self) -> int:
         return self.length - self.area_offset if self.area_length is None else self.area_length
+
+    @property
+    def lengths(self) -> range:
+        """Every length that a payload may have."""
+        if not self.dynamic:
+            return range(self.length, self.length + 1)
+        area_end = self.area_offset + (self.area_length or 0)
+        link_end = (self.link_position + self.link_bits + 7) // 8
+        return range(max(area_end, link_end), self.length + 1)
 
     @property
     def pdu_bytes(self) -> int:
@@ -81,7 +91,7 @@ class Message:
     receivers: tuple[str, ...]
     cycle_ms: float | None = field(compare=False)
     timeout_ms: float | None = field(compare=False)
-    any_priority: bool
+    by_pgn: bool  # J1939: it is matched at any priority, and to any destination
     definition: Definition = field(compare=False, repr=False)
     where: str = field(compare=False)
 
@@ -92,11 +102,20 @@ class Message:
     def flags(self) -> int:
         return FD_FLAGS if self.fd else 0
 
+    @cached_property
+    def label(self) -> str:
+        return f"{self.bus}/{self.name}"
+
+    @property
+    def free_bits(self) -> int:
+        """The bits of its id that a sender may choose."""
+        return j1939_free_bits(self.id) if self.by_pgn else 0
+
     @property
     def ids(self) -> list[int]:
-        """Every id under which it arrives."""
-        if self.any_priority:
-            return [self.id & ~J1939_PRIORITY | level << 26 for level in range(8)]
+        """The ids under which it is listed. `Bus.listed` maps other J1939 destinations to these."""
+        if self.by_pgn:
+            return [(self.id & ~J1939_PRIORITY) | (level << 26) for level in range(8)]
         return [self.id]
 
     def encode(self, signals: Mapping[str, Any]) -> bytes:
@@ -151,7 +170,7 @@ COMPANION_PAYLOADS = 4  # how many payloads wait for their trailer
 
 def blocks(frames: int, block_frames: int) -> int:
     """How many flow-control frames a transfer of so many frames draws."""
-    return -(-(frames - 1) // block_frames)
+    return math.ceil((frames - 1) / block_frames)
 
 
 @dataclass(frozen=True)
@@ -190,8 +209,8 @@ class Bus:
     data_bitrate: int | None
     messages: Mapping[str, Message]
     nodes: frozenset[str]
-    dbc: Path = Path()
-    where: str = ""
+    dbc: Path = field(default=Path(), compare=False)
+    where: str = field(default="", compare=False)
     sync: StaticSync | None = None
     key_sync_id: int | None = None
     key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # to the service, to the node
@@ -212,8 +231,36 @@ class Bus:
         """Every id that security depends on, with what it is for."""
         return dict(self.security_uses())
 
+    def listed(self, can_id: int) -> int:
+        """The id under which tables list this one. They differ only for a J1939 destination."""
+        pgn_and_source = can_id & ~(REMOTE | J1939_PRIORITY | J1939_DESTINATION)
+        message = self._addressed.get(pgn_and_source)
+        if message is None or can_id & ~REMOTE in self._by_id or can_id & ~REMOTE in self.security_ids:
+            return can_id
+        return (can_id & ~J1939_DESTINATION) | (message.id & J1939_DESTINATION)
+
+    def message_at(self, can_id: int) -> Message | None:
+        return self._by_id.get(can_id) or self._by_id.get(self.listed(can_id))
+
+    def security_use(self, can_id: int) -> str | None:
+        return self.security_ids.get(self.listed(can_id))
+
+    @cached_property
+    def _by_id(self) -> dict[int, Message]:
+        return {can_id: message for message in self.messages.values() for can_id in message.ids}
+
+    @cached_property
+    def _addressed(self) -> dict[int, Message]:
+        """For each PGN and source, the message that takes the destinations which no message names.
+
+        A secured one comes before a plain one, and then the highest destination: 254 and 255 stand for any.
+        """
+        addressed = [message for message in self.messages.values() if message.free_bits & J1939_DESTINATION]
+        addressed.sort(key=lambda message: (isinstance(message, Secured), message.id & J1939_DESTINATION))
+        return {message.id & ~message.free_bits: message for message in addressed}
+
     def security_uses(self) -> Iterator[tuple[int, str]]:
-        """The same, with an id that has two uses twice."""
+        """Each of `security_ids` with its use. An id that has two uses comes twice."""
         for message in self.secured:
             yield from ((can_id, message.name) for can_id in message.ids)
             if message.companion_id is not None:
@@ -256,6 +303,11 @@ class Role(NamedTuple):
     def static_keys(self) -> set[str]:
         syncs = {bus.sync.key for bus in self.buses if bus.sync and self.follows(bus)}
         return {message.key for message in self.sends + self.receives if message.key} | syncs
+
+    @property
+    def observed(self) -> frozenset[Secured]:
+        """What it receives in observe mode."""
+        return frozenset(message for message in self.receives if message.observe)
 
     def message(self, name: str, bus: str | None = None) -> Message:
         """By name. Where several of its buses have one, the one that it sends."""
@@ -300,9 +352,9 @@ class Vehicle:
     def secured(self) -> list[Secured]:
         return [message for bus in self.buses.values() for message in bus.secured]
 
-    @property
-    def segmented_ids(self) -> set[int]:
-        return {can_id for message in self.secured if message.carrier == "isotp" for can_id in message.ids}
+    def is_segmented(self, can_id: int) -> bool:
+        messages = (bus.message_at(can_id) for bus in self.buses.values())
+        return any(isinstance(message, Secured) and message.carrier == "isotp" for message in messages)
 
     @cached_property
     def groups(self) -> list[Group]:

@@ -1,29 +1,17 @@
-"""A key store: one folder for each node, and one for the key service."""
+"""What a key store holds, and how it changes. `keymgmt.storage` keeps it on disk."""
 
 from __future__ import annotations
 
-import fcntl
-import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
-from urllib.parse import quote
 
 import msgspec
 
-from dbc.config import schema
 from dbc.errors import InputError, SecocError
-from dbc.files import cannot, flush
-from dbc.model import Vehicle
 from keymgmt.hsm import Hsm, HsmError, Key, Use
-from keymgmt.hsm.backends import open_hsm
-from keymgmt.storage import envelope
-from keymgmt.storage.secret_files import read_secret
 
 SERVICE = "@service"  # stands for a node's name; no node's folder can have it
-STORE_FILE = "store.json"
-COUNTER_FILE = "counters.json"
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -40,11 +28,21 @@ class Contents(msgspec.Struct, frozen=True):
         return f"<Contents of {self.owner}>"
 
 
+class Identity(NamedTuple):
+    """An enrolled device, as fingerprints."""
+
+    public_key: str = ""
+    certificates: frozenset[str] = frozenset()  # version 0.1 barred a device by its certificate
+
+    @property
+    def fingerprints(self) -> frozenset[str]:
+        return self.certificates | {self.public_key}
+
+
+ANONYMOUS = Identity()  # a device that was provisioned, not enrolled
+
+
 class BarredError(SecocError):
-    pass
-
-
-class OtherBackendError(InputError):
     pass
 
 
@@ -59,17 +57,6 @@ class Pair(NamedTuple):
         self.wrap.destroy()
 
 
-def store_folder(vehicle: Vehicle, owner: str) -> Path:
-    name = owner if owner == SERVICE else quote(owner, safe="").replace(".", "%2E")
-    return vehicle.resolve(vehicle.stores.folder) / name
-
-
-def hsm_settings(vehicle: Vehicle, owner: str) -> schema.Hsm:
-    if owner == SERVICE:
-        return vehicle.key_service.hsm or hsm_settings(vehicle, vehicle.key_service.node or "")
-    return vehicle.node_settings.get(owner, schema.Node()).hsm or vehicle.hsm
-
-
 class KeyStore:
     """`hsm` holds the long-term keys, and `session_hsm`, which may be the same, all others."""
 
@@ -79,58 +66,17 @@ class KeyStore:
         hsm: Hsm,
         session_hsm: Hsm | None = None,
         write: Callable[[Contents], None] = lambda contents: None,
+        close: Callable[[], None] = lambda: None,
     ) -> None:
         self.contents, self.hsm, self.session_hsm = contents, hsm, session_hsm or hsm
         self._write = write
-        self._cleanup = ExitStack()
-
-    @classmethod
-    def open(
-        cls,
-        vehicle: Vehicle,
-        owner: str,
-        *,
-        lock: bool = True,
-        create: bool = False,
-        folder: Path | None = None,
-    ) -> KeyStore:
-        """`create` makes a missing store, and encrypts a plain one if a passphrase is configured."""
-        folder = folder or store_folder(vehicle, owner)
-        path, settings, base = folder / STORE_FILE, hsm_settings(vehicle, owner), vehicle.path.parent
-        passphrase = read_secret(base, settings.passphrase_file, settings.passphrase_credential)
-        with ExitStack() as cleanup:
-            if create:
-                _make_folder(folder)
-            elif not os.path.exists(path):
-                raise InputError(f"{path}: no readable key store for {owner}; run `secoc provision`")
-            if lock:
-                cleanup.callback(os.close, _lock(folder, owner))
-            contents, encrypted = Contents(owner, settings.backend.lower()), passphrase is not None
-            if path.exists():
-                contents, encrypted = envelope.read(path, Contents, passphrase)
-                _check(path, contents, owner, settings.backend.lower())
-            elif owner != SERVICE and not (folder / COUNTER_FILE).exists():
-                envelope.write(folder / COUNTER_FILE, {})  # first, so that no store is ever without one
-            if passphrase and not encrypted:
-                if not create:
-                    raise InputError(f"{path}: not encrypted yet; run `secoc provision` to encrypt it")
-                envelope.write(path, contents, passphrase)
-            tiers = []
-            for backend in filter(None, (settings.backend, settings.session_backend)):
-                tiers.append(open_hsm(backend, settings.options, base))
-                cleanup.callback(tiers[-1].close)
-            store = cls(contents, tiers[0], tiers[-1], lambda new: envelope.write(path, new, passphrase))
-            store._cleanup = cleanup.pop_all()
-        return store
+        self.close = close
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def close(self) -> None:
-        self._cleanup.close()
 
     def device(self, node: str) -> Pair | None:
         records = self.contents.devices.get(node)
@@ -151,22 +97,22 @@ class KeyStore:
         self._update(static=self.contents.static | {name: self.hsm.store(material, Use.MAC)})
         self._erase(old)
 
-    def set_device(self, node: str, records: tuple[str, str], certificate: str = "") -> None:
+    def set_device(self, node: str, records: tuple[str, str], identity: Identity = ANONYMOUS) -> None:
         """Replacing a device key revokes the old device."""
         old = self.contents.devices.get(node, ())
         self._update(
             devices=self.contents.devices | {node: records},
             revoked=self.contents.revoked - {node},
             revocations=self.contents.revocations + bool(old),
-            certificates=self.contents.certificates | {node: certificate},
-            barred=self._barring(node) - {certificate},
+            certificates=self.contents.certificates | {node: identity.public_key},
+            barred=self._barring(node) - identity.fingerprints,
         )
         self._erase(*old)
 
-    def keep_device(self, node: str, mac: bytes, wrap: bytes, certificate: str = "") -> None:
-        if certificate in self.contents.barred:
+    def keep_device(self, node: str, mac: bytes, wrap: bytes, identity: Identity = ANONYMOUS) -> None:
+        if identity.fingerprints & self.contents.barred:
             raise BarredError("its certificate is that of a revoked device")
-        self.set_device(node, (self.hsm.store(mac, Use.MAC), self.hsm.store(wrap, Use.WRAP)), certificate)
+        self.set_device(node, (self.hsm.store(mac, Use.MAC), self.hsm.store(wrap, Use.WRAP)), identity)
 
     def revoke(self, node: str) -> None:
         """Its device key stays, only so that the node can be told why it is refused."""
@@ -207,39 +153,3 @@ class KeyStore:
         for record in filter(None, records):
             with suppress(HsmError):  # the change is stored, and nothing refers to this key any more
                 self.hsm.erase(record)
-
-
-def _check(path: Path, contents: Contents, owner: str, backend: str) -> None:
-    if contents.owner != owner:
-        raise InputError(
-            f"{path}: this is the store of {contents.owner}, not of {owner}; give each ECU its own folder"
-        )
-    if contents.backend != backend and not {contents.backend, backend} <= {"cryptography", "pycryptodome"}:
-        raise OtherBackendError(
-            f"{path}: made for the back end {contents.backend}, not {backend}; "
-            "move its folder away, then run `secoc provision`"
-        )
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        for level in (folder.parent, folder):
-            if not level.is_dir():
-                level.mkdir(mode=0o700, parents=True)
-                flush(level.parent)
-    except OSError as error:
-        raise SecocError(cannot("make", folder, error)) from None
-
-
-def _lock(folder: Path, owner: str) -> int:
-    """The folder itself is locked, which works on a read-only mount too."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(cannot("open", folder, error)) from None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        raise SecocError(f"{folder}: another process is running as {owner}; stop it first") from None
-    return descriptor

@@ -22,7 +22,8 @@ from secoc.links.link import Frame
 from secoc.links.messages import to_frame, to_message
 from secoc.runtime.event_log import ROUTINE, EventLog
 from secoc.runtime.mailbox import Mailbox
-from secoc.runtime.run import JOIN_TIMEOUT_S, Listener, Run
+from secoc.runtime.run import JOIN_TIMEOUT_S, Listener
+from secoc.runtime.sharing import leave_run, share_run
 
 _QUEUED_FRAMES = 16_384
 _SEND_PATIENCE_S = 1.0
@@ -56,7 +57,7 @@ class SecureBus(can.BusABC):
         try:
             if vehicle is None or node is None:
                 raise InputError('the secoc interface needs vehicle="vehicle.toml" and node="NAME"')
-            self._run = Run.share(
+            self._run = share_run(
                 vehicle, str(node), self._listener, timeout_s, partial(self._choose, channel)
             )
         except SecocError as error:
@@ -86,7 +87,7 @@ class SecureBus(can.BusABC):
     def shutdown(self) -> None:
         if not self._is_shutdown:
             super().shutdown()
-            self._run.leave(self._listener)
+            leave_run(self._run, self._listener)
             self._arrived.set()
 
     def _choose(self, channel: str | int | None, role: model.Role) -> None:

@@ -19,6 +19,7 @@ from keymgmt.events import Event
 from secoc.core.freshness import SendError
 from secoc.runtime.mailbox import Mailbox
 from secoc.runtime.run import JOIN_TIMEOUT_S, Listener, Run
+from secoc.runtime.sharing import leave_run, share_run
 
 Content = Mapping[str, Any] | bytes
 
@@ -102,12 +103,12 @@ class Node:
         self._messages: Mailbox[Message] = Mailbox(_QUEUED_MESSAGES, partial(soon, self._arrived.set))
         self._events: Mailbox[Event] = Mailbox(_QUEUED_EVENTS, partial(soon, self._dispatch_events))
         self._listener = listener = Listener(self._deliver, self._events.put if self._on_event else _discard)
-        opening = loop.run_in_executor(None, Run.share, self._vehicle, self.name, listener, self._timeout_s)
+        opening = loop.run_in_executor(None, share_run, self._vehicle, self.name, listener, self._timeout_s)
         try:
             self._opened = run = await asyncio.shield(opening)
         except asyncio.CancelledError:
             opening.add_done_callback(
-                lambda done: None if done.exception() else done.result().leave(listener)
+                lambda done: None if done.exception() else leave_run(done.result(), listener)
             )
             raise
         run.loop.ended.add_done_callback(lambda _: soon(self._arrived.set))
@@ -123,7 +124,7 @@ class Node:
         for cyclic in self._cyclics:
             cyclic.stop()
         self._arrived.set()
-        await asyncio.to_thread(run.leave, self._listener)
+        await asyncio.to_thread(leave_run, run, self._listener)
 
     def __aiter__(self) -> Self:
         return self

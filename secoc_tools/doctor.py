@@ -14,8 +14,15 @@ from dbc.files import describe
 from dbc.model import Bus, Vehicle
 from keymgmt.entropy.sources import KERNEL, Conditioner, open_sources
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.storage.provision import has_store
-from keymgmt.store import COUNTER_FILE, SERVICE, STORE_FILE, KeyStore, OtherBackendError, store_folder
+from keymgmt.storage.folder import (
+    COUNTER_FILE,
+    STORE_FILE,
+    OtherBackendError,
+    has_store,
+    open_store,
+    store_folder,
+)
+from keymgmt.store import SERVICE
 from secoc.links import open_link
 from secoc.runtime.counter_file import CounterFile
 
@@ -136,7 +143,7 @@ def _store(vehicle: Vehicle, owner: str) -> Finding:
         return Finding("problem", subject, "others have access to it", f"chmod -R go-rwx {quoted}")
     role = vehicle.roles.get(owner)
     try:
-        with KeyStore.open(vehicle, owner, lock=False) as store:
+        with open_store(vehicle, owner, "read") as store:
             nodes = [each.name for each in vehicle.session_roles if owner in (SERVICE, each.name)]
             for node in nodes:
                 if (device := store.device(node)) is None:

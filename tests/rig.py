@@ -39,10 +39,10 @@ class Rig:
             role,
             {"pt": port},
             self.timers,
-            lambda _: self.key,
-            self.stores[name],
-            self._deliver,
-            self.events.append,
+            static_key=lambda _: self.key,
+            counters=self.stores[name],
+            deliver=self._deliver,
+            report=self.events.append,
         )
 
     def send(self, data, name="Door", node="A"):
@@ -80,6 +80,6 @@ class Rig:
         assert fault(can_id, len(data), flags) is None
         self.frames.append((can_id, data, flags))
 
-    def _deliver(self, secured, verified, can_id, data, flags, now):
-        self.delivered.append((data, verified))
+    def _deliver(self, secured, payload, can_id, data, flags, now):
+        self.delivered.append((data, payload is not None))
         self.last = can_id, flags

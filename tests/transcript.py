@@ -33,7 +33,7 @@ class Wire:
         if node == "Cruise" and message[1] != Kind.PROMPT:
             self.messages.append(message)
 
-    def busy(self, node):
+    def sending(self, node, patience_s):
         return False
 
 
@@ -72,11 +72,21 @@ def transcript():
             service.tick(now)
 
     def send():
-        slot, message = keyring.sending(role.groups[0]), role.sends[0]
-        freshness = PeriodCounter(slot.epoch, SESSION_COUNTERS, 8).next()
-        show("Stop", b"".join(Codec(message.layout).seal(slot.key, b"\xe8\x03", freshness)))
+        held, message = keyring.sending(role.groups[0]), role.sends[0]
+        freshness = PeriodCounter(held.run, SESSION_COUNTERS, 8).next()
+        show("Stop", b"".join(Codec(message.layout).seal(held.key, b"\xe8\x03", freshness)))
 
-    service = Service(vehicle, store, draw(2), draw, down, sync, lambda n: b"\x5e" * n, lambda event: None, 0)
+    service = Service(
+        vehicle,
+        store,
+        draw(2),
+        draw=draw,
+        channels=down,
+        broadcast=sync,
+        random=lambda n: b"\x5e" * n,
+        report=lambda event: None,
+        now=0,
+    )
     agent = Agent(role, store, keyring, 1, up, lambda n: b"\xa7" * n, lambda event: None)
     lines.append(f"{'listing':10}{listing_text(role).decode().strip()}")
     agent.tick(0)

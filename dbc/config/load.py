@@ -28,9 +28,13 @@ SAMPLE_TRUCK = Path(__file__).parents[1] / "truck"
 
 def load_vehicle(path: str | PathLike[str]) -> Vehicle:
     """Raises InputError if a file is unusable, and VehicleError with every problem if it is wrong."""
-    path = Path(path, "vehicle.toml") if Path(path).is_dir() else Path(path)
+    path = vehicle_file(path)
     source = Source(path, read_text(path, MAX_TOML_BYTES))
     return build_vehicle(source, source.parse())
+
+
+def vehicle_file(path: str | PathLike[str]) -> Path:
+    return Path(path, "vehicle.toml") if Path(path).is_dir() else Path(path)
 
 
 def build_vehicle(
@@ -117,7 +121,7 @@ class _Builder:
             "receivers": tuple(sorted({*draft.receivers, *self._resolved.monitors} - {draft.sender})),
             "cycle_ms": cycle_ms,
             "timeout_ms": keys.get("timeout_ms", cycle_ms and max(3 * cycle_ms, 100)),
-            "any_priority": "source_address" in keys and bool(definition.id & EXTENDED),
+            "by_pgn": "source_address" in keys and bool(definition.id & EXTENDED),
             "definition": definition,
             "where": self._source.where(draft.at),
         }
@@ -137,8 +141,9 @@ class _Builder:
             plain["length"] = definition.length
         # A monitor may be unplugged at any time, so a sender never waits for one.
         listeners = len(set(audience) - set(self._resolved.monitors))
-        answers = listeners == 1 or (not listeners and "flow_control_id" in keys)
-        answers &= carrier == "isotp" and not (origin or draft.forwarded_to)
+        one_listener = listeners == 1 or (not listeners and "flow_control_id" in keys)
+        answers = carrier == "isotp" and one_listener and not (origin or draft.forwarded_to)
+        session = keys["scheme"] == SESSION
         return Secured(
             **plain,
             layout=layout,
@@ -146,10 +151,8 @@ class _Builder:
             bus_is_fd=bus_is_fd,
             scheme=keys["scheme"],
             options=keys.get("profile_options", {}),
-            key=None if keys["scheme"] == SESSION else keys.get("key", ""),
-            group=Group(draft.sender or "", audience, layout.algorithm)
-            if keys["scheme"] == SESSION
-            else None,
+            key=None if session else keys.get("key", ""),
+            group=Group(draft.sender or "", audience, layout.algorithm) if session else None,
             companion_id=self._second_id(draft, "companion_id") if carrier == "companion" else None,
             flow_control_id=self._second_id(draft, "flow_control_id") if answers else None,
             forwarded=origin is not None,

@@ -6,8 +6,9 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from dbc.errors import Problem
-from dbc.frames import EXTENDED, ID_MASK, id_text
-from dbc.model import Message, Route, Secured, Vehicle
+from dbc.frames import EXTENDED, ID_MASK, id_text, padded
+from dbc.limits import MIN_CMAC_BITS
+from dbc.model import NONE, Message, Route, Secured, Vehicle
 
 _ENDS = {  # is the message secured where it comes from, and where it goes?
     "resign": (True, True),
@@ -47,11 +48,14 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
                 texts.append(f"{far.name}: id clash, another route already sends it on {far.bus}")
             fed.add(far)
             for (value, mask), where in patterns[far.bus]:
-                if far.id & mask == value:
+                if (far.id & mask) == value:
                     texts.append(f"{far.name}: id clash, the route at {where} also carries its id")
         yield from (Problem("error", route.where, text) for text in texts)
+        if not texts:
+            yield from (Problem("finding", route.where, text) for text in _losses(vehicle, route))
     yield from _loops(vehicle)
     yield from _dead_ends(vehicle)
+    yield from _laundering(vehicle)
 
 
 def _route_errors(vehicle: Vehicle, route: Route) -> Iterator[str]:
@@ -93,6 +97,63 @@ def _pair_errors(
 
 def _payload(message: Message) -> int:
     return message.layout.length if isinstance(message, Secured) else message.length
+
+
+def _losses(vehicle: Vehicle, route: Route) -> Iterator[str]:
+    """What the route is asked to carry, and cannot carry whole."""
+    for near, far in route.pairs:
+        if not isinstance(far, Secured):
+            continue
+        sent = near.layout.lengths if isinstance(near, Secured) else range(near.length, near.length + 1)
+        taken = far.layout.lengths
+        if sent and taken and not (sent[0] in taken and sent[-1] in taken):
+            sizes = f"its payload has {_span(sent)} bytes on {near.bus} and {_span(taken)} on {far.bus}"
+            yield f"{near.name}: {sizes}; make them agree with length_bytes or dynamic_length"
+        elif (
+            route.action == "forward"
+            and far.carrier == "inline"
+            and padded(near.length) != padded(far.length)
+        ):
+            sizes = f"its frame has {near.length} bytes on {near.bus} and {far.length} on {far.bus}"
+            yield f"{near.name}: {sizes}; use resign"
+    if route.pattern:
+        value, mask = route.pattern
+        for message in (*vehicle.buses[route.source].secured, *vehicle.buses[route.target].secured):
+            if not (message.id ^ value) & mask & ~message.free_bits:
+                yield f"pass would carry the secured PGN of {message.name} on {message.bus}; narrow it"
+
+
+def _span(lengths: range) -> str:
+    return f"{lengths[0]} to {lengths[-1]}" if len(lengths) > 1 else str(lengths[0])
+
+
+def _laundering(vehicle: Vehicle) -> Iterator[Problem]:
+    """A new trailer vouches for all that the old one let through, on every bus further along too."""
+    sources = {
+        far: (near, route)
+        for route in vehicle.routes
+        for near, far in route.pairs
+        if isinstance(near, Secured) and isinstance(far, Secured)
+    }
+    for far, (_, last_route) in sources.items():
+        message, resigned, passed = far, False, set()
+        while message in sources and message not in passed:  # a loop is reported elsewhere
+            passed.add(message)
+            message, route = sources[message]
+            resigned |= route.action == "resign"
+            for weakness in _weaknesses(message) if resigned and not message.forwarded else ():
+                text = f"{far.name} on {far.bus} looks protected, but is resigned from {message.bus}"
+                yield Problem("warning", last_route.where, f"{text}, where {weakness}")
+
+
+def _weaknesses(message: Secured) -> Iterator[str]:
+    layout = message.layout
+    if message.scheme == NONE:
+        yield "autosar-2 lets replays through"
+    if layout.area_bytes < layout.length:
+        yield "bytes outside its secured area can be changed"
+    if layout.mac_bits < MIN_CMAC_BITS:
+        yield f"its MAC has only {layout.mac_bits} bits"
 
 
 def _dead_ends(vehicle: Vehicle) -> Iterator[Problem]:

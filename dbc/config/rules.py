@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dbc.config import route_rules
 from dbc.errors import Problem
-from dbc.frames import id_text, padded, priority
+from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, padded, priority
 from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
 from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, SINGLE, Bus, Secured, Vehicle
 
@@ -117,6 +117,13 @@ def _bus_problems(bus: Bus) -> Iterator[Problem]:
             text = f"id {id_text(can_id)} on {bus.name} is both {users[can_id]} and {user}; change one"
             yield Problem("error", bus.where, text)
         users[can_id] = user
+    addressed = {m.id & ~m.free_bits: m for m in bus.secured if m.free_bits & J1939_DESTINATION}
+    for message in plain:
+        if secured := addressed.get(message.id & ~(J1939_PRIORITY | J1939_DESTINATION)):
+            text = (
+                f"{message.name} has the PGN and source of {secured.name}, but stays unsecured; list it too"
+            )
+            yield Problem("warning", message.where, text)
     if bus.interface == "udp_multicast":
         yield Problem("warning", bus.where, "udp_multicast sends every frame to the local network")
     if bus.sync and padded(bus.sync.length) > (64 if bus.fd else 8):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dbc.errors import Problem
+from dbc.errors import Problem, some
 from dbc.frames import id_text, priority
 from dbc.model import (
     COMPANION_PAYLOADS,
@@ -147,10 +147,6 @@ def _budget_problems(bus: Bus, figures: dict[str, Any]) -> Iterator[Problem]:
     if names := figures["unknown_rate"]:
         text = f"the load of {bus.name} leaves out messages with no known rate: {some(names)}"
         yield Problem("warning", bus.where, f"{text}; set cycle_ms, or use a --log that has them")
-
-
-def some(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _rounded(number: float | None) -> float | None:

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from dbc.config.ids import IdSpace
+from dbc.errors import some
 from dbc.frames import FD_LENGTHS, with_flag
 from dbc.model import Bus, Message, Secured, Vehicle
-from dbc.planner.assessment import late, some
+from dbc.planner.assessment import late
 from dbc.planner.traffic import Stream, background, message_stream, streams, total_load_percent
 
 AIM_BITS = 64

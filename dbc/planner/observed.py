@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from dbc.database import Definition
 from dbc.errors import check_limit
-from dbc.frames import ERROR, EXTENDED, FD, J1939_PRIORITY, REMOTE
+from dbc.frames import ERROR, EXTENDED, FD, J1939_PRIORITY, REMOTE, j1939_free_bits
 from dbc.limits import MAX_MESSAGES
 
 
@@ -26,11 +26,12 @@ class Observed:
         frames = sum(self.lengths[can_id].total() for can_id in ids)
         return max(0.01, float(f"{1000 * self.seconds / frames:.4g}")) if frames and self.seconds else None
 
-    def ids_of(self, definition: Definition) -> list[int]:
+    def ids_of(self, definition: Definition, *, any_destination: bool) -> list[int]:
         """For J1939, the ids of the one source address that sends its PGN most."""
         if not definition.j1939:
             return [definition.id] if definition.id in self.lengths else []
-        group = ~(J1939_PRIORITY | 0xFF)
+        free_bits = j1939_free_bits(definition.id) if any_destination else J1939_PRIORITY
+        group = ~(free_bits | 0xFF)
         ids = [i for i in self.lengths if i & EXTENDED and i & group == definition.id & group]
         own = [i for i in ids if i & 0xFF == definition.id & 0xFF]
         busiest = max(own or ids, key=lambda can_id: self.lengths[can_id].total(), default=0)

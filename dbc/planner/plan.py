@@ -14,11 +14,10 @@ from dbc.config import schema
 from dbc.config.document import Source
 from dbc.config.load import build_vehicle
 from dbc.database import Database, Definition
-from dbc.errors import InputError, suggest
-from dbc.frames import J1939_PRIORITY, id_text, padded
+from dbc.errors import InputError, some, suggest
+from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits, padded
 from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
 from dbc.model import Secured, Vehicle
-from dbc.planner.assessment import some
 from dbc.planner.choice import Chooser
 from dbc.planner.observed import Observed
 from dbc.planner.toml_text import Hex, toml_text
@@ -186,9 +185,12 @@ class Plan:
             table |= {"profile": "autosar-1", "key": "vehicle"}
         messages, known = {}, set()
         taken = {definition.id & ~J1939_PRIORITY for definition in definitions}
+        # Where the DBC has a message for each destination of a PGN, the log's frames are shared out by that.
+        destinations = Counter(pgn for pgn, _ in {(_pgn(d), d.id & J1939_DESTINATION) for d in definitions})
         for definition in definitions:
-            ids = observed.ids_of(definition)
-            if ids and (address := ids[0] & ~J1939_PRIORITY) != definition.id & ~J1939_PRIORITY:
+            ids = observed.ids_of(definition, any_destination=destinations[_pgn(definition)] == 1)
+            if ids and ids[0] & 0xFF != definition.id & 0xFF:
+                address = (definition.id & ~(J1939_PRIORITY | 0xFF)) | (ids[0] & 0xFF)
                 ids = [] if address in taken else ids  # another message of the DBC has that source address
                 taken.add(address)
             known.update(ids)
@@ -312,6 +314,10 @@ class Plan:
                 table["key_sync_id"] = Hex.of_frame(bus.key_sync_id)
             for message in bus.secured:
                 table["messages"][message.name] |= _second_ids(message)
+
+
+def _pgn(definition: Definition) -> int:
+    return definition.id & ~(j1939_free_bits(definition.id) | 0xFF)
 
 
 def _second_ids(message: Secured) -> dict[str, Hex]:

@@ -2,24 +2,29 @@
 
 import hashlib
 import json
+import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from dbc.config.load import load_vehicle, vehicle_file
 from dbc.config.schema import File
-from dbc.errors import InputError, SecocError
+from dbc.errors import InputError, SecocError, folded
 from dbc.files import describe
 from dbc.limits import MAX_NAME_CHARS
 from dbc.model import Vehicle
-from keymgmt.store import SERVICE, store_folder
+from keymgmt.storage.folder import store_folder
+from keymgmt.store import SERVICE
 from secoc.runtime.paths import runtime_folder
 
+GATEWAY = "@gateway"  # stands for its node's name, where the file that gives that is broken
 MAX_REQUEST_BYTES = 8192
 _REQUEST_S = 2.0
 _ANSWER_S = 60.0
@@ -36,28 +41,49 @@ class NotRunningError(SecocError):
     pass
 
 
+class BrokenFile(NamedTuple):
+    """A vehicle.toml that does not load. Daemons that were started before it broke still answer."""
+
+    path: Path
+    error: InputError
+
+
+def load_or_note(path: Path) -> Vehicle | BrokenFile:
+    try:
+        return load_vehicle(path)
+    except InputError as error:
+        return BrokenFile(vehicle_file(path), error)
+
+
 def socket_path(vehicle: Vehicle, owner: str) -> Path:
-    """Named after the store, whose lock allows one daemon. A socket's path must be short."""
-    name = hashlib.sha256(bytes(store_folder(vehicle, owner).resolve())).hexdigest()[:16]
-    return runtime_folder() / f"{name}.sock"
+    """Named after the store, whose lock allows one daemon."""
+    return _named(bytes(store_folder(vehicle, owner).resolve()))
 
 
-def ask(vehicle: Vehicle, owner: str, request: Request) -> Any:
-    path = socket_path(vehicle, owner)
+def alias_path(file: Path, owner: str) -> Path:
+    """A link to a daemon's socket, which can be found without reading the file."""
+    return _named(bytes(file.resolve()) + b"\0" + folded(owner).encode(errors="replace"))
+
+
+def _named(subject: bytes) -> Path:
+    """A socket's path must be short."""
+    return runtime_folder() / f"{hashlib.sha256(subject).hexdigest()[:16]}.sock"
+
+
+def ask(vehicle: Vehicle | BrokenFile, owner: str, request: Request, descriptors: Sequence[int] = ()) -> Any:
+    """The daemon's answer. Raises NotRunningError if there is none, or a broken file's own error."""
+    path = alias_path(vehicle.path, owner) if isinstance(vehicle, BrokenFile) else socket_path(vehicle, owner)
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_ANSWER_S)
         try:
             connection.connect(str(path))
         except (FileNotFoundError, ConnectionRefusedError):
-            if owner == SERVICE and not vehicle.groups:
-                raise NotRunningError(f"{vehicle.path} uses no session keys, so it has no service") from None
-            what = "the key service" if owner == SERVICE else f"a daemon of {owner}"
-            raise NotRunningError(
-                f"{what} is not running for this user (no socket at {path}); "
-                "start `secoc keyserver` or `secoc gateway`"
-            ) from None
+            raise _absence(vehicle, owner, path) from None
         try:
-            connection.sendall(msgspec.json.encode(request) + b"\n")
+            line = msgspec.json.encode(request) + b"\n"
+            sent = socket.send_fds(connection, [line], descriptors) if descriptors else 0
+            if line[sent:]:
+                connection.sendall(line[sent:])
             with connection.makefile("rb") as stream:
                 answer = json.loads(stream.readline())
         except (OSError, ValueError) as error:
@@ -65,6 +91,18 @@ def ask(vehicle: Vehicle, owner: str, request: Request) -> Any:
     if "error" in answer:
         raise (InputError if answer["input"] else SecocError)(answer["error"])
     return answer["result"]
+
+
+def _absence(vehicle: Vehicle | BrokenFile, owner: str, path: Path) -> SecocError:
+    if isinstance(vehicle, BrokenFile):
+        return vehicle.error
+    if owner == SERVICE and not vehicle.groups:
+        return NotRunningError(f"{vehicle.path} uses no session keys, so it has no service")
+    what = "the key service" if owner == SERVICE else f"a daemon of {owner}"
+    return NotRunningError(
+        f"{what} is not running for this user (no socket at {path}); "
+        "start `secoc keyserver` or `secoc gateway`"
+    )
 
 
 def answer(line: bytes, handle: Callable[[Request], Any]) -> bytes:
@@ -83,21 +121,33 @@ def answer(line: bytes, handle: Callable[[Request], Any]) -> bytes:
 
 
 class ControlServer:
-    """Serves one request at a time, and gives each client two seconds."""
+    """Serves one request at a time, and gives each client two seconds.
 
-    def __init__(self, path: Path, handle: Callable[[Request], Any]) -> None:
-        self._path, self._handle = path, handle
+    `handle` is also given the folder that the client has sent open, if any. So a daemon can write where
+    its caller means, even if it has a /tmp of its own.
+    """
+
+    def __init__(
+        self, path: Path, aliases: Sequence[Path], handle: Callable[[Request, Path | None], Any]
+    ) -> None:
+        self._paths, self._handle = (path, *aliases), handle
         self._listener = socket.socket(socket.AF_UNIX)
-        path.unlink(missing_ok=True)
+        self._unlink()
         self._listener.bind(str(path))
         path.chmod(0o600)  # before anyone can connect
         self._listener.listen(16)
+        for alias in aliases:
+            alias.symlink_to(path.name)
         threading.Thread(target=self._serve, name="secoc-control", daemon=True).start()
 
     def close(self) -> None:
-        self._path.unlink(missing_ok=True)
+        self._unlink()
         with self._listener, suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _unlink(self) -> None:
+        for path in self._paths:
+            path.unlink(missing_ok=True)
 
     def _serve(self) -> None:
         while self._listener.fileno() >= 0:
@@ -106,17 +156,25 @@ class ControlServer:
             except OSError:  # closed, or out of descriptors for now
                 time.sleep(0.05)
                 continue
-            with connection, suppress(OSError):
-                reply = answer(_read_line(connection), self._handle)
+            with connection, suppress(OSError), ExitStack() as descriptors:
+                line, folder = _read_request(connection, descriptors)
+                reply = answer(line, partial(self._handle_with, folder))
                 connection.settimeout(_REQUEST_S)
                 connection.sendall(reply)
 
+    def _handle_with(self, folder: Path | None, request: Request) -> Any:
+        return self._handle(request, folder)
 
-def _read_line(connection: socket.socket) -> bytes:
-    line, deadline = b"", time.monotonic() + _REQUEST_S
+
+def _read_request(connection: socket.socket, cleanup: ExitStack) -> tuple[bytes, Path | None]:
+    line, folder, deadline = b"", None, time.monotonic() + _REQUEST_S
     while b"\n" not in line and len(line) <= MAX_REQUEST_BYTES:
         connection.settimeout(max(1e-3, deadline - time.monotonic()))
-        if not (chunk := connection.recv(MAX_REQUEST_BYTES)):
+        chunk, descriptors, _, _ = socket.recv_fds(connection, MAX_REQUEST_BYTES, 0 if folder else 1)
+        for descriptor in descriptors:
+            cleanup.callback(os.close, descriptor)
+            folder = Path(f"/proc/self/fd/{descriptor}")
+        if not chunk:
             break
         line += chunk
-    return line
+    return line, folder

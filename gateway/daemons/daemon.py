@@ -16,10 +16,12 @@ from dbc.errors import InputError, SecocError
 from dbc.files import describe
 from dbc.model import Vehicle
 from gateway.daemons.audit import event_json
-from gateway.daemons.control import ControlServer, Request, socket_path
+from gateway.daemons.control import GATEWAY, ControlServer, Request, alias_path, socket_path
 from gateway.daemons.forwarder import Arrange, Forwarder
 from gateway.daemons.keyserver import KeyServer
+from gateway.daemons.operator import outcome, session_node
 from keymgmt.events import Event
+from keymgmt.storage.folder import store_folder
 from keymgmt.store import SERVICE
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.loop import Loop
@@ -75,12 +77,11 @@ class Daemon:
         if self._hosts_service:
             self._server = KeyServer(self._vehicle, self._log.report)
             cleanup.callback(self._server.close)
-            cleanup.callback(ControlServer(socket_path(self._vehicle, SERVICE), self._handle).close)
+            cleanup.callback(self._listen(SERVICE, self._command_service).close)
         if self._arrange:
             self._forwarder = Forwarder(self._vehicle, self._arrange, self._log.report)
             cleanup.callback(self._forwarder.close)
-            path = socket_path(self._vehicle, self._forwarder.run.role.name)
-            cleanup.callback(ControlServer(path, lambda request: self.status()).close)
+            cleanup.callback(self._listen(self._forwarder.run.role.name, self._command_forwarder).close)
         if address := self._options.metrics:
             from gateway.daemons.metrics import serve_metrics
 
@@ -91,6 +92,11 @@ class Daemon:
                 if address is not DEFAULT_METRICS:
                     raise SecocError(text) from None
                 self._lines.put(Event("metrics_off", text))
+
+    def _listen(self, owner: str, handle: Callable[[Request, Path | None], Any]) -> ControlServer:
+        names = [owner, GATEWAY] if owner == self._vehicle.gateway.node else [owner]
+        aliases = [alias_path(self._vehicle.path, name) for name in names]
+        return ControlServer(socket_path(self._vehicle, owner), aliases, handle)
 
     def _supervise(self) -> None:
         loops: list[Loop] = [part.loop for part in (self._forwarder, self._server) if part]
@@ -129,18 +135,30 @@ class Daemon:
         except InputError as error:
             self._lines.put(Event("reload_failed", f"the old routes stay: {error}"))
 
-    def _handle(self, request: Request) -> Any:
+    def _command_forwarder(self, request: Request, opened: Path | None) -> Any:
+        if request.command != "status":
+            raise InputError(f"this is a node's socket; only the key service's takes `{request.command}`")
+        return self.status()
+
+    def _command_service(self, request: Request, opened: Path | None) -> Any:
         server = self._server
         assert server
-        commands: dict[str, Callable[[], object]] = {
-            "rotate": server.rotate,
-            "revoke": lambda: server.revoke(request.node),
-            "replace": lambda: server.replace(request.node, Path(request.folder) if request.folder else None),
-            "admit": lambda: server.admit(request.node, request.seconds),
-        }
-        if request.command in commands:
-            commands[request.command]()
-        return server.status()
+        if request.command == "rotate":
+            server.rotate()
+        if request.command in ("status", "rotate"):
+            return server.status()
+        node = session_node(self._vehicle, request.node)
+        if request.command == "revoke":
+            server.revoke(node)
+        elif request.command == "admit":
+            server.admit(node, request.seconds)
+        else:
+            named = Path(request.folder) if request.folder else store_folder(self._vehicle, node)
+            try:
+                server.replace(node, opened or named)
+            except SecocError as error:
+                raise type(error)(str(error).replace(str(opened or named), str(named))) from None
+        return server.status() | {"outcome": outcome(self._vehicle, node, request.command)._asdict()}
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signals.add(number)

@@ -1,5 +1,6 @@
 """A live node whose deliveries go to a router: the gateway and the proxy."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.model import Role, Route, Vehicle
 from gateway.routing.router import Router
+from gateway.routing.table import build_table
 from keymgmt.events import Event, Report
 from secoc.runtime.run import Listener, Run
 
@@ -32,10 +34,11 @@ class Forwarder:
     def __init__(self, vehicle: Vehicle, arrange: Arrange, report: Report) -> None:
         self._arrange, self._report = arrange, report
         role, routes = arrange(vehicle)
-        self.run = Run(vehicle, role, Listener(lambda *_: None, report), daemon=True)
+        self._router = Router(time.monotonic)
+        self.run = Run(vehicle, role, Listener(lambda *_: None, report), route=self._router.deliver)
         self.loop = self.run.loop
-        self._router = Router(self.run.station, self.loop.timers.clock)
-        self._router.load(routes)
+        self._router.load(build_table(routes), self.run.station)
+        self._report_findings(vehicle, routes)
         self.loop.start()
 
     def reload(self) -> None:
@@ -43,22 +46,29 @@ class Forwarder:
         vehicle = load_vehicle(self.run.vehicle.path)
         role, routes = self._arrange(vehicle)
         self._check_wire(role)
+        table = build_table(routes)
 
         def switch() -> None:
-            self._router.load(routes)
-            for message in role.receives:
-                if receiver := self.run.station.receivers.get(message):
-                    receiver.verifier.observe = message.observe
+            self._router.load(table, self.run.station)
+            self.run.station.observe(role.observed)
 
         self.loop.call(switch).result()
-        waiting = _settings(vehicle) != _settings(self.run.vehicle)
-        self._report(Event("reloaded", f"{len(routes)} routes" + "; other changes take a restart" * waiting))
+        rest = "; other changes take a restart" if _settings(vehicle) != _settings(self.run.vehicle) else ""
+        self._report(Event("reloaded", f"{len(routes)} routes{rest}"))
+        self._report_findings(vehicle, routes)
 
     def status(self) -> dict[str, Any]:
         return self.loop.call(lambda: self.run.status() | {"routes": self._router.status()}).result()
 
     def close(self) -> None:
         self.run.close()
+
+    def _report_findings(self, vehicle: Vehicle, routes: Sequence[Route]) -> None:
+        """A route that `check` refuses still loads, so that it does not take the others down."""
+        places = {route.where for route in routes}
+        for problem in vehicle.problems:
+            if problem.severity == "finding" and problem.where in places:
+                self._report(Event("route_unfit", str(problem)))
 
     def _check_wire(self, role: Role) -> None:
         """The new routes were checked against the new file, so it must secure the ids that this run does."""

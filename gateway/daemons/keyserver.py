@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from gateway.daemons.audit import AUDIT_FILE, AuditLog
-from gateway.daemons.operator import session_node
 from keymgmt.enrolment.exchange import Registrar, tls_context
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import Conditioner, open_sources
 from keymgmt.events import Event, Report
 from keymgmt.session.service import Service
+from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import replace_device
-from keymgmt.store import SERVICE, KeyStore, store_folder
+from keymgmt.store import SERVICE, Identity
 from secoc.core.service_station import ServiceStation
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.event_log import EventLog
@@ -34,7 +34,10 @@ _NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow"}
 
 
 class KeyServer:
-    """A `patient` one waits for interfaces that are down."""
+    """Serves keys until it is closed. If it is `patient`, it waits for interfaces that are down.
+
+    Commands take a node's name exactly as the vehicle has it.
+    """
 
     def __init__(self, vehicle: Vehicle, report: Report, *, patient: bool = True) -> None:
         if not vehicle.groups:
@@ -43,7 +46,7 @@ class KeyServer:
         self._audit_after: dict[object, float] = {}
         settings = vehicle.key_service
         with ExitStack() as cleanup:
-            self._store = store = cleanup.enter_context(KeyStore.open(vehicle, SERVICE))
+            self._store = store = cleanup.enter_context(open_store(vehicle, SERVICE))
             audit = AuditLog(store_folder(vehicle, SERVICE) / AUDIT_FILE)
             cleanup.callback(audit.close)
             self._audit = EventLog(audit.write)
@@ -67,10 +70,17 @@ class KeyServer:
                 self._attachments[bus.name] = attachment
                 cleanup.callback(attachment.close)
             ports = {name: attachment.port for name, attachment in self._attachments.items()}
+            self._registrar = Registrar(self._tls, self._install, self._report)
             self._station = ServiceStation(
-                vehicle, store, ports, self.loop.timers, self.pool.take, os.urandom, self._report
+                vehicle,
+                store,
+                ports,
+                self.loop.timers,
+                draw=self.pool.take,
+                random=os.urandom,
+                report=self._report,
+                enrol=self._registrar.receive,
             )
-            self._registrar = self._station.registrar = Registrar(self._tls, self._install, self._report)
             self._watchman = self.loop.timers.timer(self._watch)
             self._watchman.set(time.monotonic())
             cleanup.callback(self.loop.close)
@@ -94,32 +104,23 @@ class KeyServer:
         self._command(Service.rotate)
 
     def revoke(self, node: str) -> None:
-        name = session_node(self._vehicle, node)
-
         def revoke() -> None:
-            self._registrar.close(name)
-            self._store.revoke(name)
-            self._expel(name, "revoked")
+            self._registrar.close(node)
+            self._store.revoke(node)
+            self._expel(node, "revoked")
 
         self.loop.call(revoke).result()
 
-    def replace(self, node: str, folder: Path | None) -> Path:
-        name = session_node(self._vehicle, node)
+    def replace(self, node: str, folder: Path | None) -> None:
+        def replace() -> None:
+            replace_device(self._vehicle, self._store, node, folder)
+            self._expel(node, "replaced")
 
-        def replace() -> Path:
-            before = self._store.contents
-            try:
-                return replace_device(self._vehicle, self._store, name, folder)
-            finally:  # also if only the service's half could be stored
-                if self._store.contents is not before:
-                    self._expel(name, "replaced")
-
-        return self.loop.call(replace).result()
+        self.loop.call(replace).result()
 
     def admit(self, node: str, seconds: float) -> None:
-        name = session_node(self._vehicle, node)
-        self.loop.call(lambda: self._registrar.open(name, time.monotonic() + seconds)).result()
-        self._report(Event("enrolment_opened", f"for {seconds:g} s", name))
+        self.loop.call(lambda: self._registrar.open(node, time.monotonic() + seconds)).result()
+        self._report(Event("enrolment_opened", f"for {seconds:g} s", node))
 
     def close(self) -> None:
         self._cleanup.close()
@@ -149,8 +150,8 @@ class KeyServer:
             *map(self._vehicle.resolve, (files.ca, files.certificate, files.private_key)), service=True
         )
 
-    def _install(self, node: str, mac: bytes, wrap: bytes, certificate: str) -> None:
-        self._store.keep_device(node, mac, wrap, certificate)
+    def _install(self, node: str, mac: bytes, wrap: bytes, identity: Identity) -> None:
+        self._store.keep_device(node, mac, wrap, identity)
         self._expel(node, "enrolled")
 
     def _watch(self, now: float) -> None:

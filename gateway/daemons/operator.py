@@ -1,15 +1,18 @@
 """An operator's orders: to the key service if it is running, and else straight to its store."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dbc.errors import InputError, spelled, suggest
 from dbc.model import Vehicle
 from gateway.daemons.audit import AUDIT_FILE, AuditLog
-from gateway.daemons.control import NotRunningError, Request, ask
+from gateway.daemons.control import BrokenFile, NotRunningError, Request, ask
 from keymgmt.events import Event
+from keymgmt.storage.folder import make_folder, open_store, store_folder
 from keymgmt.storage.provision import replace_device
-from keymgmt.store import SERVICE, KeyStore, store_folder
+from keymgmt.store import SERVICE
 
 
 def session_node(vehicle: Vehicle, node: str) -> str:
@@ -20,26 +23,77 @@ def session_node(vehicle: Vehicle, node: str) -> str:
     raise InputError(f"no node {node!r} uses session keys{hint}")
 
 
-def revoke(vehicle: Vehicle, node: str) -> dict[str, Any]:
-    """Returns the service's status, if it is running."""
-    name = session_node(vehicle, node)
+class Outcome(NamedTuple):
+    """What the operator must know after an order about one node."""
+
+    store: str  # the node's usual folder
+    warnings: Sequence[str]
+
+
+def outcome(vehicle: Vehicle, node: str, command: str) -> Outcome:
+    warnings = []
+    if node == vehicle.gateway.node and vehicle.routes:
+        when = "once the new one enrols, the old one stops" if command == "admit" else "it stops"
+        warnings.append(
+            f"{node} is the gateway: {when} its {len(vehicle.routes)} routes, "
+            "until a gateway with a new device key is started."
+        )
+    if command == "revoke":
+        for name in sorted(vehicle.role(node).static_keys):
+            warnings.append(f"It still knows the static key {name}; replace that with `secoc keys import`.")
+    return Outcome(str(store_folder(vehicle, node)), warnings)
+
+
+def revoke(vehicle: Vehicle | BrokenFile, node: str) -> tuple[dict[str, Any], Outcome]:
+    """Returns the service's status too, which is empty if it is not running."""
     try:
-        return dict(ask(vehicle, SERVICE, Request("revoke", name)))
+        return _order(vehicle, Request("revoke", node))
     except NotRunningError:
-        with KeyStore.open(vehicle, SERVICE) as store:
+        assert isinstance(vehicle, Vehicle)
+        name = session_node(vehicle, node)
+        with open_store(vehicle, SERVICE) as store:
             store.revoke(name)
             _audit(vehicle, Event("revoked", node=name))
-        return {}
+        return {}, outcome(vehicle, name, "revoke")
 
 
-def replace(vehicle: Vehicle, node: str, folder: Path | None) -> None:
-    name = session_node(vehicle, node)
+def replace(vehicle: Vehicle | BrokenFile, node: str, folder: Path | None) -> Outcome:
     try:
-        ask(vehicle, SERVICE, Request("replace", name, str(folder.resolve()) if folder else None))
+        if folder is None:
+            return _order(vehicle, Request("replace", node))[1]
+        return _replace_into(vehicle, node, folder)
     except NotRunningError:
-        with KeyStore.open(vehicle, SERVICE) as store:
+        assert isinstance(vehicle, Vehicle)
+        name = session_node(vehicle, node)
+        with open_store(vehicle, SERVICE) as store:
             replace_device(vehicle, store, name, folder)
             _audit(vehicle, Event("replaced", node=name))
+        return outcome(vehicle, name, "replace")
+
+
+def admit(vehicle: Vehicle | BrokenFile, node: str, seconds: float) -> Outcome:
+    return _order(vehicle, Request("admit", node, seconds=seconds))[1]
+
+
+def _replace_into(vehicle: Vehicle | BrokenFile, node: str, folder: Path) -> Outcome:
+    """The daemon is sent the folder open, since the same path may mean another place to it."""
+    ask(vehicle, SERVICE, Request("status"))  # no folder is made for a daemon that is not there
+    make_folder(folder)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return _order(vehicle, Request("replace", node, str(folder.resolve())), [descriptor])[1]
+    finally:
+        os.close(descriptor)
+
+
+def _order(
+    vehicle: Vehicle | BrokenFile, request: Request, descriptors: Sequence[int] = ()
+) -> tuple[dict[str, Any], Outcome]:
+    status = ask(vehicle, SERVICE, request, descriptors)
+    if "outcome" in status:
+        return status, Outcome(**status.pop("outcome"))
+    assert isinstance(vehicle, Vehicle)  # a daemon of version 0.1, which only a file that loads can find
+    return status, outcome(vehicle, session_node(vehicle, request.node), request.command)
 
 
 def _audit(vehicle: Vehicle, event: Event) -> None:

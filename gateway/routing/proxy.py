@@ -17,14 +17,15 @@ def proxy_routes(
     in_use = {(bus.interface, bus.channel) for bus in vehicle.buses.values()}
     plain_buses, routes = [], []
     for bus in (bus for bus in role.buses if bus.name in channels):
+        name = f"{bus.name} (plain)"
         plain = Bus(
-            name=f"{bus.name} (plain)",
+            name=name,
             interface=interface or ("softcan" if bus.interface == "softcan" else "socketcan"),
             channel=channels[bus.name],
             options={},
             bitrate=bus.bitrate,
             data_bitrate=bus.data_bitrate or bus.bitrate,  # a payload that came in segments may need FD
-            messages={},
+            messages={m.name: _plain_copy(m, name) for m in bus.messages.values() if m.length <= 64},
             nodes=frozenset(),
         )
         if (plain.interface, plain.channel) in in_use:
@@ -35,12 +36,17 @@ def proxy_routes(
     return role._replace(buses=(*role.buses, *plain_buses)), routes
 
 
+def _plain_copy(message: Message, bus: str) -> Message:
+    return replace(
+        Message(**{field.name: getattr(message, field.name) for field in fields(Message)}), bus=bus
+    )
+
+
 def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
     routes = []
     sends, receives = set(role.sends), set(role.receives)
-    for message in (message for message in bus.messages.values() if message.length <= 64):
-        copy = Message(**{field.name: getattr(message, field.name) for field in fields(Message)})
-        copy = replace(copy, bus=plain.name)
+    for copy in plain.messages.values():
+        message = bus.messages[copy.name]
         unsecured = not isinstance(message, Secured) and message.id not in bus.security_ids
         if message in receives or (unsecured and message.sender != role.name):
             routes.append(Route(bus.name, plain.name, "pass" if unsecured else "strip", ((message, copy),)))

@@ -1,17 +1,22 @@
-"""Carry frames between buses. Nothing crosses unless a route allows it. No I/O happens here."""
+"""Run a routing table: carry frames between a station's buses, and count them."""
 
 import math
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from dbc.errors import InputError
-from dbc.frames import FD_FLAGS, ID_MASK, J1939_PRIORITY, id_text, padded
-from dbc.model import Message, Route, Secured
+from dbc.frames import FD_FLAGS, J1939_DESTINATION, padded
+from dbc.model import Secured
+from gateway.routing.table import Hop, Table
 from secoc.core.freshness import SendError
-from secoc.core.port import Handler, Port, ignore
+from secoc.core.port import Handler, Port, each
 from secoc.core.station import Station
+from secoc.core.verifier import Verified
+
+Emit = Callable[[int, Any, int, float], str | None]  # id, data, flags, now; the reason, if it is dropped
 
 LATENCY_BUCKETS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 50e-3, math.inf)
 _BURST_S = 0.1  # a rate limit lets so much through at once, and two frames at least
@@ -28,41 +33,42 @@ class Tally:
 
 
 class Router:
-    def __init__(self, station: Station, clock: Callable[[], float]) -> None:
-        self._station, self._clock = station, clock
-        self._own_handlers = {name: dict(port.handlers) for name, port in station.ports.items()}
+    """Give `deliver` to a station, and then `load` a table for that station."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._tallies: dict[tuple[str, str, str, str], Tally] = {}
+        self._exits: dict[str, list[tuple[bool, Handler]]] = {}  # by message: does it sign again, and how
+        self._chain = _Chain(clock)
 
-    def load(self, routes: Sequence[Route]) -> None:
+    def load(self, table: Table, station: Station) -> None:
         """Replace the routes, keeping all freshness. Raises InputError and keeps the old if it cannot."""
-        for route in routes:
-            self._check(route)
-        earlier, self._tallies = self._tallies, {}
-        verified: dict[Message, list[Handler]] = defaultdict(list)
-        raw: dict[str, dict[int, list[Handler]]] = defaultdict(lambda: defaultdict(list))
-        patterns: dict[str, list[Handler]] = defaultdict(list)
-        for route in routes:
+        _check(table, station)
+        self._tallies = {name: self._tallies.get(name) or Tally() for name in map(_tally_name, table.hops)}
 
-            def tally(label: str, route: Route = route) -> Tally:
-                name = (route.source, route.target, route.action, label)
-                return self._tallies.setdefault(name, earlier.get(name) or Tally())
+        def compiled(hops: Sequence[Hop]) -> Handler:
+            handler = each([self._compile(hop, station) for hop in hops])
+            return (
+                self._chain.starting_on(hops[0].route.source, handler) if table.middles and hops else handler
+            )
 
-            if route.pattern:
-                label = f"{id_text(route.pattern[0])}/{route.pattern[1] & ID_MASK:X}"
-                hop = self._hop(route, tally(label), _relay(self._station.ports[route.target], None))
-                patterns[route.source].append(_matching(*route.pattern, hop))
-            for near, far in route.pairs:
-                for can_id, emit in self._outputs(route, near, far):
-                    hops = verified[near] if can_id is None else raw[route.source][can_id]
-                    hops.append(self._hop(route, tally(near.name), emit))
-        for message, receiver in self._station.receivers.items():
-            receiver.on_verified = receiver.on_unverified = _each(verified[message])
-        for name, port in self._station.ports.items():
-            own, port.fallback = self._own_handlers[name], _each(patterns[name])
-            port.handlers.clear()
-            port.handlers |= own | {
-                i: _each([*hops, own.get(i, port.fallback)]) for i, hops in raw[name].items()
-            }
+        self._exits = {
+            message.label: [(hop.route.action == "resign", compiled([hop])) for hop in hops]
+            for message, hops in table.payloads.items()
+        }
+        for bus, port in station.ports.items():
+            taps = {can_id: compiled(hops) for can_id, hops in table.frames.get(bus, {}).items()}
+            on_sent = partial(self._chain.take_up, port) if bus in table.middles else None
+            port.tap(taps, compiled(table.patterns.get(bus, ())), on_sent)
+
+    def deliver(
+        self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
+    ) -> None:
+        for resigns, leave in self._exits.get(message.label, ()):
+            if not resigns:
+                leave(can_id, data, flags, now)
+            elif payload is not None:
+                leave(can_id, payload, flags, now)
 
     def status(self) -> list[dict[str, Any]]:
         return [
@@ -72,104 +78,163 @@ class Router:
             for (source, target, action, label), tally in self._tallies.items()
         ]
 
-    def _check(self, route: Route) -> None:
-        station = self._station
-        missing = [bus for bus in (route.source, route.target) if bus not in station.ports]
-        for near, far in route.pairs:
-            if route.action in ("resign", "strip") and near not in station.receivers:
-                missing.append(near.name)
-            if route.action in ("resign", "sign") and far not in station.senders:
-                missing.append(far.name)
-        if missing:
-            raise InputError(f"{route.where}: this run has no key or link for {missing[0]}; restart it")
+    def _compile(self, hop: Hop, station: Station) -> Handler:
+        clock, tally = self._clock, self._tallies[_tally_name(hop)]
+        latencies = tally.latencies
+        emit = _emitter(hop, station)
+        if hop.route.max_rate_hz:
+            emit = _limited(hop.route.max_rate_hz, tally, emit)
+        if hop.destination is not None:
+            emit = _addressed_to(hop.destination, emit)
 
-    def _outputs(self, route: Route, near: Message, far: Message) -> Iterator[tuple[int | None, Handler]]:
-        """What to do with each id of the message. None stands for its verified payloads."""
-        port = self._station.ports[route.target]
-        if route.action in ("resign", "sign"):
-            assert isinstance(far, Secured)
-            emit = _reframe(near, far, self._station.senders[far].send)
-        elif route.action == "strip":
-            emit = _reframe(near, far, _relay(port, None))
-        else:
-            emit = _relay(port, None if near.id == far.id else far.id, far.flags)
-        if route.action in ("resign", "strip"):
-            yield None, emit
-            return
-        yield from ((can_id, emit) for can_id in near.ids)
-        if isinstance(near, Secured) and isinstance(far, Secured) and near.companion_id is not None:
-            yield near.companion_id, _relay(port, far.companion_id, far.flags)
-
-    def _hop(self, route: Route, tally: Tally, emit: Handler) -> Handler:
-        clock, latencies = self._clock, tally.latencies
-        if route.max_rate_hz:
-            emit = _limited(route.max_rate_hz, tally, emit)
-
-        def hop(can_id: int, data: bytes, flags: int, now: float) -> None:
+        def leave(can_id: int, data: bytes, flags: int, now: float) -> None:
             try:
-                emit(can_id, data, flags, now)
-            except (SendError, InputError) as error:
-                tally.dropped[error.reason if isinstance(error, SendError) else "bad_length"] += 1
+                dropped = emit(can_id, data, flags, now)
+            except SendError as error:
+                dropped = error.reason
+            except InputError:
+                dropped = "bad_length"
+            if dropped:
+                tally.dropped[dropped] += 1
                 return
             latency = clock() - now
             latencies[bisect_left(LATENCY_BUCKETS_S, latency)] += 1
             tally.latency_sum_s += latency
 
-        return hop
+        return self._matching(hop, leave) if hop.route.pattern else leave
+
+    def _matching(self, hop: Hop, leave: Handler) -> Handler:
+        assert hop.route.pattern
+        (value, mask), target = hop.route.pattern, hop.route.target
+
+        def match(can_id: int, data: bytes, flags: int, now: float) -> None:
+            if (can_id & mask) == value and self._chain.first_visit(target, can_id):
+                leave(can_id, data, flags, now)
+
+        return match
 
 
-def _limited(rate_hz: float, tally: Tally, emit: Handler) -> Handler:
-    burst = max(2.0, rate_hz * _BURST_S)
+class _Chain:
+    """A bus does not give a node its own frames back, so a chain of routes is followed here.
 
-    def limited(can_id: int, data: bytes, flags: int, now: float) -> None:
-        tally.tokens, tally.tokens_at = min(burst, tally.tokens + (now - tally.tokens_at) * rate_hz), now
-        if tally.tokens < 1:
-            raise SendError("rate_limit", "the route is at its max_rate_hz")
-        emit(can_id, data, flags, now)
-        tally.tokens -= 1
+    `check` refuses loops and double routes by name. Patterns can still meet, so each takes an id to a
+    bus only once.
+    """
 
-    return limited
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._visited: set[tuple[str, int]] = set()  # empty between frames
+        self._sent: deque[tuple[Port, tuple[int, bytes, int]]] = deque()
+
+    def starting_on(self, bus: str, handler: Handler) -> Handler:
+        def follow(can_id: int, data: bytes, flags: int, now: float) -> None:
+            if self._visited:
+                handler(can_id, data, flags, now)
+                return
+            self._visited.add((bus, can_id))
+            try:
+                handler(can_id, data, flags, now)
+                while self._sent:
+                    port, frame = self._sent.popleft()
+                    port.receive(*frame, now)
+            finally:
+                self._visited.clear()
+
+        return follow
+
+    def take_up(self, port: Port, can_id: int, data: bytes, flags: int) -> None:
+        if self._visited:
+            self._visited.add((port.bus.name, can_id))
+            self._sent.append((port, (can_id, data, flags)))
+        else:  # a later ISO-TP segment, sent from a timer
+            port.receive(can_id, data, flags, self._clock())
+
+    def first_visit(self, bus: str, can_id: int) -> bool:
+        if (bus, can_id) in self._visited:
+            return False
+        if self._visited:
+            self._visited.add((bus, can_id))
+        return True
 
 
-def _reframe(near: Message, far: Message, send: Handler) -> Handler:
-    """Give a payload the id, length and frame format that the far DBC has for it."""
-    kept = J1939_PRIORITY if near.any_priority and far.any_priority else 0
-    far_id, far_flags, resize = far.id & ~kept, far.flags, near.length != far.length
-
-    def emit(can_id: int, data: bytes, flags: int, now: float) -> None:
-        if resize:  # one end has an inline trailer
-            if len(data) < near.length:
-                raise InputError("the frame is too short")
-            data = data[: far.length].ljust(far.length, b"\0")
-        send(far_id | can_id & kept, data, far_flags, now)
-
-    return emit
+def _tally_name(hop: Hop) -> tuple[str, str, str, str]:
+    return hop.route.source, hop.route.target, hop.route.action, hop.label
 
 
-def _relay(port: Port, far_id: int | None, far_flags: int = 0) -> Handler:
-    fd, transmit = port.bus.fd, port.transmit
+def _check(table: Table, station: Station) -> None:
+    """A reload may ask for more than the station was started with."""
+    lacking = [(hops[0], near.name) for near, hops in table.payloads.items() if near not in station.receivers]
+    for hop in table.hops:
+        lacking += [(hop, bus) for bus in (hop.route.source, hop.route.target) if bus not in station.ports]
+        if hop.route.action in ("resign", "sign") and hop.far not in station.senders:
+            lacking.append((hop, hop.label))
+    for hop, what in lacking:
+        raise InputError(f"{hop.route.where}: this run has no key or link for {what}; restart it")
 
-    def emit(can_id: int, data: bytes, flags: int, now: float) -> None:
+
+def _emitter(hop: Hop, station: Station) -> Emit:
+    """Give data the id, length and frame format that the far DBC has for it, and send it."""
+    port, far, action = station.ports[hop.route.target], hop.far, hop.route.action
+    if far is None:
+        return _relay(port, 0)
+    send: Emit = _relay(port, far.flags)
+    if isinstance(far, Secured) and action != "forward":
+        sender = station.senders[far]
+        send = sender.resign if action == "resign" and not hop.pad_to else sender.send
+    if hop.pad_to or hop.lengths:
+        send = _resized(hop, send)
+    far_id, kept_bits, far_flags = hop.far_id, hop.kept_bits, far.flags
+    if action in ("forward", "pass"):  # these keep an FD frame's own flags
+        return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, flags, now)
+    return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, far_flags, now)
+
+
+def _relay(port: Port, far_flags: int) -> Emit:
+    fd = port.bus.fd
+
+    def relay(can_id: int, data: bytes, flags: int, now: float) -> str | None:
         if len(data) > 8:
             if not fd:
-                raise SendError("unfit", "a classic bus cannot carry it")
+                return "unfit"
             data, flags = data.ljust(padded(len(data)), b"\0"), flags or FD_FLAGS
-        transmit(can_id if far_id is None else far_id, data, (flags or far_flags) if fd else 0)
+        return port.transmit(can_id, data, (flags or far_flags) if fd else 0)
 
-    return emit
-
-
-def _matching(value: int, mask: int, hop: Handler) -> Handler:
-    return lambda can_id, data, flags, now: hop(can_id, data, flags, now) if can_id & mask == value else None
+    return relay
 
 
-def _each(handlers: list[Handler]) -> Handler:
-    handlers = [handler for handler in handlers if handler is not ignore]
-    if len(handlers) < 2:
-        return handlers[0] if handlers else ignore
+def _resized(hop: Hop, send: Emit) -> Emit:
+    def resize(can_id: int, data: bytes, flags: int, now: float) -> str | None:
+        if hop.lengths is None:
+            return send(can_id, data.ljust(hop.pad_to, b"\0"), flags, now)
+        if len(data) not in hop.lengths:
+            return "bad_length"
+        return send(can_id, data[slice(*hop.payload)], flags, now)
 
-    def each(can_id: int, data: bytes, flags: int, now: float) -> None:
-        for handler in handlers:
-            handler(can_id, data, flags, now)
+    return resize
 
-    return each
+
+def _addressed_to(destination: int, emit: Emit) -> Emit:
+    def addressed(can_id: int, data: bytes, flags: int, now: float) -> str | None:
+        return (
+            emit(can_id, data, flags, now)
+            if (can_id & J1939_DESTINATION) == destination
+            else "other_destination"
+        )
+
+    return addressed
+
+
+def _limited(rate_hz: float, tally: Tally, emit: Emit) -> Emit:
+    burst = max(2.0, rate_hz * _BURST_S)
+
+    def limited(can_id: int, data: bytes, flags: int, now: float) -> str | None:
+        tally.tokens = min(burst, tally.tokens + (now - tally.tokens_at) * rate_hz)
+        tally.tokens_at = now
+        if tally.tokens < 1:
+            return "rate_limit"
+        dropped = emit(can_id, data, flags, now)
+        if not dropped:
+            tally.tokens -= 1
+        return dropped
+
+    return limited

@@ -4,7 +4,6 @@ The service stores the new key before it sends it, and the window stays open unt
 joined with it. So after a power cut at any step, enrolment is simply run again.
 """
 
-import hashlib
 import os
 import ssl
 from collections.abc import Callable
@@ -14,13 +13,16 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
+from cryptography.exceptions import UnsupportedAlgorithm
+
 from dbc.errors import InputError, SecocError
 from dbc.files import describe
+from keymgmt.enrolment.identity import identify
 from keymgmt.events import Event, Report
 from keymgmt.hsm import KEY_BYTES
 from keymgmt.session import protocol
 from keymgmt.session.protocol import Kind
-from keymgmt.store import BarredError
+from keymgmt.store import BarredError, Identity
 
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
 _MAX_HANDSHAKE_BYTES = 16_384
@@ -95,7 +97,7 @@ class Registrar:
     def __init__(
         self,
         context: Callable[[], ssl.SSLContext],
-        install: Callable[[str, bytes, bytes, str], None],
+        install: Callable[[str, bytes, bytes, Identity], None],
         report: Report,
     ) -> None:
         self._make_context, self._install, self._report = context, install, report
@@ -137,7 +139,7 @@ class Registrar:
         try:
             if tls.peer != [node]:
                 raise BarredError(f"the certificate names {tls.peer}")
-            self._install(node, mac, wrap, hashlib.sha256(tls.stream.getpeercert(True) or b"").hexdigest())
+            self._install(node, mac, wrap, _identity(tls))
         except BarredError as error:
             self._report(Event("refused", str(error), node, reason="wrong_certificate"))
             return b"\1"
@@ -181,6 +183,13 @@ class Applicant:
         self._install(answer[1 : 1 + KEY_BYTES], answer[1 + KEY_BYTES :])
         self.done = True
         return None
+
+
+def _identity(tls: _Tls) -> Identity:
+    try:
+        return identify(tls.stream.getpeercert(binary_form=True) or b"")
+    except (ValueError, UnsupportedAlgorithm):  # OpenSSL accepts looser encodings than these libraries do
+        raise BarredError("its certificate is not in strict DER") from None
 
 
 def _explain(error: ssl.SSLError) -> str:

@@ -2,6 +2,8 @@
 
 - It joins at its start, after three silent periods, and when a service run that it does not know
   prompts it. Until a grant arrives it carries on with the keys that it has.
+- A late answer still counts: a nonce is good until it is answered, and a proof until the next one.
+  Each join that times out doubles the wait for the next, so a starved CPU gets there too.
 - Nothing unauthenticated costs more than one HELLO and one PROOF every half second.
 - Once it is authentically superseded or revoked, it drops its keys and stays stopped.
 """
@@ -9,7 +11,7 @@
 import math
 from collections.abc import Callable
 
-from dbc.errors import InputError
+from dbc.errors import InputError, some
 from dbc.model import Role
 from keymgmt.events import Event, Report
 from keymgmt.hsm import WRAPPED_BYTES, HsmError, Key, Use
@@ -19,18 +21,18 @@ from keymgmt.session.protocol import (
     ID_BYTES,
     LINK_BYTES,
     MAX_BACKOFF_S,
+    MAX_PATIENCE_S,
     NONCE_BYTES,
+    Channels,
     Kind,
     Reason,
     State,
-    Wire,
 )
 from keymgmt.store import KeyStore, Pair
 
 _FIRST_WAIT_S = 0.15
 _GRANT_WAIT_S = 1.0
 _PROMPT_SPACING_S = 0.5
-_MAX_PATIENCE_S = 30.0  # for one transfer, which junk could otherwise drag out for ever
 _MAX_TRIES = 4  # of the device key on answers, in one attempt
 
 _STOPPED = {
@@ -59,7 +61,7 @@ class Agent:
         store: KeyStore,
         keyring: Keyring,
         period_s: float,
-        wire: Wire,
+        channels: Channels,
         random: Callable[[int], bytes],
         report: Report,
     ) -> None:
@@ -67,7 +69,7 @@ class Agent:
         if device is None:
             raise InputError(f"{role.name} has no device key; run `secoc provision` or `secoc enrol`")
         self._role, self._groups, self._store, self._device = role, role.groups, store, device
-        self._keyring, self._wire, self._random, self._report = keyring, wire, random, report
+        self._keyring, self._channels, self._random, self._report = keyring, channels, random, report
         self._digest = protocol.configuration_digest(role)
         self._silence_s = (protocol.SILENT_PERIODS + 0.2) * period_s
         self._link: Pair | None = None
@@ -82,11 +84,12 @@ class Agent:
         self._run = self._random(ID_BYTES)
         self._needs_grant, self._prompted = True, False
         self._attempts = self._tries = 0
+        self._patience_s = _GRANT_WAIT_S
         self._nonce = self._context = b""
         self.cause = "no answer from the key service; is `secoc keyserver` or `secoc gateway` running?"
         self.refused = False
         self.deadline = math.inf if self.stopped else -math.inf
-        self._heard_at = -math.inf
+        self._heard_at, self._awaits_first_sync = -math.inf, False
 
     def tick(self, now: float) -> None:
         if now < self.deadline:
@@ -94,11 +97,12 @@ class Agent:
         if not (self._needs_grant or self._prompted):
             self._needs_grant = True
             self._report(Event("service_silent", "no valid sync for three periods; joining again"))
-        if self._context and self._wire.busy(self._role.name) and now < self._hello_at + _MAX_PATIENCE_S:
-            self.deadline = now + _FIRST_WAIT_S
-        else:
-            self._route += bool(self._attempts)
-            self._hello(now)
+        if self._awaits_grant or self._awaits_first_sync:
+            self._patience_s = min(2 * self._patience_s, MAX_PATIENCE_S)
+        self._awaits_first_sync = False
+        if self._attempts:
+            self._route += 1
+        self._hello(now)
 
     def receive(self, route: int, message: bytes, now: float) -> bool:
         """Returns whether the message was of any use."""
@@ -122,20 +126,26 @@ class Agent:
         found = self._keyring.follow(frame)
         if found is None:
             return False
-        epoch, (generation, forward) = self._keyring.epochs[-1], found
+        run, (generation, forward) = self._keyring.runs[-1], found
         self.in_step = True
-        if forward and generation <= epoch.issued:
+        if forward and generation <= run.issued:
             self._heard_at = now
             if not (self._needs_grant or self._prompted):
+                self._patience_s, self._awaits_first_sync = _GRANT_WAIT_S, False
                 self.deadline = now + self._silence_s
         return True
 
+    @property
+    def _awaits_grant(self) -> bool:
+        """Whether its last message was a proof."""
+        return bool(self._context) and not self._nonce
+
     def _hello(self, now: float) -> None:
-        self._nonce, self._context, self._tries = self._random(NONCE_BYTES), b"", 0
+        self._nonce = self._nonce or self._random(NONCE_BYTES)
         self._hello_at = now
         self._wait(_FIRST_WAIT_S, now)
         self._attempts += 1
-        self._wire.send(self._role.name, self._route, protocol.plain(Kind.HELLO, self._nonce))
+        self._channels.send(self._role.name, self._route, protocol.plain(Kind.HELLO, self._nonce))
 
     def _wait(self, least_s: float, now: float) -> None:
         jitter = 0.75 + self._random(1)[0] / 1024
@@ -143,30 +153,31 @@ class Agent:
         self.deadline = now + max(least_s, backoff * jitter)
 
     def _prompt(self, route: int, now: float) -> bool:
-        if self._context or now < self._hello_at + _PROMPT_SPACING_S:
+        if self._awaits_grant or now < self._hello_at + _PROMPT_SPACING_S:
             return False
         self._prompted, self._route = True, route
         self._hello(now)
         return True
 
     def _challenge(self, route: int, body: bytes, now: float) -> bool:
-        if len(body) != protocol.CHALLENGE.size or self._context:
+        if len(body) != protocol.CHALLENGE.size:
             return False
-        echo, run, cookie = protocol.CHALLENGE.unpack(body)
-        if echo != self._nonce[:ID_BYTES] or not self._keyring.accepts(run):
+        echo, run_id, cookie = protocol.CHALLENGE.unpack(body)
+        if echo != self._nonce[:ID_BYTES] or not self._keyring.accepts(run_id):
             return False
-        epoch = self._keyring.newest
-        if not self._needs_grant and epoch and epoch.run == run:  # the prompt was a replay or a forgery
+        run = self._keyring.newest
+        if not self._needs_grant and run and run.id == run_id:  # the prompt was a replay or a forgery
             self._rest()
             return True
-        self._context = self._nonce + run + cookie
-        self._wait(_GRANT_WAIT_S, now)
+        self._context = self._nonce + run_id + cookie
+        self._nonce, self._tries = b"", 0
+        self._wait(self._patience_s, now)
         proof = protocol.seal(self._device.mac, Kind.PROOF, self._context + self._run + self._digest)
         self.cause = (
             "the key service answers but grants nothing; it is another vehicle's, its device key "
             "for this node differs, or its pool is empty (see `secoc keys status`)"
         )
-        self._wire.send(self._role.name, route, proof)
+        self._channels.send(self._role.name, route, proof)
         return True
 
     def _grant(self, route: int, body: bytes, now: float) -> bool:
@@ -181,7 +192,8 @@ class Agent:
             raise
         if self._link:
             self._link.destroy()
-        self._link, self._route, self._heard_at = link, route, now
+        self._link, self._route = link, route
+        self._heard_at, self._awaits_first_sync = now, True
         self._needs_grant = self.refused = False
         self._rest()
         self._report(Event("joined", f"generation {state.issued}, period {state.period}"))
@@ -191,24 +203,25 @@ class Agent:
     def _rest(self) -> None:
         self._nonce = self._context = b""
         self._attempts, self._prompted = 0, False
-        self.deadline = self._heard_at + self._silence_s
+        extra_s = self._patience_s - _GRANT_WAIT_S
+        self.deadline = self._heard_at + self._silence_s + extra_s
 
     def _keys(self, route: int, body: bytes) -> bool:
         state = protocol.unpack_state(body, len(self._groups))
         if state is None:
             return False
         assert self._link
-        epoch = self._keyring.epochs[-1]
-        news = state.issued > epoch.issued
-        self._keyring.apply(epoch.run, state, self._groups, self._link.wrap)
+        run = self._keyring.runs[-1]
+        news = state.issued > run.issued
+        self._keyring.apply(run.id, state, self._groups, self._link.wrap)
         if news:
             self._report(Event("keys_received", f"generation {state.issued}"))
         self._acknowledge(self._link, route)
         return True
 
     def _acknowledge(self, link: Pair, route: int) -> None:
-        body = protocol.ACK.pack(self._keyring.epochs[-1].issued, self._keyring.holding_over)
-        self._wire.send(self._role.name, route, protocol.seal(link.mac, Kind.ACK, body))
+        body = protocol.ACK.pack(self._keyring.runs[-1].issued, self._keyring.holding_over)
+        self._channels.send(self._role.name, route, protocol.seal(link.mac, Kind.ACK, body))
 
     def _refusal(self, body: bytes, now: float) -> bool:
         if body[0] != Reason.MISMATCH:
@@ -217,10 +230,10 @@ class Agent:
         ours = set(protocol.listing_text(self._role).decode().splitlines())
         names = sorted({line.rpartition(" ")[0] for line in ours ^ theirs})
         self.cause = (
-            f"the service's configuration differs in {', '.join(names[:20])}{', ...' * (len(names) > 20)}; "
+            f"the service's configuration differs in {some(names, 20)}; "
             "give both the same vehicle.toml and DBCs, and restart them"
         )
-        self.refused = True
+        self.refused, self._patience_s = True, _GRANT_WAIT_S
         self._nonce = self._context = b""
         self.deadline = now + MAX_BACKOFF_S
         self._report(Event("refused", self.cause, reason="mismatch"))

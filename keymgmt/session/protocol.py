@@ -23,6 +23,7 @@ LAST_PERIOD = 0xFFFF_FFFF
 SILENT_PERIODS = 3
 GRACE_PERIODS = 5
 MAX_BACKOFF_S = 2.0
+MAX_PATIENCE_S = 16.0  # with a peer that answers, but slowly
 
 
 class Kind(IntEnum):
@@ -45,13 +46,16 @@ class Reason(IntEnum):
     SUPERSEDED = 3
 
 
-class Wire(Protocol):
+class Channels(Protocol):
     """Carries whole messages. A route picks one of the node's buses, modulo their number."""
 
     def send(self, node: str, route: int, message: bytes) -> None: ...
 
-    def busy(self, node: str) -> bool:
-        """Whether a message to or from the node is under way."""
+    def sending(self, node: str, patience_s: float) -> bool:
+        """Whether a message of ours is under way, and has not stalled for longer than `patience_s`.
+
+        What is arriving does not count, since anyone on the bus can begin a transfer.
+        """
 
 
 HELLO = struct.Struct(">16s")  # nonce

@@ -33,11 +33,27 @@ class _Version(msgspec.Struct):
     format: int
 
 
-def read(path: Path, kind: type[T], passphrase: str | None = None) -> tuple[T, bool]:
-    """The content, and whether it was encrypted."""
+def read(path: Path, kind: type[T]) -> T:
+    return decode(path, read_file(path), kind)[0]
+
+
+def write(path: Path, content: object) -> None:
+    write_file(path, encode(content))
+
+
+def read_file(path: Path) -> str:
     text = read_text(path, MAX_STORE_BYTES)
     if path.stat().st_mode & 0o077:
         raise InputError(f"{path}: others have access to it; run `chmod 600 {shlex.quote(str(path))}`")
+    return text
+
+
+def write_file(path: Path, encoded: bytes) -> None:
+    write_bytes(path, encoded, mode=0o600)
+
+
+def decode(path: Path, text: str, kind: type[T], passphrase: str | None = None) -> tuple[T, bool]:
+    """The content, and whether it was encrypted."""
     damaged = InputError(f"{path}: damaged; restore it, or key this node anew (docs/keys.md)")
     try:
         if (number := msgspec.json.decode(text, type=_Version).format) != FORMAT:
@@ -61,7 +77,7 @@ def read(path: Path, kind: type[T], passphrase: str | None = None) -> tuple[T, b
         raise damaged from None
 
 
-def write(path: Path, content: object, passphrase: str | None = None) -> None:
+def encode(content: object, passphrase: str | None = None) -> bytes:
     if passphrase is None:
         plain = msgspec.to_builtins(content)
         envelope = _Envelope(FORMAT, plain, _digest(plain))
@@ -69,7 +85,7 @@ def write(path: Path, content: object, passphrase: str | None = None) -> None:
         salt, nonce = os.urandom(16), os.urandom(12)
         encrypted = _cipher(passphrase, salt).encrypt(nonce, msgspec.json.encode(content), None)
         envelope = _Envelope(FORMAT, salt=salt, nonce=nonce, encrypted=encrypted)
-    write_bytes(path, msgspec.json.format(msgspec.json.encode(envelope)) + b"\n", mode=0o600)
+    return msgspec.json.format(msgspec.json.encode(envelope)) + b"\n"
 
 
 def _digest(content: Any) -> str:

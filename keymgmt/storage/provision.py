@@ -1,13 +1,14 @@
 """Put keys into stores. Each step can be run again after a power cut."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from keymgmt.hsm import KEY_BYTES, HsmError, Use
-from keymgmt.store import SERVICE, STORE_FILE, KeyStore, store_folder
+from keymgmt.storage.folder import NotEncryptedError, has_store, open_store, store_folder
+from keymgmt.store import SERVICE, KeyStore
 
 COPIED = ", copied from another store"
 
@@ -15,54 +16,25 @@ COPIED = ", copied from another store"
 def provision(vehicle: Vehicle) -> dict[str, list[str]]:
     """Add the keys that are missing, and replace none. Returns what each store gained."""
     roles = [role for role in vehicle.roles.values() if role.groups or role.static_keys]
-    owners = [role.name for role in roles] + [SERVICE] * bool(vehicle.groups)
-    gained: dict[str, list[str]] = {owner: [] for owner in owners}
-    with ExitStack() as stack:
-        stores = {o: stack.enter_context(KeyStore.open(vehicle, o, create=True, lock=False)) for o in owners}
-
-        def locked(owner: str) -> KeyStore:
-            """Only a store that changes is locked, so that running nodes do not stand in the way."""
-            if not gained[owner]:
-                stores[owner] = stack.enter_context(KeyStore.open(vehicle, owner, create=True))
-            return stores[owner]
-
-        for node in (role.name for role in roles if role.groups):
-            ours, theirs = (node in stores[owner].contents.devices for owner in (SERVICE, node))
-            if theirs and not ours:
-                raise SecocError(
-                    f"{node} has a device key that {store_folder(vehicle, SERVICE)} lacks; restore the "
-                    f"service's store, or run `secoc keys replace` for {node}"
-                )
-            if not ours:
-                pair(locked(SERVICE), locked(node), node)
-                gained[SERVICE].append(f"device key of {node}")
-            elif not theirs and node not in stores[SERVICE].contents.revoked:
-                _copy_device(stores[SERVICE], locked(node), node)
-            else:
-                continue
-            gained[node].append("device key")
+    owners = [role.name for role in roles]
+    if vehicle.groups:
+        owners.append(SERVICE)
+    with ExitStack() as cleanup:
+        stores = _Stores(vehicle, owners, cleanup)
+        for role in roles:
+            if role.groups:
+                _add_device_key(vehicle, stores, role.name)
         for name in sorted({name for role in roles for name in role.static_keys}):
-            holders = [store for store in stores.values() if name in store.contents.static]
-            lacking = [r.name for r in roles if name in r.static_keys - stores[r.name].contents.static.keys()]
-            material = _static_value(holders, name) if lacking else b""
-            for node in lacking:
-                locked(node).set_static(name, material)
-                gained[node].append(f"static key {name}" + COPIED * bool(holders))
-    return gained
+            _add_static_key(stores, name, [role.name for role in roles if name in role.static_keys])
+        return stores.gained
 
 
-def pair(service: KeyStore, ecu: KeyStore, node: str) -> None:
-    """A new device key for both. The service's is stored first: from then on the old one is void."""
-    mac, wrap = (service.hsm.store_shared(ecu.hsm, use) for use in (Use.MAC, Use.WRAP))
-    service.set_device(node, (mac[0], wrap[0]))
-    ecu.set_device(node, (mac[1], wrap[1]))
-
-
-def replace_device(vehicle: Vehicle, service: KeyStore, node: str, folder: Path | None = None) -> Path:
-    folder = folder or store_folder(vehicle, node)
-    with KeyStore.open(vehicle, node, create=True, lock=False, folder=folder) as ecu:
-        pair(service, ecu, node)
-    return folder
+def replace_device(vehicle: Vehicle, service: KeyStore, node: str, folder: Path | None = None) -> None:
+    """The new ECU's store is written first, so the old ECU is revoked only once there is a new one."""
+    with open_store(vehicle, node, "replace", folder) as ecu:
+        at_service, at_ecu = _new_device_key(service, ecu)
+        ecu.set_device(node, at_ecu)
+        service.set_device(node, at_service)
 
 
 def import_static(vehicle: Vehicle, name: str, material: bytes) -> list[str]:
@@ -71,13 +43,70 @@ def import_static(vehicle: Vehicle, name: str, material: bytes) -> list[str]:
     if not nodes:
         raise InputError(f"no node uses the key {name!r}; set `sender` and `receivers` in {vehicle.path}")
     with ExitStack() as stack:  # every lock before any change
-        for store in [stack.enter_context(KeyStore.open(vehicle, node, create=True)) for node in nodes]:
+        for store in [stack.enter_context(open_store(vehicle, node, "provision")) for node in nodes]:
             store.set_static(name, material)
     return nodes
 
 
-def has_store(vehicle: Vehicle, owner: str) -> bool:
-    return os.path.exists(store_folder(vehicle, owner) / STORE_FILE)
+class _Stores:
+    """Only a store that changes is locked, so that running nodes do not stand in the way."""
+
+    def __init__(self, vehicle: Vehicle, owners: list[str], cleanup: ExitStack) -> None:
+        self._vehicle, self._cleanup = vehicle, cleanup
+        self.gained: dict[str, list[str]] = {owner: [] for owner in owners}
+        self.opened: dict[str, KeyStore] = {}
+        self._locked: set[str] = set()
+        # The service's comes first: if it runs and is in the way, no other store has been encrypted yet.
+        for owner in sorted(owners, key=lambda owner: owner != SERVICE):
+            if has_store(vehicle, owner):
+                with suppress(NotEncryptedError):
+                    self.opened[owner] = cleanup.enter_context(open_store(vehicle, owner, "read"))
+            if owner not in self.opened:
+                self.locked(owner)
+
+    def locked(self, owner: str) -> KeyStore:
+        if owner not in self._locked:
+            self.opened[owner] = self._cleanup.enter_context(open_store(self._vehicle, owner, "provision"))
+            self._locked.add(owner)
+        return self.opened[owner]
+
+
+def _add_device_key(vehicle: Vehicle, stores: _Stores, node: str) -> None:
+    service = stores.opened[SERVICE]
+    service_has, ecu_has = node in service.contents.devices, node in stores.opened[node].contents.devices
+    if ecu_has and not service_has:
+        raise SecocError(
+            f"{node} has a device key that {store_folder(vehicle, SERVICE)} lacks; restore the "
+            f"service's store, or run `secoc keys replace` for {node}"
+        )
+    if not service_has:
+        service, ecu = stores.locked(SERVICE), stores.locked(node)
+        at_service, at_ecu = _new_device_key(service, ecu)
+        service.set_device(node, at_service)  # first, so that a second run can copy it from there
+        ecu.set_device(node, at_ecu)
+        stores.gained[SERVICE].append(f"device key of {node}")
+        stores.gained[node].append("device key")
+    elif not ecu_has and node not in service.contents.revoked:
+        _copy_device(service, stores.locked(node), node)
+        stores.gained[node].append("device key")
+
+
+def _add_static_key(stores: _Stores, name: str, users: list[str]) -> None:
+    holders = [store for store in stores.opened.values() if name in store.contents.static]
+    lacking = [node for node in users if name not in stores.opened[node].contents.static]
+    if not lacking:
+        return
+    material = _static_value(holders, name)
+    for node in lacking:
+        stores.locked(node).set_static(name, material)
+        stores.gained[node].append(f"static key {name}{COPIED if holders else ''}")
+
+
+def _new_device_key(service: KeyStore, ecu: KeyStore) -> tuple[tuple[str, str], tuple[str, str]]:
+    """The records of its two halves at the service, and at the ECU."""
+    service_mac, ecu_mac = service.hsm.store_shared(ecu.hsm, Use.MAC)
+    service_wrap, ecu_wrap = service.hsm.store_shared(ecu.hsm, Use.WRAP)
+    return (service_mac, service_wrap), (ecu_mac, ecu_wrap)
 
 
 def _copy_device(service: KeyStore, ecu: KeyStore, node: str) -> None:

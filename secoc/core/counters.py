@@ -8,6 +8,7 @@ class CounterStore:
 
     def __init__(self, values: Mapping[str, int] | None = None) -> None:
         self.values = dict(values or {})
+        self.trouble: str | None = None  # why the latest `save_soon` is not on disk
 
     def save(self, values: Mapping[str, int]) -> None:
         """Durable when it returns. Raises SecocError if not."""

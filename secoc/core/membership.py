@@ -25,6 +25,7 @@ class Membership:
         store: KeyStore,
         keyring: Keyring,
         ports: Mapping[str, Port],
+        *,
         timers: Timers,
         random: Callable[[int], bytes],
         report: Report,
@@ -37,7 +38,7 @@ class Membership:
         self._timer = timers.timer(self._tick)
         self._timer.set(timers.clock())
         hear_syncs(
-            ports, lambda frame, now: self._guarded(lambda: self.agent.sync(frame, now)) or not keyring.epochs
+            ports, lambda frame, now: self._guarded(lambda: self.agent.sync(frame, now)) or not keyring.runs
         )
 
     def start_over(self) -> None:
@@ -71,7 +72,7 @@ def follow_recording(
     KeyChannels(
         ports, timers, "listener", nodes, lambda node, route, message, now: follower.receive(node, message)
     )
-    hear_syncs(ports, lambda frame, now: keyring.follow(frame) is not None or not keyring.epochs)
+    hear_syncs(ports, lambda frame, now: keyring.follow(frame) is not None or not keyring.runs)
 
 
 def hear_syncs(ports: Mapping[str, Port], follow: Callable[[bytes, float], bool]) -> None:
@@ -82,4 +83,4 @@ def hear_syncs(ports: Mapping[str, Port], follow: Callable[[bytes, float], bool]
                 port.reject("sync", "bad_mac")
 
         if port.bus.key_sync_id is not None:
-            port.handlers[port.bus.key_sync_id] = receive
+            port.listen(port.bus.key_sync_id, receive)

@@ -26,10 +26,8 @@ class Codec:
         self.sent_shift = 8 * self.trailer_bytes - layout.freshness_bits
         self._tag_bytes, self._tag_spare = (layout.mac_bits + 7) // 8, -layout.mac_bits % 8
         self._tag_shift = self.sent_shift - layout.mac_bits
-        self._tag_mask = (1 << layout.mac_bits) - 1
         self._link_shift = self._tag_shift - layout.link_bits
-        needed = max(area_end or layout.area_offset, (layout.link_position + layout.link_bits + 7) // 8)
-        self.lengths = range(needed if layout.dynamic else layout.length, layout.length + 1)
+        self.lengths = layout.lengths
 
         # The usual layout, CMAC over the whole payload with every field in whole bytes, needs only slices.
         sent_bytes, odd_bits = divmod(layout.freshness_bits, 8)
@@ -55,9 +53,9 @@ class Codec:
         else:
             mac = self._mac(key, payload, freshness)
         trailer = (
-            (freshness & self._sent_mask) << self.sent_shift
-            | self._truncated(mac) << self._tag_shift
-            | self._link(payload) << self._link_shift
+            ((freshness & self._sent_mask) << self.sent_shift)
+            | (self._truncated(mac) << self._tag_shift)
+            | (self._link(payload) << self._link_shift)
         )
         return payload, trailer.to_bytes(self.trailer_bytes)
 
@@ -75,13 +73,13 @@ class Codec:
     def read_trailer(self, trailer: bytes) -> tuple[int, bytes]:
         """The freshness bits, and the MAC bits left-aligned. Spare bits are ignored."""
         bits = int.from_bytes(trailer)
-        tag = (bits >> self._tag_shift & self._tag_mask) << self._tag_spare
+        tag = _low_bits(bits >> self._tag_shift, self.layout.mac_bits) << self._tag_spare
         return bits >> self.sent_shift, tag.to_bytes(self._tag_bytes)
 
     def linked(self, payload: bytes, trailer: bytes) -> bool:
         """Whether a companion's message link fits this payload. With no link, every payload fits."""
-        mask = (1 << self.layout.link_bits) - 1
-        return not mask or int.from_bytes(trailer) >> self._link_shift & mask == self._link(payload)
+        sent = _low_bits(int.from_bytes(trailer) >> self._link_shift, self.layout.link_bits)
+        return sent == self._link(payload)
 
     def header(self, payload: bytes) -> bytes:
         return len(payload).to_bytes(self.layout.header_bytes) if self.layout.header_bytes else b""
@@ -114,4 +112,11 @@ class Codec:
 
     def _link(self, payload: bytes) -> int:
         position, bits = self.layout.link_position, self.layout.link_bits
-        return int.from_bytes(payload) >> 8 * len(payload) - position - bits & (1 << bits) - 1 if bits else 0
+        if not bits:
+            return 0
+        bits_after = 8 * len(payload) - position - bits
+        return _low_bits(int.from_bytes(payload) >> bits_after, bits)
+
+
+def _low_bits(number: int, bits: int) -> int:
+    return number & ((1 << bits) - 1)

@@ -1,22 +1,35 @@
 """Where a state machine meets one bus. Drivers, log tools and the simulator all plug in here."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from dbc.frames import FD_FLAGS, worst_case_bits
 from dbc.model import Bus
 from keymgmt.events import Event, Report
 
-Handler = Callable[[int, bytes, int, float], None]  # id, data, flags, now
-Transmit = Callable[[int, bytes, int], None]  # id, data, flags
+Handler = Callable[[int, bytes, int, float], object]  # id, data, flags, now
+Transmit = Callable[[int, bytes, int], str | None]  # id, data, flags; the reason, if it is dropped at once
 
 
 def ignore(can_id: int, data: bytes, flags: int, now: float) -> None:
     pass
 
 
+def each(handlers: Sequence[Handler]) -> Handler:
+    """One handler that calls them all."""
+    handlers = [handler for handler in handlers if handler is not ignore]
+    if len(handlers) < 2:
+        return handlers[0] if handlers else ignore
+
+    def call_each(can_id: int, data: bytes, flags: int, now: float) -> None:
+        for handler in handlers:
+            handler(can_id, data, flags, now)
+
+    return call_each
+
+
 class Port:
-    """A driver gives each frame to `handlers.get(id, fallback)`.
+    """A driver gives each frame to `receive`, or for speed to its entry in `handlers` if it has one.
 
     `backlog` says how many frames of an id still wait to go out. Without it the bus takes no time.
     """
@@ -26,12 +39,41 @@ class Port:
     ) -> None:
         self.bus, self.transmit, self.backlog = bus, transmit, backlog
         self.handlers: dict[int, Handler] = {}
-        self.fallback: Handler = ignore
+        self.fallback: Handler = ignore  # for the ids that security has no use for
         self.rejected: Counter[str] = Counter()  # sync and key traffic
-        self._report = report
+        self._listeners: dict[int, Handler] = {}
+        self._to_bus, self._report = transmit, report
+
+    def listen(self, can_id: int, handler: Handler) -> None:
+        """Take an id for the station, in place of any earlier listener."""
+        self._listeners[can_id] = self.handlers[can_id] = handler
+
+    def tap(
+        self,
+        taps: Mapping[int, Handler],
+        fallback: Handler,
+        on_sent: Callable[[int, bytes, int], None] | None,
+    ) -> None:
+        """Show frames to a router as well, in place of any earlier taps. `on_sent` is shown our own."""
+        self.fallback = fallback
+        self.handlers.clear()
+        self.handlers |= self._listeners
+        for can_id, handler in taps.items():
+            self.handlers[can_id] = each([handler, self._listeners.get(can_id, fallback)])
+
+        def transmit_and_show(can_id: int, data: bytes, flags: int) -> str | None:
+            assert on_sent
+            dropped = self._to_bus(can_id, data, flags)
+            on_sent(can_id, data, flags)
+            return dropped
+
+        self.transmit = transmit_and_show if on_sent else self._to_bus
+
+    def handler(self, can_id: int) -> Handler:
+        return self.handlers.get(can_id) or self.handlers.get(self.bus.listed(can_id), self.fallback)
 
     def receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        self.handlers.get(can_id, self.fallback)(can_id, data, flags, now)
+        self.handler(can_id)(can_id, data, flags, now)
 
     def flags_for(self, length: int) -> int:
         return FD_FLAGS if length > 8 else 0

@@ -1,7 +1,6 @@
 """Put the key service on the buses. Like a node's station, it does no I/O."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 from dbc.errors import SecocError
 from dbc.model import Vehicle
@@ -15,8 +14,7 @@ from secoc.core.membership import hear_syncs
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
-if TYPE_CHECKING:
-    from keymgmt.enrolment.exchange import Registrar
+Enrol = Callable[[str, bytes, float], bytes | None]  # node, message, now; the answer
 
 _POLL_S = 0.02
 _RETRY_S = 0.1
@@ -31,14 +29,16 @@ class ServiceStation:
         store: KeyStore,
         ports: Mapping[str, Port],
         timers: Timers,
+        *,
         draw: Callable[[int], list[Key] | None],
         random: Callable[[int], bytes],
         report: Report,
+        enrol: Enrol | None = None,
     ) -> None:
         self._vehicle, self._store, self._ports, self._timers = vehicle, store, ports, timers
         self._draw, self._random, self._report = draw, random, report
         self.service: Service | None = None
-        self.registrar: Registrar | None = None
+        self._enrol = enrol
         nodes = [role.name for role in vehicle.session_roles]
         self._channels = KeyChannels(ports, timers, "service", nodes, self._receive)
         hear_syncs(ports, self._overhear)
@@ -55,12 +55,12 @@ class ServiceStation:
                 self._vehicle,
                 self._store,
                 keys,
-                self._draw,
-                self._channels,
-                self._broadcast,
-                self._random,
-                self._report,
-                now,
+                draw=self._draw,
+                channels=self._channels,
+                broadcast=self._broadcast,
+                random=self._random,
+                report=self._report,
+                now=now,
             )
             self._report(Event("service_started", f"{len(self._vehicle.groups)} key groups"))
         if self.service is None:
@@ -75,8 +75,8 @@ class ServiceStation:
         if self.service is None:
             return True
         try:
-            if protocol.kind_of(message) == protocol.Kind.ENROL and self.registrar:
-                if answer := self.registrar.receive(node, message, now):
+            if protocol.kind_of(message) == protocol.Kind.ENROL and self._enrol:
+                if answer := self._enrol(node, message, now):
                     self._channels.send(node, route, answer)
                 return True
             used = self.service.receive(node, route, message, now)

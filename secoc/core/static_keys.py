@@ -6,72 +6,54 @@ from functools import cache, partial
 
 from dbc.errors import SecocError
 from dbc.frames import padded
-from dbc.model import MULTIPLE, NONE, SINGLE, Secured
+from dbc.model import MULTIPLE, NONE, SINGLE, Bus, Role, Secured
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.plugins import load_plugin
 from secoc.core.counters import CounterStore
 from secoc.core.freshness import Freshness, FreshnessContext, NoFreshness, Plugin
 from secoc.core.freshness.periods import PeriodCounter
-from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.freshness.static_sync import SyncClock
 from secoc.core.port import Port
+from secoc.core.stored_counters import Periods, PeriodSubjects, SingleCounters
 from secoc.core.timers import Timers
+from secoc.core.verifier import CountedKey
 
 
 class StaticKeys:
     def __init__(
         self,
+        role: Role,
         key: Callable[[str], Key],
         store: CounterStore,
         timers: Timers,
+        *,
         checkpoint_s: float,
         report: Report,
     ) -> None:
         self.key = cache(key)
-        self._label = cache(self._fingerprint)
-        self._store, self._timers, self._checkpoint_s, self._report = store, timers, checkpoint_s, report
-        self._senders: dict[str, SingleCounter] = {}
-        self._receivers: dict[str, SingleCounter] = {}
-        self._periods: dict[str, SyncClock] = {}
         self.clocks: dict[str, SyncClock] = {}
-        self._checkpoint = timers.timer(self._save_receivers)
-
-    def freshness(self, message: Secured, *, sending: bool) -> Freshness:
-        layout = message.layout
-        if message.scheme == NONE:
-            return NoFreshness()
-        if message.scheme == MULTIPLE:
-            clock = self.clocks[message.bus]
-            return PeriodCounter(clock, clock.sync.counters, layout.freshness_bits, clock.reserve)
-        name = f"{self._label(message.key or '')}/{layout.data_id}/{'sent' if sending else 'received'}"
-        load = partial(self._load, name)
-        if message.scheme == SINGLE:
-            counter = SingleCounter(load(), layout.freshness_full_bits, layout.freshness_bits, self._renew)
-            (self._senders if sending else self._receivers)[name] = counter
-            if not sending:
-                self._checkpoint.set(self._timers.clock() + self._checkpoint_s)
-            return counter
-        context = FreshnessContext(
-            data_id=layout.data_id,
-            full_bits=layout.freshness_full_bits,
-            sent_bits=layout.freshness_bits,
-            options=message.options,
-            clock=self._timers.wall_clock,
-            load=lambda: self._load(f"{name}/{message.scheme}"),
-            save=lambda value: self._store.save({f"{name}/{message.scheme}": value}),
+        self._role, self._store, self._timers, self._report = role, store, timers, report
+        self._fingerprint = cache(self._take_fingerprint)
+        self._singles = SingleCounters(store, timers, checkpoint_s)
+        self._periods = Periods(
+            store, {bus.name: self._period_subjects(bus) for bus in role.buses if role.follows(bus)}
         )
-        return Plugin(load_plugin("secoc.freshness", message.scheme, "profile", [])(context), context)
+
+    def counted(self, message: Secured, *, sending: bool) -> CountedKey:
+        assert message.key
+        return self.key(message.key), self._freshness(
+            message, self._subject(message.key, message.layout.data_id), sending
+        )
 
     def attach(self, port: Port, on_wrap: Callable[[], None], *, master: bool) -> None:
         """Take part in the sync of the port's bus."""
-        sync = port.bus.sync
+        bus, sync = port.bus.name, port.bus.sync
         assert sync
-        name = f"{self._label(sync.key)}/{sync.data_id}/period"
-        clock = SyncClock(
-            sync, self.key(sync.key), self._load(name), lambda n: self._store.save({name: n}), on_wrap
+        save = partial(self._periods.save, bus)
+        clock = self.clocks[bus] = SyncClock(
+            sync, self.key(sync.key), self._periods.stored[bus], save, on_wrap
         )
-        self.clocks[port.bus.name] = self._periods[name] = clock
 
         def follow(can_id: int, data: bytes, flags: int, now: float) -> None:
             try:
@@ -92,27 +74,50 @@ class StaticKeys:
             timer = self._timers.timer(announce)
             timer.set(self._timers.clock())
         else:
-            port.handlers[sync.id] = follow
+            port.listen(sync.id, follow)
 
     def close(self) -> None:
         """After an orderly stop the stored values are exact, so the next start skips nothing."""
-        counters = self._senders | self._receivers
-        values = {name: counter.value for name, counter in counters.items()}
-        self._store.save(values | {name: clock.exact for name, clock in self._periods.items()})
+        periods = self._periods.entries({bus: clock.exact for bus, clock in self.clocks.items()})
+        self._store.save(self._singles.exact() | periods)
 
-    def _load(self, name: str) -> int:
-        return self._store.values.get(name, 0)
+    def _freshness(self, message: Secured, subject: str, sending: bool) -> Freshness:
+        layout = message.layout
+        if message.scheme == NONE:
+            return NoFreshness()
+        if message.scheme == SINGLE:
+            return self._singles.open(subject, layout, sending=sending)
+        if message.scheme == MULTIPLE:
+            clock = self.clocks[message.bus]
+            return PeriodCounter(clock, clock.sync.counters, layout.freshness_bits, clock.reserve)
+        name = f"{subject}/{'sent' if sending else 'received'}/{message.scheme}"
+        context = FreshnessContext(
+            data_id=layout.data_id,
+            full_bits=layout.freshness_full_bits,
+            sent_bits=layout.freshness_bits,
+            options=message.options,
+            clock=self._timers.wall_clock,
+            load=lambda: self._store.values.get(name, 0),
+            save=lambda value: self._store.save({name: value}),
+        )
+        return Plugin(load_plugin("secoc.freshness", message.scheme, "profile", [])(context), context)
 
-    def _fingerprint(self, key: str) -> str:
+    def _period_subjects(self, bus: Bus) -> PeriodSubjects:
+        assert bus.sync
+        held, messages = self._role.static_keys, []
+        for message in bus.secured:
+            if message.scheme == MULTIPLE and message.key in held:
+                messages.append(self._subject(message.key, message.layout.data_id))
+            elif message.scheme == MULTIPLE and bus.sync.master == self._role.name:
+                # A master must carry on for others' keys too, of which it knows only the name.
+                messages.append(f"@{message.key}/{message.layout.data_id}")
+        return PeriodSubjects(
+            self._subject(bus.sync.key, bus.sync.data_id), messages, bus.sync.counters.period_bits
+        )
+
+    def _subject(self, key: str, data_id: int) -> str:
+        return f"{self._fingerprint(key)}/{data_id}"
+
+    def _take_fingerprint(self, key: str) -> str:
         """Counters are filed under the key's value, so a renamed key goes on and a new one starts afresh."""
         return hashlib.sha256(self.key(key).cmac(b"")).hexdigest()[:16]
-
-    def _renew(self) -> None:
-        self._store.save({name: counter.wanted for name, counter in self._senders.items()})
-        for counter in self._senders.values():
-            counter.reserved = counter.wanted
-
-    def _save_receivers(self, now: float) -> None:
-        self._checkpoint.set(now + self._checkpoint_s)
-        if moved := {name: c.value for name, c in self._receivers.items() if c.value != self._load(name)}:
-            self._store.save_soon(moved)

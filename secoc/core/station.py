@@ -3,7 +3,7 @@
 Live nodes, the gateway, `protect`, `verify` and the simulator all drive this, and it does no I/O.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, REMOTE
 from dbc.model import MULTIPLE, SESSION_COUNTERS, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
-from keymgmt.session.keyring import Keyring, Slot
+from keymgmt.session.keyring import HeldKey, Keyring
 from keymgmt.store import KeyStore
 from secoc.core.carriers import SENDERS, make_receiver
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
@@ -22,11 +22,14 @@ from secoc.core.membership import Membership
 from secoc.core.port import Port, ignore
 from secoc.core.static_keys import StaticKeys
 from secoc.core.timers import Timers
-from secoc.core.verifier import Lane, Verifier
+from secoc.core.verifier import CountedKey, Verifier
 
 
 class Station:
-    """A `passive` station answers nothing and masters no sync. Session keys come with `join`."""
+    """A node's senders and receivers, and the keys that they use. Session keys come with `join`.
+
+    A `passive` station only listens: it sends no flow control and masters no sync.
+    """
 
     def __init__(
         self,
@@ -34,23 +37,25 @@ class Station:
         role: Role,
         ports: Mapping[str, Port],
         timers: Timers,
+        *,
         static_key: Callable[[str], Key],
         counters: CounterStore,
         deliver: Deliver,
         report: Report,
-        *,
         passive: bool = False,
     ) -> None:
         self.vehicle, self.role, self.ports = vehicle, role, ports
         self._timers, self._report = timers, report
         self.keyring = Keyring(self._take_session_keys)
         self.membership: Membership | None = None
-        self.static = StaticKeys(static_key, counters, timers, vehicle.stores.checkpoint_ms / 1000, report)
-        for port in ports.values():  # what is secured for others never comes out as plain
-            port.handlers |= dict.fromkeys(port.bus.security_ids, ignore)
+        checkpoint_s = vehicle.stores.checkpoint_ms / 1000
+        self.static = StaticKeys(role, static_key, counters, timers, checkpoint_s=checkpoint_s, report=report)
+        for port in ports.values():
+            for can_id in port.bus.security_ids:  # what is secured for others never comes out as plain
+                port.listen(can_id, ignore)
             if role.follows(port.bus):
                 master = not passive and port.bus.sync is not None and port.bus.sync.master == role.name
-                self.static.attach(port, partial(self._take_static_keys, port.bus.name), master=master)
+                self.static.attach(port, partial(self._restart_counters, port.bus.name), master=master)
         passive = passive or role.name in vehicle.key_service.monitors
         self.senders: dict[Secured, Sender] = {
             m: SENDERS[m.carrier](m, ports[m.bus], timers, report, self._failed) for m in role.sends
@@ -63,7 +68,7 @@ class Station:
         }
         for port in ports.values():
             self._refuse_lookalikes(port)
-        self._take_static_keys()
+        self._take_static_keys(lambda message: True)
 
     def join(self, store: KeyStore, random: Callable[[int], bytes]) -> None:
         for message, receiver in self.receivers.items():
@@ -75,10 +80,10 @@ class Station:
                 store,
                 self.keyring,
                 self.ports,
-                self._timers,
-                random,
-                self._report,
-                self._failed,
+                timers=self._timers,
+                random=random,
+                report=self._report,
+                on_failure=self._failed,
             )
 
     @property
@@ -88,8 +93,14 @@ class Station:
     @property
     def busy(self) -> bool:
         """Whether a transfer is under way."""
-        joining = self.membership and self.membership.channels.busy(self.role.name)
-        return bool(joining) or any(sender.busy for sender in self.senders.values())
+        if self.membership and self.membership.channels.sending(self.role.name):
+            return True
+        return any(sender.busy for sender in self.senders.values())
+
+    def observe(self, messages: Container[Secured]) -> None:
+        """Receive these in observe mode, and enforce all others."""
+        for message, receiver in self.receivers.items():
+            receiver.verifier.observe = message in messages
 
     def counts(self) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = [
@@ -102,7 +113,7 @@ class Station:
 
     def close(self) -> None:
         for sender in self.senders.values():
-            sender.lane = None
+            sender.key = None
         self.static.close()
 
     def _refuse_lookalikes(self, port: Port) -> None:
@@ -112,35 +123,37 @@ class Station:
             receiver = self.receivers.get(message)
             refuse = receiver.refusing("wrong_frame_type") if receiver else ignore
             forms = [can_id | REMOTE for can_id in message.ids]
-            if message.id & ID_MASK <= MAX_STANDARD_ID and message.id ^ EXTENDED not in defined:
-                forms += [message.id ^ EXTENDED, message.id ^ EXTENDED | REMOTE]
+            other_length = message.id ^ EXTENDED
+            if (message.id & ID_MASK) <= MAX_STANDARD_ID and other_length not in defined:
+                forms += [other_length, other_length | REMOTE]
             for can_id in forms:
-                port.handlers.setdefault(can_id, refuse)
+                if can_id not in port.handlers:
+                    port.listen(can_id, refuse)
 
-    def _take_static_keys(self, wrapped_bus: str | None = None) -> None:
-        def lane(message: Secured, *, sending: bool) -> Lane | None:
-            if message.key and (
-                wrapped_bus is None or (message.bus, message.scheme) == (wrapped_bus, MULTIPLE)
-            ):
-                return self.static.key(message.key), self.static.freshness(message, sending=sending)
-            return None
-
+    def _take_static_keys(self, wanted: Callable[[Secured], bool]) -> None:
         for message, sender in self.senders.items():
-            sender.lane = lane(message, sending=True) or sender.lane
+            if message.key and wanted(message):
+                sender.key = self.static.counted(message, sending=True)
         for message, receiver in self.receivers.items():
-            if fresh := lane(message, sending=False):
-                receiver.verifier.lanes = [fresh]
+            if message.key and wanted(message):
+                receiver.verifier.keys = [self.static.counted(message, sending=False)]
+
+    def _restart_counters(self, bus: str) -> None:
+        """The bus's trip counter has wrapped."""
+        self._take_static_keys(lambda message: message.bus == bus and message.scheme == MULTIPLE)
 
     def _take_session_keys(self) -> None:
         for message, sender in self.senders.items():
             if message.group:
-                slot = self.keyring.sending(message.group)
-                sender.lane = _lane(slot, message) if slot else None
-        slots = {group: self.keyring.receiving(group) for group in {m.group for m in self.receivers} if group}
+                held = self.keyring.sending(message.group)
+                sender.key = _counted(held, message) if held else None
+        held_keys = {
+            group: self.keyring.receiving(group) for group in {m.group for m in self.receivers} if group
+        }
         for message, receiver in self.receivers.items():
             if message.group:
-                receiver.verifier.lanes = [_lane(slot, message) for slot in slots[message.group]]
-                receiver.verifier.listening |= bool(slots[message.group])
+                receiver.verifier.keys = [_counted(held, message) for held in held_keys[message.group]]
+                receiver.verifier.listening |= bool(held_keys[message.group])
 
     def _failed(self, error: SecocError) -> None:
         self._report(Event("hsm_failed" if isinstance(error, HsmError) else "store_failed", str(error)))
@@ -148,9 +161,9 @@ class Station:
             self.membership.start_over()
 
 
-def _lane(slot: Slot, message: Secured) -> Lane:
-    lane: Lane | None = slot.counters.get(message)
-    if lane is None:
-        counter = PeriodCounter(slot.epoch, SESSION_COUNTERS, message.layout.freshness_bits)
-        lane = slot.counters[message] = slot.key, counter
-    return lane
+def _counted(held: HeldKey, message: Secured) -> CountedKey:
+    counted: CountedKey | None = held.counters.get(message)
+    if counted is None:
+        counter = PeriodCounter(held.run, SESSION_COUNTERS, message.layout.freshness_bits)
+        counted = held.counters[message] = held.key, counter
+    return counted

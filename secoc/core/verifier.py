@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from dbc.errors import SecocError
 from dbc.model import Secured
@@ -13,66 +14,76 @@ from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.pdu import Codec
 
-Lane = tuple[Key, Freshness]
+CountedKey = tuple[Key, Freshness]  # a key, with one message's freshness under it
 
 _REMEMBERED_PDUS = 128
 _as_number = int.from_bytes  # looking it up costs as much as calling it
 
 
+class Verified(bytes):
+    """A payload in the clear, with no header or trailer, that was authentic and fresh.
+
+    Only `Verifier.verify` makes one. Any slice or sum of it is plain bytes again.
+    """
+
+    __slots__ = ()
+
+
+class Rejected(NamedTuple):
+    reason: str
+
+
+Verdict = Verified | Rejected
+
+_BAD_MAC, _REPLAY, _UNAVAILABLE = Rejected("bad_mac"), Rejected("replay"), Rejected("unavailable")
+_NO_KEY, _NO_SYNC = Rejected("no_key"), Rejected("no_sync")
+
+
 class Verifier:
     def __init__(self, message: Secured, report: Report, on_failure: Callable[[SecocError], None]) -> None:
         self.message, self.codec = message, Codec(message.layout)
-        self.lanes: list[Lane] = []
+        self.keys: list[CountedKey] = []
         self.observe = message.observe
         self.listening = True  # what passes by before a node's first keys is not a rejection
         self.verified = self.unverified = 0
         self.rejected: Counter[str] = Counter()
         self._report, self._on_failure = report, on_failure
         self.recent: deque[int] = deque(maxlen=_REMEMBERED_PDUS)  # only to name the reason
-        self._failed = False
 
-    def verify(self, payload: bytes, trailer: bytes) -> bytes | None:
-        """The payload in the clear, now counted as used, or None with nothing changed."""
+    def verify(self, payload: bytes, trailer: bytes) -> Verdict:
+        """A verified PDU is now counted as used. A rejected one has changed nothing."""
         sent = _as_number(trailer) >> self.codec.sent_shift
         try:
-            for key, freshness in self.lanes:
+            for key, freshness in self.keys:
                 for value in freshness.candidates(sent):
                     clear = self.codec.open(key, payload, trailer, value)
                     if clear is not None:
                         freshness.accept(value)
                         self.recent.append(hash(payload + trailer))
                         self.verified += 1
-                        return clear
+                        return Verified(clear)
         except SecocError as error:
-            self._failed = True
             self._on_failure(error)
-        return None
-
-    def diagnose(self, payload: bytes, trailer: bytes, now: float) -> str:
-        """Why `verify` has just failed. A single counter searches ahead here."""
-        failed, self._failed = self._failed, False
-        if failed or not self.lanes:
-            return "unavailable" if failed else "no_key"
+            return _UNAVAILABLE
+        if not self.keys:
+            return _NO_KEY
         if hash(payload + trailer) in self.recent:
-            return "replay"
-        key, freshness = self.lanes[0]
-        if isinstance(freshness, PeriodCounter) and freshness.clock.period == NO_PERIOD:
-            return "no_sync"
-        if isinstance(freshness, SingleCounter):
-            sent, _ = self.codec.read_trailer(trailer)
-            opens = partial(self.codec.open, key, payload, trailer)
-            try:
-                if freshness.search(sent, lambda value: opens(value) is not None, now):
-                    return "resync"
-            except SecocError as error:
-                self._on_failure(error)
-        return "bad_mac"
+            return _REPLAY
+        freshness = self.keys[0][1]
+        if type(freshness) is PeriodCounter and freshness.clock.period == NO_PERIOD:
+            return _NO_SYNC
+        return _BAD_MAC
+
+    def give_up(self, verdict: Rejected, payload: bytes, trailer: bytes, now: float) -> None:
+        """Count the rejection of a PDU that will not be tried again. A single counter searches ahead here."""
+        far_ahead = verdict is _BAD_MAC and self._search(payload, trailer, now)
+        self.reject("resync" if far_ahead else verdict.reason)
 
     def reject(self, reason: str) -> None:
         if self.listening:
             self.rejected[reason] += 1
             kind = "unverified" if self.observe else "rejected"
-            self._report(Event(kind, "", None, self.message.bus, self.message.name, reason))
+            self._report(Event(kind, bus=self.message.bus, message=self.message.name, reason=reason))
 
     def counts(self) -> dict[str, object]:
         return {
@@ -83,6 +94,18 @@ class Verifier:
         }
 
     def pin(self) -> None:
-        for _, freshness in self.lanes:
+        for _, freshness in self.keys:
             if isinstance(freshness, PeriodCounter):
                 freshness.pinned = freshness.clock.period
+
+    def _search(self, payload: bytes, trailer: bytes, now: float) -> bool:
+        key, freshness = self.keys[0]
+        if type(freshness) is not SingleCounter:
+            return False
+        sent, _ = self.codec.read_trailer(trailer)
+        opens = partial(self.codec.open, key, payload, trailer)
+        try:
+            return freshness.search(sent, lambda value: opens(value) is not None, now)
+        except SecocError as error:
+            self._on_failure(error)
+            return False

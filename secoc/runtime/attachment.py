@@ -25,7 +25,10 @@ _BUS_OFF = 0x40
 
 
 class Attachment:
-    """Unless it is `patient`, an interface that cannot be opened at the start is an error."""
+    """Moves frames between one port and its link.
+
+    If the interface cannot be opened at the start, a `patient` one waits for it, and any other raises.
+    """
 
     def __init__(
         self,
@@ -122,7 +125,7 @@ class Attachment:
             elif can_id & ERROR:
                 self._note_error_frame(can_id)
             else:
-                self.port.fallback(can_id, data, flags, now)
+                self.port.receive(can_id, data, flags, now)
 
     def _note_error_frame(self, can_id: int) -> None:
         self._error_frames += 1
@@ -130,17 +133,18 @@ class Attachment:
         if self._bus_off:
             self._report(Event("bus_off", bus=self.port.bus.name))
 
-    def _transmit(self, can_id: int, data: bytes, flags: int) -> None:
+    def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
         if self.link is None:
             self.outbox.dropped["link_down"] += 1
-            return
+            return "link_down"
         try:
             if self._queued or not self.link.write(can_id, data, flags):
                 now = time.monotonic()
                 self.outbox.put((can_id, data, flags), now)
                 self._retry.set(now + _WRITE_RETRY_S)
         except (OSError, ValueError) as error:
-            self._not_written(error)
+            return self._not_written(error)
+        return None
 
     def _flush(self, now: float) -> None:
         while self.link and (frame := self.outbox.peek(now)):
@@ -152,13 +156,15 @@ class Attachment:
                 self.outbox.pop()
                 self._not_written(error)
 
-    def _not_written(self, error: OSError | ValueError) -> None:
+    def _not_written(self, error: OSError | ValueError) -> str:
         if isinstance(error, OSError):
-            self.outbox.dropped["link_down"] += 1
+            reason = "link_down"
             self._down(error)
         else:
-            self.outbox.dropped["unfit"] += 1
-            self._report(Event("not_sent", str(error), bus=self.port.bus.name, reason="unfit"))
+            reason = "unfit"
+            self._report(Event("not_sent", str(error), bus=self.port.bus.name, reason=reason))
+        self.outbox.dropped[reason] += 1
+        return reason
 
     def _count_overflows(self, now: float) -> None:
         if self.link:

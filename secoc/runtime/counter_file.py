@@ -1,6 +1,7 @@
 """Static keys' counters on disk."""
 
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from dbc.errors import InputError, SecocError
 from keymgmt.events import Event, Report
 from keymgmt.storage import envelope
 from secoc.core.counters import CounterStore
+
+_LONGEST_WRITE_S = 2.0
 
 
 class CounterFile(CounterStore):
@@ -17,9 +20,10 @@ class CounterFile(CounterStore):
                 f"{path}: missing, and counting from zero would reuse values; "
                 "restore it, or key this node anew (docs/keys.md)"
             )
-        super().__init__(envelope.read(path, dict[str, int])[0])
+        super().__init__(envelope.read(path, dict[str, int]))
         self._path, self._report = path, report
         self._writer: threading.Thread | None = None
+        self._writing_since = 0.0
 
     def save(self, values: Mapping[str, int]) -> None:
         if self._writer:  # its older values must not land after these
@@ -27,14 +31,22 @@ class CounterFile(CounterStore):
         self._write(values)
 
     def save_soon(self, values: Mapping[str, int]) -> None:
-        if not (self._writer and self._writer.is_alive()):
+        if self._writer and self._writer.is_alive():
+            if time.monotonic() > self._writing_since + _LONGEST_WRITE_S:
+                self.trouble = (
+                    f"{self._path}: a write has not finished in {_LONGEST_WRITE_S:g} s; check the disk"
+                )
+        else:
+            self._writing_since = time.monotonic()
             self._writer = threading.Thread(target=self._try_write, args=(values,), name="secoc-counters")
             self._writer.start()
 
     def _try_write(self, values: Mapping[str, int]) -> None:
         try:
             self._write(values)
+            self.trouble = None
         except SecocError as error:
+            self.trouble = str(error)
             self._report(Event("store_failed", str(error)))
 
     def _write(self, values: Mapping[str, int]) -> None:

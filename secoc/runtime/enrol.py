@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from keymgmt.enrolment.exchange import Applicant
-from keymgmt.store import KeyStore
+from keymgmt.session.protocol import MAX_PATIENCE_S
+from keymgmt.storage.folder import open_store
 from secoc.core.key_channels import KeyChannels
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.loop import Loop
@@ -23,8 +24,9 @@ def enrol(vehicle: Vehicle, node: str, context: ssl.SSLContext, timeout_s: float
         raise InputError(f"{role.name} uses no session keys, so it needs no device key")
     bus = next(bus for bus in role.buses if role.name in bus.key_ids)
     done: Future[None] = Future()
+    patience_s = _RETRY_S
     with ExitStack() as cleanup:
-        store = cleanup.enter_context(KeyStore.open(vehicle, role.name, create=True))
+        store = cleanup.enter_context(open_store(vehicle, role.name, "provision"))
         applicant = Applicant(
             context, vehicle.key_service.node or "", lambda mac, wrap: store.keep_device(role.name, mac, wrap)
         )
@@ -35,15 +37,17 @@ def enrol(vehicle: Vehicle, node: str, context: ssl.SSLContext, timeout_s: float
         cleanup.callback(loop.close)
 
         def start(now: float) -> None:
-            timer.set(now + _RETRY_S)
-            if not channels.busy(role.name):
+            nonlocal patience_s
+            timer.set(now + patience_s)
+            if not channels.sending(role.name, patience_s):
+                patience_s = min(2 * patience_s, MAX_PATIENCE_S)
                 channels.send(role.name, 0, applicant.start())
 
         def receive(node: str, route: int, message: bytes, now: float) -> bool:
             try:
                 if not done.done() and (answer := applicant.receive(message)):
                     timer.cancel()
-                    timer.set(now + 2 * _RETRY_S)
+                    timer.set(now + patience_s)
                     channels.send(node, route, answer)
                 elif applicant.done and not done.done():
                     timer.cancel()

@@ -16,6 +16,7 @@ class Outbox:
 
     def __init__(self, bus: Bus, capacity: int = 1024, max_age_s: float = 0.25) -> None:
         self.capacity, self.max_age_s = capacity, max_age_s
+        self._listed = bus.listed
         self._patient = {can_id for ids in bus.key_ids.values() for can_id in ids}
         self._companions = {
             i: m.companion_id for m in bus.secured for i in m.ids if m.companion_id is not None
@@ -31,7 +32,7 @@ class Outbox:
     def put(self, frame: Frame, now: float) -> None:
         until = now + (_PATIENT_S if frame[0] in self._patient else self.max_age_s)
         # A payload never overtakes earlier trailers, since a receiver keeps only a few payloads waiting.
-        companion = self._companions.get(frame[0], frame[0])
+        companion = self._companions.get(self._listed(frame[0]), frame[0])
         rank = priority(companion if companion in self._waiting else frame[0])
         heapq.heappush(self.heap, (rank, next(self._order), until, frame))
         self._waiting[frame[0]] += 1

@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import math
 import os
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from dbc.config.load import load_vehicle
-from dbc.errors import InputError, SecocError
-from dbc.frames import ERROR, EXTENDED, fault, id_text, padded, priority
-from dbc.model import Message, Role, Secured, Vehicle
+from dbc.errors import SecocError
+from dbc.model import Bus, Message, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
-from keymgmt.store import COUNTER_FILE, KeyStore, store_folder
+from keymgmt.storage.folder import COUNTER_FILE, open_store, store_folder
+from keymgmt.store import KeyStore
+from secoc.core.carriers import ends
 from secoc.core.counters import CounterStore
-from secoc.core.freshness import SendError
 from secoc.core.station import Station
+from secoc.core.verifier import Verified
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.counter_file import CounterFile
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
+from secoc.runtime.sending import repeat, send_frame
 
 Deliver = Callable[[str, Message | None, int, bytes, int, str], None]  # bus, message, id, data, flags, status
 
 JOIN_TIMEOUT_S = 10.0
 _POLL_S = 0.002
 _DRAIN_S = 2.0
-
-_lock = threading.Lock()
-_shared: dict[Path, Run] = {}
 
 
 class Listener(NamedTuple):
@@ -46,85 +40,43 @@ class Listener(NamedTuple):
 
 
 class Run:
-    """A `daemon` waits for interfaces that are down, and has the gateway's short queues."""
+    """One node from its start to its stop.
 
-    def __init__(self, vehicle: Vehicle, role: Role, listener: Listener, *, daemon: bool = False) -> None:
+    A gateway or proxy gives `route`, which gets the deliveries in place of the listeners. Such a run
+    waits for interfaces that are down, and has the gateway's short queues.
+    """
+
+    def __init__(
+        self, vehicle: Vehicle, role: Role, listener: Listener, *, route: ends.Deliver | None = None
+    ) -> None:
         self.vehicle, self.role = vehicle, role
         self.listeners: tuple[Listener, ...] = (listener,)
         self.attachments: dict[str, Attachment] = {}
-        self._known = {bus.name: {i: m for m in bus.messages.values() for i in m.ids} for bus in role.buses}
         with ExitStack() as cleanup:
             store, counters = None, CounterStore()
             if role.groups or role.static_keys:
-                store = cleanup.enter_context(KeyStore.open(vehicle, role.name))
+                store = cleanup.enter_context(open_store(vehicle, role.name))
             if role.static_keys:
                 counters = CounterFile(store_folder(vehicle, role.name) / COUNTER_FILE, self.report)
             self.loop = Loop(role.name)
             cleanup.callback(self.loop.close)
             for bus in role.buses:
-                queue = vehicle.gateway
-                outbox = Outbox(bus, queue.queue_frames, queue.max_age_ms / 1000) if daemon else Outbox(bus)
-                attachment = self.attachments[bus.name] = Attachment(
-                    self.loop, bus, outbox, self.report, patient=daemon
-                )
-                attachment.port.fallback = partial(self._deliver_plain, bus.name)
-                cleanup.callback(attachment.close)
-            ports = {name: attachment.port for name, attachment in self.attachments.items()}
+                self.attachments[bus.name] = self._attach(bus, routing=route is not None)
+                cleanup.callback(self.attachments[bus.name].close)
             self.station = Station(
                 vehicle,
                 role,
-                ports,
+                {name: attachment.port for name, attachment in self.attachments.items()},
                 self.loop.timers,
-                lambda name: _static(store, name),
-                counters,
-                self._deliver,
-                self.report,
+                static_key=partial(_static, store),
+                counters=counters,
+                deliver=route or self._deliver,
+                report=self.report,
             )
             if store:
                 self.station.join(store, os.urandom)
             cleanup.callback(self._save_counters)
             self._cleanup = cleanup.pop_all()
-
-    @classmethod
-    def share(
-        cls,
-        path: str | PathLike[str],
-        node: str,
-        listener: Listener,
-        timeout_s: float,
-        prepare: Callable[[Role], None] = lambda role: None,
-    ) -> Run:
-        """Start the node's run, or join the one that this process has, and wait until it is keyed."""
-        vehicle = load_vehicle(path)
-        role = vehicle.role(node)
-        prepare(role)
-        with _lock:
-            name = store_folder(vehicle, role.name).resolve()
-            run = _shared.get(name)
-            if run is None:
-                run = _shared[name] = cls(vehicle, role, listener)
-                run.loop.start()
-            elif (run.role.sends, run.role.receives) != (role.sends, role.receives):
-                raise SecocError(
-                    f"this process is running as {role.name} under another configuration; close that first"
-                )
-            else:
-                run.listeners += (listener,)
-        try:
-            run.wait_until_ready(timeout_s)
-        except BaseException:
-            run.leave(listener)
-            raise
-        return run
-
-    def leave(self, listener: Listener) -> None:
-        if self.loop.is_current:  # from a program's callback; a thread cannot wait for its own end
-            return threading.Thread(target=self.leave, args=(listener,)).start()
-        with _lock:
-            self.listeners = tuple(other for other in self.listeners if other is not listener)
-            if not self.listeners:
-                del _shared[next(name for name, run in _shared.items() if run is self)]
-                self.close()
 
     def wait_until_ready(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
@@ -156,72 +108,21 @@ class Run:
 
     def send(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
         """On the driver's thread. A secured id is secured, and any other goes out as it is."""
-        attachment, known = self.attachments[bus], self._known[bus]
-        message = known.get(can_id)
-        outbox = attachment.outbox
-        if can_id & ERROR:
-            raise InputError("only a controller sends error frames")
-        if attachment.link is None:
-            outbox.dropped["link_down"] += 1
-            raise SendError("link_down", f"the interface of {bus} is down; run `secoc doctor`")
-        if len(outbox.heap) > outbox.capacity // 2 and priority(can_id) >= outbox.heap[0][0]:
-            outbox.dropped["refused"] += 1
-            raise SendError(
-                "queue_full",
-                f"the transmit queue of {bus} is full; send less, or check that another node acknowledges",
-            )
-        segmented = isinstance(message, Secured) and message.carrier == "isotp"
-        if flags and not (attachment.port.bus.fd or segmented):
-            raise InputError(f"{bus} is no CAN FD bus; send a classic frame, or set data_bitrate")
-        if isinstance(message, Secured):
-            if message not in self.station.senders:
-                raise InputError(
-                    f"{message.name} is sent by {message.sender or 'nobody'}, not by {self.role.name}; "
-                    "check its `sender`"
-                )
-            return self.station.senders[message].send(can_id, data, flags, time.monotonic())
-        if user := attachment.port.bus.security_ids.get(can_id):
-            raise InputError(f"id {id_text(can_id)} belongs to {user}; send on another")
-        if message is None and isinstance(twin := known.get(can_id ^ EXTENDED), Secured):
-            raise InputError(
-                f"{twin.name} has the id {id_text(twin.id)}, not {id_text(can_id)}; check is_extended_id"
-            )
-        data = data.ljust(padded(len(data)), b"\0") if flags else data
-        if why := fault(can_id, len(data), flags):
-            raise InputError(why)
-        attachment.port.transmit(can_id, data, flags)
+        send_frame(self.station, self.attachments[bus], can_id, data, flags)
 
     def repeat(self, period_s: float, work: Callable[[], bool]) -> None:
-        """Call `work` on the driver's thread, now and each period, until it returns False.
-
-        Missed slots are skipped, and an error costs one slot.
-        """
-        start = time.monotonic()
-
-        def fire(now: float) -> None:
-            again = True
-            try:
-                again = work()
-            except SendError:
-                pass  # reported and counted where it arose
-            except Exception as error:
-                self.report(Event("cyclic_failed", str(error)))
-            if again:
-                timer.set(start + (math.floor((now - start) / period_s + 1e-6) + 1) * period_s)
-
-        timer = self.loop.timers.timer(fire)
-        self.loop.call(lambda: timer.set(start))
+        repeat(self.loop, period_s, work, self.report)
 
     def status(self) -> dict[str, Any]:
         """On the driver's thread."""
         station, messages = self.station, self.station.counts()
-        epoch = station.keyring.newest
+        newest = station.keyring.newest
         return {
             "node": self.role.name,
             "ready": station.ready,
             "cause": "" if station.ready or not station.membership else station.membership.agent.cause,
-            "generation": epoch.active if epoch else 0,
-            "period": epoch.period if epoch else 0,
+            "generation": newest.active if newest else 0,
+            "period": newest.period if newest else 0,
             "buses": {name: attachment.status() for name, attachment in self.attachments.items()},
             "messages": messages,
             "unprotected": [f"{m['bus']}/{m['message']}" for m in messages if m.get("mode") == "observe"],
@@ -236,16 +137,23 @@ class Run:
         except SecocError as error:  # what was reserved before still holds
             self.report(Event("store_failed", str(error)))
 
-    def _deliver(
-        self, message: Secured, verified: bool, can_id: int, data: bytes, flags: int, now: float
-    ) -> None:
-        status = "verified" if verified else "unverified"
-        for listener in self.listeners:
-            listener.deliver(message.bus, message, can_id, data, flags, status)
+    def _attach(self, bus: Bus, *, routing: bool) -> Attachment:
+        limits = self.vehicle.gateway
+        outbox = Outbox(bus, limits.queue_frames, limits.max_age_ms / 1000) if routing else Outbox(bus)
+        attachment = Attachment(self.loop, bus, outbox, self.report, patient=routing)
+        attachment.port.fallback = partial(self._deliver_plain, bus)
+        return attachment
 
-    def _deliver_plain(self, bus: str, can_id: int, data: bytes, flags: int, now: float) -> None:
+    def _deliver(
+        self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
+    ) -> None:
+        status = "unverified" if payload is None else "verified"
         for listener in self.listeners:
-            listener.deliver(bus, self._known[bus].get(can_id), can_id, data, flags, "unsecured")
+            listener.deliver(message.bus, message, can_id, bytes(data), flags, status)
+
+    def _deliver_plain(self, bus: Bus, can_id: int, data: bytes, flags: int, now: float) -> None:
+        for listener in self.listeners:
+            listener.deliver(bus.name, bus.message_at(can_id), can_id, data, flags, "unsecured")
 
 
 def _static(store: KeyStore | None, name: str) -> Key:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Container
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,17 @@ class Number(click.FloatRange):
 SECONDS = Number(0, 86_400, min_open=True)
 
 
+def _load_or_note(path: Path) -> object:
+    from gateway.daemons.control import load_or_note
+
+    return load_or_note(path)
+
+
 vehicle_argument = click.argument("vehicle", type=FILE, callback=lambda _, __, path: load_vehicle(path))
+# For the commands that only ask a daemon, which runs on whatever becomes of its file.
+running_vehicle_argument = click.argument(
+    "vehicle", type=FILE, callback=lambda _, __, path: _load_or_note(path)
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 node_option = click.option("--node", required=True, help="The node to run as.")
 
@@ -51,7 +61,7 @@ def bus_named(vehicle: Vehicle, name: str) -> Bus:
     raise InputError(f"{vehicle.path} has no bus {name!r}{suggest(name, buses)}")
 
 
-def frame_argument(text: str, any_length: Container[int] = ()) -> tuple[int, bytes, int]:
+def frame_argument(text: str, any_length: Callable[[int], bool] | None = None) -> tuple[int, bytes, int]:
     try:
         return parse_frame(text.strip(), any_length)
     except ValueError as error:

@@ -9,10 +9,11 @@ import click
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from gateway.daemons import operator
-from gateway.daemons.control import Request, ask
+from gateway.daemons.control import BrokenFile, Request, ask
 from keymgmt.storage import provision as provisioning
+from keymgmt.storage.folder import hsm_settings
 from keymgmt.storage.secret_files import read_key
-from keymgmt.store import SERVICE, hsm_settings, store_folder
+from keymgmt.store import SERVICE
 from secoc_tools.cli.common import (
     FILE,
     SECONDS,
@@ -20,6 +21,7 @@ from secoc_tools.cli.common import (
     node_option,
     note,
     print_json,
+    running_vehicle_argument,
     vehicle_argument,
 )
 from secoc_tools.report import terminal
@@ -55,10 +57,8 @@ def provision(vehicle: Vehicle, as_json: bool) -> None:
         f"{len(gained)} stores are ready in {vehicle.resolve(vehicle.stores.folder)}; {changed} got keys."
     )
     if changed:
-        click.echo(
-            "Give each ECU its own folder and no other."
-            + f" {SERVICE} is the key service's." * (SERVICE in gained)
-        )
+        service = f" {SERVICE} is the key service's." if SERVICE in gained else ""
+        click.echo(f"Give each ECU its own folder and no other.{service}")
 
 
 @click.group()
@@ -86,9 +86,9 @@ def import_(vehicle: Vehicle, name: str, file: Path) -> None:
 
 
 @keys.command()
-@vehicle_argument
+@running_vehicle_argument
 @json_option
-def status(vehicle: Vehicle, as_json: bool) -> None:
+def status(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
     """Show the generation, the pool and its sources, and who still lacks keys.
 
     \b
@@ -99,9 +99,9 @@ def status(vehicle: Vehicle, as_json: bool) -> None:
 
 
 @keys.command()
-@vehicle_argument
+@running_vehicle_argument
 @json_option
-def rotate(vehicle: Vehicle, as_json: bool) -> None:
+def rotate(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
     """Replace every session key, and wait for the switch-over.
 
     \b
@@ -120,10 +120,10 @@ def rotate(vehicle: Vehicle, as_json: bool) -> None:
 
 
 @keys.command()
-@vehicle_argument
+@running_vehicle_argument
 @click.argument("node")
 @json_option
-def revoke(vehicle: Vehicle, node: str, as_json: bool) -> None:
+def revoke(vehicle: Vehicle | BrokenFile, node: str, as_json: bool) -> None:
     """Shut a node out, and replace every key that it held.
 
     It is stored before this returns, also while the service is not running.
@@ -132,44 +132,44 @@ def revoke(vehicle: Vehicle, node: str, as_json: bool) -> None:
     Example:
       secoc keys revoke vehicle/vehicle.toml Telematics
     """
-    state = operator.revoke(vehicle, node)
+    state, outcome = operator.revoke(vehicle, node)
     if as_json:
-        return print_json({"revoked": node} | state)
-    click.echo(f"Revoked {node}. `secoc keys status` lists the nodes that have yet to get new keys.")
-    for name in sorted(vehicle.role(node).static_keys):
-        click.echo(f"It still knows the static key {name}; replace that with `secoc keys import`.", err=True)
+        print_json({"revoked": node} | state)
+    else:
+        click.echo(f"Revoked {node}. `secoc keys status` lists the nodes that have yet to get new keys.")
+    _warn(outcome)
 
 
 @keys.command()
-@vehicle_argument
+@running_vehicle_argument
 @click.argument("node")
 @click.option("-o", "--output", type=FILE, metavar="DIR", help="Where its store goes.  [default: its folder]")
-def replace(vehicle: Vehicle, node: str, output: Path | None) -> None:
+def replace(vehicle: Vehicle | BrokenFile, node: str, output: Path | None) -> None:
     """Give a replacement ECU a new device key, and revoke the old one.
 
     \b
     Example:
       secoc keys replace vehicle/vehicle.toml Brake
     """
-    operator.replace(vehicle, node, output)
-    click.echo(
-        f"The new store is in {output or store_folder(vehicle, vehicle.role(node).name)}; put it on the ECU."
-    )
+    outcome = operator.replace(vehicle, node, output)
+    click.echo(f"The new store is in {output or outcome.store}; put it on the ECU.")
+    _warn(outcome)
 
 
 @keys.command()
-@vehicle_argument
+@running_vehicle_argument
 @click.argument("node")
 @click.option("--seconds", type=SECONDS, default=300, help="How long enrolment stays open.")
-def admit(vehicle: Vehicle, node: str, seconds: float) -> None:
+def admit(vehicle: Vehicle | BrokenFile, node: str, seconds: float) -> None:
     """Open enrolment for one node, for a limited time.
 
     \b
     Example:
       secoc keys admit vehicle/vehicle.toml Brake --seconds 120
     """
-    ask(vehicle, SERVICE, Request("admit", node, seconds=seconds))
+    outcome = operator.admit(vehicle, node, seconds)
     click.echo(f"{node} can enrol in the next {seconds:g} s: run `secoc enrol` on it.")
+    _warn(outcome)
 
 
 @keys.command("dev-ca")
@@ -216,6 +216,11 @@ def enrol(
 
     enrol_node(vehicle, node, tls_context(ca, certificate, private_key, service=False), timeout)
     click.echo(f"{node} is enrolled, and can now join.")
+
+
+def _warn(outcome: operator.Outcome) -> None:
+    for warning in outcome.warnings:
+        note(f"warning: {warning}")
 
 
 def _print_status(state: dict[str, Any], as_json: bool) -> None:

@@ -14,7 +14,7 @@ import click
 from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, frame_text, id_text
 from dbc.model import Message, Role, Vehicle
-from gateway.daemons.control import NotRunningError, Request, ask
+from gateway.daemons.control import GATEWAY, BrokenFile, NotRunningError, Request, ask
 from keymgmt.events import Event
 from keymgmt.store import SERVICE
 from secoc.core.freshness import SendError
@@ -30,6 +30,7 @@ from secoc_tools.cli.common import (
     node_option,
     note,
     print_json,
+    running_vehicle_argument,
     vehicle_argument,
 )
 
@@ -94,7 +95,7 @@ def dump(
                         count = count and count - 1
         rows = run.loop.call(run.status).result()["messages"]
     rejected = sum(sum(row.get("rejected", {}).values()) for row in rows)
-    unprinted = f"; {lines.dropped:,} not printed in time" * bool(lines.dropped)
+    unprinted = f"; {lines.dropped:,} not printed in time" if lines.dropped else ""
     note(f"{sum(row.get('verified', 0) for row in rows):,} verified, {rejected:,} rejected{unprinted}")
 
 
@@ -160,7 +161,7 @@ def send(
             try:
                 run.loop.call(partial(run.send, name, *parsed)).result()
                 count, deadline = count - 1, time.monotonic() + timeout
-                time.sleep(every * bool(count))
+                time.sleep(every if count else 0)
             except SendError as error:
                 if error.reason not in ("no_sync", "queue_full") or time.monotonic() > deadline:
                     raise
@@ -176,9 +177,10 @@ def _frame_to_send(role: Role, bus: str | None, frame: str, values: Sequence[str
         return message.bus, (message.id, message.encode(signals), message.flags)
     if values:
         raise click.UsageError("signals go with a message's name, not with a frame")
-    parsed = frame_argument(frame, {message.id for message in role.sends})
+    parsed = frame_argument(frame, lambda can_id: any(b.message_at(can_id) in role.sends for b in role.buses))
     buses = [each.name for each in role.buses if bus in (None, each.name)]
-    own = [m.bus for m in role.sends if m.bus in buses and parsed[0] in (*m.ids, m.id ^ EXTENDED)]
+    meant = [each.message_at(parsed[0]) or each.message_at(parsed[0] ^ EXTENDED) for each in role.buses]
+    own = [message.bus for message in role.sends if message.bus in buses and message in meant]
     if len(own or buses) != 1:
         raise InputError(f"give --bus with one of {', '.join(each.name for each in role.buses)}")
     return (own or buses)[0], parsed
@@ -192,12 +194,12 @@ def _number_or_label(text: str) -> float | str:
 
 
 @click.command()
-@vehicle_argument
+@running_vehicle_argument
 @click.option("--node", help="[default: the gateway if it runs here, else the first monitor]")
 @click.option("--once", is_flag=True, help="Print one second's view and exit.")
 @json_option
 @_timeout_option
-def top(vehicle: Vehicle, node: str | None, once: bool, as_json: bool, timeout: float) -> None:
+def top(vehicle: Vehicle | BrokenFile, node: str | None, once: bool, as_json: bool, timeout: float) -> None:
     """Watch messages, routes and keys, live.
 
     It asks the node's daemon if that runs on this host, and otherwise joins as the node.
@@ -220,7 +222,7 @@ def top(vehicle: Vehicle, node: str | None, once: bool, as_json: bool, timeout: 
         while True:
             time.sleep(1)
             status, now = read(), time.monotonic()
-            with suppress(NotRunningError):
+            with suppress(NotRunningError, InputError):
                 status["key_service"] = ask(vehicle, SERVICE, Request("status"))
             service: list[Any] = (
                 [terminal.service_status(status["key_service"]), ""] if "key_service" in status else []
@@ -233,8 +235,10 @@ def top(vehicle: Vehicle, node: str | None, once: bool, as_json: bool, timeout: 
 
 
 def _status_source(
-    vehicle: Vehicle, node: str | None, timeout: float, cleanup: ExitStack
+    vehicle: Vehicle | BrokenFile, node: str | None, timeout: float, cleanup: ExitStack
 ) -> Callable[[], Any]:
+    if isinstance(vehicle, BrokenFile):
+        return partial(ask, vehicle, node or GATEWAY, Request("status"))
     if daemon := vehicle.role(node).name if node else vehicle.gateway.node:
         with suppress(NotRunningError):
             ask(vehicle, daemon, Request("status"))

@@ -33,7 +33,8 @@ def _read_keys(_: object, __: object, pairs: Sequence[str]) -> dict[str, bytes]:
     keys = {}
     for name, _, file in (pair.partition("=") for pair in pairs):
         if not (name and file and Path(file).exists()):  # what was typed is not echoed: it may be a key
-            shown = "" if len(file) >= 32 and file.isalnum() else f" ({file} does not exist)" * bool(file)
+            looks_like_a_key = len(file) >= 32 and file.isalnum()
+            shown = f" ({file} does not exist)" if file and not looks_like_a_key else ""
             raise InputError(f"--key takes NAME=FILE, where the file holds the key in hex{shown}")
         keys[name] = read_key(Path(file))
     return keys
@@ -64,7 +65,7 @@ def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], a
     """
     from secoc_tools.recording.protect import Protection
 
-    reader = LogReader(log, vehicle.segmented_ids)
+    reader = LogReader(log, vehicle.is_segmented)
     with ExitStack() as cleanup:
         held = LogKeys(vehicle, keys, cleanup)
         result = Protection(vehicle, held, cleanup.enter_context(log_writer(output, log))).run(reader)
@@ -101,7 +102,8 @@ def verify(vehicle: Vehicle, log: Path, output: Path | None, keys: dict[str, byt
         f"{result['verified']:,} verified, {result['rejected']:,} rejected, {result['unsecured']:,} unsecured"
     )
     text += "".join(f"\n  {reason}: {number:,}" for reason, number in result["reasons"].items())
-    text += "\nTo see why, run `secoc explain` with --log and --line." * bool(result["rejected"])
+    if result["rejected"]:
+        text += "\nTo see why, run `secoc explain` with --log and --line."
     _conclude(result, text, reader, as_json, output)
     finish(not result["rejected"])
 
@@ -153,7 +155,7 @@ def explain(
             raise InputError(
                 f"{log}:{line}: there is no frame on that line; give one that `secoc verify` names"
             )
-        having = [b.name for b in vehicle.buses.values() if parsed[-1][0] in b.security_ids]
+        having = [b.name for b in vehicle.buses.values() if b.security_use(parsed[-1][0])]
         if bus is None and len(having) > 1:
             raise InputError(f"that id is secured on {' and '.join(having)}; choose with --bus")
         result = explained(check, bus_named(vehicle, bus or [*having, *vehicle.buses][0]).name, parsed, last)

@@ -15,7 +15,8 @@ from dbc.files import write_bytes
 from dbc.model import Vehicle
 from dbc.planner.cpu import PROFILE_FORMAT
 from keymgmt.hsm.backends import backend_names, open_hsm
-from keymgmt.store import SERVICE, hsm_settings
+from keymgmt.storage.folder import hsm_settings
+from keymgmt.store import SERVICE
 from secoc_tools.cli.common import (
     FILE,
     SECONDS,

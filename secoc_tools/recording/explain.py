@@ -11,7 +11,7 @@ from dbc.frames import ID_MASK, id_text
 from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, Counters, Secured
 from keymgmt.hsm import Key
 from secoc.core.pdu import Codec
-from secoc.core.verifier import Verifier
+from secoc.core.verifier import Verdict, Verified, Verifier
 from secoc_tools.recording.verify import Verification
 
 _FAR_STEPS = 1 << 16
@@ -23,22 +23,22 @@ _SYNC_FAILS = "the sync does not verify: the key differs, or the sync's data id 
 class _Attempt:
     payload: bytes
     trailer: bytes
-    lanes: list[tuple[Key, list[int]]]
+    keys: list[tuple[Key, list[int]]]
     verified: bool = False
 
 
 class _Witness(Verifier):
     attempts: list[_Attempt]
 
-    def verify(self, payload: bytes, trailer: bytes) -> bytes | None:
+    def verify(self, payload: bytes, trailer: bytes) -> Verdict:
         sent, _ = self.codec.read_trailer(trailer)
         attempt = _Attempt(
-            payload, trailer, [(key, list(fresh.candidates(sent))) for key, fresh in self.lanes]
+            payload, trailer, [(key, list(fresh.candidates(sent))) for key, fresh in self.keys]
         )
-        clear = super().verify(payload, trailer)
-        attempt.verified = clear is not None
+        verdict = super().verify(payload, trailer)
+        attempt.verified = isinstance(verdict, Verified)
         self.attempts.append(attempt)
-        return clear
+        return verdict
 
 
 def explain(
@@ -48,21 +48,21 @@ def explain(
     can_id, port = frames[-1][0], check.ports[bus]
     if port.bus.sync and can_id == port.bus.sync.id:
         return _explain_sync(check, bus, frames)
-    message = next((m for m in port.bus.secured if can_id in (*m.ids, m.companion_id)), None)
+    message = next((m for m in port.bus.secured if port.bus.listed(can_id) in (*m.ids, m.companion_id)), None)
     if message is None:
         raise InputError(
             f"{id_text(can_id)} is not the id of a secured message on {bus}; check the id and --bus"
         )
     receiver, reasons = check.station.receivers[message], []
     witness = _Witness(message, lambda event: reasons.append(event.reason), lambda error: None)
-    witness.attempts, witness.lanes, witness.recent = [], receiver.verifier.lanes, receiver.verifier.recent
+    witness.attempts, witness.keys, witness.recent = [], receiver.verifier.keys, receiver.verifier.recent
     receiver.verifier = witness
     if last is not None:
         if counters := _counters(check, message):
-            period = last >> counters.counter_bits + counters.flag_bits
+            period = last >> (counters.counter_bits + counters.flag_bits)
             if (last ^ period) % (1 << counters.flag_bits):
                 raise InputError("--last does not end in its period's flag; give a candidate as it is shown")
-        for _, freshness in witness.lanes:
+        for _, freshness in witness.keys:
             freshness.accept(last)
     for frame in frames:
         port.receive(*frame, check.time.now)
@@ -76,11 +76,11 @@ def explain(
         )
     if not witness.attempts:
         shapes = [f"{size} bytes on {id_text(each)}" for each, size, _ in message.frames()[:2]]
-        plain = "it looks unsecured: " * (reasons[-1] == "no_trailer")
+        plain = "it looks unsecured: " if reasons[-1] == "no_trailer" else ""
         return result | {"verdict": reasons[-1], "cause": f"{plain}it must have {', then '.join(shapes)}"}
     attempt = next((a for a in witness.attempts if a.verified), witness.attempts[0])
     sent, tag = witness.codec.read_trailer(attempt.trailer)
-    candidates = [value for _, values in attempt.lanes for value in values]
+    candidates = [value for _, values in attempt.keys for value in values]
     result |= {
         "payload": attempt.payload.hex(),
         "freshness_sent": sent,
@@ -157,7 +157,7 @@ def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Ite
     codec, layout = Codec(message.layout), message.layout
     sent, tag = codec.read_trailer(attempt.trailer)
     area = attempt.payload[layout.area_offset :][: layout.area_length]
-    for steps, (key, candidates) in product((_NEAR_STEPS, _FAR_STEPS), attempt.lanes):
+    for steps, (key, candidates) in product((_NEAR_STEPS, _FAR_STEPS), attempt.keys):
         values = list(_values(check, message, sent, candidates, steps))
         for value in values:
             ahead = candidates and value > candidates[0]
@@ -172,7 +172,7 @@ def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Ite
                 if how := " and ".join(text for text, _ in forms if text):
                     yield how, _leads_with(key.cmac(prefix + area + suffix), tag, layout.mac_bits)
             mac = int.from_bytes(key.cmac(codec.mac_input(attempt.payload, value)))
-            low = (mac % (1 << layout.mac_bits) << 128 - layout.mac_bits).to_bytes(16)
+            low = ((mac % (1 << layout.mac_bits)) << (128 - layout.mac_bits)).to_bytes(16)
             yield "with the MAC's low bits sent, not its high bits", _leads_with(low, tag, layout.mac_bits)
         for value, data_id in product(candidates if steps == _FAR_STEPS else (), range(0x10000)):
             whole = key.cmac(data_id.to_bytes(2) + codec.mac_input(attempt.payload, value)[2:])
@@ -190,7 +190,7 @@ def _values(
     origin, step = candidates[0] if candidates else sent, 1 << layout.freshness_bits
     moves = [move * step for n in range(1, steps + 1) for move in (n, -n)] if message.scheme != NONE else []
     if counters:  # other periods with the same flag, too
-        period = 1 << counters.counter_bits + 2 * counters.flag_bits
+        period = 1 << (counters.counter_bits + 2 * counters.flag_bits)
         start = origin % (period >> counters.flag_bits) - sent
         moves = moves[: steps // 2] + [
             sign * n * period + upper * step - start

@@ -5,7 +5,7 @@ import gzip
 import io
 import math
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -74,8 +74,8 @@ class _TidyCsv(io.TextIOBase):
 class LogReader:
     """A bad line raises InputError. Only a last line that a power cut has cut off is left in `cut_off`."""
 
-    def __init__(self, path: Path, whole_pdus: Container[int] = ()) -> None:
-        """A line of candump text with one of the ids in `whole_pdus` may be longer than any frame."""
+    def __init__(self, path: Path, whole_pdus: Callable[[int], bool] | None = None) -> None:
+        """A line of candump text may, if `whole_pdus` holds for its id, be longer than any frame."""
         self.path, self._whole_pdus = path, whole_pdus
         self.cut_off: InputError | None = None
         self._lines: _Lines | None = None

@@ -7,7 +7,7 @@ from dbc.errors import InputError
 from dbc.model import Vehicle
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.storage.provision import has_store
+from keymgmt.storage.folder import has_store, open_store
 from keymgmt.store import SERVICE, KeyStore
 from secoc.core.timers import Timers
 from secoc_tools.recording.logs import LogReader, bus_of
@@ -66,4 +66,4 @@ class LogKeys:
         return self._store(SERVICE)
 
     def _store(self, owner: str) -> KeyStore:
-        return self._cleanup.enter_context(KeyStore.open(self._vehicle, owner, lock=False))
+        return self._cleanup.enter_context(open_store(self._vehicle, owner, "read"))

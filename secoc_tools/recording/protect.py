@@ -34,7 +34,7 @@ class Protection:
         self._listeners: dict[tuple[str, int], list[Port]] = defaultdict(list)
         self._in_flight: deque[tuple[Port, int, bytes, int]] = deque()
         self._senders: dict[Secured, Sender] = {}
-        self._forwarding: tuple[Secured, Secured] | None = None
+        self._forwarding: tuple[Secured, Secured, int] | None = None
         self._counts = {"protected": 0, "unsecured": 0, "frames": 0}
         self._pump = self._time.timers.timer(self._dispatch)
         self._leaders = {name: self._time.timers.timer(partial(self._lead, name)) for name in vehicle.buses}
@@ -47,7 +47,6 @@ class Protection:
 
     def run(self, log: LogReader) -> dict[str, Any]:
         time, vehicle = self._time, self._vehicle
-        secured = {(m.bus, can_id): m for m in vehicle.secured for can_id in m.ids}
         started = False
         for bus, channel, can_id, data, flags in time.play(log):
             self._channels[bus] = channel
@@ -55,7 +54,7 @@ class Protection:
                 started = True
                 self._join()
             try:
-                if message := secured.get((bus, can_id)):
+                if isinstance(message := vehicle.buses[bus].message_at(can_id), Secured):
                     self._send(message, can_id, data, flags)
                 elif (sync := vehicle.buses[bus].sync) and can_id == sync.id:
                     self._adopt_sync(bus, data)
@@ -72,7 +71,14 @@ class Protection:
     def _station(self, role: Role, store: KeyStore | None = None) -> Station:
         ports = self._ports(role)
         station = Station(
-            self._vehicle, role, ports, self._time.timers, self._keys.static, CounterStore(), _drop, _drop
+            self._vehicle,
+            role,
+            ports,
+            self._time.timers,
+            static_key=self._keys.static,
+            counters=CounterStore(),
+            deliver=_drop,
+            report=_drop,
         )
         if store:
             station.join(store, os.urandom)
@@ -111,7 +117,7 @@ class Protection:
 
         first, time.timestamp = time.timestamp, time.timestamp - _JOIN_S
         ports = self._ports(Role("", tuple(vehicle.buses.values()), (), ()))
-        ServiceStation(vehicle, store, ports, time.timers, draw, os.urandom, _drop)
+        ServiceStation(vehicle, store, ports, time.timers, draw=draw, random=os.urandom, report=_drop)
         self._listen(ports)
         stations = [self._station(_session_part(role), store) for role in vehicle.session_roles]
         time.run_until(time.now + _JOIN_S)
@@ -127,7 +133,8 @@ class Protection:
         if message.forwarded:  # secured by its origin's sender, and recorded on this bus
             identity = (message.group, message.key, message.layout.data_id)
             origin = next(m for m in self._senders if (m.group, m.key, m.layout.data_id) == identity)
-            self._forwarding, message, can_id = (origin, message), origin, origin.id
+            self._forwarding = origin, message, can_id
+            message, can_id = origin, origin.id
         self._senders[message].send(can_id, data, flags, self._time.now)
         self._forwarding = None
         self._counts["protected"] += 1
@@ -159,20 +166,19 @@ class Protection:
 
     def _transmit(self, port: Port, can_id: int, data: bytes, flags: int) -> None:
         if self._forwarding:
-            origin, far = self._forwarding
-            far_id = far.companion_id if can_id == origin.companion_id else None
-            return self._record(
-                far.bus, far.id if far_id is None else far_id, data, flags if far.bus_is_fd else 0
-            )
+            origin, far, far_id = self._forwarding
+            if can_id == origin.companion_id and far.companion_id is not None:
+                far_id = far.companion_id
+            return self._record(far.bus, far_id, data, flags if far.bus_is_fd else 0)
         self._record(port.bus.name, can_id, data, flags)
-        if (port.bus.name, can_id) in self._listeners:
+        if (port.bus.name, port.bus.listed(can_id)) in self._listeners:
             self._in_flight.append((port, can_id, data, flags))
             self._pump.set(self._time.now)
 
     def _dispatch(self, now: float) -> None:
         while self._in_flight:
             source, can_id, data, flags = self._in_flight.popleft()
-            for port in self._listeners[source.bus.name, can_id]:
+            for port in self._listeners[source.bus.name, source.bus.listed(can_id)]:
                 if port is not source:
                     port.receive(can_id, data, flags, now)
 

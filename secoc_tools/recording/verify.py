@@ -12,6 +12,7 @@ from secoc.core.counters import CounterStore
 from secoc.core.membership import follow_recording
 from secoc.core.port import Port
 from secoc.core.station import Station
+from secoc.core.verifier import Verified
 from secoc_tools.recording.logs import LogReader, Write
 from secoc_tools.recording.playback import LogKeys, LogTime
 
@@ -31,10 +32,10 @@ class Verification:
             role,
             self.ports,
             timers,
-            keys.static,
-            CounterStore(),
-            self._deliver,
-            report,
+            static_key=keys.static,
+            counters=CounterStore(),
+            deliver=self._deliver,
+            report=report,
             passive=True,
         )
         if vehicle.groups:
@@ -46,7 +47,7 @@ class Verification:
         time, ports, channels = self.time, self.ports, self._channels
         for bus, channel, can_id, data, flags in time.play(log):
             channels[bus], port = channel, ports[bus]
-            port.handlers.get(can_id, port.fallback)(can_id, data, flags, time.now)
+            port.handlers.get(can_id, port.receive)(can_id, data, flags, time.now)
         time.run_until(time.now + TIMEOUT_S)  # whatever still waits for a frame is now a rejection
         rows = [row for row in self.station.counts() if row["verified"] or row["rejected"]]
         reasons = sum((Counter(row["rejected"]) for row in rows), Counter[str]())
@@ -60,7 +61,7 @@ class Verification:
         }
 
     def _deliver(
-        self, message: Secured, verified: bool, can_id: int, data: bytes, flags: int, now: float
+        self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
     ) -> None:
         if self._write:
             if len(data) > 8 and not message.layout.dynamic:

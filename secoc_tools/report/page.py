@@ -6,8 +6,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from dbc.errors import some
 from dbc.planner import cpu
-from dbc.planner.assessment import some
 from secoc_tools.report.units import duration, percent
 
 Cell = str | tuple[str, float | None]  # text, and for a number what it sorts by

@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from dbc.model import Secured, Vehicle
+from dbc.model import Message, Secured, Vehicle
 from keymgmt.session.service import Service
 from secoc_tools.simulation.hosts import Host, NodeHost
 from secoc_tools.simulation.injector import TRICKS, Injector
@@ -35,6 +36,7 @@ _WEIGHTS = {
     "disk_full": 1,
     "rotation": 2,
     "replacement": 0.5,
+    "edit": 1,
 }
 
 
@@ -77,12 +79,17 @@ def _silent(world: World, since: float) -> list[str]:
         flowing |= {far for route in world.vehicle.routes for near, far in route.pairs if near in flowing}
     slow = {far for route in world.vehicle.routes if route.max_rate_hz for _, far in route.pairs}
 
-    def quiet(name: str, message: Secured) -> bool:
+    def quiet(name: str, message: Message) -> bool:
         return message in flowing and world.observer.heard[name, message] < (0 if message in slow else since)
 
     silent = [
         f"{n} hears no {m.name}" for n, host in world.nodes.items() for m in host.role.receives if quiet(n, m)
     ]
+    gateway = world.vehicle.gateway.node or ""
+    plain_ends = [
+        far for route in world.vehicle.routes for _, far in route.pairs if not isinstance(far, Secured)
+    ]
+    silent += [f"no {far.name} reaches {far.bus}" for far in plain_ends if quiet(gateway, far)]
     if world.vehicle.groups:
         service = world.service.machine and world.service.machine.service
         silent += [f"{node} has no keys" for node in service.pending()] if service else ["no key service"]
@@ -143,7 +150,8 @@ class _Faults:
         return self._random.choice(self._nodes)
 
     def _host(self) -> Host:
-        return self._random.choice([*self._nodes, *[self._world.service] * bool(self._world.vehicle.groups)])
+        service = [self._world.service] if self._world.vehicle.groups else []
+        return self._random.choice([*self._nodes, *service])
 
     def _disturb(self, name: str, value: object) -> None:
         if controllers := list(self._host().controllers.values()):
@@ -196,7 +204,21 @@ class _Faults:
         self._disturb("delay", self._random.choice((0.05, 0.5)))
 
     def _bus_off(self) -> None:
-        self._disturb("off", True)
+        if controllers := list(self._host().controllers.values()):
+            controller = self._random.choice(controllers)
+            controller.off = True
+            self._later(4.5, controller.recover)
+
+    def _edit(self) -> None:
+        """A static sync gets another data id, as when its id moves, or a key of its own."""
+        buses = [bus for bus in self._world.vehicle.buses.values() if bus.sync]
+        if buses:
+            bus = self._random.choice(buses)
+            assert bus.sync
+            edits = self.counts["edit"]
+            moved = replace(bus.sync, data_id=0xFFFF - edits)
+            rekeyed = replace(bus.sync, key=f"sync key {edits}")
+            self._world.edit(replace(bus, sync=self._random.choice((moved, rekeyed))))
 
     def _duplication(self) -> None:
         self._for_a_while(self._random.choice(list(self._world.wires.values())), "repeat", 0.1)
@@ -240,7 +262,7 @@ class _Faults:
         """An ECU is swapped, which revokes the old one."""
         host = self._node()
 
-        def replace(service: Service) -> None:
+        def swap(service: Service) -> None:
             host.stop()
             host.hardware.disk_full = False
             self._later(1, host.start)
@@ -248,4 +270,4 @@ class _Faults:
             service.expel(host.name)
 
         if host.role.groups:
-            self._world.service.command(replace)
+            self._world.service.command(swap)

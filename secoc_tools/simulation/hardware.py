@@ -1,5 +1,6 @@
 """An ECU's HSM and disk, which can fail, and through which its power can be cut at any step."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -50,6 +51,10 @@ class _Counters(CounterStore):
         super().__init__()
         self._hardware = hardware
         self.checkpoint_at = 0.0
+        self.failed_at = math.inf  # the first checkpoint since then that could not be stored
+
+    def forget_trouble(self) -> None:
+        self.trouble, self.failed_at = None, math.inf
 
     def save(self, values: Mapping[str, int]) -> None:
         self._hardware.write()
@@ -57,9 +62,13 @@ class _Counters(CounterStore):
         self._hardware.step()
 
     def save_soon(self, values: Mapping[str, int]) -> None:
-        if not self._hardware.disk_full:
+        now = self._hardware.clock()
+        if self._hardware.disk_full:
+            self.trouble, self.failed_at = "the disk is full", min(now, self.failed_at)
+        else:
             self.save(values)
-            self.checkpoint_at = self._hardware.clock()
+            self.checkpoint_at = now
+            self.forget_trouble()
 
 
 class _Key(OpensslKey):

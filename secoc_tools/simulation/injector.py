@@ -7,6 +7,7 @@ from dbc.frames import FD_FLAGS, padded
 from keymgmt.session import protocol
 from keymgmt.session.protocol import ID_BYTES, Kind
 from secoc.core.key_channels import KeyChannels
+from secoc.core.port import ignore
 from secoc.core.timers import Timers
 from secoc.links.link import Frame
 from secoc_tools.simulation.wires import Controller
@@ -37,7 +38,7 @@ class Injector:
         )
         for name, wire in world.wires.items():
             for up, _ in wire.bus.key_ids.values():  # reassembling these would only cost time
-                del ears[name].handlers[up]
+                ears[name].listen(up, ignore)
             wire.on_frame = partial(self._record, name, set(self._ids[name]))
 
     def play(self, trick: str) -> None:

@@ -4,9 +4,10 @@ Only invariant 4, which is about state, looks inside.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from dbc.model import NONE, SINGLE, Secured
+from dbc.model import NONE, SINGLE, Message, Route, Secured
 from keymgmt.hsm import Key
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
@@ -31,19 +32,21 @@ class Ledger:
         other.counts = self.counts.copy()
         return other
 
-    def forgive_since(self, checkpoint_at: float) -> None:
-        """The documented window of a static key: what came after the last checkpoint, after a power cut."""
-        self.counts.subtract(pdu for when, pdu in self.single_counter if when >= checkpoint_at)
+    def forgive(self, checkpoint_at: float, failed_at: float) -> None:
+        """A single counter's documented window: from its last checkpoint to a power cut or a failed one."""
+        self.counts.subtract(pdu for when, pdu in self.single_counter if checkpoint_at <= when <= failed_at)
         self.single_counter.clear()
 
 
 class Observer:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, routes: Sequence[Route]) -> None:
         self._schedule = schedule
+        self._routed_from = {far: near for route in routes for near, far in route.pairs}
+        self._offered: dict[Message, set[bytes]] = defaultdict(set)
         self.violations: list[dict[str, Any]] = []
         self.trace: list[str] = []
         self.delivered = 0
-        self.heard: dict[tuple[str, Secured], float] = defaultdict(lambda: -1)  # when the latest was sealed
+        self.heard: dict[tuple[str, Message], float] = defaultdict(lambda: -1)  # when the latest was sealed
         self._sealed: Counter[Pdu] = Counter()
         self._sealed_at: dict[Pdu, float] = {}
         self._nonces: set[tuple[bytes, int, int]] = set()
@@ -65,15 +68,34 @@ class Observer:
                 self.violated(3, f"{message.name} used freshness {freshness:#x} twice under one key")
             self._nonces.add(nonce)
 
-    def received(self, node: str, ledger: Ledger, message: Secured, data: bytes, verified: bool) -> None:
-        if not verified:
+    def offered(self, message: Message, payload: bytes) -> None:
+        """A program has handed this over."""
+        self._offered[message].add(payload)
+
+    def arrived(self, node: str, message: Message, data: bytes) -> None:
+        """At the end of any number of routes, the payload must be one that a program has sent, whole."""
+        self.heard[node, message] = self._schedule.now
+        path = [message]
+        while path[-1] in self._routed_from:
+            path.append(self._routed_from[path[-1]])
+        secured = [each for each in path if isinstance(each, Secured)]
+        if any(each.observe or each.layout.area_bytes < each.layout.length for each in secured):
+            return  # `check` warns that anyone can change these
+        origin = path[-1]
+        length = origin.layout.length if isinstance(origin, Secured) else origin.length
+        start = 0
+        if not all(isinstance(each, Secured) for each in path):  # a plain frame may keep an inline header
+            start = max((each.layout.header_bytes for each in secured if each.carrier == "inline"), default=0)
+        if not {data[:length], data[start : start + length]} & self._offered[origin]:
+            self.violated(1, f"{message.name} reached {node} as {data.hex()}, which no program has sent")
+
+    def received(self, node: str, ledger: Ledger, message: Secured, data: bytes | None) -> None:
+        """`data` is None for a frame that was delivered without having verified."""
+        if data is None:
             if not message.observe:
                 self.violated(5, f"{node} delivered {message.name} unverified")
             return
-        layout, now = message.layout, self._schedule.now
-        pdu = _pdu(
-            message, data[layout.header_bytes :][: layout.length] if message.carrier == "inline" else data
-        )
+        now, pdu = self._schedule.now, _pdu(message, data)
         self.delivered += 1
         ledger.counts[pdu] += 1
         if message.scheme == SINGLE:
@@ -82,6 +104,8 @@ class Observer:
             return self.violated(1, f"{node} delivered a {message.name} that nobody sent: {data.hex()}")
         if ledger.counts[pdu] > self._sealed[pdu] and message.scheme != NONE:
             self.violated(2, f"{node} delivered a {message.name} twice: {data.hex()}")
+        if message in self._routed_from:
+            self.arrived(node, message, data)
         self.heard[node, message] = self._sealed_at[pdu]
 
 
@@ -93,11 +117,11 @@ def state_of(machine: Station | ServiceStation) -> object:
             (service.period, service.keys.issued, service.keys.active, service.rotating),
             [(peer.answered, peer.session and dict(vars(peer.session))) for peer in service.peers.values()],
         )
-    lanes = [lane for receiver in machine.receivers.values() for lane in receiver.verifier.lanes]
+    keys = [counted for receiver in machine.receivers.values() for counted in receiver.verifier.keys]
     return (
-        [(key, fresh.value) for key, fresh in lanes if isinstance(fresh, PeriodCounter | SingleCounter)],
-        [sender.lane for sender in machine.senders.values()],
-        [(epoch.run, epoch.period, epoch.active, epoch.issued) for epoch in machine.keyring.epochs],
+        [(key, fresh.value) for key, fresh in keys if isinstance(fresh, PeriodCounter | SingleCounter)],
+        [sender.key for sender in machine.senders.values()],
+        [(run.id, run.period, run.active, run.issued) for run in machine.keyring.runs],
         [clock.period for clock in machine.static.clocks.values()],
     )
 

@@ -58,11 +58,18 @@ class Controller:
         self.outbox = Outbox(wire.bus, capacity=4096)
         self.port = Port(wire.bus, self.transmit, report, self.outbox.backlog)
         self.hostile = self.removed = False
+        self.off = False  # bus-off
         self.heal()
         wire.controllers.append(self)
 
-    def heal(self) -> None:
+    def recover(self) -> None:
+        """From bus-off. What was queued before goes out now, unless it is too old."""
         self.off = False
+        if self.outbox.heap:
+            self.wire.offer(self)
+
+    def heal(self) -> None:
+        self.recover()
         self.side = 0  # of a partition
         self.loss = self.delay = 0.0
         self.deaf_to: set[int] = set()
@@ -116,8 +123,9 @@ class Wire:
         schedule.trace.append((schedule.now, sender.name, frame))
         if self.on_frame:
             self.on_frame(frame)
+        listed = self.bus.listed(can_id)
         for other in self.controllers:
-            if other.port.handlers.get(can_id, other.port.fallback) is ignore or other is sender:
+            if other.port.handlers.get(listed, other.port.fallback) is ignore or other is sender:
                 continue
             if other.off or (other.side != sender.side and not sender.hostile) or can_id in other.deaf_to:
                 continue

@@ -4,38 +4,32 @@ from collections import Counter
 from dataclasses import replace
 
 from dbc.errors import InputError
-from dbc.model import Message, Secured, Vehicle
+from dbc.model import Bus, Message, Secured, Vehicle
 from dbc.planner.traffic import message_stream
 from keymgmt.hsm import KEY_BYTES
 from secoc_tools.simulation.hosts import Host, NodeHost, ServiceHost
-from secoc_tools.simulation.observer import Observer
-from secoc_tools.simulation.wires import Schedule, Wire
+from secoc_tools.simulation.stage import Stage
 
 _MOST_LOAD = 0.3
 
 
-class World:
+class World(Stage):
     def __init__(self, vehicle: Vehicle, seed: int = 0) -> None:
-        self.vehicle = vehicle = _with_sync_masters(vehicle)
-        self.schedule = Schedule(seed)
-        self.observer = Observer(self.schedule)
-        self.wires = {name: Wire(self.schedule, bus) for name, bus in vehicle.buses.items()}
-        self.nodes = {name: NodeHost(self, role) for name, role in vehicle.roles.items()}
+        super().__init__(_with_sync_masters(vehicle), seed)
+        self.nodes = {name: NodeHost(self, role) for name, role in self.vehicle.roles.items()}
         self.service = ServiceHost(self)
         self.twins: list[NodeHost] = []  # earlier runs that are still alive
-        self.restarts = 0
-        self.inspect_rejections = True
         self._sent: Counter[Message] = Counter()
-        static: dict[str, bytes] = {}
+        self._static_keys: dict[str, bytes] = {}
         for host in self.nodes.values():
-            for name in sorted(host.role.static_keys):
-                host.hardware.keys.set_static(name, static.setdefault(name, self._key()))
+            self._give_static_keys(host)
             if host.role.groups:
                 self.give_device_key(host)
 
     @property
     def hosts(self) -> list[Host]:
-        return [*([self.service] if self.vehicle.groups else []), *self.nodes.values()]
+        service = [self.service] if self.vehicle.groups else []
+        return [*service, *self.nodes.values()]
 
     def give_device_key(self, host: NodeHost) -> None:
         mac, wrap = self._key(), self._key()
@@ -45,6 +39,17 @@ class World:
     def start(self) -> None:
         for host in self.hosts:
             host.start()
+
+    def edit(self, bus: Bus) -> None:
+        """Switch off the nodes that follow the bus's sync, and give them files in which it has changed."""
+        self.vehicle = self.vehicle.with_bus(bus)
+        for host in self.nodes.values():
+            if host.role.follows(bus):
+                host.restart()
+                host.role = self.vehicle.roles[host.name]
+                host.buses = list(host.role.buses)
+                host.hardware.disk_full = False
+                self._give_static_keys(host)
 
     def sources(self) -> list[Message]:
         """What programs send: secured messages, and plain ones that a route takes."""
@@ -83,6 +88,10 @@ class World:
     def _cycle(self, message: Message, cycle_s: float) -> None:
         self.schedule.at(self.schedule.now + cycle_s, self._cycle, message, cycle_s)
         self.send(message)
+
+    def _give_static_keys(self, host: NodeHost) -> None:
+        for name in sorted(host.role.static_keys - host.hardware.keys.contents.static.keys()):
+            host.hardware.keys.set_static(name, self._static_keys.setdefault(name, self._key()))
 
     def _key(self) -> bytes:
         return self.schedule.random.randbytes(KEY_BYTES)

@@ -70,11 +70,11 @@ def test_no_simulated_message_is_later_than_its_bound(tmp_path, seed, which):
     for host in world.nodes.values():
         for secured, receiver in host.machine.receivers.items():
 
-            def deliver(*arguments, onward=receiver.on_verified, name=host.name, secured=secured):
+            def deliver(*arguments, onward=receiver.deliver, name=host.name, secured=secured):
                 onward(*arguments)
                 worst[secured] = max(worst[secured], world.schedule.now - world.observer.heard[name, secured])
 
-            receiver.on_verified = deliver
+            receiver.deliver = deliver
     for source in world.sources():  # all at once, the worst case, and then at any phase
         world.send(source)
     world.schedule.run(0.1)

@@ -10,7 +10,8 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
 from gateway.daemons.keyserver import KeyServer
-from keymgmt.enrolment.exchange import Applicant, Registrar, development_ca, tls_context
+from keymgmt.enrolment import development_ca
+from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.hsm import Use
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.store import KeyStore
@@ -48,6 +49,7 @@ def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token):
         assert server.status()["entropy"]["sources"] == ["key generation inside the HSM"]
 
 
+@pytest.mark.slow
 def test_1000_rotations_leave_no_more_objects_than_10(tmp_path, token):
     with closing(open_hsm("pkcs11", token("service"))) as hsm:
         net = Network(tmp_path)
@@ -69,6 +71,7 @@ def test_1000_rotations_leave_no_more_objects_than_10(tmp_path, token):
         assert net.service.keys.active == 1001 and objects[1000] == objects[10]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["nodes.Brake.hsm", "key_service.hsm"])
 def test_a_lost_token_is_named_fails_closed_and_recovers(tmp_path, token, softhsm_folder, spawn, table):
     truck = copy_truck(tmp_path)

@@ -3,6 +3,7 @@ import pytest
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD_FLAGS
+from gateway.routing.table import build_table
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
 from tests.support import flipped
@@ -94,10 +95,13 @@ def test_junk_does_not_use_up_a_rate_limit_and_genuine_excess_is_dropped(truck):
 def test_a_reload_keeps_freshness_and_counts_and_a_bad_one_the_routes(truck):
     truck.say("chassis", "VehicleSpeed")
     old, routes, router = truck.last, truck.vehicle.routes, truck.gateway.router
-    router.load(routes[:1])
+    router.load(build_table(routes[:1]), truck.gateway.machine)
     with pytest.raises(InputError, match="no key or link for BrakeRequest"):
         request = truck.vehicle.buses["chassis"].messages["BrakeRequest"]
-        router.load([type(routes[0])("chassis", "body", "strip", ((request, request),))])
+        router.load(
+            build_table([type(routes[0])("chassis", "body", "strip", ((request, request),))]),
+            truck.gateway.machine,
+        )
     truck.inject("chassis", old)
     truck.say("chassis", "VehicleSpeed"), truck.say("trailer", "TrailerLoad")
     assert ([frame[1] for frame in truck.crossed], [row["forwarded"] for row in router.status()]) == (

@@ -71,7 +71,8 @@ class Wire:
         self.network.log.append((self.network.now, node, Kind(data[1]), route, data))
         self.network.flying.append((self.up, node, route, data))
 
-    def busy(self, node):
+    def sending(self, node, patience_s):
+        self.network.patience[node] = patience_s
         return node in self.network.busy
 
 
@@ -87,6 +88,7 @@ class Network:
         self.flying, self.log, self.events, self.syncs = deque(), [], [], []
         self.agents, self.rings, self.hsms, self.changes = {}, {}, {}, {}
         self.cut, self.lose, self.busy, self.keys_left = set(), set(), set(), 10**6
+        self.patience = {}
         self.start_service()
 
     def start_service(self):
@@ -95,12 +97,12 @@ class Network:
             self.vehicle,
             self.store,
             self.draw(1 + len(self.vehicle.groups)),
-            self.draw,
-            wire,
-            self.broadcast,
-            self.random.randbytes,
-            report,
-            self.now,
+            draw=self.draw,
+            channels=wire,
+            broadcast=self.broadcast,
+            random=self.random.randbytes,
+            report=report,
+            now=self.now,
         )
 
     def start(self, *names, vehicle=None, hsm=None):
@@ -168,13 +170,13 @@ class Network:
         return self.vehicle.buses["pt"].messages[name].group
 
     def sending(self, name):
-        slot = self.rings[self.group(name).sender].sending(self.group(name))
-        return slot and slot.key.export()
+        held = self.rings[self.group(name).sender].sending(self.group(name))
+        return held and held.key.export()
 
     def receiving(self, name):
         return [
-            slot.key.export()
-            for slot in self.rings[self.group(name).receivers[0]].receiving(self.group(name))
+            held.key.export()
+            for held in self.rings[self.group(name).receivers[0]].receiving(self.group(name))
         ]
 
     def talking(self, *names):

@@ -12,5 +12,5 @@ def test_a_follower_collects_every_key_and_takes_no_join_twice(net):
     follower = Follower(net.vehicle, net.store, ring)
     assert all(follower.receive(node, data) for _, node, _, _, data in net.log)
     for name in ("AtoB", "BtoC", "Sealed"):
-        assert net.sending(name) in [slot.key.export() for slot in ring.receiving(net.group(name))]
+        assert net.sending(name) in [held.key.export() for held in ring.receiving(net.group(name))]
     assert {kind for _, node, kind, _, data in net.log if not follower.receive(node, data)} >= {Kind.GRANT}

@@ -30,7 +30,7 @@ def test_each_node_gets_only_its_own_groups_keys(net):
     assert len({net.sending(name) for name in ("AtoB", "BtoC", "Sealed")}) == 3
     assert net.rings["C"].receiving(net.group("AtoB")) == net.rings["A"].receiving(net.group("BtoC")) == []
     uses = [net.rings["A"].sending(net.group(name)).key.use for name in ("AtoB", "Sealed")]
-    assert (uses, net.rings["A"].newest.slots[None][0].key.use) == ([Use.MAC, Use.AEAD], Use.MAC)
+    assert (uses, net.rings["A"].newest.keys[None][0].key.use) == ([Use.MAC, Use.AEAD], Use.MAC)
     assert net.said("joined")[:4] == [("A", ""), ("B", ""), ("C", ""), (None, "generation 1, period 2")]
 
 
@@ -108,7 +108,7 @@ def test_an_earlier_grant_is_useless_to_a_new_run(net):
     grant = net.last(Kind.GRANT)
     proof_in_hand(net)
     assert not net.agents["A"].receive(0, grant, net.now)
-    assert not net.rings["A"].epochs
+    assert not net.rings["A"].runs
 
 
 def test_junk_costs_a_bounded_number_of_device_key_operations(cold):
@@ -176,10 +176,42 @@ def test_retries_back_off_with_jitter_and_try_each_bus(cold):
     assert not cold.said("service_silent")
 
 
-@pytest.mark.parametrize(("busy", "wait"), [(set(), 1), ({"A"}, 30)])
-def test_a_lost_grant_is_awaited_longer_while_a_transfer_runs(cold, busy, wait):
-    cold.lose, cold.busy = {Kind.GRANT}, busy
-    assert wait <= gaps(cold.start("A").run(31).times(Kind.HELLO))[0] <= wait + 0.2
+def test_each_lost_grant_doubles_the_wait_for_the_next_up_to_16_s(cold):
+    cold.lose = {Kind.GRANT}
+    assert gaps(cold.start("A").run(50).times(Kind.PROOF)) == [1, 2, 4, 8, 16, 16]
+
+
+def test_the_service_gives_a_node_longer_each_time_that_its_grant_is_not_acknowledged(cold):
+    cold.lose = {Kind.GRANT, Kind.KEYS}
+    cold.start("A")
+    assert [cold.run(wait).patience["A"] for wait in (6, 6, 6, 16)] == [4, 8, 16, 16]
+    cold.lose = set()
+    cold.run(16).start("A").run(1).service.rotate()
+    assert cold.run(1).patience["A"] == 1
+
+
+def test_a_challenge_to_an_earlier_hello_is_still_answered(cold):
+    cold.lose = {Kind.CHALLENGE}
+    first = cold.start("A").run(0).last(Kind.CHALLENGE)
+    cold.run(5).agents["A"].receive(0, first, cold.now)
+    assert cold.run(0.25).agents["A"].in_step
+
+
+def test_a_grant_that_comes_after_the_next_hello_is_still_taken(cold):
+    cold.lose = {Kind.GRANT}
+    cold.start("A").run(0.25).lose = {Kind.CHALLENGE}
+    cold.run(5).agents["A"].receive(0, cold.last(Kind.GRANT), cold.now)
+    assert cold.rings["A"].sending(cold.group("AtoB"))
+
+
+def test_a_node_that_hears_no_sync_after_its_joins_waits_longer_until_it_has_heard_one(cold):
+    cold.lose = {"sync"}
+    waits = gaps(cold.start("A").run(20).times(Kind.HELLO))
+    assert [int(wait) for wait in waits] == [3, 4, 6]
+    cold.lose = set()
+    cold.run(2).lose = {"sync"}
+    began = cold.now
+    assert cold.run(4).times(Kind.HELLO, since=began)
 
 
 def test_a_lost_ack_is_made_up_for(cold):
@@ -217,7 +249,7 @@ def test_hsm_failure_during_a_grant_leaves_nothing_behind(cold, uses):
     cold.start("A").run(0.25).hsms["A"].uses_left = uses
     with pytest.raises(HsmError):
         cold.agents["A"].receive(0, cold.last(Kind.GRANT), cold.now)
-    assert (cold.hsms["A"].alive, cold.rings["A"].epochs) == (set(), [])
+    assert (cold.hsms["A"].alive, cold.rings["A"].runs) == (set(), [])
 
 
 def test_the_planner_knows_the_message_sizes(net):

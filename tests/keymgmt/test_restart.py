@@ -15,7 +15,7 @@ def test_only_gcm_and_gmac_sending_keys_are_replaced(net):
     assert net.service.keys.issued == 1 and ("B", "restarted") in net.said("joined")
     net.cut = {"C"}
     net.start("A").run(0.25)
-    held = [slot.key.export() for slot in net.rings["A"].receiving(net.group("Sealed"))]
+    held = [held.key.export() for held in net.rings["A"].receiving(net.group("Sealed"))]
     assert (net.sending("AtoB"), gcm in held, net.service.keys.active, net.talking()) == (
         cmac,
         False,
@@ -39,7 +39,7 @@ def test_a_superseded_run_is_told_and_stops(net, notice_lost):
     if not notice_lost:
         assert first.receive(0, net.last(Kind.STOP), net.now) is True
     net.run(4)
-    assert (first.stopped, ring.epochs, hsm.alive, first.in_step) == (True, [], set(), False)
+    assert (first.stopped, ring.runs, hsm.alive, first.in_step) == (True, [], set(), False)
     assert net.said("stopped") == [(None, "superseded")] and "another run" in first.cause
     assert net.service.peers["A"].session is session
     assert not first.receive(0, protocol.plain(Kind.PROMPT), net.now)
@@ -92,7 +92,7 @@ def test_repeated_restarts_keep_the_keys_in_use(net):
     old, net.cut = net.sending("BtoC"), {"C"}
     for _ in range(5):
         net.run(0.75).start_service()
-    assert (net.run(0.75).sending("BtoC"), len(net.rings["B"].epochs), len(net.hsms["B"].alive)) == (
+    assert (net.run(0.75).sending("BtoC"), len(net.rings["B"].runs), len(net.hsms["B"].alive)) == (
         old,
         3,
         14,
@@ -144,18 +144,18 @@ def test_closing_destroys_every_key_while_some_nodes_are_absent(cold):
 def test_a_handed_over_run_keeps_its_five_periods_through_rotations(net):
     old = net.run(1).sending("AtoB")
     net.start_service()
-    last_period = net.run(0.25).rings["B"].epochs[0].last_period
+    last_period = net.run(0.25).rings["B"].runs[0].last_period
     for _ in range(8):
         net.service.rotate()
         assert (old in net.run(0.125).receiving("AtoB")) == (net.service.period <= last_period)
 
 
 def test_of_four_service_runs_the_second_goes(net):
-    net.cut, runs = {"C"}, [net.rings["B"].newest.run]
+    net.cut, runs = {"C"}, [net.rings["B"].newest.id]
     for _ in range(3):
         net.run(0.75).start_service()
-        runs.append(net.run(0.25).rings["B"].newest.run)
-    assert [epoch.run for epoch in net.rings["B"].epochs] == [runs[0], *runs[2:]]
+        runs.append(net.run(0.25).rings["B"].newest.id)
+    assert [run.id for run in net.rings["B"].runs] == [runs[0], *runs[2:]]
     net.agents["B"].start_over()
     assert net.rings["B"].accepts(runs[0])
 

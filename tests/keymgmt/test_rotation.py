@@ -102,10 +102,10 @@ def test_a_replayed_state_brings_no_dropped_key_back(net):
     for _ in range(2):
         net.service.rotate()
         states.append(net.run(0.25).last(Kind.KEYS, "B"))
-    keys, epoch = net.run(7).receiving("AtoB"), net.rings["B"].newest
-    before = dict(vars(epoch))
+    keys, run = net.run(7).receiving("AtoB"), net.rings["B"].newest
+    before = dict(vars(run))
     assert all(net.agents["B"].receive(0, state, net.now) for state in states)
-    assert (net.receiving("AtoB"), len(keys), vars(epoch)) == (keys, 1, before)
+    assert (net.receiving("AtoB"), len(keys), vars(run)) == (keys, 1, before)
 
 
 def test_old_and_forged_acknowledgements_count_for_nothing(net):

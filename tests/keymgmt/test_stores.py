@@ -9,8 +9,9 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
+from keymgmt.storage.folder import open_store
 from keymgmt.storage.provision import provision
-from keymgmt.store import SERVICE, KeyStore
+from keymgmt.store import SERVICE
 from secoc.runtime.counter_file import CounterFile
 from tests.support import KEY, MIXED, STATIC, cli, message, write_vehicle
 
@@ -22,7 +23,7 @@ def files(folder):
 
 
 def device(vehicle, owner, node):
-    with KeyStore.open(vehicle, owner) as store:
+    with open_store(vehicle, owner) as store:
         return store.device(node).mac.cmac(b"")
 
 
@@ -37,7 +38,7 @@ def test_stores_are_owner_only_and_never_overwritten(truck):
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.rglob("*")))
     before = files(folder)
     shutil.rmtree(folder / "Brake")
-    with KeyStore.open(vehicle, "Cruise"):  # a running node is not in the way
+    with open_store(vehicle, "Cruise"):  # a running node is not in the way
         assert [owner for owner, gained in provision(vehicle).items() if gained] == ["Brake"]
     assert files(folder) == before
     assert (
@@ -55,7 +56,7 @@ def test_a_lost_service_store_is_not_made_up(truck):
 def test_import_and_a_locked_store(static, tmp_path):
     (tmp_path / "k").write_text(KEY.hex())
     cli("keys", "import", static, "k", tmp_path / "k")
-    with KeyStore.open(load_vehicle(static), "B") as store:
+    with open_store(load_vehicle(static), "B") as store:
         assert store.static("k").export() == KEY and KEY.hex() not in f"{store.contents} {store.static('k')}"
         assert (
             "another process is running as B"
@@ -95,19 +96,19 @@ def test_provision_does_not_restart_lost_counters(static):
 
 
 def test_encryption_at_rest(static, tmp_path):
-    with KeyStore.open(load_vehicle(static), "A") as store:
+    with open_store(load_vehicle(static), "A") as store:
         material = store.static("k").export()
     (tmp_path / "phrase").write_text("correct horse\n")
     vehicle = load_vehicle(write_vehicle(tmp_path, DOOR, top='hsm.passphrase_file = "phrase"'))
     with pytest.raises(InputError, match="not encrypted yet"):
-        KeyStore.open(vehicle, "A")
+        open_store(vehicle, "A")
     provision(vehicle)
     assert material.hex() not in (tmp_path / "keys" / "A" / "store.json").read_text()
-    with KeyStore.open(vehicle, "A") as store:
+    with open_store(vehicle, "A") as store:
         assert store.static("k").export() == material
     (tmp_path / "phrase").write_text("wrong")
     with pytest.raises(InputError, match="passphrase is wrong"):
-        KeyStore.open(vehicle, "A")
+        open_store(vehicle, "A")
 
 
 def test_files_of_format_1_open(tmp_path):
@@ -118,7 +119,7 @@ def test_files_of_format_1_open(tmp_path):
         path.chmod(0o600)
     vehicle = load_vehicle(tmp_path / "vehicle.toml")
     assert device(vehicle, "A", "A") == device(vehicle, SERVICE, "A")
-    with KeyStore.open(vehicle, "B") as encrypted, KeyStore.open(vehicle, SERVICE) as service:
+    with open_store(vehicle, "B") as encrypted, open_store(vehicle, SERVICE) as service:
         assert (encrypted.static("k").export(), service.contents.revoked) == (KEY, {"B"})
     assert list(CounterFile(tmp_path / "keys" / "A" / "counters.json", None).values.values()) == [3]
 

@@ -46,8 +46,8 @@ def test_the_service_reports_a_sync_that_it_did_not_send(net):
 def test_revocation_brings_back_a_period_that_was_driven_ahead(net):
     net.agents["A"].sync(protocol.sync_frame(net.service.keys.sync_key, 9, 99), net.now)
     net.revoke("C")
-    epoch = net.run(0.25).rings["A"].newest
-    assert (epoch.period, epoch.active, len(epoch.slots[None])) == (net.service.period, 2, 1)
+    run = net.run(0.25).rings["A"].newest
+    assert (run.period, run.active, len(run.keys[None])) == (net.service.period, 2, 1)
 
 
 def test_the_last_period_stops_the_service(net):
@@ -58,12 +58,12 @@ def test_the_last_period_stops_the_service(net):
 
 
 def test_three_silent_periods_bring_a_rejoin_that_rotates_nothing(net):
-    slot, last_sync = net.rings["A"].sending(net.group("Sealed")), net.syncs[-1][0]
-    floor, net.lose = slot.epoch.floor, {"sync"}
+    held, last_sync = net.rings["A"].sending(net.group("Sealed")), net.syncs[-1][0]
+    floor, net.lose = held.run.floor, {"sync"}
     net.run(3.5)
     assert net.times(Kind.HELLO, since=last_sync) == [pytest.approx(3.2, abs=TICK_S)]
-    assert (net.rings["A"].sending(net.group("Sealed")), slot.epoch.floor, net.service.keys.issued) == (
-        slot,
+    assert (net.rings["A"].sending(net.group("Sealed")), held.run.floor, net.service.keys.issued) == (
+        held,
         floor,
         1,
     )
@@ -74,7 +74,7 @@ def test_three_silent_periods_bring_a_rejoin_that_rotates_nothing(net):
 def test_returning_syncs_do_not_call_off_a_join(net):
     net.lose = {"sync", Kind.GRANT, Kind.KEYS}
     net.run(3.5).lose = {Kind.KEYS}
-    assert net.run(1.5).service.pending() == []
+    assert net.run(2.5).service.pending() == []
 
 
 def test_a_state_moves_a_node_that_hears_no_sync(net):
@@ -82,8 +82,8 @@ def test_a_state_moves_a_node_that_hears_no_sync(net):
     for _ in range(2):
         net.service.rotate()
         net.run(0.25)
-    epoch = net.rings["A"].newest
-    assert (epoch.active, epoch.period) == (2, net.service.period - 1)
+    run = net.rings["A"].newest
+    assert (run.active, run.period) == (2, net.service.period - 1)
 
 
 def test_syncs_do_not_put_off_a_retry(net):

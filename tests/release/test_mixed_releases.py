@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import MIXED, QUIET, RELEASE, ROOT
 
+pytestmark = pytest.mark.slow
+
 # Every algorithm and counter scheme, and a route: the sender, its message, and who must hear it.
 FLOWS = [
     ("Engine", "Appended", ["Brake", "Display"]),

@@ -139,7 +139,7 @@ def test_failing_hsm_fails_closed_and_recovers(tmp_path, monkeypatch):
 
 def test_before_a_nodes_first_keys_nothing_counts_and_later_it_is_no_key(tmp_path):
     rig = rig_for(tmp_path, "append")
-    rig.verifier().lanes = []
+    rig.verifier().keys = []
     for rig.verifier().listening in (False, True):
         assert rig.hear(*rig.send(b"data")) == []
     assert rig.rejected == {"no_key": 1}

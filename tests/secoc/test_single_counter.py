@@ -26,7 +26,7 @@ def rig(tmp_path):
 
 
 def sender_counter(rig):
-    return next(iter(rig.stations["A"].senders.values())).lane[1]
+    return next(iter(rig.stations["A"].senders.values())).key[1]
 
 
 def frames_until_heard(rig, most):
@@ -147,10 +147,10 @@ def test_junk_does_not_leave_the_search_far_out(rig):
 def test_narrow_counter_stops_at_its_end(tmp_path):
     rig = Rig(tmp_path, DOOR + "freshness_full_bits = 9\nfreshness_bits = 4\nmac_bits = 28\n")
     frames = [rig.send(b"data")[0] for _ in range(1)]
-    assert list(rig.stores["A"].values.values()) == [7]
+    assert next(iter(rig.stores["A"].values.values())) == 7
     frames += [rig.send(b"data")[0] for _ in range(510)]
     assert len(rig.hear(*frames, *frames[-20:])) == 511
-    assert list(rig.stores["A"].values.values()) == [511]
+    assert next(iter(rig.stores["A"].values.values())) == 511
     with pytest.raises(SendError, match="spent"):
         rig.send(b"data")
 

@@ -131,10 +131,10 @@ def test_strings_and_comments_count_towards_no_limit_and_hide_nothing(folder, qu
 
 
 @pytest.mark.parametrize(
-    ("module", "cause"), [("reader", "2 signals; "), ("database", "2 signals in a vehicle")]
+    ("module", "cause"), [("reader", "2 signals; "), ("databases", "2 signals in a vehicle")]
 )
 def test_signals_are_limited_in_a_file_and_in_a_vehicle(folder, monkeypatch, module, cause):
-    monkeypatch.setattr(f"dbc.{module}.MAX_SIGNALS", 2)  # the real limit takes seconds to reach
+    monkeypatch.setattr(f"dbc.formats.{module}.MAX_SIGNALS", 2)  # the real limit takes seconds to reach
     (folder / "pt.dbc").write_text(message() + message("Lock", 1))
     cli("check", "vehicle.toml")
     (folder / "pt.dbc").write_text(message() + message("Lock", 1) + message("Horn", 2))

@@ -8,8 +8,12 @@ import pytest
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from keymgmt.session import protocol
 from keymgmt.session.service import Service
+from secoc.core.carriers.ends import Sender
 from secoc.core.freshness.periods import PeriodCounter
-from secoc.core.verifier import Verifier
+from secoc.core.static_keys import StaticKeys
+from secoc.core.stored_counters import SingleCounters
+from secoc.core.verifier import Rejected, Verifier
+from secoc_tools.simulation import campaign
 from secoc_tools.simulation.campaign import simulate
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
@@ -55,18 +59,35 @@ def state_moved_before_the_mac(patch):
     verify = Verifier.verify
 
     def eager(self, payload, trailer):
-        ahead = [(fresh, fresh.candidates(self.codec.read_trailer(trailer)[0])) for _, fresh in self.lanes]
-        clear = verify(self, payload, trailer)
-        for freshness, values in ahead if clear is None else ():
+        ahead = [(fresh, fresh.candidates(self.codec.read_trailer(trailer)[0])) for _, fresh in self.keys]
+        verdict = verify(self, payload, trailer)
+        for freshness, values in ahead if isinstance(verdict, Rejected) else ():
             for value in values[:1]:
                 freshness.accept(value)
-        return clear
+        return verdict
 
     patch.setattr(Verifier, "verify", eager)
 
 
 def no_mac_check(patch):
     patch.setattr("secoc.core.pdu.compare_digest", lambda a, b: True)
+
+
+def trip_filed_under_the_sync_alone(patch):
+    subjects = StaticKeys._period_subjects
+    patch.setattr(StaticKeys, "_period_subjects", lambda self, bus: subjects(self, bus)._replace(messages=[]))
+
+
+def route_that_shifts_the_payload(patch):
+    patch.setattr(
+        Sender, "resign", lambda self, can_id, payload, *rest: self.send(can_id, b"\3" + payload[:-1], *rest)
+    )
+
+
+def receiver_that_ignores_its_disk(patch):
+    patch.setattr(SingleCounters, "_permit", lambda *_: None)
+    patch.setattr(campaign, "_WEIGHTS", {"disk_full": 2, "restart": 1})
+    patch.setattr(campaign, "_INJECTIONS_PER_S", 60)
 
 
 def no_rejoin(patch):
@@ -83,6 +104,9 @@ def no_rejoin(patch):
         (gcm_key_shared_by_two_runs, 3),
         (state_moved_before_the_mac, 4),
         (no_rejoin, 6),
+        (trip_filed_under_the_sync_alone, 3),
+        (route_that_shifts_the_payload, 1),
+        (receiver_that_ignores_its_disk, 2),
     ],
 )
 def test_the_observer_catches_planted_bugs(monkeypatch, plant, invariant):

@@ -10,8 +10,9 @@ from contextlib import closing
 
 from dbc.config.load import load_vehicle
 from gateway.daemons.keyserver import KeyServer
+from keymgmt.storage.folder import open_store
 from keymgmt.storage.provision import provision
-from keymgmt.store import SERVICE, KeyStore
+from keymgmt.store import SERVICE
 from secoc.core.pdu import Codec
 from secoc.links import open_link
 from tests.soak.nodes import chatter, started
@@ -81,7 +82,7 @@ def kills(folder, number):
     for child in running.values():
         os.kill(child, signal.SIGKILL), os.waitpid(child, 0)
     for owner in ("A", "B", SERVICE):
-        KeyStore.open(vehicle, owner).close()
+        open_store(vehicle, owner).close()
     seen, first, ages, killed_at = Counter(), {}, [0.0], 0.0
     for when, kind, *rest in map(str.split, (folder / "journal").read_text().splitlines()):
         seen[kind] += 1

@@ -12,8 +12,9 @@ from gateway.daemons.audit import AUDIT_FILE
 from gateway.daemons.control import Request, ask
 from keymgmt.session import protocol
 from keymgmt.session.protocol import Kind
+from keymgmt.storage.folder import store_folder
 from keymgmt.storage.provision import provision
-from keymgmt.store import SERVICE, store_folder
+from keymgmt.store import SERVICE
 from secoc.links import open_link
 from secoc_tools.demo import copy_truck
 from tests.soak.nodes import chatter, started

@@ -2,13 +2,18 @@
 
 from secoc.core.carriers.companion import CompanionReceiver, CompanionSender
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
-from secoc.core.carriers.frame import FrameReceiver
+from secoc.core.carriers.frame import FrameReceiver, FrameSender
 from secoc.core.carriers.isotp import SegmentedReceiver, SegmentedSender, SegmentListener
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Verifier
 
-SENDERS = {"inline": Sender, "append": Sender, "companion": CompanionSender, "isotp": SegmentedSender}
+SENDERS: dict[str, type[Sender]] = {
+    "inline": FrameSender,
+    "append": FrameSender,
+    "companion": CompanionSender,
+    "isotp": SegmentedSender,
+}
 
 
 def make_receiver(

@@ -7,16 +7,23 @@ from dbc.model import COMPANION_PAYLOADS
 from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.port import Port
 from secoc.core.timers import Timers
+from secoc.core.verifier import Rejected, Verdict, Verified
 
 COMPANION_WAIT_S = 0.25
+_BAD_LINK = Rejected("bad_link")
 
 
 class CompanionSender(Sender):
-    def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+    def _attach(self, timers: Timers) -> None:
         assert self.message.companion_id is not None
-        payload, trailer = self._seal(self._payload_in(data))
-        self._transmit(can_id, self.codec.header(payload) + payload, flags)
-        self._transmit(self.message.companion_id, trailer, self.message.flags)
+        self._companion_id = self.message.companion_id
+
+    def _carry(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
+        payload, trailer = self._seal(payload)
+        payload_dropped = self._transmit(can_id, self.codec.header(payload) + payload, flags)
+        trailer_dropped = self._transmit(self._companion_id, trailer, self.message.flags)
+        dropped = payload_dropped or trailer_dropped
+        return dropped and self._dropped(dropped)
 
 
 @dataclass(slots=True, eq=False)
@@ -38,7 +45,7 @@ class CompanionReceiver(Receiver):
 
     def _attach(self, port: Port, timers: Timers) -> None:
         assert self.message.companion_id is not None
-        port.handlers[self.message.companion_id] = self._receive_trailer
+        port.listen(self.message.companion_id, self._receive_trailer)
         self._payloads: list[_Waiting] = []
         self._early: _Waiting | None = None  # a trailer that no payload was waiting for
         self._paired = False  # in observe mode, payloads wait only while trailers are coming
@@ -52,7 +59,7 @@ class CompanionReceiver(Receiver):
                 self._deliver_unverified(can_id, data, flags, now)
             return
         waiting = _Waiting(parts[0], now + COMPANION_WAIT_S, can_id, flags)
-        if self._early and self._try(waiting, self._early.data, now):
+        if self._early and isinstance(self._try(waiting, self._early.data, now), Verified):
             self._early = None
             return
         if len(self._payloads) == COMPANION_PAYLOADS:
@@ -67,14 +74,16 @@ class CompanionReceiver(Receiver):
         if len(data) != size and len(data) != padded(size):
             return self.verifier.reject("bad_length")
         trailer = data[:size]
+        failures = []
         for waiting in reversed(self._payloads):
-            if self._try(waiting, trailer, now):
+            verdict = self._try(waiting, trailer, now)
+            if isinstance(verdict, Verified):
                 return self._payloads.remove(waiting)
+            failures.append(verdict)
         suspect = self._payloads[-1] if self._payloads else None
         if suspect and not suspect.counted:
             suspect.counted = True
-            linked = self._codec.linked(suspect.data, trailer)
-            self.verifier.reject(self.verifier.diagnose(suspect.data, trailer, now) if linked else "bad_link")
+            self.verifier.give_up(failures[0], suspect.data, trailer, now)
             if self.verifier.observe:
                 self._release(suspect, now)
             return
@@ -82,16 +91,15 @@ class CompanionReceiver(Receiver):
         self._early = _Waiting(trailer, now + COMPANION_WAIT_S)
         self._timer.set(self._early.until)
 
-    def _try(self, waiting: _Waiting, trailer: bytes, now: float) -> bool:
+    def _try(self, waiting: _Waiting, trailer: bytes, now: float) -> Verdict:
         if not self._codec.linked(waiting.data, trailer):
-            return False
-        clear = self.verifier.verify(waiting.data, trailer)
-        if clear is None:
-            return False
-        self._paired = True
-        if not waiting.delivered:
-            self.on_verified(waiting.can_id, clear, waiting.flags, now)
-        return True
+            return _BAD_LINK
+        verdict = self.verifier.verify(waiting.data, trailer)
+        if isinstance(verdict, Verified):
+            self._paired = True
+            if not waiting.delivered:
+                self.deliver(self.message, verdict, waiting.can_id, verdict, waiting.flags, now)
+        return verdict
 
     def _release(self, waiting: _Waiting, now: float) -> None:
         if not waiting.delivered:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import padded
@@ -13,13 +12,17 @@ from secoc.core.freshness import SendError
 from secoc.core.pdu import Codec
 from secoc.core.port import Handler, Port
 from secoc.core.timers import Timers
-from secoc.core.verifier import Lane, Verifier
+from secoc.core.verifier import CountedKey, Verified, Verifier
 
-Deliver = Callable[[Secured, bool, int, bytes, int, float], None]  # message, verified, id, data, flags, now
+# The message; its bare payload, or None if it did not verify; the id; the data as programs see it; flags; now
+Deliver = Callable[[Secured, Verified | None, int, bytes, int, float], object]
 
 
-class Sender:
-    """`inline` and `append`. `send` raises InputError for a wrong length, and SendError otherwise."""
+class Sender(ABC):
+    """Sending raises InputError for a wrong length, and SendError if nothing could be secured.
+
+    Otherwise it returns None, or the reason why the port has dropped a frame.
+    """
 
     def __init__(
         self,
@@ -30,56 +33,58 @@ class Sender:
         on_failure: Callable[[SecocError], None],
     ) -> None:
         self.message, self.codec = message, Codec(message.layout)
-        self.lane: Lane | None = None
+        self.key: CountedKey | None = None
         self.sent = 0
         self.unsent: Counter[str] = Counter()
         self._port, self._report, self._on_failure = port, report, on_failure
-        self._frame_bytes = message.length if message.carrier == "inline" else 0
+        self._lengths = self.codec.lengths
         self._attach(timers)
-
-    def _attach(self, timers: Timers) -> None:
-        # Nearly every payload has one length, and its frame one shape.
-        layout = self.message.layout
-        self._usual_bytes = -1 if layout.header_bytes else layout.length
-        length = padded(max(layout.pdu_bytes, self._frame_bytes))
-        self._padding, self._flags = bytes(length - layout.pdu_bytes), self._port.flags_for(length)
 
     @property
     def busy(self) -> bool:
         return False
 
-    def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        if len(data) == self._usual_bytes:
-            payload, trailer = self._seal(data)
-            return self._port.transmit(can_id, payload + trailer + self._padding, flags or self._flags)
-        payload, trailer = self._seal(self._payload_in(data))
-        pdu = self.codec.header(payload) + payload + trailer
-        self._transmit(can_id, pdu.ljust(self._frame_bytes, b"\0"), flags)
+    def send(self, can_id: int, data: bytes, flags: int, now: float) -> str | None:
+        """What a program gives: a payload, or a whole frame with padding or room for an inline trailer."""
+        return self._carry(can_id, data if len(data) in self._lengths else self._payload_in(data), flags, now)
 
-    def _transmit(self, can_id: int, data: bytes, flags: int) -> None:
+    def resign(self, can_id: int, payload: Verified, flags: int, now: float) -> str | None:
+        """Secure another message's payload, which is never cut to fit."""
+        if len(payload) not in self._lengths:
+            raise self._wrong_length(payload)
+        return self._carry(can_id, payload, flags, now)
+
+    @abstractmethod
+    def _attach(self, timers: Timers) -> None: ...
+
+    @abstractmethod
+    def _carry(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None: ...
+
+    def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
         length = padded(len(data))
-        self._port.transmit(can_id, data.ljust(length, b"\0"), flags or self._port.flags_for(length))
+        return self._port.transmit(can_id, data.ljust(length, b"\0"), flags or self._port.flags_for(length))
 
-    def _payload_in(self, data: bytes) -> bytes:
-        """Programs may also give a whole frame, with its padding or with room for an inline trailer."""
-        if len(data) in self.codec.lengths:
-            return data
+    def _payload_in(self, frame: bytes) -> bytes:
         message, layout = self.message, self.message.layout
-        if len(data) not in (message.length, padded(message.length)):
-            lengths = self.codec.lengths
-            wanted = f"{lengths[0]} to {lengths[-1]}" if layout.dynamic else message.length
-            advice = "if the DBC is wrong, set length_bytes or dynamic_length"
-            text = f"takes {wanted} bytes, not {len(data)}; {advice}"
-            self._refusal("bad_length", f"it {text}")
-            raise InputError(f"{message.name} {text}")
-        start = layout.header_bytes if self._frame_bytes else 0
-        return data[start : start + layout.length]
+        if len(frame) not in (message.length, padded(message.length)):
+            raise self._wrong_length(frame)
+        start = layout.header_bytes if message.carrier == "inline" else 0
+        return frame[start : start + layout.length]
+
+    def _wrong_length(self, data: bytes) -> InputError:
+        message, lengths = self.message, self.codec.lengths
+        wanted = f"{lengths[0]} to {lengths[-1]}" if message.layout.dynamic else message.length
+        text = (
+            f"takes {wanted} bytes, not {len(data)}; if the DBC is wrong, set length_bytes or dynamic_length"
+        )
+        self._refusal("bad_length", f"it {text}")
+        return InputError(f"{message.name} {text}")
 
     def _seal(self, payload: bytes) -> tuple[bytes, bytes]:
         try:
-            if self.lane is None:
+            if self.key is None:
                 raise SendError("no_key", "it has no key; the node has not joined, or has been stopped")
-            key, freshness = self.lane
+            key, freshness = self.key
             sealed = self.codec.seal(key, payload, freshness.next())
         except SendError as error:
             raise self._refusal(error.reason, str(error)) from None
@@ -89,20 +94,28 @@ class Sender:
         self.sent += 1
         return sealed
 
+    def _dropped(self, reason: str) -> str:
+        """The port reports its own trouble, so this only corrects the counts."""
+        self.sent -= 1
+        self.unsent[reason] += 1
+        return reason
+
     def _refusal(self, reason: str, text: str) -> SendError:
         self.unsent[reason] += 1
-        self._report(Event("not_sent", text, None, self.message.bus, self.message.name, reason))
+        self._report(Event("not_sent", text, bus=self.message.bus, message=self.message.name, reason=reason))
         return SendError(reason, f"{self.message.name} was not sent: {text}")
 
 
 class Receiver(ABC):
     def __init__(self, verifier: Verifier, port: Port, timers: Timers, deliver: Deliver) -> None:
-        self.verifier, self.message = verifier, verifier.message
-        self.on_verified: Handler = partial(deliver, self.message, True)
-        self.on_unverified: Handler = partial(deliver, self.message, False)
+        self.verifier, self.message, self.deliver = verifier, verifier.message, deliver
         self._codec = verifier.codec
-        port.handlers |= dict.fromkeys(self.message.ids, self._receive)
+        for can_id in self.message.ids:
+            port.listen(can_id, self._receive)
         self._attach(port, timers)
+
+    def refusing(self, reason: str) -> Handler:
+        return lambda can_id, data, flags, now: self.verifier.reject(reason)
 
     @abstractmethod
     def _attach(self, port: Port, timers: Timers) -> None: ...
@@ -112,7 +125,4 @@ class Receiver(ABC):
 
     def _deliver_unverified(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.verifier.unverified += 1
-        self.on_unverified(can_id, data, flags, now)
-
-    def refusing(self, reason: str) -> Handler:
-        return lambda can_id, data, flags, now: self.verifier.reject(reason)
+        self.deliver(self.message, None, can_id, data, flags, now)

@@ -1,14 +1,33 @@
 """`inline` and `append`: the whole PDU in one frame."""
 
 from dbc.frames import FD_FLAGS, padded
-from secoc.core.carriers.ends import Receiver
+from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.port import Port
 from secoc.core.timers import Timers
+from secoc.core.verifier import Verified
+
+
+class FrameSender(Sender):
+    def _attach(self, timers: Timers) -> None:
+        message, layout = self.message, self.message.layout
+        self._frame_bytes = message.length if message.carrier == "inline" else 0
+
+        # Nearly every payload has one length, and its frame one shape.
+        self._usual_bytes = -1 if layout.header_bytes else layout.length
+        length = padded(max(layout.pdu_bytes, self._frame_bytes))
+        self._padding, self._flags = bytes(length - layout.pdu_bytes), self._port.flags_for(length)
+
+    def _carry(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
+        payload, trailer = self._seal(payload)
+        if len(payload) == self._usual_bytes:
+            dropped = self._port.transmit(can_id, payload + trailer + self._padding, flags or self._flags)
+        else:
+            pdu = self.codec.header(payload) + payload + trailer
+            dropped = self._transmit(can_id, pdu.ljust(self._frame_bytes, b"\0"), flags)
+        return dropped and self._dropped(dropped)
 
 
 class FrameReceiver(Receiver):
-    """`inline` and `append`: the whole PDU in one frame."""
-
     def _attach(self, port: Port, timers: Timers) -> None:
         message, layout = self.message, self.message.layout
         self._inline = message.carrier == "inline"
@@ -31,13 +50,15 @@ class FrameReceiver(Receiver):
             if plain:
                 self._deliver_unverified(can_id, data, flags, now)
             return
-        clear = self.verifier.verify(payload, trailer)
-        if clear is not None:
-            if self._inline:  # bytes past the trailer are not under the MAC
-                clear = (self._codec.header(clear) + clear + trailer).ljust(self._frame_bytes, b"\0")
-            self.on_verified(can_id, clear, flags & self._kept_flags, now)
+        verdict = self.verifier.verify(payload, trailer)
+        if isinstance(verdict, Verified):
+            if self._inline:  # programs get the whole frame, but bytes past the trailer are not under the MAC
+                data = (self._codec.header(verdict) + verdict + trailer).ljust(self._frame_bytes, b"\0")
+            else:
+                data = verdict
+            self.deliver(self.message, verdict, can_id, data, flags & self._kept_flags, now)
             return
-        self.verifier.reject(self.verifier.diagnose(payload, trailer, now))
+        self.verifier.give_up(verdict, payload, trailer, now)
         if self.verifier.observe:
             whole = self._inline or len(data) == padded(self.message.length)
             self._deliver_unverified(can_id, data if whole else payload, flags & self._kept_flags, now)

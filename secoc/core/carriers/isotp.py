@@ -7,6 +7,7 @@ from secoc.core.carriers.segments import Reassembler, Segmenter
 from secoc.core.freshness import SendError
 from secoc.core.port import Port
 from secoc.core.timers import Timers
+from secoc.core.verifier import Verified
 
 _QUEUED_PDUS = 16
 
@@ -19,19 +20,20 @@ class SegmentedSender(Sender):
             self._port, timers, self.message.id, _QUEUED_PDUS, self._aborted, flow=flow_control_id is not None
         )
         if flow_control_id is not None:
-            self._port.handlers[flow_control_id] = self._segmenter.flow_control
+            self._port.listen(flow_control_id, self._segmenter.flow_control)
 
     @property
     def busy(self) -> bool:
         return self._segmenter.busy
 
-    def send(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        payload = self._payload_in(data)
+    def _carry(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
         idle, self._error = not self.busy, None
-        if not self._segmenter.send(lambda: self._pdu(payload), now):
+        if not self._segmenter.send(can_id, lambda: self._pdu(payload), now):
             raise self._refusal("queue_full", "earlier transfers are still under way; send less often")
         if idle and self._error:
             raise self._error
+        dropped = self._segmenter.dropped if idle else None
+        return dropped and self._dropped(dropped)
 
     def _pdu(self, payload: bytes) -> bytes | None:
         try:
@@ -53,10 +55,10 @@ class SegmentedReceiver(Receiver):
         self._reassembler = Reassembler(
             port,
             timers,
-            self.message.flow_control_id if self.answers else None,
-            BLOCK_FRAMES,
-            max(self.message.layout.pdu_bytes, 8),
             lambda: self.verifier.reject("bad_transfer"),
+            answer_id=self.message.flow_control_id if self.answers else None,
+            block_frames=BLOCK_FRAMES,
+            max_bytes=max(self.message.layout.pdu_bytes, 8),
         )
 
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
@@ -68,10 +70,11 @@ class SegmentedReceiver(Receiver):
         parts = self._codec.split(pdu, self._codec.trailer_bytes)
         if parts is None:
             return self.verifier.reject("bad_length")
-        clear = self.verifier.verify(*parts)
-        if clear is None:
-            return self.verifier.reject(self.verifier.diagnose(*parts, now))
-        self.on_verified(can_id, clear, FD_FLAGS if len(clear) > 8 else self.message.flags, now)
+        verdict = self.verifier.verify(*parts)
+        if not isinstance(verdict, Verified):
+            return self.verifier.give_up(verdict, *parts, now)
+        flags = FD_FLAGS if len(verdict) > 8 else self.message.flags
+        self.deliver(self.message, verdict, can_id, verdict, flags, now)
 
 
 class SegmentListener(SegmentedReceiver):

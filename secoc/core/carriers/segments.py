@@ -58,8 +58,6 @@ class _Logic:
 class Segmenter:
     """Sends PDUs one after another. With no flow control, it waits for no receiver."""
 
-    longest_separation_s = math.inf
-
     def __init__(
         self,
         port: Port,
@@ -69,27 +67,31 @@ class Segmenter:
         on_abort: Callable[[], None],
         *,
         flow: bool,
+        timeout_s: float = TIMEOUT_S,
+        longest_separation_s: float = math.inf,
     ) -> None:
         self._port, self._id, self._flow = port, can_id, flow
+        self._timeout_s, self._longest_separation_s = timeout_s, longest_separation_s
         self._capacity, self._on_abort = capacity, on_abort
         self._flags = FD_FLAGS if port.bus.fd else 0
         self._frame_s = port.full_frame_s(can_id) if port.backlog else 0
-        self._queue: deque[Callable[[], bytes | None]] = deque()
+        self._queue: deque[tuple[int, Callable[[], bytes | None]]] = deque()
         self._timer = timers.timer(self._pump)
         self._separation_s = 0.0
         self._send_after = -math.inf
         self.waiting_since: float | None = None  # for flow control
+        self.dropped: str | None = None  # why the port dropped the latest frame, if it did
         self.busy = False
 
     @cached_property
     def _logic(self) -> _Logic:
         return _Logic(self._port.bus.fd)
 
-    def send(self, make_pdu: Callable[[], bytes | None], now: float) -> bool:
+    def send(self, can_id: int, make_pdu: Callable[[], bytes | None], now: float) -> bool:
         """False if the queue is full. A PDU is made when its turn comes, so its freshness is current."""
         if len(self._queue) >= self._capacity:
             return False
-        self._queue.append(make_pdu)
+        self._queue.append((can_id, make_pdu))
         self._pump(now)
         return True
 
@@ -102,9 +104,13 @@ class Segmenter:
             self.abort()
         elif not self._logic.failed:
             wanted_s = separation / 1e3 if separation <= 0x7F else (separation & 0xF) / 1e4
-            self._separation_s = min(wanted_s, self.longest_separation_s)
+            self._separation_s = min(wanted_s, self._longest_separation_s)
             self.waiting_since = None
         self._pump(now)
+
+    def stalled_s(self, now: float) -> float:
+        """How long it has been waiting for flow control."""
+        return 0.0 if self.waiting_since is None else now - self.waiting_since
 
     def abort(self) -> None:
         self._logic.layer.stop_sending()
@@ -116,11 +122,13 @@ class Segmenter:
         self.busy = True
         frames, backlog = self._logic.sent, self._port.backlog
         while frames or self._refill(now):
-            if now < self._send_after or (backlog and backlog(self._id)):
-                return self._timer.set(self._send_after if now < self._send_after else now + SEGMENT_POLL_S)
+            if now < self._send_after:
+                return self._timer.set(self._send_after)
+            if backlog and backlog(self._id):
+                return self._timer.set(now + SEGMENT_POLL_S)
             burst = 1 if self._separation_s else min(BLOCK_FRAMES, len(frames))
             for _ in range(burst):
-                self._port.transmit(self._id, frames.popleft(), self._flags)
+                self.dropped = self._port.transmit(self._id, frames.popleft(), self._flags)
             self._send_after = now + burst * self._frame_s + self._separation_s
 
     def _refill(self, now: float) -> bool:
@@ -131,12 +139,14 @@ class Segmenter:
         if layer.transmitting():
             if self.waiting_since is None:
                 self.waiting_since = now
-            if now < self.waiting_since + TIMEOUT_S:
-                self._timer.set(self.waiting_since + TIMEOUT_S)
+            if now < self.waiting_since + self._timeout_s:
+                self._timer.set(self.waiting_since + self._timeout_s)
                 return False
             self.abort()
         while self._queue:
-            if pdu := self._queue.popleft()():
+            self._id, make_pdu = self._queue.popleft()
+            self.dropped = None
+            if pdu := make_pdu():
                 layer.send(pdu)
                 layer.process()
                 return True
@@ -151,11 +161,14 @@ class Reassembler:
         self,
         port: Port,
         timers: Timers,
+        on_spoiled: Callable[[], None],
+        *,
         answer_id: int | None,
         block_frames: int,
         max_bytes: int,
-        on_spoiled: Callable[[], None],
+        timeout_s: float = TIMEOUT_S,
     ) -> None:
+        self._timeout_s = timeout_s
         self._port, self._answer_id, self._on_spoiled = port, answer_id, on_spoiled
         self._params = {
             "blocksize": block_frames,
@@ -163,7 +176,8 @@ class Reassembler:
             "listen_mode": answer_id is None,
         }
         self._timer = timers.timer(self._expire)
-        self._heard_at = 0.0
+        self.heard_at = 0.0
+        self.frames = 0  # of the transfer that is under way
         self._quiet_until = -math.inf  # the rest of a spoiled transfer is not counted again
         self.busy = False
 
@@ -181,7 +195,8 @@ class Reassembler:
         logic.feed(data)
         self.busy = logic.layer.is_rx_active()
         if self.starts(data):
-            self._quiet_until = -math.inf
+            self._quiet_until, self.frames = -math.inf, 0
+        self.frames = self.frames + 1 if self.busy else 0
         if logic.failed and now >= self._quiet_until:
             self._quiet_until = now if self.busy else now + TIMEOUT_S
             self._on_spoiled()
@@ -189,15 +204,16 @@ class Reassembler:
             assert self._answer_id is not None
             self._port.transmit(self._answer_id, logic.sent.popleft(), FD_FLAGS if self._port.bus.fd else 0)
         if self.busy:
-            self._heard_at = now
-            self._timer.set(now + TIMEOUT_S)
+            self.heard_at = now
+            self._timer.set(now + self._timeout_s)
         pdu = logic.layer.recv()
         return None if pdu is None else bytes(pdu)
 
     def _expire(self, now: float) -> None:
-        if self.busy and now < self._heard_at + TIMEOUT_S:
-            self._timer.set(self._heard_at + TIMEOUT_S)
+        if self.busy and now < self.heard_at + self._timeout_s:
+            self._timer.set(self.heard_at + self._timeout_s)
         elif self.busy:
             self._logic.layer.stop_receiving()
-            self.busy, self._quiet_until = False, now + TIMEOUT_S
+            self.busy, self.frames = False, 0
+            self._quiet_until = now + TIMEOUT_S
             self._on_spoiled()

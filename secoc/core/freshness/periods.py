@@ -47,7 +47,7 @@ class PeriodCounter(Freshness):
     def next(self) -> int:
         if self.clock.period > self._period:
             self._enter(self.clock.period)
-            self.value = self._period << self._period_shift | self._period & self._flag_mask
+            self.value = (self._period << self._period_shift) | (self._period & self._flag_mask)
         value = self.value + self._step
         if value < self._period_end:
             self.value = value
@@ -62,14 +62,14 @@ class PeriodCounter(Freshness):
         """For each period that fits the flag, its lowest unused value that ends in the bits sent."""
         latest = self.clock.period if self.pinned is None else self.pinned
         value = self.value + self._step
-        is_next = value & self._sent_mask == sent and value < self._period_end
+        is_next = (value & self._sent_mask) == sent and value < self._period_end
         if is_next and latest == self._period >= self.clock.floor and self._flag_is_enough:  # nearly always
             return [value]
         values = []
-        for offset in self._offsets[sent - latest & self._flag_mask]:
+        for offset in self._offsets[(sent - latest) & self._flag_mask]:
             period = latest + offset
             used = self.value if period == self._period else (period << self._period_shift) - 1
-            value = used + 1 + (sent - used - 1 & self._sent_mask)
+            value = used + 1 + ((sent - used - 1) & self._sent_mask)
             in_period = value >> self._period_shift == period
             if in_period and period >= self._period and self.clock.floor <= period <= self._last_period:
                 values.append(value)
@@ -84,4 +84,4 @@ class PeriodCounter(Freshness):
         self.value = value
 
     def _enter(self, period: int) -> None:
-        self._period, self._period_end = period, period + 1 << self._period_shift
+        self._period, self._period_end = period, (period + 1) << self._period_shift

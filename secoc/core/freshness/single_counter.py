@@ -19,11 +19,22 @@ _LEAD_FRAMES = 8
 
 
 class SingleCounter(Freshness):
-    """`renew` stores `wanted` for this and every other sender of the node, then sets `reserved`."""
+    """One message's counter at its sender or at a receiver.
 
-    def __init__(self, stored: int, full_bits: int, sent_bits: int, renew: Callable[[], None]) -> None:
+    A sender calls `renew`, which stores `wanted` and then sets `reserved`. A receiver calls `permit`
+    before it accepts a value, which raises SecocError while no checkpoint can be stored.
+    """
+
+    def __init__(
+        self,
+        stored: int,
+        full_bits: int,
+        sent_bits: int,
+        renew: Callable[[], None],
+        permit: Callable[[int], None] = lambda value: None,
+    ) -> None:
         self.value = self.reserved = stored
-        self._renew = renew
+        self._renew, self._permit = renew, permit
         self._last = (1 << full_bits) - 1
         self._block = min(BLOCK, max(1, self._last >> 6))
         self._step = 1 << sent_bits
@@ -50,7 +61,9 @@ class SingleCounter(Freshness):
         return [value for value in values if value <= self._last]
 
     def accept(self, value: int) -> None:
-        self.value, self._lead_frames, self._sweep = value, 0, None
+        self._permit(value)
+        self.value = value
+        self._lead_frames, self._sweep = 0, None
 
     def search(self, sent: int, verifies: Callable[[int], bool], now: float) -> bool:
         """Called for a frame that failed. Returns whether it is genuine but far ahead."""

@@ -34,16 +34,17 @@ class SyncClock:
     @property
     def exact(self) -> int:
         """What to store at an orderly stop."""
-        return self._wrapped << self._period_bits | self.reached
+        return (self._wrapped << self._period_bits) | self.reached
 
     def frame(self, period: int) -> bytes:
         bits, mac_bits = self._period_bits, self.sync.mac_bits
-        mac = self._key.cmac(self.sync.data_id.to_bytes(2) + (period << -bits % 8).to_bytes((bits + 7) // 8))
-        fields = period << mac_bits | int.from_bytes(mac) >> 128 - mac_bits
+        left_aligned = (period << (-bits % 8)).to_bytes((bits + 7) // 8)
+        mac = int.from_bytes(self._key.cmac(self.sync.data_id.to_bytes(2) + left_aligned))
+        fields = (period << mac_bits) | (mac >> (128 - mac_bits))
         return (fields << self._spare_bits).to_bytes(self.sync.length)
 
     def period_in(self, frame: bytes) -> int:
-        return int.from_bytes(frame[: self.sync.length]) >> self._spare_bits + self.sync.mac_bits
+        return int.from_bytes(frame[: self.sync.length]) >> (self._spare_bits + self.sync.mac_bits)
 
     def follow(self, frame: bytes) -> str | None:
         """Returns why the sync is rejected, if it is."""
@@ -57,7 +58,7 @@ class SyncClock:
         if period > latest:
             self.reserve(period)
         elif self._wraps(latest, period):
-            self._save(1 << self._period_bits | period)
+            self._save((1 << self._period_bits) | period)
             self._wrapped = 1
             self._reserved = self.reached = self.floor = period
             self._on_wrap()
@@ -73,7 +74,7 @@ class SyncClock:
             trip = (self.reached >> self.sync.reset_bits) + 1
             if trip > self._last_trip:
                 raise SendError("counter_spent", "the trip counter is spent; import a new key")
-            period = trip << self.sync.reset_bits | 1
+            period = (trip << self.sync.reset_bits) | 1
             self._store(period | self._last_reset)
         frame = self.frame(period)
         self.period, self.reached = period, max(period, self.reached)
@@ -85,13 +86,13 @@ class SyncClock:
         self.reached = max(period, self.reached)
 
     def _store(self, period: int) -> None:
-        self._save(self._wrapped << self._period_bits | period)
+        self._save((self._wrapped << self._period_bits) | period)
         self._reserved = period
 
     def _wraps(self, latest: int, period: int) -> bool:
         window, shift = self.sync.trip_wrap_window, self.sync.reset_bits
         return (
             not self._wrapped
-            and latest >> shift > self._last_trip - window
-            and 1 <= period >> shift <= window
+            and (latest >> shift) > self._last_trip - window
+            and 1 <= (period >> shift) <= window
         )

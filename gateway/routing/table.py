@@ -1,0 +1,120 @@
+"""What happens to each id at a gateway, as plain data. A router runs it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from dbc.frames import ID_MASK, J1939_DESTINATION, J1939_PRIORITY, id_text, padded
+from dbc.model import Message, Route, Secured
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hop:
+    """One way out for a frame or a payload."""
+
+    route: Route
+    label: str  # the message or pattern that it is counted under
+    far: Message | None = None  # None for a pattern, whose frames keep their ids
+    far_id: int = 0  # it leaves under far_id | (id & kept_bits)
+    kept_bits: int = 0
+    destination: int | None = (
+        None  # J1939: only frames to this one cross, since the far id cannot name others
+    )
+    lengths: tuple[int, ...] | None = None  # if set, the data has one of these, and is cut to `payload`
+    payload: tuple[int, int] = (0, 0)
+    pad_to: int = 0
+
+
+@dataclass(frozen=True)
+class Table:
+    """Whatever it does not list is dropped."""
+
+    payloads: Mapping[Secured, Sequence[Hop]]  # for what the gateway's receivers deliver
+    frames: Mapping[str, Mapping[int, Sequence[Hop]]]  # by bus and listed id
+    patterns: Mapping[str, Sequence[Hop]]  # by bus, for ids that security has no use for
+    middles: frozenset[str]  # the buses where one route takes up what another has sent
+    hops: Sequence[Hop]  # all of them, in the order of the file
+
+
+def build_table(routes: Sequence[Route]) -> Table:
+    payloads: dict[Secured, list[Hop]] = defaultdict(list)
+    frames: dict[str, dict[int, list[Hop]]] = defaultdict(lambda: defaultdict(list))
+    patterns: dict[str, list[Hop]] = defaultdict(list)
+    hops = []
+    for route in routes:
+        if route.pattern:
+            value, mask = route.pattern
+            hops.append(Hop(route=route, label=f"{id_text(value)}/{mask & ID_MASK:X}"))
+            patterns[route.source].append(hops[-1])
+        for near, far in route.pairs:
+            hop = _hop(route, near, far)
+            hops.append(hop)
+            if route.action in ("resign", "strip"):
+                assert isinstance(near, Secured)
+                payloads[near].append(hop)
+                continue
+            for can_id in near.ids:
+                frames[route.source][can_id].append(hop)
+            if isinstance(near, Secured) and isinstance(far, Secured) and near.companion_id is not None:
+                assert far.companion_id is not None
+                hops.append(Hop(route=route, label=near.name, far=far, far_id=far.companion_id))
+                frames[route.source][near.companion_id].append(hops[-1])
+    by_id = {bus: dict(ids) for bus, ids in frames.items()}
+    return Table(dict(payloads), by_id, dict(patterns), frozenset(_middles(routes)), hops)
+
+
+def _hop(route: Route, near: Message, far: Message) -> Hop:
+    kept = _kept_bits(route.action, near, far)
+    hop = Hop(route=route, label=near.name, far=far, far_id=far.id & ~kept, kept_bits=kept)
+    if near.free_bits & ~kept & J1939_DESTINATION:
+        hop = replace(hop, destination=near.id & J1939_DESTINATION)
+    if route.action == "resign":
+        assert isinstance(near, Secured) and isinstance(far, Secured)
+        # Where both DBCs draw the same frame, the place of an inline trailer stays empty.
+        same_drawing = near.carrier == "inline" and near.length == far.length and not near.layout.header_bytes
+        unfilled = same_drawing and far.carrier != "inline" and not far.layout.dynamic
+        return replace(hop, pad_to=far.length if unfilled else 0)
+    if route.action in ("strip", "sign") and near.length != far.length:  # one end has an inline trailer
+        start = near.layout.header_bytes if isinstance(near, Secured) else 0
+        lengths = (near.length, padded(near.length), max(near.length, near.definition.length))
+        return replace(hop, lengths=lengths, payload=(start, start + min(near.length, far.length)))
+    return hop
+
+
+def _kept_bits(action: str, near: Message, far: Message) -> int:
+    """The J1939 priority and destination go along, where the far id leaves them open too."""
+    if action == "pass" and near.id == far.id:
+        return near.free_bits
+    kept = near.free_bits & far.free_bits
+    if (near.id ^ far.id) & J1939_DESTINATION:  # the route readdresses it
+        kept &= ~J1939_DESTINATION
+    if action in ("pass", "forward") and near.id != far.id:
+        kept &= ~J1939_PRIORITY
+    return kept
+
+
+def _middles(routes: Sequence[Route]) -> Iterator[str]:
+    arriving: dict[str, list[Route]] = defaultdict(list)
+    for route in routes:
+        arriving[route.target].append(route)
+    sent_from: dict[Message, set[str]] = defaultdict(set)
+    for route in routes:
+        for _, far in route.pairs:
+            sent_from[far].add(route.source)
+    for onward in routes:
+        # A proxy has a route each way for some messages, and must not send a frame back where it came from.
+        by_name = any(sent_from[near] - {onward.target} for near, _ in onward.pairs)
+        if by_name or any(_share_ids(first, onward) for first in arriving[onward.source]):
+            yield onward.source
+
+
+def _share_ids(first: Route, onward: Route) -> bool:
+    """Whether a pattern in either route takes ids from the first to the second."""
+    if not (first.pattern or onward.pattern):
+        return False
+    leaving = [first.pattern] if first.pattern else [(far.id, ~far.free_bits) for _, far in first.pairs]
+    taken = [onward.pattern] if onward.pattern else [(near.id, ~near.free_bits) for near, _ in onward.pairs]
+    return any(
+        not (one ^ other) & mask & other_mask for (one, mask), (other, other_mask) in product(leaving, taken)
+    )

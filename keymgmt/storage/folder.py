@@ -1,0 +1,169 @@
+"""A key store on disk: one folder for each node, and one for the key service.
+
+Whoever runs as a store's owner locks its folder. Every write also locks the file, and is refused if
+another process has written the file since this one read it.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+from dbc.config import schema
+from dbc.errors import InputError, SecocError
+from dbc.files import cannot, flush
+from dbc.model import Vehicle
+from keymgmt.hsm.backends import open_hsm
+from keymgmt.storage import envelope
+from keymgmt.storage.secret_files import read_secret
+from keymgmt.store import SERVICE, Contents, KeyStore
+
+STORE_FILE = "store.json"
+COUNTER_FILE = "counters.json"
+
+_SOFTWARE = {"cryptography", "pycryptodome"}  # these read each other's stores
+
+
+class OtherBackendError(InputError):
+    pass
+
+
+class NotEncryptedError(InputError):
+    pass
+
+
+def store_folder(vehicle: Vehicle, owner: str) -> Path:
+    name = owner if owner == SERVICE else quote(owner, safe="").replace(".", "%2E")
+    return vehicle.resolve(vehicle.stores.folder) / name
+
+
+def hsm_settings(vehicle: Vehicle, owner: str) -> schema.Hsm:
+    if owner == SERVICE:
+        return vehicle.key_service.hsm or hsm_settings(vehicle, vehicle.key_service.node or "")
+    return vehicle.node_settings.get(owner, schema.Node()).hsm or vehicle.hsm
+
+
+def has_store(vehicle: Vehicle, owner: str) -> bool:
+    return os.path.exists(store_folder(vehicle, owner) / STORE_FILE)
+
+
+def open_store(
+    vehicle: Vehicle,
+    owner: str,
+    purpose: Literal["run", "read", "provision", "replace"] = "run",
+    folder: Path | None = None,
+) -> KeyStore:
+    """Open the owner's store, in its usual folder unless another is given.
+
+    `provision` makes a missing store, and encrypts a plain one if a passphrase is configured. `replace`
+    does too, but does not wait for a running owner to stop, since that is the ECU being replaced.
+    """
+    folder = folder or store_folder(vehicle, owner)
+    settings, base = hsm_settings(vehicle, owner), vehicle.path.parent
+    backend = settings.backend.lower()
+    passphrase = read_secret(base, settings.passphrase_file, settings.passphrase_credential)
+    file = _StoreFile(folder / STORE_FILE, passphrase, writable=purpose != "read")
+    creates, exists = purpose in ("provision", "replace"), os.path.exists(file.path)
+    if not (exists or creates):
+        raise InputError(f"{file.path}: no readable key store for {owner}; run `secoc provision`")
+    with ExitStack() as cleanup:
+        if creates:
+            make_folder(folder)
+        if purpose in ("run", "provision") or not exists:
+            cleanup.enter_context(_locked_folder(folder, owner))
+        if file.path.exists():
+            contents = file.read(owner, backend, encrypt=creates)
+        else:
+            contents = Contents(owner, backend)
+            if owner != SERVICE and not (folder / COUNTER_FILE).exists():
+                envelope.write(folder / COUNTER_FILE, {})  # first, so that no store is ever without one
+        tiers = []
+        for name in filter(None, (settings.backend, settings.session_backend)):
+            tiers.append(open_hsm(name, settings.options, base))
+            cleanup.callback(tiers[-1].close)
+        return KeyStore(contents, tiers[0], tiers[-1], file.write, cleanup.pop_all().close)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        for level in (folder.parent, folder):
+            if not level.is_dir():
+                level.mkdir(mode=0o700, parents=True)
+                flush(level.parent)
+    except OSError as error:
+        raise SecocError(cannot("make", folder, error)) from None
+
+
+class _StoreFile:
+    def __init__(self, path: Path, passphrase: str | None, *, writable: bool) -> None:
+        self.path, self._passphrase, self._writable = path, passphrase, writable
+        self._ours: list[bytes] = []  # what the file may hold if nobody else has written it
+
+    def read(self, owner: str, backend: str, *, encrypt: bool) -> Contents:
+        text = envelope.read_file(self.path)
+        self._ours = [text.encode()]
+        contents, encrypted = envelope.decode(self.path, text, Contents, self._passphrase)
+        if contents.owner != owner:
+            raise InputError(
+                f"{self.path}: this is the store of {contents.owner}, not of {owner}; "
+                "give each ECU its own folder"
+            )
+        if contents.backend != backend and not {contents.backend, backend} <= _SOFTWARE:
+            raise OtherBackendError(
+                f"{self.path}: made for the back end {contents.backend}, not {backend}; "
+                "move its folder away, then run `secoc provision`"
+            )
+        if self._passphrase and not encrypted:
+            if not encrypt:
+                raise NotEncryptedError(
+                    f"{self.path}: not encrypted yet; run `secoc provision` to encrypt it"
+                )
+            self.write(contents)
+        return contents
+
+    def write(self, contents: Contents) -> None:
+        if not self._writable:
+            raise SecocError(f"{self.path}: it was opened only for reading")
+        new = envelope.encode(contents, self._passphrase)
+        with ExitStack() as lock:
+            if self.path.exists():
+                lock.enter_context(_locked_file(self.path))
+                present = envelope.read_file(self.path).encode()
+                if present not in self._ours:
+                    raise SecocError(f"{self.path}: another process has changed it; restart this one")
+                self._ours = [present]
+            self._ours.append(new)  # a write that fails late has still replaced the file
+            envelope.write_file(self.path, new)
+
+
+@contextmanager
+def _locked_folder(folder: Path, owner: str) -> Iterator[None]:
+    """The folder itself is locked, which works on a read-only mount too."""
+    with _opened(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise SecocError(f"{folder}: another process is running as {owner}; stop it first") from None
+        yield
+
+
+@contextmanager
+def _locked_file(path: Path) -> Iterator[None]:
+    with _opened(path) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(cannot("open", path, error)) from None
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,135 @@
+"""File static keys' counters so that no edit of the vehicle's files makes an old frame fresh again.
+
+A recorded frame is tied to its key's value and its data id, and to nothing else. So a counter is
+filed as KEY/DATA_ID/WHAT, where KEY is a fingerprint, whatever the message's name, bus or sync.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from dbc.errors import SecocError
+from dbc.model import Layout
+from secoc.core.counters import CounterStore
+from secoc.core.freshness.single_counter import SingleCounter
+from secoc.core.timers import Timers
+
+
+class SingleCounters:
+    """A node's single counters. Senders reserve values ahead, and receivers store checkpoints."""
+
+    def __init__(self, store: CounterStore, timers: Timers, checkpoint_s: float) -> None:
+        self._store, self._timers, self._checkpoint_s = store, timers, checkpoint_s
+        self._senders: dict[str, SingleCounter] = {}
+        self._receivers: dict[str, SingleCounter] = {}
+        self._spare_bits: dict[str, int] = {}  # of the counters that do not fill whole bytes, or once did not
+        self._has_written = False
+        self._checkpoint = timers.timer(self._save_receivers)
+
+    def open(self, subject: str, layout: Layout, *, sending: bool) -> SingleCounter:
+        name = f"{subject}/{'sent' if sending else 'received'}"
+        full_bits = layout.freshness_full_bits
+        # Both ends count, since an edit may have made the sender a receiver, or the reverse.
+        stored = max(self._load(f"{subject}/{end}", full_bits) for end in ("sent", "received"))
+        if full_bits % 8 or f"{name}_spare_bits" in self._store.values:
+            self._spare_bits[name] = -full_bits % 8
+        counter = SingleCounter(
+            stored, full_bits, layout.freshness_bits, self._renew, partial(self._permit, name)
+        )
+        if sending:
+            self._senders[name] = counter
+        else:
+            self._receivers[name] = counter
+            self._checkpoint.set(self._timers.clock() + self._checkpoint_s)
+        return counter
+
+    def exact(self) -> dict[str, int]:
+        """What to store at an orderly stop."""
+        return self._values(self._senders | self._receivers)
+
+    def _load(self, name: str, full_bits: int) -> int:
+        """Freshness is left-aligned under the MAC, so with more bits an old frame reads as a later one."""
+        spare_bits = -full_bits % 8
+        gained_bits = self._store.values.get(f"{name}_spare_bits", spare_bits) - spare_bits
+        return self._store.values.get(name, 0) << max(0, gained_bits)
+
+    def _values(self, counters: Mapping[str, SingleCounter]) -> dict[str, int]:
+        return {name: counter.value for name, counter in counters.items()} | self._widths_of(counters)
+
+    def _widths_of(self, names: Iterable[str]) -> dict[str, int]:
+        return {f"{name}_spare_bits": self._spare_bits[name] for name in names if name in self._spare_bits}
+
+    def _renew(self) -> None:
+        wanted = {name: counter.wanted for name, counter in self._senders.items()}
+        self._store.save(wanted | self._widths_of(wanted))
+        for counter in self._senders.values():
+            counter.reserved = counter.wanted
+
+    def _permit(self, name: str, value: int) -> None:
+        if self._store.trouble:
+            raise SecocError(self._store.trouble)
+        if not self._has_written:  # or else each start with a dead disk would open a new window
+            self._store.save(self._values(self._receivers) | {name: value})
+            self._has_written = True
+
+    def _save_receivers(self, now: float) -> None:
+        self._checkpoint.set(now + self._checkpoint_s)
+        moved = any(each.value != self._store.values.get(name, 0) for name, each in self._receivers.items())
+        if moved or self._store.trouble:
+            self._store.save_soon(self._values(self._receivers))
+
+
+class PeriodSubjects(NamedTuple):
+    """What one bus's period protects, each as KEY/DATA_ID."""
+
+    sync: str
+    messages: list[str]
+    bits: int  # of the period
+
+
+class Periods:
+    """How far each bus's multiple-counter period has got.
+
+    It is filed under the sync and under every message, and the highest of them counts. So it starts
+    afresh only when every key, or every data id, is new.
+    """
+
+    def __init__(self, store: CounterStore, buses: Mapping[str, PeriodSubjects]) -> None:
+        self._store, self._buses = store, buses
+        self.stored = {bus: self._load(subjects) for bus, subjects in buses.items()}
+
+    def save(self, bus: str, period: int) -> None:
+        self._store.save(self.entries(self.stored | {bus: period}))
+        self.stored[bus] = period
+
+    def entries(self, periods: Mapping[str, int]) -> dict[str, int]:
+        entries: dict[str, int] = {}
+        for bus, subjects in self._buses.items():
+            for subject in (subjects.sync, *subjects.messages):
+                entries |= {f"{subject}/period": periods[bus], f"{subject}/period_bits": subjects.bits}
+        return entries
+
+    def _load(self, subjects: PeriodSubjects) -> int:
+        periods = []
+        for subject in (subjects.sync, *subjects.messages, *self._former_syncs(subjects)):
+            period = self._store.values.get(f"{subject}/period", 0)
+            bits = self._store.values.get(f"{subject}/period_bits", subjects.bits)
+            # Under the MAC a period is left-aligned, so a change of widths keeps its leading bits.
+            periods.append((((period + 1) << subjects.bits) - 1) >> bits)
+        return max(periods)
+
+    def _former_syncs(self, subjects: PeriodSubjects) -> list[str]:
+        """Version 0.1 filed a period under its sync alone. Find that after the sync has been edited."""
+        names = self._store.values
+        if f"{subjects.sync}/period" in names or any(name.endswith("/period_bits") for name in names):
+            return []
+        filed = {name.removesuffix("/period") for name in names if name.endswith("/period")}
+        unclaimed = filed - {each.sync for each in self._buses.values()}
+        keys = {_key_of(subject) for subject in (subjects.sync, *subjects.messages)}
+        if len(keys) > 1:  # the sync has a key of its own, which may have been replaced
+            return list(unclaimed)
+        return [subject for subject in unclaimed if _key_of(subject) in keys]
+
+
+def _key_of(subject: str) -> str:
+    return subject.rpartition("/")[0]

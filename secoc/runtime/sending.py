@@ -1,0 +1,81 @@
+"""Send what programs hand over, once or each period, and refuse what must not leave."""
+
+import math
+import time
+from collections.abc import Callable
+
+from dbc.errors import InputError
+from dbc.frames import ERROR, EXTENDED, fault, id_text, padded, priority
+from dbc.model import Secured
+from keymgmt.events import Event, Report
+from secoc.core.freshness import SendError
+from secoc.core.station import Station
+from secoc.runtime.attachment import Attachment
+from secoc.runtime.loop import Loop
+
+
+def send_frame(station: Station, attachment: Attachment, can_id: int, data: bytes, flags: int) -> None:
+    """Secure a frame that has a secured id, and send any other as it is. Call it on the loop's thread."""
+    bus = attachment.port.bus
+    if can_id & ERROR:
+        raise InputError("only a controller sends error frames")
+    _check_room(attachment, can_id)
+    message = bus.message_at(can_id)
+    segmented = isinstance(message, Secured) and message.carrier == "isotp"
+    if flags and not (bus.fd or segmented):
+        raise InputError(f"{bus.name} is no CAN FD bus; send a classic frame, or set data_bitrate")
+    if isinstance(message, Secured):
+        if message not in station.senders:
+            raise InputError(
+                f"{message.name} is sent by {message.sender or 'nobody'}, not by {station.role.name}; "
+                "check its `sender`"
+            )
+        station.senders[message].send(can_id, data, flags, time.monotonic())
+        return
+    if use := bus.security_use(can_id):
+        raise InputError(f"id {id_text(can_id)} belongs to {use}; send on another")
+    if message is None and isinstance(twin := bus.message_at(can_id ^ EXTENDED), Secured):
+        raise InputError(
+            f"{twin.name} has the id {id_text(twin.id)}, not {id_text(can_id)}; check is_extended_id"
+        )
+    if flags:
+        data = data.ljust(padded(len(data)), b"\0")
+    if why := fault(can_id, len(data), flags):
+        raise InputError(why)
+    attachment.port.transmit(can_id, data, flags)
+
+
+def repeat(loop: Loop, period_s: float, work: Callable[[], bool], report: Report) -> None:
+    """Call `work` on the loop's thread, now and each period, until it returns False.
+
+    Missed slots are skipped, and an error costs one slot.
+    """
+    start = time.monotonic()
+
+    def fire(now: float) -> None:
+        again = True
+        try:
+            again = work()
+        except SendError:
+            pass  # reported and counted where it arose
+        except Exception as error:
+            report(Event("cyclic_failed", str(error)))
+        if again:
+            slots_passed = math.floor((now - start) / period_s + 1e-6)
+            timer.set(start + (slots_passed + 1) * period_s)
+
+    timer = loop.timers.timer(fire)
+    loop.call(lambda: timer.set(start))
+
+
+def _check_room(attachment: Attachment, can_id: int) -> None:
+    bus, outbox = attachment.port.bus.name, attachment.outbox
+    if attachment.link is None:
+        outbox.dropped["link_down"] += 1
+        raise SendError("link_down", f"the interface of {bus} is down; run `secoc doctor`")
+    if len(outbox.heap) > outbox.capacity // 2 and priority(can_id) >= outbox.heap[0][0]:
+        outbox.dropped["refused"] += 1
+        raise SendError(
+            "queue_full",
+            f"the transmit queue of {bus} is full; send less, or check that another node acknowledges",
+        )
