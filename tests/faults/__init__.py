@@ -1,0 +1,1 @@
+"""Faults that the first release had, each seen from outside."""
