@@ -22,7 +22,7 @@ from dbc.model import KEY_BLOCK_FRAMES, blocks
 from keymgmt.enrolment import development_ca
 from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.session.protocol import Kind
+from keymgmt.session.v1.protocol import Kind
 from keymgmt.store import SERVICE
 from secoc.core.pdu import Codec
 from secoc.links import open_link

@@ -23,9 +23,9 @@ from dbc.formats.reader import parse_dbc
 from dbc.frames import FD_FLAGS, frame_text, padded, parse_frame
 from gateway.daemons.control import answer
 from keymgmt import HsmError
-from keymgmt.session import protocol
-from keymgmt.session.follower import Follower
-from keymgmt.session.keyring import Keyring
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.follower import Follower
+from keymgmt.session.v1.keyring import Keyring
 from secoc.links.hub import Hub
 from secoc.links.link import FD_FRAME
 from secoc_tools.simulation.world import World

@@ -9,10 +9,10 @@ from dbc.config.load import load_vehicle
 from dbc.model import SESSION_COUNTERS
 from keymgmt.hsm import Use
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.session.agent import Agent
-from keymgmt.session.keyring import Keyring
-from keymgmt.session.protocol import Kind, listing_text
-from keymgmt.session.service import Service
+from keymgmt.session.v1.agent import Agent
+from keymgmt.session.v1.keyring import Keyring
+from keymgmt.session.v1.protocol import Kind, listing_text
+from keymgmt.session.v1.service import Service
 from keymgmt.store import Contents, KeyStore
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.pdu import Codec

@@ -34,7 +34,7 @@ TARGETS = {
     "secoc/core/verifier.py": SINGLE + SYNC + CARRIERS,
     **{f"secoc/core/carriers/{name}.py": CARRIERS for name in ("ends", "frame", "companion", "isotp")},
     **{
-        f"keymgmt/session/{name}.py": PROTOCOL
+        f"keymgmt/session/v1/{name}.py": PROTOCOL
         for name in ("protocol", "generations", "keyring", "agent", "service")
     },
 }

@@ -14,11 +14,11 @@ from keymgmt.enrolment.exchange import Registrar, tls_context
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import Conditioner, open_sources
 from keymgmt.events import Event, Report
-from keymgmt.session.service import Service
+from keymgmt.session.v1.service import Service
 from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import replace_device
 from keymgmt.store import SERVICE, Identity
-from secoc.core.service_station import ServiceStation
+from secoc.core.v1.service_station import ServiceStation
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.loop import Loop

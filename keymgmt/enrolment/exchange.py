@@ -20,8 +20,8 @@ from dbc.files import describe
 from keymgmt.enrolment.identity import identify
 from keymgmt.events import Event, Report
 from keymgmt.hsm import KEY_BYTES
-from keymgmt.session import protocol
-from keymgmt.session.protocol import Kind
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.protocol import Kind
 from keymgmt.store import BarredError, Identity
 
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal
 
 from dbc.model import KEY_BLOCK_FRAMES
-from keymgmt.session.protocol import MAX_ANSWER_BYTES, MAX_REQUEST_BYTES
+from keymgmt.session.channels import MAX_ANSWER_BYTES, MAX_REQUEST_BYTES
 from secoc.core.carriers.segments import FLOW_CONTROL, TIMEOUT_S, Reassembler, Segmenter
 from secoc.core.port import Port
 from secoc.core.timers import Timers

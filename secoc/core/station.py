@@ -12,16 +12,16 @@ from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, REMOTE
 from dbc.model import MULTIPLE, SESSION_COUNTERS, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
-from keymgmt.session.keyring import HeldKey, Keyring
+from keymgmt.session.v1.keyring import HeldKey, Keyring
 from keymgmt.store import KeyStore
 from secoc.core.carriers import SENDERS, make_receiver
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.periods import PeriodCounter
-from secoc.core.membership import Membership
 from secoc.core.port import Port, ignore
 from secoc.core.static_keys import StaticKeys
 from secoc.core.timers import Timers
+from secoc.core.v1.membership import Membership
 from secoc.core.verifier import CountedKey, Verifier
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
 from keymgmt.enrolment.exchange import Applicant
-from keymgmt.session.protocol import MAX_PATIENCE_S
+from keymgmt.session.channels import MAX_PATIENCE_S
 from keymgmt.storage.folder import open_store
 from secoc.core.key_channels import KeyChannels
 from secoc.runtime.attachment import Attachment

@@ -15,8 +15,8 @@ from secoc.core.carriers.ends import Sender
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.periods import NO_PERIOD
 from secoc.core.port import Port, ignore
-from secoc.core.service_station import ServiceStation
 from secoc.core.station import Station
+from secoc.core.v1.service_station import ServiceStation
 from secoc_tools.recording.logs import LogReader, Write
 from secoc_tools.recording.playback import LogKeys, LogTime
 

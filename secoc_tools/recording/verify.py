@@ -9,9 +9,9 @@ from dbc.model import Role, Secured, Vehicle
 from keymgmt.events import Report
 from secoc.core.carriers.segments import TIMEOUT_S
 from secoc.core.counters import CounterStore
-from secoc.core.membership import follow_recording
 from secoc.core.port import Port
 from secoc.core.station import Station
+from secoc.core.v1.membership import follow_recording
 from secoc.core.verifier import Verified
 from secoc_tools.recording.logs import LogReader, Write
 from secoc_tools.recording.playback import LogKeys, LogTime

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dbc.model import Message, Secured, Vehicle
-from keymgmt.session.service import Service
+from keymgmt.session.v1.service import Service
 from secoc_tools.simulation.hosts import Host, NodeHost
 from secoc_tools.simulation.injector import TRICKS, Injector
 from secoc_tools.simulation.world import World

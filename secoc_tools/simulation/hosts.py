@@ -20,9 +20,9 @@ from keymgmt.store import SERVICE
 from secoc.core.freshness import SendError
 from secoc.core.pdu import Codec
 from secoc.core.port import Port
-from secoc.core.service_station import ServiceStation
 from secoc.core.station import Station
 from secoc.core.timers import Timers
+from secoc.core.v1.service_station import ServiceStation
 from secoc.core.verifier import Verified
 from secoc.links.link import Frame
 from secoc_tools.simulation.hardware import Hardware, PowerCut

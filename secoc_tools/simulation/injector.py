@@ -4,8 +4,8 @@ from collections import deque
 from functools import partial
 
 from dbc.frames import FD_FLAGS, padded
-from keymgmt.session import protocol
-from keymgmt.session.protocol import ID_BYTES, Kind
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.protocol import ID_BYTES, Kind
 from secoc.core.key_channels import KeyChannels
 from secoc.core.port import ignore
 from secoc.core.timers import Timers

@@ -11,8 +11,8 @@ from dbc.model import NONE, SINGLE, Message, Route, Secured
 from keymgmt.hsm import Key
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
-from secoc.core.service_station import ServiceStation
 from secoc.core.station import Station
+from secoc.core.v1.service_station import ServiceStation
 from secoc_tools.simulation.wires import Schedule
 
 Pdu = tuple[object, int, bytes]  # key or key group, data id, what is under the MAC

@@ -7,10 +7,10 @@ from random import Random
 from dbc.config.load import load_vehicle
 from keymgmt.hsm import HsmError
 from keymgmt.hsm.openssl import OpensslHsm, OpensslKey
-from keymgmt.session.agent import Agent
-from keymgmt.session.keyring import Keyring
-from keymgmt.session.protocol import Kind
-from keymgmt.session.service import Service
+from keymgmt.session.v1.agent import Agent
+from keymgmt.session.v1.keyring import Keyring
+from keymgmt.session.v1.protocol import Kind
+from keymgmt.session.v1.service import Service
 from keymgmt.store import Contents, KeyStore
 from tests.support import message, write_vehicle
 

@@ -1,8 +1,8 @@
 """Following the key traffic of a recording."""
 
-from keymgmt.session.follower import Follower
-from keymgmt.session.keyring import Keyring
-from keymgmt.session.protocol import Kind
+from keymgmt.session.v1.follower import Follower
+from keymgmt.session.v1.keyring import Keyring
+from keymgmt.session.v1.protocol import Kind
 
 
 def test_a_follower_collects_every_key_and_takes_no_join_twice(net):

@@ -8,10 +8,10 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.planner import traffic
 from keymgmt.hsm import HsmError, Use
-from keymgmt.session import protocol
-from keymgmt.session.agent import Agent
-from keymgmt.session.protocol import Entry, Kind, State
-from keymgmt.session.service import Service
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.agent import Agent
+from keymgmt.session.v1.protocol import Entry, Kind, State
+from keymgmt.session.v1.service import Service
 from keymgmt.store import Contents
 from tests.keymgmt.network import DBC, TICK_S, TOML, gaps, proof_in_hand
 from tests.support import write_vehicle

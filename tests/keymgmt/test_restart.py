@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from keymgmt.session import protocol
-from keymgmt.session.protocol import Kind
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.protocol import Kind
 from tests.keymgmt.network import TICK_S, gaps
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from keymgmt.session import protocol
-from keymgmt.session.protocol import Kind, Reason
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.protocol import Kind, Reason
 from tests.keymgmt.network import TICK_S, gaps, proof_in_hand
 from tests.rig import key
 

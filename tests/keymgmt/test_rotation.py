@@ -6,9 +6,9 @@ import tracemalloc
 import pytest
 
 import keymgmt
-from keymgmt.session import protocol
-from keymgmt.session.generations import Generations
-from keymgmt.session.protocol import Kind
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.generations import Generations
+from keymgmt.session.v1.protocol import Kind
 from tests.keymgmt.network import TICK_S, Network, gaps
 from tests.rig import key
 from tests.support import message

@@ -3,8 +3,8 @@
 import pytest
 
 from dbc.errors import SecocError
-from keymgmt.session import protocol
-from keymgmt.session.protocol import Kind
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.protocol import Kind
 from tests.keymgmt.network import TICK_S
 from tests.rig import key
 

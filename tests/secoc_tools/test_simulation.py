@@ -6,14 +6,13 @@ from random import Random
 import pytest
 
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
-from keymgmt.session import protocol
-from keymgmt.session.service import Service
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.service import Service
 from secoc.core.carriers.ends import Sender
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.static_keys import StaticKeys
 from secoc.core.stored_counters import SingleCounters
 from secoc.core.verifier import Rejected, Verifier
-from secoc_tools.simulation import campaign
 from secoc_tools.simulation.campaign import simulate
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
@@ -84,14 +83,8 @@ def route_that_shifts_the_payload(patch):
     )
 
 
-def receiver_that_ignores_its_disk(patch):
-    patch.setattr(SingleCounters, "_permit", lambda *_: None)
-    patch.setattr(campaign, "_WEIGHTS", {"disk_full": 2, "restart": 1})
-    patch.setattr(campaign, "_INJECTIONS_PER_S", 60)
-
-
 def no_rejoin(patch):
-    patch.setattr("keymgmt.session.agent.Agent._prompt", lambda *_: False)
+    patch.setattr("keymgmt.session.v1.agent.Agent._prompt", lambda *_: False)
     patch.setattr(protocol, "SILENT_PERIODS", 1000)
 
 
@@ -106,7 +99,6 @@ def no_rejoin(patch):
         (no_rejoin, 6),
         (trip_filed_under_the_sync_alone, 3),
         (route_that_shifts_the_payload, 1),
-        (receiver_that_ignores_its_disk, 2),
     ],
 )
 def test_the_observer_catches_planted_bugs(monkeypatch, plant, invariant):
@@ -114,6 +106,25 @@ def test_the_observer_catches_planted_bugs(monkeypatch, plant, invariant):
     results = (simulate(load_vehicle(MIXED), seed) for seed in range(40))
     caught = next(result for result in results if invariant in [v["invariant"] for v in result["violations"]])
     assert len(caught["trace"]) > 50
+
+
+@pytest.mark.parametrize("planted", [True, False])
+def test_the_observer_forgives_no_replay_of_what_came_after_a_failed_checkpoint(monkeypatch, planted):
+    if planted:
+        monkeypatch.setattr(SingleCounters, "_permit", lambda *_: None)
+    world, recorded = World(load_vehicle(MIXED)), []
+    brake, wire = world.nodes["Brake"], world.wires["front"]
+    wire.on_frame = lambda frame: recorded.append(frame) if frame[0] == 0xC0 else None
+    world.start()
+    world.start_traffic(0.2)
+    world.schedule.run(0.5)
+    brake.hardware.disk_full = True
+    world.schedule.run(3)
+    world.nodes["Legacy"].stop(), brake.stop(), brake.start()
+    brake.hardware.disk_full = False
+    Controller(wire, "intruder", None, None).transmit(*recorded[-1])
+    world.schedule.run(0.01)
+    assert [violation["invariant"] for violation in world.observer.violations] == [2] * planted
 
 
 def all_talking_after(world, since, pairs):

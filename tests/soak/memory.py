@@ -10,8 +10,8 @@ from dbc.config.load import load_vehicle
 from dbc.frames import FD_FLAGS, FD_LENGTHS, padded
 from gateway.daemons.audit import AUDIT_FILE
 from gateway.daemons.control import Request, ask
-from keymgmt.session import protocol
-from keymgmt.session.protocol import Kind
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.protocol import Kind
 from keymgmt.storage.folder import store_folder
 from keymgmt.storage.provision import provision
 from keymgmt.store import SERVICE

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dbc.errors import SecocError
 from dbc.model import Role, Vehicle
 from keymgmt.events import Report
-from keymgmt.session.agent import Agent
-from keymgmt.session.follower import Follower
-from keymgmt.session.keyring import Keyring
-from keymgmt.session.protocol import SYNC_BYTES, Kind, kind_of
+from keymgmt.session.v1.agent import Agent
+from keymgmt.session.v1.follower import Follower
+from keymgmt.session.v1.keyring import Keyring
+from keymgmt.session.v1.protocol import SYNC_BYTES, Kind, kind_of
 from keymgmt.store import KeyStore
 from secoc.core.key_channels import KeyChannels
 from secoc.core.port import Port

@@ -4,10 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from dbc.model import Group, Vehicle
-from keymgmt.session import protocol
-from keymgmt.session.agent import open_grant
-from keymgmt.session.keyring import Keyring
-from keymgmt.session.protocol import ID_BYTES, NONCE_BYTES, Kind
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.agent import open_grant
+from keymgmt.session.v1.keyring import Keyring
+from keymgmt.session.v1.protocol import ID_BYTES, NONCE_BYTES, Kind
 from keymgmt.store import KeyStore, Pair
 
 

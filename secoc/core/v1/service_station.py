@@ -6,13 +6,13 @@ from dbc.errors import SecocError
 from dbc.model import Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
-from keymgmt.session import protocol
-from keymgmt.session.service import Service
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.service import Service
 from keymgmt.store import KeyStore
 from secoc.core.key_channels import KeyChannels
-from secoc.core.membership import hear_syncs
 from secoc.core.port import Port
 from secoc.core.timers import Timers
+from secoc.core.v1.membership import hear_syncs
 
 Enrol = Callable[[str, bytes, float], bytes | None]  # node, message, now; the answer
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dbc.model import Group
 from keymgmt.hsm import Key
-from keymgmt.session.protocol import SYNC_GROUP, Entry
+from keymgmt.session.v1.protocol import SYNC_GROUP, Entry
 
 
 class _Issued(NamedTuple):

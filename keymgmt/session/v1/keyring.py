@@ -15,7 +15,7 @@ from typing import Any
 
 from dbc.model import Group
 from keymgmt.hsm import HsmError, Key, Use
-from keymgmt.session.protocol import GRACE_PERIODS, SYNC_GROUP, State, read_sync
+from keymgmt.session.v1.protocol import GRACE_PERIODS, SYNC_GROUP, State, read_sync
 
 _MAX_RUNS = 3
 _MAX_KEYS = 8  # per group and run; only a sender that restarts in a loop gets near it

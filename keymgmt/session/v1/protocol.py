@@ -4,7 +4,7 @@ import hashlib
 import struct
 from enum import IntEnum
 from hmac import compare_digest
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from dbc.model import Role, Secured
 from keymgmt.hsm import WRAPPED_BYTES, Key
@@ -15,15 +15,11 @@ NONCE_BYTES = 16
 ID_BYTES = 8  # of a run, a cookie, an echo or a digest
 SYNC_BYTES = 8
 SYNC_GROUP = 0xFFFF
-MAX_REQUEST_BYTES = 4095
-MAX_ANSWER_BYTES = 1 << 20
 
 MIN_PERIOD_S = 0.1
 LAST_PERIOD = 0xFFFF_FFFF
 SILENT_PERIODS = 3
 GRACE_PERIODS = 5
-MAX_BACKOFF_S = 2.0
-MAX_PATIENCE_S = 16.0  # with a peer that answers, but slowly
 
 
 class Kind(IntEnum):
@@ -44,18 +40,6 @@ class Reason(IntEnum):
     MISMATCH = 1
     REVOKED = 2
     SUPERSEDED = 3
-
-
-class Channels(Protocol):
-    """Carries whole messages. A route picks one of the node's buses, modulo their number."""
-
-    def send(self, node: str, route: int, message: bytes) -> None: ...
-
-    def sending(self, node: str, patience_s: float) -> bool:
-        """Whether a message of ours is under way, and has not stalled for longer than `patience_s`.
-
-        What is arriving does not count, since anyone on the bus can begin a transfer.
-        """
 
 
 HELLO = struct.Struct(">16s")  # nonce

@@ -14,19 +14,12 @@ from dbc.errors import SecocError
 from dbc.model import Group, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key
-from keymgmt.session import protocol
-from keymgmt.session.admission import Admission
-from keymgmt.session.generations import Generations
-from keymgmt.session.peers import Peer, Session
-from keymgmt.session.protocol import (
-    MAX_BACKOFF_S,
-    MIN_PERIOD_S,
-    TAG_BYTES,
-    Channels,
-    Kind,
-    Reason,
-    State,
-)
+from keymgmt.session.channels import MAX_BACKOFF_S, Channels
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.admission import Admission
+from keymgmt.session.v1.generations import Generations
+from keymgmt.session.v1.peers import Peer, Session
+from keymgmt.session.v1.protocol import MIN_PERIOD_S, TAG_BYTES, Kind, Reason, State
 from keymgmt.store import KeyStore, Pair
 
 _ACK_WAIT_S = 2.0  # since the last acknowledgement from anyone

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keymgmt.events import Event, Report
-from keymgmt.session import protocol
-from keymgmt.session.peers import Peer
-from keymgmt.session.protocol import ID_BYTES, Kind, Reason
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.peers import Peer
+from keymgmt.session.v1.protocol import ID_BYTES, Kind, Reason
 from keymgmt.store import KeyStore
 
 _ANSWER_SPACING_S = 0.02  # between challenges to one node

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dbc.model import Group, Role
-from keymgmt.session import protocol
-from keymgmt.session.protocol import MAX_PATIENCE_S, MIN_PERIOD_S, Channels, Kind, Reason
+from keymgmt.session.channels import MAX_PATIENCE_S, Channels
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.protocol import MIN_PERIOD_S, Kind, Reason
 from keymgmt.store import Pair
 
 _FIRST_RETRY_S = 0.5

@@ -15,19 +15,10 @@ from dbc.errors import InputError, some
 from dbc.model import Role
 from keymgmt.events import Event, Report
 from keymgmt.hsm import WRAPPED_BYTES, HsmError, Key, Use
-from keymgmt.session import protocol
-from keymgmt.session.keyring import Keyring
-from keymgmt.session.protocol import (
-    ID_BYTES,
-    LINK_BYTES,
-    MAX_BACKOFF_S,
-    MAX_PATIENCE_S,
-    NONCE_BYTES,
-    Channels,
-    Kind,
-    Reason,
-    State,
-)
+from keymgmt.session.channels import MAX_BACKOFF_S, MAX_PATIENCE_S, Channels
+from keymgmt.session.v1 import protocol
+from keymgmt.session.v1.keyring import Keyring
+from keymgmt.session.v1.protocol import ID_BYTES, LINK_BYTES, NONCE_BYTES, Kind, Reason, State
 from keymgmt.store import KeyStore, Pair
 
 _FIRST_WAIT_S = 0.15

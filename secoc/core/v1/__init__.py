@@ -1,0 +1,1 @@
+"""Key protocol 1 on the buses."""
