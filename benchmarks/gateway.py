@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common import PEER, SECOC, in_turns, row, running, source, two_buses
+from dbc.model import SERVICE
 from gateway.daemons.control import Request, ask
-from keymgmt.store import SERVICE
 from secoc.links import open_link
 
 RATE = 4000

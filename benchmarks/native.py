@@ -18,12 +18,11 @@ from benchmarks.common import PEER, SECOC, in_turns, row, running, scratch
 from benchmarks.gateway import gateway
 from dbc.config.load import load_vehicle
 from dbc.frames import segments
-from dbc.model import KEY_BLOCK_FRAMES, blocks
+from dbc.model import KEY_BLOCK_FRAMES, SERVICE, blocks
 from keymgmt.enrolment import development_ca
 from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.v1.protocol import Kind
-from keymgmt.store import SERVICE
 from secoc.core.pdu import Codec
 from secoc.links import open_link
 from secoc_tools.simulation.world import World

@@ -16,6 +16,7 @@ from dbc.frames import FD_FLAGS, J1939_DESTINATION, J1939_PRIORITY, REMOTE, j193
 
 # Freshness schemes. Any other name is a plug-in's.
 SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
+SERVICE = "@service"  # stands for a node's name; no node's folder can have it
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Layout:
     area_length: int | None = None
     link_position: int = 0
     link_bits: int = 0
+    addressed: bool = False  # the J1939 destination is under the MAC
 
     @property
     def trailer_bytes(self) -> int:
@@ -69,7 +71,7 @@ SESSION_COUNTERS = Counters(32, 30, 2)
 
 
 class Group(NamedTuple):
-    """Who shares one session key."""
+    """Who holds a message's session key. In format 1, all messages of one group share that key."""
 
     sender: str
     receivers: tuple[str, ...]
@@ -139,10 +141,15 @@ class Secured(Message):
     group: Group | None
     companion_id: int | None
     flow_control_id: int | None  # None: segments go out with no flow control
-    forwarded: bool  # this is the copy on a forward route's far bus
+    home: str  # the bus of its sender
     observe: bool = field(compare=False)
 
     __hash__ = Message.__hash__
+
+    @property
+    def forwarded(self) -> bool:
+        """Whether this is the copy on a forward route's far bus."""
+        return self.home != self.bus
 
     def frames(self) -> list[tuple[int, int, bool]]:
         layout = self.layout
@@ -214,6 +221,7 @@ class Bus:
     sync: StaticSync | None = None
     key_sync_id: int | None = None
     key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # to the service, to the node
+    time_ids: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by whose time, and who speaks
     other_traffic: tuple[schema.Traffic, ...] = ()
     max_load_percent: float = 70
     max_pdu_bytes: int = 4095
@@ -271,6 +279,9 @@ class Bus:
             yield self.sync.id, "the sync"
         if self.key_sync_id is not None:
             yield self.key_sync_id, "the key service's sync"
+        for (home, speaker), can_id in self.time_ids.items():
+            if can_id != self.key_sync_id or speaker != SERVICE:
+                yield can_id, f"the time frames of {speaker} for {home}"
         for node, ids in self.key_ids.items():
             yield from ((can_id, f"the key channel of {node}") for can_id in ids)
 
@@ -284,6 +295,15 @@ class Route:
     pattern: tuple[int, int] | None = None  # id and mask, the extended flag in both
     max_rate_hz: float | None = None
     where: str = ""
+    time_ids: tuple[tuple[int, int], ...] = ()  # the near and far ids of time frames that it relays
+
+
+class TimeDomain(NamedTuple):
+    """Format 2: all who share one bus's time. They include the far receivers of what is forwarded from it."""
+
+    bus: str
+    timekeepers: tuple[str, ...]  # the key service comes last
+    members: Mapping[str, str]  # each node, and the bus on which it takes part
 
 
 class Role(NamedTuple):
@@ -293,6 +313,11 @@ class Role(NamedTuple):
     buses: tuple[Bus, ...]
     sends: tuple[Secured, ...]
     receives: tuple[Secured, ...]
+    domains: tuple[TimeDomain, ...] = ()
+
+    @property
+    def has_session_keys(self) -> bool:
+        return bool(self.domains) or any(message.group for message in self.sends + self.receives)
 
     @property
     def groups(self) -> list[Group]:
@@ -347,6 +372,9 @@ class Vehicle:
     node_settings: Mapping[str, schema.Node]
     repairs: tuple[Repair, ...]
     problems: tuple[Problem, ...] = ()
+    format: int = 1
+    domains: tuple[TimeDomain, ...] = ()
+    time_routes: tuple[Route, ...] = ()
 
     @cached_property
     def secured(self) -> list[Secured]:
@@ -383,13 +411,22 @@ class Vehicle:
                 tuple(bus for bus in self.buses.values() if node in bus.nodes),
                 tuple(sends[node]),
                 tuple(receives[node].values()),
+                tuple(domain for domain in self.domains if node in domain.members),
             )
             for node in nodes
         }
 
     @cached_property
     def session_roles(self) -> list[Role]:
-        return [role for role in self.roles.values() if role.groups]
+        return [role for role in self.roles.values() if role.has_session_keys]
+
+    @cached_property
+    def session_messages(self) -> list[Secured]:
+        """Each one once, on its sender's bus."""
+        return [message for message in self.secured if message.group and not message.forwarded]
+
+    def fitted(self, node: str) -> bool:
+        return node not in self.node_settings or self.node_settings[node].fitted
 
     def role(self, node: str) -> Role:
         if name := spelled(node, self.roles):

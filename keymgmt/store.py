@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from dbc.errors import InputError, SecocError
 from keymgmt.hsm import Hsm, HsmError, Key, Use
-
-SERVICE = "@service"  # stands for a node's name; no node's folder can have it
+from keymgmt.records import Holdings, Ledger
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -23,6 +23,12 @@ class Contents(msgspec.Struct, frozen=True):
     revocations: int = 0
     certificates: dict[str, str] = {}  # node: the fingerprint under which it enrolled
     barred: frozenset[str] = frozenset()  # the fingerprints of revoked devices
+    holdings: Holdings | UnsetType = UNSET  # format 2, at a node
+    ledger: Ledger | UnsetType = UNSET  # format 2, at the service
+
+    @property
+    def format(self) -> int:
+        return 1 if self.holdings is UNSET and self.ledger is UNSET else 2
 
     def __repr__(self) -> str:
         return f"<Contents of {self.owner}>"
@@ -106,6 +112,8 @@ class KeyStore:
             revocations=self.contents.revocations + bool(old),
             certificates=self.contents.certificates | {node: identity.public_key},
             barred=self._barring(node) - identity.fingerprints,
+            ledger=self._ledger_without(node) if old else self.contents.ledger,
+            holdings=UNSET if self.contents.holdings is UNSET else Holdings(),  # they were under the old key
         )
         self._erase(*old)
 
@@ -114,13 +122,42 @@ class KeyStore:
             raise BarredError("its certificate is that of a revoked device")
         self.set_device(node, (self.hsm.store(mac, Use.MAC), self.hsm.store(wrap, Use.WRAP)), identity)
 
+    def make_device(self, owner: str) -> None:
+        """A device key that nobody else holds, made inside the HSM if it can."""
+        (mac, spare_mac), (wrap, spare_wrap) = (
+            self.hsm.store_shared(self.hsm, use) for use in (Use.MAC, Use.WRAP)
+        )
+        self.set_device(owner, (mac, wrap))
+        self._erase(*{spare_mac, spare_wrap} - {mac, wrap})
+
     def revoke(self, node: str) -> None:
         """Its device key stays, only so that the node can be told why it is refused."""
         self._update(
             revoked=self.contents.revoked | {node},
             revocations=self.contents.revocations + 1,
             barred=self._barring(node),
+            ledger=self._ledger_without(node),
         )
+
+    @property
+    def holdings(self) -> Holdings:
+        return Holdings() if self.contents.holdings is UNSET else self.contents.holdings
+
+    def set_holdings(self, holdings: Holdings) -> None:
+        self._update(holdings=holdings)
+
+    @property
+    def ledger(self) -> Ledger:
+        if self.contents.ledger is UNSET:
+            raise InputError("the key service's store has no keys of format 2; run `secoc provision`")
+        return self.contents.ledger
+
+    def set_ledger(self, ledger: Ledger) -> None:
+        self._update(ledger=ledger)
+
+    def in_memory(self) -> KeyStore:
+        """A copy whose changes are not stored."""
+        return KeyStore(self.contents, self.hsm, self.session_hsm)
 
     def wrap_for(self, device: Pair, key: Key) -> bytes:
         """A session-tier key under a device key."""
@@ -140,6 +177,9 @@ class KeyStore:
             return self.session_hsm.import_key(copy.export(), Use.WRAP)
         finally:
             copy.destroy()
+
+    def _ledger_without(self, node: str) -> Ledger | UnsetType:
+        return UNSET if self.contents.ledger is UNSET else self.contents.ledger.revoking(node)
 
     def _barring(self, node: str) -> frozenset[str]:
         return (self.contents.barred | {self.contents.certificates.get(node, "")}) - {""}

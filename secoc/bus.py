@@ -33,7 +33,8 @@ class SecureBus(can.BusABC):
     """`can.Bus(interface="secoc", channel="chassis", vehicle="vehicle.toml", node="Brake")`.
 
     Programs send and receive plain frames. A secured one comes out only once it has verified, and
-    others pass as they are. Events go to the `secoc` logger.
+    others pass as they are. Events go to the `secoc` logger. Opening waits up to `timeout_s` for the
+    node's keys, unless `wait` is false.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class SecureBus(can.BusABC):
         vehicle: str | PathLike[str] | None = None,
         node: str | int | None = None,
         timeout_s: float = JOIN_TIMEOUT_S,
+        wait: bool = True,
         can_filters: can.typechecking.CanFilters | None = None,
         receive_own_messages: bool = False,
         **_: object,  # python-can adds keywords from its own configuration; none may change security
@@ -58,7 +60,11 @@ class SecureBus(can.BusABC):
             if vehicle is None or node is None:
                 raise InputError('the secoc interface needs vehicle="vehicle.toml" and node="NAME"')
             self._run = share_run(
-                vehicle, str(node), self._listener, timeout_s, partial(self._choose, channel)
+                vehicle,
+                str(node),
+                self._listener,
+                timeout_s if wait else None,
+                partial(self._choose, channel),
             )
         except SecocError as error:
             raise can.CanInitializationError(str(error)) from error
@@ -84,11 +90,25 @@ class SecureBus(can.BusABC):
         """Counters by message and reason, and the state of keys and buses. See docs/python.md."""
         return self._run.loop.call(self._run.status).result() | {"unread_dropped": self._frames.dropped}
 
+    def sleep(self) -> None:
+        """Send no key or time frames until `wake`, or until the program sends a secured message."""
+        self._call(self._run.sleep)
+
+    def wake(self) -> None:
+        """Stay in step, and keep the bus's time running, until `sleep`."""
+        self._call(self._run.wake)
+
     def shutdown(self) -> None:
         if not self._is_shutdown:
             super().shutdown()
             leave_run(self._run, self._listener)
             self._arrived.set()
+
+    def _call(self, work: Callable[[], None]) -> None:
+        try:
+            self._run.loop.call(work).result()
+        except SecocError as error:
+            raise can.CanOperationError(str(error)) from error
 
     def _choose(self, channel: str | int | None, role: model.Role) -> None:
         buses = {bus.channel: bus for bus in role.buses} | {bus.name: bus for bus in role.buses}

@@ -69,8 +69,9 @@ class Cyclic:
 class Node:
     """`async with Node("vehicle.toml", "Brake") as node`, then `send` and `async for`.
 
-    Opening waits up to `timeout_s` for the join. Bad traffic is counted and goes to `on_event`; it
-    is never raised. `on_timeout` is called with the name of a cyclic message that has had no valid
+    Opening waits up to `timeout_s` for the node's keys, unless `wait` is false. Bad traffic is counted
+    and goes to `on_event`; it is never raised.
+    `on_timeout` is called with the name of a cyclic message that has had no valid
     frame in time, once for each gap. Both run on the event loop.
     """
 
@@ -80,11 +81,12 @@ class Node:
         name: str,
         *,
         timeout_s: float = JOIN_TIMEOUT_S,
+        wait: bool = True,
         on_event: Callable[[Event], object] | None = None,
         on_timeout: Callable[[str], object] | None = None,
     ) -> None:
         self.name = name
-        self._vehicle, self._timeout_s = vehicle, timeout_s
+        self._vehicle, self._timeout_s = vehicle, timeout_s if wait else None
         self._on_event, self._on_timeout = on_event, on_timeout
         self._opened: Run | None = None
         self._heard: dict[model.Message, float] = {}
@@ -175,6 +177,14 @@ class Node:
         self._cyclics = [cyclic for cyclic in self._cyclics if cyclic._running]
         self._cyclics.append(Cyclic(self._run, message, content, period_s))
         return self._cyclics[-1]
+
+    async def sleep(self) -> None:
+        """Send no key or time frames until `wake`, or until the program sends a secured message."""
+        await asyncio.wrap_future(self._run.loop.call(self._run.sleep))
+
+    async def wake(self) -> None:
+        """Stay in step, and keep the buses' time running, until `sleep`."""
+        await asyncio.wrap_future(self._run.loop.call(self._run.wake))
 
     async def status(self) -> dict[str, Any]:
         """Counters by message and reason, and the state of keys and buses. See docs/python.md."""

@@ -11,9 +11,10 @@ from typing import Literal, NamedTuple
 
 from dbc.errors import SecocError
 from dbc.files import describe
-from dbc.model import Bus, Vehicle
+from dbc.model import SERVICE, Bus, Role, Vehicle
 from keymgmt.entropy.sources import KERNEL, Conditioner, open_sources
 from keymgmt.hsm.backends import open_hsm
+from keymgmt.session.v2.needs import needs_of
 from keymgmt.storage.folder import (
     COUNTER_FILE,
     STORE_FILE,
@@ -22,7 +23,7 @@ from keymgmt.storage.folder import (
     open_store,
     store_folder,
 )
-from keymgmt.store import SERVICE
+from keymgmt.store import KeyStore
 from secoc.links import open_link
 from secoc.runtime.counter_file import CounterFile
 
@@ -48,7 +49,11 @@ def examine(vehicle: Vehicle | None, node: str | None) -> Iterator[Finding]:
         yield from _socketcan(bus) if bus.interface == "socketcan" else _other_link(bus)
     yield from _entropy(vehicle if vehicle and node in (None, vehicle.key_service.node) else None)
     if vehicle:
-        owners = [r.name for r in ([role] if role else vehicle.roles.values()) if r.groups or r.static_keys]
+        owners = [
+            r.name
+            for r in ([role] if role else vehicle.roles.values())
+            if r.has_session_keys or r.static_keys
+        ]
         for owner in owners + [SERVICE] * bool(vehicle.groups and node in (None, vehicle.key_service.node)):
             yield _store(vehicle, owner)
 
@@ -149,6 +154,11 @@ def _store(vehicle: Vehicle, owner: str) -> Finding:
                 if (device := store.device(node)) is None:
                     return Finding("problem", subject, f"it lacks the device key of {node}", provision)
                 device.mac.cmac(b"")
+            if role and role.domains and (lacking := _lacking_keys(store, role)):
+                text = f"it lacks {lacking} keys, so it cannot start without the key service"
+                return Finding("warning", subject, text, provision)
+            if owner == SERVICE and vehicle.domains and store.contents.format == 1:
+                return Finding("problem", subject, "it has no keys of format 2", provision)
             for name in role.static_keys if role else ():
                 store.static(name).cmac(b"")
             if role and role.static_keys:
@@ -160,4 +170,15 @@ def _store(vehicle: Vehicle, owner: str) -> Finding:
         return Finding("problem", subject, str(error), mend)
     if (owner == SERVICE or (role and role.static_keys)) and not os.access(folder, os.W_OK):
         return Finding("problem", subject, "it must be writable", f"sudo chown -R {os.getuid()} {quoted}")
+    if role and role.domains and not os.access(folder, os.W_OK):
+        return Finding(
+            "warning",
+            subject,
+            "it is read-only, so it cannot keep new keys",
+            f"sudo chown -R {os.getuid()} {quoted}",
+        )
     return Finding("ok", subject, "opens, and its keys work")
+
+
+def _lacking_keys(store: KeyStore, role: Role) -> int:
+    return sum(not need.volatile and need.subject not in store.holdings.keys for need in needs_of(role))

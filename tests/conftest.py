@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, settings
 
-from tests.support import RELEASE, ROOT, Process, cli
+from tests.support import RELEASE, ROOT, Process, cli, write_truck
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, phases=[Phase.generate]
@@ -44,10 +44,11 @@ def program():
 
 
 @pytest.fixture
-def truck(tmp_path):
-    cli("demo", "--copy-to", tmp_path)
-    cli("provision", tmp_path)
-    return tmp_path / "vehicle.toml"
+def truck(tmp_path, request):
+    """Provisioned, in format 1 unless the test is marked with `both_formats` or `format_2`."""
+    path = write_truck(tmp_path, getattr(request, "param", 1))
+    cli("provision", path)
+    return path
 
 
 @pytest.fixture(scope="session")

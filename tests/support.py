@@ -9,17 +9,24 @@ import time
 from pathlib import Path
 
 import can
+import pytest
 from click.testing import CliRunner
 
 from secoc_tools.cli import main
 
 ROOT = Path(__file__).parent.parent
 MIXED = ROOT / "tests" / "vehicles" / "mixed.toml"
+MIXED_2 = MIXED.with_name("mixed-2.toml")
+TRUCK_1 = MIXED.with_name("truck-1.toml")
 KEY = bytes(range(16))
 RELEASE = "7f3dcc1"
 QUIET = ("--metrics", "off")
 PATIENCE_S = 20 * float(os.environ.get("SECOC_TEST_SLOWDOWN", 1))
 STATIC = 'profile = "autosar-1"\nkey = "k"\n'
+
+
+both_formats = pytest.mark.parametrize("truck", [1, 2], indirect=True, ids="format {}".format)
+format_2 = pytest.mark.parametrize("truck", [2], indirect=True, ids="format {}".format)
 
 
 def quiet(*_):
@@ -30,12 +37,19 @@ def message(name="Door", can_id=0x100, length=4, sender="A", receivers="B"):
     return f'BO_ {can_id} {name}: {length} {sender}\n SG_ Value : 0|8@1+ (1,0) [0|255] "" {receivers}\n'
 
 
-def write_vehicle(folder, toml="", dbc=None, top=""):
+def write_vehicle(folder, toml="", dbc=None, top="", format=1):
     """`toml` goes on from inside [buses.pt]."""
     (folder / "pt.dbc").write_text(message() if dbc is None else dbc, encoding="utf-8")
     path = folder / "vehicle.toml"
-    path.write_text(f'format = 1\n{top}\n[buses.pt]\ndbc = "pt.dbc"\n{toml}', encoding="utf-8")
+    path.write_text(f'format = {format}\n{top}\n[buses.pt]\ndbc = "pt.dbc"\n{toml}', encoding="utf-8")
     return path
+
+
+def write_truck(folder, format):
+    cli("demo", "--copy-to", folder)
+    if format == 1:
+        (folder / "vehicle.toml").write_text(TRUCK_1.read_text().replace("../../dbc/truck/", ""))
+    return folder / "vehicle.toml"
 
 
 def cli(*arguments, status=0, stdin=None):

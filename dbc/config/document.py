@@ -52,9 +52,9 @@ class Source:
         number = data.get(spelled("format", data) or "")
         if type(number) is not int:
             raise InputError(f"{self.path}: not a vehicle file; its first key is `format = {schema.FORMAT}`")
-        if number != schema.FORMAT:
+        if not 1 <= number <= schema.FORMAT:
             raise InputError(
-                f"{self.path}: has format {number!r}, and this secoc reads format {schema.FORMAT}; "
+                f"{self.path}: has format {number!r}, and this secoc reads formats 1 to {schema.FORMAT}; "
                 "a newer file needs a newer secoc"
             )
         return self.document(data)

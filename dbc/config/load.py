@@ -15,11 +15,12 @@ from dbc.config.document import Source
 from dbc.config.drafts import PROFILES, Draft
 from dbc.config.ids import IdSpace
 from dbc.config.resolve import Resolver, RouteDraft
+from dbc.config.time_domains import with_time
 from dbc.database import Database
 from dbc.errors import VehicleError, check_limit, suggest
 from dbc.files import read_text
 from dbc.formats.databases import read_databases
-from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, with_flag
+from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
 from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
 from dbc.model import MULTIPLE, SESSION, Bus, Group, Message, Route, Secured, StaticSync, Vehicle, beside
 
@@ -63,6 +64,7 @@ class _Builder:
         used = {draft.keys.get("data_id") for draft in drafts}
         self._free_data_ids = (number for number in count(1) if number not in used)
         self._spaces = {name: IdSpace(self._taken_ids(name)) for name in databases}
+        self._timekeepers = {name: self._read_timekeepers(name) for name in databases}
         self._syncs = {name: self._sync(name) for name in databases}
         self._messages: dict[Draft, Message] = {}
         for draft in sorted(drafts, key=lambda draft: draft.origin is not None):
@@ -70,7 +72,8 @@ class _Builder:
 
     def vehicle(self) -> Vehicle:
         document, resolved = self._document, self._resolved
-        return Vehicle(
+        vehicle = Vehicle(
+            format=document.format,
             path=self._source.path,
             buses={name: self._bus(name) for name in document.buses},
             routes=tuple(map(self._route, resolved.routes)),
@@ -85,11 +88,24 @@ class _Builder:
                 dict.fromkeys(r for database in self._databases.values() for r in database.repairs)
             ),
         )
+        if document.format == 1:
+            return vehicle
+        return with_time(vehicle, self._timekeepers, document.buses, self._spaces)
+
+    def _read_timekeepers(self, bus: str) -> list[str]:
+        table, at = self._document.buses[bus], ("buses", bus, "timekeepers")
+        if self._document.format == 1 and (table.timekeepers or table.time_ids):
+            self._source.report(at, "timekeepers and time_ids need format 2; run `secoc upgrade`")
+        nodes = [node for name in table.timekeepers if (node := self._resolved.node(name, at))]
+        if len(set(nodes)) < len(nodes):
+            self._source.report(at, f"{nodes[0]} is named twice; remove one")
+        return list(dict.fromkeys(nodes))
 
     def _taken_ids(self, bus: str) -> set[int]:
         table, drafts = self._document.buses[bus], self._resolved.drafts[bus].values()
         written = [table.key_sync_id, table.sync.id, *(frame.id for frame in table.other_traffic)]
         written += [can_id for ids in table.key_ids.values() for can_id in ids]
+        written += table.time_ids.values()
         written += [draft.keys.get(key) for draft in drafts for key in ("companion_id", "flow_control_id")]
         taken = {with_flag(number) for number in written if number is not None}
         for route in self._resolved.routes:
@@ -137,6 +153,8 @@ class _Builder:
             full_bits = sum(sync.counters) if sync else 64 if keys["scheme"] == SESSION else None
             carrier, layout = draft.wire_format(bus_is_fd, self._data_id(draft), full_bits)
             self._check_profile(draft, full_bits)
+            if self._document.format > 1 and keys["scheme"] == SESSION and plain["by_pgn"]:
+                layout = replace(layout, addressed=bool(j1939_free_bits(plain["id"]) & J1939_DESTINATION))
         if carrier == "inline":
             plain["length"] = definition.length
         # A monitor may be unplugged at any time, so a sender never waits for one.
@@ -155,7 +173,7 @@ class _Builder:
             group=Group(draft.sender or "", audience, layout.algorithm) if session else None,
             companion_id=self._second_id(draft, "companion_id") if carrier == "companion" else None,
             flow_control_id=self._second_id(draft, "flow_control_id") if answers else None,
-            forwarded=origin is not None,
+            home=origin.bus if origin else draft.bus,
             observe=keys.get("mode") == "observe",
         )
 
@@ -207,15 +225,20 @@ class _Builder:
             nodes |= present
             if isinstance(message, Secured) and message.group:
                 keyed |= present
+        if any(isinstance(m, Secured) and m.group and not m.forwarded for m in messages):
+            keyed.update(self._timekeepers[name])
+            nodes.update(self._timekeepers[name])
         if resolved.gateway and any(name in (route.source, route.target) for route in resolved.routes):
             nodes.add(resolved.gateway)
         if (sync := self._syncs[name]) and sync.master:
             nodes.add(sync.master)
         written = {resolved.node(n, ("buses", name, "key_ids", n)): ids for n, ids in table.key_ids.items()}
         key_sync_id = None
-        if keyed:
+        if keyed and self._document.format == 1:
             key_sync_id = space.urgent() if table.key_sync_id is None else self._given_id(table.key_sync_id)
         key_ids = {}
+        for can_id in table.time_ids.values():
+            self._given_id(can_id)
         for node in sorted(keyed):
             up, down = written.get(node) or (space.unhurried(), space.unhurried())
             key_ids[node] = self._given_id(up), self._given_id(down)

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dbc.errors import Problem
-from dbc.frames import EXTENDED, ID_MASK, id_text, padded
+from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, id_text, padded
 from dbc.limits import MIN_CMAC_BITS
 from dbc.model import NONE, Message, Route, Secured, Vehicle
 
@@ -90,6 +90,9 @@ def _pair_errors(
             yield f"its {message.length} bytes do not fit one plain frame on {message.bus}"
     if near.length != far.length and _payload(near) != _payload(far):
         yield f"it has {_payload(near)} bytes on {near.bus} and {_payload(far)} on {far.bus}"
+    addressed = route.action == "forward" and isinstance(near, Secured) and near.layout.addressed
+    if addressed and not (far.free_bits == near.free_bits and not (near.id ^ far.id) & J1939_DESTINATION):
+        yield f"its J1939 destination is under the MAC; on {far.bus}, set source_address and keep its PGN"
     segmented = route.action == "forward" and isinstance(near, Secured) and near.carrier == "isotp"
     if segmented and vehicle.buses[near.bus].fd != vehicle.buses[far.bus].fd:
         yield "ISO-TP frames cannot be forwarded between classic CAN and CAN FD; use resign"
@@ -135,6 +138,7 @@ def _laundering(vehicle: Vehicle) -> Iterator[Problem]:
         for near, far in route.pairs
         if isinstance(near, Secured) and isinstance(far, Secured)
     }
+    severity: Literal["warning", "error"] = "warning" if vehicle.format == 1 else "error"
     for far, (_, last_route) in sources.items():
         message, resigned, passed = far, False, set()
         while message in sources and message not in passed:  # a loop is reported elsewhere
@@ -143,7 +147,7 @@ def _laundering(vehicle: Vehicle) -> Iterator[Problem]:
             resigned |= route.action == "resign"
             for weakness in _weaknesses(message) if resigned and not message.forwarded else ():
                 text = f"{far.name} on {far.bus} looks protected, but is resigned from {message.bus}"
-                yield Problem("warning", last_route.where, f"{text}, where {weakness}")
+                yield Problem(severity, last_route.where, f"{text}, where {weakness}")
 
 
 def _weaknesses(message: Secured) -> Iterator[str]:

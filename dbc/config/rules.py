@@ -19,6 +19,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
                 yield from _weaknesses(message)
     yield from _data_id_clashes(vehicle)
     yield from route_rules.problems(vehicle)
+    yield from _timekeeping(vehicle)
     service, where = vehicle.key_service, str(vehicle.path)
     if vehicle.groups and not service.node:
         yield Problem("error", where, "session keys need a key service; set `node` in [key_service]")
@@ -134,6 +135,18 @@ def _bus_problems(bus: Bus) -> Iterator[Problem]:
         yield Problem("finding", bus.where, f"the sync's MAC is below the floor of {MIN_CMAC_BITS} bits")
 
 
+def _timekeeping(vehicle: Vehicle) -> Iterator[Problem]:
+    for domain in vehicle.domains:
+        where, timekeepers = vehicle.buses[domain.bus].where, domain.timekeepers[:-1]
+        if not any(map(vehicle.fitted, timekeepers)):
+            text = f"{domain.bus} has no fitted timekeeper, so it starts only with the key service"
+            yield Problem("warning", where, f"{text}; name one or two ECUs in `timekeepers`")
+    if vehicle.format == 1:
+        for node in (node for node in vehicle.node_settings if not vehicle.fitted(node)):
+            text = f"[nodes.{node}]: `fitted` needs format 2; run `secoc upgrade`"
+            yield Problem("error", str(vehicle.path), text)
+
+
 def _data_id_clashes(vehicle: Vehicle) -> Iterator[Problem]:
     users: dict[tuple[object, int], str] = {}
     for bus in vehicle.buses.values():
@@ -144,6 +157,9 @@ def _data_id_clashes(vehicle: Vehicle) -> Iterator[Problem]:
     for message in vehicle.secured:
         if not message.forwarded:
             name, data_id = f"{message.name} on {message.bus}", message.layout.data_id
-            if (other := users.setdefault((message.group or message.key, data_id), name)) != name:
-                text = f"{name} has data_id {data_id} under the same key as {other}; change one"
+            names_the_key = vehicle.format > 1 and message.group
+            space = None if names_the_key else message.group or message.key
+            if (other := users.setdefault((space, data_id), name)) != name:
+                shared = "like" if names_the_key else "under the same key as"
+                text = f"{name} has data_id {data_id} {shared} {other}; change one"
                 yield Problem("error", message.where, text)

@@ -6,7 +6,8 @@ from msgspec import Meta, Struct, field
 
 from dbc.limits import MAX_BUSES, MAX_MESSAGES, MAX_NAME_CHARS, MAX_NODES, MAX_PDU_BYTES, MAX_ROUTES
 
-FORMAT = 1
+FORMAT = 2  # the newest; it also names the key protocol
+MAX_TIMEKEEPERS = 2
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z")]
 Nodes = Annotated[tuple[Name, ...], Meta(max_length=MAX_NODES)]
@@ -86,6 +87,8 @@ class Bus(MessageKeys, frozen=True, kw_only=True):
     max_pdu_bytes: Length = 4095
     key_sync_id: CanId | None = None
     key_ids: dict[Name, tuple[CanId, CanId]] = {}
+    timekeepers: Annotated[tuple[Name, ...], Meta(max_length=MAX_TIMEKEEPERS)] = ()
+    time_ids: dict[str, CanId] = {}
     sync: Sync = Sync()
     other_traffic: Annotated[list[Traffic], Meta(max_length=MAX_MESSAGES)] = []
     messages: Annotated[dict[Name, MessageKeys], Meta(max_length=MAX_MESSAGES)] = {}
@@ -111,6 +114,7 @@ class Hsm(Struct, frozen=True, kw_only=True):
 
 class Node(Struct, frozen=True, kw_only=True):
     hsm: Hsm | None = None
+    fitted: bool = True
 
 
 class Enrolment(Struct, frozen=True, kw_only=True):

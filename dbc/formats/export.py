@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from dbc.database import Definition, Signal
 from dbc.frames import EXTENDED, padded
-from dbc.model import Bus, Message, Secured, Vehicle
+from dbc.model import SERVICE, Bus, Message, Secured, Vehicle
 
 _NO_NODE = "Vector__XXX"
 _FRAME_FORMATS = ["StandardCAN", "ExtendedCAN", "reserved", "J1939PG", *["reserved"] * 10]
@@ -63,7 +63,12 @@ def _frames(vehicle: Vehicle, bus: Bus) -> Iterator[Definition]:
         frame = Definition("SecOC_Sync", sync.id, padded(sync.length), fd=sync.length > 8, signals=fields)
         yield replace(frame, senders=(sync.master,) if sync.master else (), cycle_ms=sync.period_ms)
     service = (vehicle.key_service.node or "",)
-    if bus.key_sync_id is not None:
+    for (home, speaker), can_id in bus.time_ids.items():
+        senders = service if speaker == SERVICE else (speaker,)
+        yield Definition(
+            f"SecOC_Time_{home}_{speaker}", can_id, 8, senders=senders, signals=_fields(0, Kind=4, Body=60)
+        )
+    if bus.key_sync_id is not None and not bus.time_ids:
         fields, cycle_ms = (
             _fields(0, Generation=4, Period=12, Authenticator=48),
             vehicle.key_service.sync_period_ms,

@@ -20,6 +20,7 @@ from dbc.model import (
 )
 from dbc.planner import cpu
 from dbc.planner.response_time import response_times
+from dbc.planner.timekeepers import key_figures
 from dbc.planner.traffic import Stream, frame_seconds, message_stream, streams, total_load_percent
 
 _CANDIDATES = {SESSION: 2, MULTIPLE: 2, SINGLE: 1, NONE: 1}  # the most that one frame can draw
@@ -59,8 +60,9 @@ def assess(vehicle: Vehicle, measured: Sequence[cpu.Profile] = ()) -> dict[str, 
                     cpu.offload_percent(cpu.AURIX.load_percent(role), cpu.AURIX_HSM.load_percent(role))
                 ),
             }
+            | (key_figures(vehicle, role) if vehicle.domains else {})
             for name, role in vehicle.roles.items()
-            if role.sends or role.receives
+            if role.sends or role.receives or role.domains
         },
     }
 
@@ -95,6 +97,7 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
         }
         rows.append(row | _strength(vehicle, bus, message, holders) if isinstance(message, Secured) else row)
     return {
+        "timekeepers": [t for d in vehicle.domains if d.bus == bus.name for t in d.timekeepers[:-1]],
         "fd": bus.fd,
         "bitrate": bus.bitrate,
         "data_bitrate": bus.data_bitrate,

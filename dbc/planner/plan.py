@@ -13,6 +13,7 @@ from typing import Any
 from dbc.config import schema
 from dbc.config.document import Source
 from dbc.config.load import build_vehicle
+from dbc.config.time_domains import written_time_ids
 from dbc.database import Database, Definition
 from dbc.errors import InputError, some, suggest
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits, padded
@@ -20,9 +21,11 @@ from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
 from dbc.model import Secured, Vehicle
 from dbc.planner.choice import Chooser
 from dbc.planner.observed import Observed
+from dbc.planner.timekeepers import WHY as WHY_TIMEKEEPERS
+from dbc.planner.timekeepers import choose_timekeepers
 from dbc.planner.toml_text import Hex, toml_text
 
-_PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}
+PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}
 _GATEWAY_NAME = re.compile(r"gateway.*|.{0,2}gw[my]?", re.IGNORECASE)
 _MAC_SIGNAL = re.compile(r"(.*_)?(authenticator|authinfo|c?mac)", re.IGNORECASE)
 _ACTIONS = {(True, True): "resign", (True, False): "strip", (False, True): "sign", (False, False): "pass"}
@@ -39,6 +42,7 @@ class Request:
     databases: Mapping[str, Database]
     channels: Mapping[str, str]
     observed: Mapping[str, Observed] = field(default_factory=dict)
+    format: int = schema.FORMAT
     static: bool = False
     fd: bool = False
     bitrate: int = 500_000
@@ -64,8 +68,10 @@ class Plan:
         self._free_data_ids = (number for number in count(1) if number not in given)
         self._selected = self._select()
         self._hub = self._gateway_name()
-        self._document: dict[str, Any] = {"format": schema.FORMAT}
+        self._document: dict[str, Any] = {"format": request.format}
         self._draft()
+        if request.format > 1:
+            self._name_timekeepers(self._build())
         self.advice = self._choose(self._build())
         self._pin_ids(self._build())
         self.text = toml_text(self._document, self._notes)
@@ -75,11 +81,16 @@ class Plan:
     @property
     def remarks(self) -> list[str]:
         remarks = [
-            f"{number} messages name no {what}; {_PLACEHOLDERS[what]} stands in, marked PLACEHOLDER"
+            f"{number} messages name no {what}; {PLACEHOLDERS[what]} stands in, marked PLACEHOLDER"
             for what, number in self._placeholders.items()
         ]
         if len(self._request.databases) > 1 and not self.vehicle.routes:
             remarks.append("the DBCs share no message, so no route is proposed")
+        remarks += [
+            f"{' and '.join(domain.timekeepers[:-1])} keep the time of {domain.bus}, since they send the "
+            "most there; the file says how to choose better"
+            for domain in self.vehicle.domains
+        ]
         if self._drawn:
             remarks.append(
                 f"the signals of {len(self._drawn)} messages already draw a SecOC trailer "
@@ -127,9 +138,11 @@ class Plan:
         document["nodes"] = {self._hub: {}} if several or not request.static else {}
         routed = {(route["to"], name) for route in routes for name in route["messages"]}
         document["buses"] = {name: self._bus(name, routed) for name in request.databases}
-        document["nodes"] |= {_PLACEHOLDERS[what]: {} for what in self._placeholders}
+        document["nodes"] |= {
+            PLACEHOLDERS[what]: {"fitted": False} if request.format > 1 else {} for what in self._placeholders
+        }
         for what in self._placeholders:
-            notes["nodes", _PLACEHOLDERS[what]] += [f"PLACEHOLDER where the DBC names no {what}."]
+            notes["nodes", PLACEHOLDERS[what]] += [f"PLACEHOLDER where the DBC names no {what}."]
         if not document["nodes"]:
             del document["nodes"]
         document["routes"] = routes
@@ -250,12 +263,12 @@ class Plan:
         keys: dict[str, Any] = {"data_id": data_id}
         sender = self._hub if routed else next(iter(definition.senders), None)
         if sender is None:
-            keys["sender"] = _PLACEHOLDERS["sender"]
+            keys["sender"] = PLACEHOLDERS["sender"]
         elif len(definition.senders) > 1 and not routed:
             notes.append(f"Only one node can send it: {sender}, not {', '.join(definition.senders[1:])}.")
         if not set(definition.receivers) - {sender}:
-            keys["receivers"] = [_PLACEHOLDERS["receivers"]]
-        for what in sorted(keys.keys() & _PLACEHOLDERS.keys(), reverse=True):
+            keys["receivers"] = [PLACEHOLDERS["receivers"]]
+        for what in sorted(keys.keys() & PLACEHOLDERS.keys(), reverse=True):
             self._placeholders[what] += 1
             self._notes[(*at, what)].append("PLACEHOLDER")
         trailer = (given.get("mac_bits", MIN_CMAC_BITS) + given.get("freshness_bits", 8) + 7) // 8
@@ -286,6 +299,13 @@ class Plan:
         source = Source(self._request.path, "")
         return build_vehicle(source, source.document(_plain(self._document)), self._request.databases)
 
+    def _name_timekeepers(self, vehicle: Vehicle) -> None:
+        for domain in vehicle.domains:
+            self._document["buses"][domain.bus]["timekeepers"] = choose_timekeepers(
+                vehicle, vehicle.buses[domain.bus]
+            )
+            self._notes["buses", domain.bus, "timekeepers"].append(WHY_TIMEKEEPERS)
+
     def _choose(self, vehicle: Vehicle) -> list[str]:
         advice = []
         for name, bus in vehicle.buses.items():
@@ -308,10 +328,14 @@ class Plan:
             table = self._document["buses"][name]
             table["key_ids"] = {node: list(map(Hex.of_frame, ids)) for node, ids in bus.key_ids.items()}
             self._notes["buses", name, "key_ids"] += ["Each node's key channel: to the service, and back."]
-            if bus.key_sync_id is None:
+            if not bus.key_ids:
                 del table["key_ids"]
-            else:
+            if bus.key_sync_id is not None:
                 table["key_sync_id"] = Hex.of_frame(bus.key_sync_id)
+            if time_ids := written_time_ids(bus):
+                table["time_ids"] = {label: Hex.of_frame(can_id) for label, can_id in time_ids.items()}
+                self._notes["buses", name, "time_ids"] += ["Where each node asks for the time, or tells it."]
+            table["messages"] = table.pop("messages")
             for message in bus.secured:
                 table["messages"][message.name] |= _second_ids(message)
 

@@ -61,6 +61,9 @@ def background(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> Iterator[
     if (sync := bus.sync) and not any(m.id == sync.id and m.cycle_ms for m in bus.messages.values()):
         yield Stream("static sync", ((sync.id, sync.length, sync.length > 8),), sync.period_ms / 1000)
     service = vehicle.key_service
+    if vehicle.format > 1:
+        yield from _time_streams(vehicle, bus)
+        return
     if bus.key_sync_id is not None:
         yield Stream("key sync", ((bus.key_sync_id, SYNC_BYTES, False),), service.sync_period_ms / 1000)
     for role in vehicle.session_roles:
@@ -69,6 +72,17 @@ def background(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> Iterator[
             keys = _transfer(down, up, KEYS_BYTES + KEY_ENTRY_BYTES * len(role.groups), bus.fd)
             rotation = (*keys, *_transfer(up, down, ACK_BYTES, bus.fd))
             yield Stream(f"keys for {role.name}", rotation, service.rotate_after_s, True, has_deadline=False)
+
+
+def _time_streams(vehicle: Vehicle, bus: Bus) -> Iterator[Stream]:
+    """Each period has a beacon of two frames and a sync, and each second a sign that senders are awake."""
+    for domain in vehicle.domains:
+        can_id = bus.time_ids.get((domain.bus, domain.timekeepers[0]))
+        if can_id is not None:
+            period_s = vehicle.key_service.sync_period_ms / 1000
+            yield Stream(f"time of {domain.bus}", ((can_id, SYNC_BYTES, False),) * 3, period_s)
+        if can_id is not None and domain.bus == bus.name:
+            yield Stream("awake", ((can_id, 1, False),), 1, has_deadline=False)
 
 
 def _transfer(can_id: int, answer_id: int, length: int, fd: bool) -> list[tuple[int, int, bool]]:

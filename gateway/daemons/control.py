@@ -19,9 +19,8 @@ from dbc.config.schema import File
 from dbc.errors import InputError, SecocError, folded
 from dbc.files import describe
 from dbc.limits import MAX_NAME_CHARS
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from keymgmt.storage.folder import store_folder
-from keymgmt.store import SERVICE
 from secoc.runtime.paths import runtime_folder
 
 GATEWAY = "@gateway"  # stands for its node's name, where the file that gives that is broken
@@ -30,11 +29,12 @@ _REQUEST_S = 2.0
 _ANSWER_S = 60.0
 
 
-class Request(msgspec.Struct, forbid_unknown_fields=True):
+class Request(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     command: Literal["status", "rotate", "revoke", "replace", "admit"]
     node: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""
     folder: File | None = None
     seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 300
+    force: bool = False
 
 
 class NotRunningError(SecocError):

@@ -14,7 +14,7 @@ from typing import Any
 
 from dbc.errors import InputError, SecocError
 from dbc.files import describe
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import event_json
 from gateway.daemons.control import GATEWAY, ControlServer, Request, alias_path, socket_path
 from gateway.daemons.forwarder import Arrange, Forwarder
@@ -22,7 +22,6 @@ from gateway.daemons.keyserver import KeyServer
 from gateway.daemons.operator import outcome, session_node
 from keymgmt.events import Event
 from keymgmt.storage.folder import store_folder
-from keymgmt.store import SERVICE
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.loop import Loop
 from secoc.runtime.mailbox import Mailbox, Waker
@@ -120,11 +119,10 @@ class Daemon:
             select([self._waker], [], [], _BEAT_S)
 
     def _beat(self) -> None:
-        station = self._forwarder.run.station if self._forwarder else None
         if self._forwarder and not self._server:  # a key service carries on, to be told what to do
             self._forwarder.run.check()
         _notify("WATCHDOG=1")
-        if self._options.heartbeat and (station is None or station.ready):
+        if self._options.heartbeat and (self._forwarder is None or self._forwarder.ready):
             with suppress(OSError):  # then the health check fails, which says enough
                 self._options.heartbeat.touch()
 
@@ -144,7 +142,7 @@ class Daemon:
         server = self._server
         assert server
         if request.command == "rotate":
-            server.rotate()
+            server.rotate(force=request.force)
         if request.command in ("status", "rotate"):
             return server.status()
         node = session_node(self._vehicle, request.node)

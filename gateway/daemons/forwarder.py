@@ -20,7 +20,7 @@ def gateway_routes(vehicle: Vehicle) -> tuple[Role, Sequence[Route]]:
         raise InputError(f"{vehicle.path} names no gateway; set `node` in [gateway]")
     if vehicle.gateway.node not in vehicle.roles:
         raise InputError(f"{vehicle.path} gives the gateway nothing to do; add a [[routes]] table")
-    return vehicle.role(vehicle.gateway.node), vehicle.routes
+    return vehicle.role(vehicle.gateway.node), vehicle.routes + vehicle.time_routes
 
 
 def _settings(vehicle: Vehicle) -> object:
@@ -54,8 +54,12 @@ class Forwarder:
 
         self.loop.call(switch).result()
         rest = "; other changes take a restart" if _settings(vehicle) != _settings(self.run.vehicle) else ""
-        self._report(Event("reloaded", f"{len(routes)} routes{rest}"))
+        self._report(Event("reloaded", f"{sum(not route.time_ids for route in routes)} routes{rest}"))
         self._report_findings(vehicle, routes)
+
+    @property
+    def ready(self) -> bool:
+        return self.loop.call(lambda: self.run.station.ready).result()
 
     def status(self) -> dict[str, Any]:
         return self.loop.call(lambda: self.run.status() | {"routes": self._router.status()}).result()

@@ -2,35 +2,31 @@
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from dbc.errors import InputError, SecocError
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import AUDIT_FILE, AuditLog
 from keymgmt.enrolment.exchange import Registrar, tls_context
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import Conditioner, open_sources
 from keymgmt.events import Event, Report
-from keymgmt.session.v1.service import Service
 from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import replace_device
-from keymgmt.store import SERVICE, Identity
-from secoc.core.v1.service_station import ServiceStation
+from keymgmt.store import Identity
+from secoc.core.service_station import service_station_for
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
 
-T = TypeVar("T")
-
 _QUEUED_FRAMES = 4096
 _WATCH_S = 0.1
 _ANYONE_CAN_CAUSE = {"bad_proof", "enrolment_closed"}  # so these must not push out older lines
 _JUNK_SPACING_S = 3600
-_NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow"}
+_NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow", "asleep", "awake", "following"}
 
 
 class KeyServer:
@@ -51,8 +47,9 @@ class KeyServer:
             cleanup.callback(audit.close)
             self._audit = EventLog(audit.write)
             # Enough for everything to start at once, and then for one rotation.
-            needed = 1 + len(vehicle.groups) + 2 * len(vehicle.session_roles)
-            low = max(settings.pool_low_keys or needed + len(vehicle.groups), len(vehicle.groups) + 3)
+            keys = len(vehicle.groups if vehicle.format == 1 else vehicle.session_messages)
+            needed = 1 + keys + 2 * len(vehicle.session_roles)
+            low = max(settings.pool_low_keys or needed + keys, keys + 3)
             sources = open_sources(settings.entropy, store.hsm, vehicle.path.parent)
             conditioner = Conditioner(
                 sources, settings.entropy_bits_per_byte, settings.entropy_stall_s, self._report
@@ -62,8 +59,9 @@ class KeyServer:
             cleanup.callback(self.pool.close)
             self.loop = Loop("key-service")
             self._attachments = {}
-            for bus in (bus for bus in vehicle.buses.values() if bus.key_sync_id is not None):
-                only = {bus.key_sync_id or 0, *(up for up, _ in bus.key_ids.values())}
+            for bus in (bus for bus in vehicle.buses.values() if bus.key_ids):
+                only = {up for up, _ in bus.key_ids.values()} | set(bus.time_ids.values())
+                only |= set() if bus.key_sync_id is None else {bus.key_sync_id}
                 attachment = Attachment(
                     self.loop, bus, Outbox(bus, _QUEUED_FRAMES), self._report, patient=patient, only=only
                 )
@@ -71,7 +69,7 @@ class KeyServer:
                 cleanup.callback(attachment.close)
             ports = {name: attachment.port for name, attachment in self._attachments.items()}
             self._registrar = Registrar(self._tls, self._install, self._report)
-            self._station = ServiceStation(
+            self._station = service_station_for(vehicle)(
                 vehicle,
                 store,
                 ports,
@@ -89,9 +87,8 @@ class KeyServer:
 
     def status(self) -> dict[str, Any]:
         def read() -> dict[str, Any]:
-            now, pool, service = time.monotonic(), self.pool, self._station.service
-            return (service.status(now) if service else {}) | {
-                "serving": service is not None,
+            now, pool = time.monotonic(), self.pool
+            return self._station.status() | {
                 "pool": {"keys": len(pool), "low": pool.low, "high": pool.high},
                 "entropy": {"sources": pool.sources, "failed": pool.failures},
                 "enrolment_open": self._registrar.open_for(now),
@@ -100,8 +97,8 @@ class KeyServer:
 
         return self.loop.call(read).result()
 
-    def rotate(self) -> None:
-        self._command(Service.rotate)
+    def rotate(self, *, force: bool = False) -> None:
+        self.loop.call(lambda: self._station.rotate(force=force)).result()
 
     def revoke(self, node: str) -> None:
         def revoke() -> None:
@@ -125,20 +122,9 @@ class KeyServer:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _command(self, command: Callable[[Service], T]) -> T:
-        def run() -> T:
-            if self._station.service is None:
-                raise SecocError("the key service is still waiting for keys; see `secoc keys status`")
-            self._station.wake()
-            return command(self._station.service)
-
-        return self.loop.call(run).result()
-
     def _expel(self, node: str, why: str) -> None:
-        """A service that has no keys yet has none to void."""
         self._report(Event(why, node=node))
-        if self._station.service:
-            self._command(lambda service: service.expel(node))
+        self._station.expel(node)
 
     def _tls(self) -> Any:
         files = self._vehicle.key_service.enrolment

@@ -3,7 +3,7 @@
 import math
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -51,6 +51,37 @@ class Collector:
             yield GaugeMetricFamily(
                 "secoc_nodes_pending", "Nodes without the newest keys", len(service["pending"])
             )
+        if service and "waiting_for" in service:
+            yield _nodes(
+                "secoc_waited_for", "1 for a node that holds up a change of keys", service["waiting_for"]
+            )
+            yield _nodes(
+                "secoc_cannot_start_alone",
+                "1 for a node that needs the service",
+                service["cannot_start_alone"],
+            )
+        yield from _time_metrics((service or {}).get("time", {}) | status.get("time", {}))
+
+
+def _nodes(name: str, text: str, nodes: Iterable[str]) -> Metric:
+    gauge = GaugeMetricFamily(name, text, labels=["node"])
+    for node in nodes:
+        gauge.add_metric([node], 1)
+    return gauge
+
+
+def _time_metrics(times: dict[str, Any]) -> Iterator[Metric]:
+    keeper = GaugeMetricFamily(
+        "secoc_timekeeper", "1 for the node whose time is followed", labels=["bus", "node"]
+    )
+    in_step = GaugeMetricFamily("secoc_in_step", "Whether the bus's time is known", labels=["bus"])
+    asleep = GaugeMetricFamily("secoc_asleep", "Whether the bus's time rests", labels=["bus"])
+    for bus, time in times.items():
+        if time["timekeeper"]:
+            keeper.add_metric([bus, time["timekeeper"]], 1)
+        in_step.add_metric([bus], time["in_step"])
+        asleep.add_metric([bus], time["asleep"])
+    yield from (keeper, in_step, asleep) if times else ()
 
 
 def _node_metrics(status: dict[str, Any]) -> Iterator[Metric]:

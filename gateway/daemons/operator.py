@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dbc.errors import InputError, spelled, suggest
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import AUDIT_FILE, AuditLog
 from gateway.daemons.control import BrokenFile, NotRunningError, Request, ask
 from keymgmt.events import Event
 from keymgmt.storage.folder import make_folder, open_store, store_folder
 from keymgmt.storage.provision import replace_device
-from keymgmt.store import SERVICE
 
 
 def session_node(vehicle: Vehicle, node: str) -> str:

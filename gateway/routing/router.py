@@ -175,15 +175,15 @@ def _check(table: Table, station: Station) -> None:
 def _emitter(hop: Hop, station: Station) -> Emit:
     """Give data the id, length and frame format that the far DBC has for it, and send it."""
     port, far, action = station.ports[hop.route.target], hop.far, hop.route.action
-    if far is None:
-        return _relay(port, 0)
-    send: Emit = _relay(port, far.flags)
+    send: Emit = _relay(port, far.flags if far else 0)
+    if hop.route.pattern:
+        return send
     if isinstance(far, Secured) and action != "forward":
         sender = station.senders[far]
         send = sender.resign if action == "resign" and not hop.pad_to else sender.send
     if hop.pad_to or hop.lengths:
         send = _resized(hop, send)
-    far_id, kept_bits, far_flags = hop.far_id, hop.kept_bits, far.flags
+    far_id, kept_bits, far_flags = hop.far_id, hop.kept_bits, far.flags if far else 0
     if action in ("forward", "pass"):  # these keep an FD frame's own flags
         return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, flags, now)
     return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, far_flags, now)

@@ -15,7 +15,7 @@ class Hop:
 
     route: Route
     label: str  # the message or pattern that it is counted under
-    far: Message | None = None  # None for a pattern, whose frames keep their ids
+    far: Message | None = None  # None for time frames, and for a pattern, whose frames keep their ids
     far_id: int = 0  # it leaves under far_id | (id & kept_bits)
     kept_bits: int = 0
     destination: int | None = (
@@ -47,6 +47,9 @@ def build_table(routes: Sequence[Route]) -> Table:
             value, mask = route.pattern
             hops.append(Hop(route=route, label=f"{id_text(value)}/{mask & ID_MASK:X}"))
             patterns[route.source].append(hops[-1])
+        for near_id, far_id in route.time_ids:
+            hops.append(Hop(route=route, label="time frames", far_id=far_id))
+            frames[route.source][near_id].append(hops[-1])
         for near, far in route.pairs:
             hop = _hop(route, near, far)
             hops.append(hop)
@@ -105,7 +108,8 @@ def _middles(routes: Sequence[Route]) -> Iterator[str]:
     for onward in routes:
         # A proxy has a route each way for some messages, and must not send a frame back where it came from.
         by_name = any(sent_from[near] - {onward.target} for near, _ in onward.pairs)
-        if by_name or any(_share_ids(first, onward) for first in arriving[onward.source]):
+        # The gateway's own node may keep the time that it relays, or ask for it.
+        if by_name or onward.time_ids or any(_share_ids(first, onward) for first in arriving[onward.source]):
             yield onward.source
 
 

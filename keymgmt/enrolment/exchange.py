@@ -20,8 +20,7 @@ from dbc.files import describe
 from keymgmt.enrolment.identity import identify
 from keymgmt.events import Event, Report
 from keymgmt.hsm import KEY_BYTES
-from keymgmt.session.v1 import protocol
-from keymgmt.session.v1.protocol import Kind
+from keymgmt.session.channels import ENROL, is_enrolment
 from keymgmt.store import BarredError, Identity
 
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
@@ -80,7 +79,7 @@ class _Tls:
         return [value for part in certificate["subject"] for key, value in part if key == "commonName"]
 
     def message(self, step: _Step = _Step.MORE) -> bytes:
-        return protocol.plain(Kind.ENROL, bytes([step]) + self._outgoing.read())
+        return ENROL + bytes([step]) + self._outgoing.read()
 
 
 @dataclass
@@ -118,7 +117,7 @@ class Registrar:
         window, start = self._windows.get(node), message[2:3] == bytes([_Step.START])
         if window is None or now >= window.until:
             self._report(Event("refused", "enrolment is not open for it", node, reason="enrolment_closed"))
-            return protocol.plain(Kind.ENROL, bytes([_Step.CLOSED]))
+            return ENROL + bytes([_Step.CLOSED])
         if start and now >= window.start_after:
             window.tls, window.start_after = _Tls(self._context, service=True), now + _START_SPACING_S
         elif start or window.tls is None:
@@ -162,7 +161,7 @@ class Applicant:
         return self._tls.message(_Step.START)
 
     def receive(self, message: bytes) -> bytes | None:
-        if protocol.kind_of(message) != Kind.ENROL or self.done:
+        if not is_enrolment(message) or self.done:
             return None
         if message[2:3] == bytes([_Step.CLOSED]):
             raise SecocError("enrolment is not open for this node; run `secoc keys admit` at the service")

@@ -1,11 +1,20 @@
 """How key messages travel between a node and the service."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 MAX_REQUEST_BYTES = 4095
 MAX_ANSWER_BYTES = 1 << 20
 MAX_BACKOFF_S = 2.0  # with a peer that does not answer
 MAX_PATIENCE_S = 16.0  # with a peer that answers, but slowly
+
+# Enrolment comes before any key, so it is the same in both protocols.
+ENROL = bytes([1, 10])
+Enrol = Callable[[str, bytes, float], bytes | None]  # node, message, now; the answer
+
+
+def is_enrolment(message: bytes) -> bool:
+    return message.startswith(ENROL)
 
 
 class Channels(Protocol):

@@ -15,7 +15,7 @@ from dbc.errors import InputError
 from dbc.files import read_text, write_bytes
 from dbc.limits import MAX_STORE_BYTES
 
-FORMAT = 1
+FORMAT = 2  # the newest; a file has the oldest format that can hold it
 
 T = TypeVar("T")
 
@@ -56,8 +56,10 @@ def decode(path: Path, text: str, kind: type[T], passphrase: str | None = None) 
     """The content, and whether it was encrypted."""
     damaged = InputError(f"{path}: damaged; restore it, or key this node anew (docs/keys.md)")
     try:
-        if (number := msgspec.json.decode(text, type=_Version).format) != FORMAT:
-            raise InputError(f"{path}: has format {number}, and this secoc reads {FORMAT}; upgrade secoc")
+        if (number := msgspec.json.decode(text, type=_Version).format) not in range(1, FORMAT + 1):
+            raise InputError(
+                f"{path}: has format {number}, and this secoc reads 1 to {FORMAT}; upgrade secoc"
+            )
         envelope = msgspec.json.decode(text, type=_Envelope)
         if not envelope.encrypted:
             if envelope.sha256 != _digest(envelope.content):
@@ -77,14 +79,14 @@ def decode(path: Path, text: str, kind: type[T], passphrase: str | None = None) 
         raise damaged from None
 
 
-def encode(content: object, passphrase: str | None = None) -> bytes:
+def encode(content: object, passphrase: str | None = None, number: int = 1) -> bytes:
     if passphrase is None:
         plain = msgspec.to_builtins(content)
-        envelope = _Envelope(FORMAT, plain, _digest(plain))
+        envelope = _Envelope(number, plain, _digest(plain))
     else:
         salt, nonce = os.urandom(16), os.urandom(12)
         encrypted = _cipher(passphrase, salt).encrypt(nonce, msgspec.json.encode(content), None)
-        envelope = _Envelope(FORMAT, salt=salt, nonce=nonce, encrypted=encrypted)
+        envelope = _Envelope(number, salt=salt, nonce=nonce, encrypted=encrypted)
     return msgspec.json.format(msgspec.json.encode(envelope)) + b"\n"
 
 

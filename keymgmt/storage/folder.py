@@ -15,11 +15,11 @@ from urllib.parse import quote
 from dbc.config import schema
 from dbc.errors import InputError, SecocError
 from dbc.files import cannot, flush
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.storage import envelope
 from keymgmt.storage.secret_files import read_secret
-from keymgmt.store import SERVICE, Contents, KeyStore
+from keymgmt.store import Contents, KeyStore
 
 STORE_FILE = "store.json"
 COUNTER_FILE = "counters.json"
@@ -127,7 +127,7 @@ class _StoreFile:
     def write(self, contents: Contents) -> None:
         if not self._writable:
             raise SecocError(f"{self.path}: it was opened only for reading")
-        new = envelope.encode(contents, self._passphrase)
+        new = envelope.encode(contents, self._passphrase, contents.format)
         with ExitStack() as lock:
             if self.path.exists():
                 lock.enter_context(_locked_file(self.path))

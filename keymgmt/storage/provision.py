@@ -1,31 +1,39 @@
 """Put keys into stores. Each step can be run again after a power cut."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from hmac import compare_digest
 from pathlib import Path
 
+from msgspec import UNSET
+
 from dbc.errors import InputError, SecocError
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import KEY_BYTES, HsmError, Use
+from keymgmt.session.v2.issuer import Issuer, start_ledger
+from keymgmt.session.v2.needs import Needs
+from keymgmt.storage.first_keys import draw_directly
 from keymgmt.storage.folder import NotEncryptedError, has_store, open_store, store_folder
-from keymgmt.store import SERVICE, KeyStore
+from keymgmt.store import KeyStore
 
 COPIED = ", copied from another store"
 
 
 def provision(vehicle: Vehicle) -> dict[str, list[str]]:
     """Add the keys that are missing, and replace none. Returns what each store gained."""
-    roles = [role for role in vehicle.roles.values() if role.groups or role.static_keys]
+    roles = [role for role in vehicle.roles.values() if role.has_session_keys or role.static_keys]
     owners = [role.name for role in roles]
     if vehicle.groups:
         owners.append(SERVICE)
     with ExitStack() as cleanup:
-        stores = _Stores(vehicle, owners, cleanup)
+        stores = Stores(vehicle, owners, cleanup)
         for role in roles:
-            if role.groups:
+            if role.has_session_keys:
                 _add_device_key(vehicle, stores, role.name)
         for name in sorted({name for role in roles for name in role.static_keys}):
             _add_static_key(stores, name, [role.name for role in roles if name in role.static_keys])
+        if vehicle.domains:
+            add_session_keys(vehicle, stores)
         return stores.gained
 
 
@@ -48,7 +56,7 @@ def import_static(vehicle: Vehicle, name: str, material: bytes) -> list[str]:
     return nodes
 
 
-class _Stores:
+class Stores:
     """Only a store that changes is locked, so that running nodes do not stand in the way."""
 
     def __init__(self, vehicle: Vehicle, owners: list[str], cleanup: ExitStack) -> None:
@@ -71,7 +79,7 @@ class _Stores:
         return self.opened[owner]
 
 
-def _add_device_key(vehicle: Vehicle, stores: _Stores, node: str) -> None:
+def _add_device_key(vehicle: Vehicle, stores: Stores, node: str) -> None:
     service = stores.opened[SERVICE]
     service_has, ecu_has = node in service.contents.devices, node in stores.opened[node].contents.devices
     if ecu_has and not service_has:
@@ -91,7 +99,7 @@ def _add_device_key(vehicle: Vehicle, stores: _Stores, node: str) -> None:
         stores.gained[node].append("device key")
 
 
-def _add_static_key(stores: _Stores, name: str, users: list[str]) -> None:
+def _add_static_key(stores: Stores, name: str, users: list[str]) -> None:
     holders = [store for store in stores.opened.values() if name in store.contents.static]
     lacking = [node for node in users if name not in stores.opened[node].contents.static]
     if not lacking:
@@ -100,6 +108,41 @@ def _add_static_key(stores: _Stores, name: str, users: list[str]) -> None:
     for node in lacking:
         stores.locked(node).set_static(name, material)
         stores.gained[node].append(f"static key {name}{COPIED if holders else ''}")
+
+
+def add_session_keys(vehicle: Vehicle, stores: Stores) -> None:
+    """The service's come first, so that no node ever holds a key that the service lacks."""
+    needs, service = Needs(vehicle), stores.opened[SERVICE]
+
+    def issuer_of(store: KeyStore) -> Issuer:
+        return Issuer(store, needs, draw_directly(store), os.urandom)
+
+    if service.contents.ledger is UNSET or not issuer_of(service).is_complete():
+        service = stores.locked(SERVICE)
+        start_ledger(service, draw_directly(service))
+        with closing(issuer_of(service)) as issuer:
+            issuer.save(issuer.complete()[0])
+        stores.gained[SERVICE].append("session keys")
+    ledger = service.ledger
+    with closing(issuer_of(service)) as issuer:
+        for node in sorted((needs.by_node.keys() & stores.opened.keys()) - service.contents.revoked):
+            held = stores.opened[node].holdings
+            # A node that has missed a revocation takes no new key until the service has told it of that.
+            informed = not held.storage_key or held.head == ledger.head(len(ledger.chain))
+            if (
+                informed
+                and _same_device(service, stores.opened[node], node)
+                and issuer.holdings_for(node, held) != held
+            ):
+                store = stores.locked(node)
+                store.set_holdings(issuer.holdings_for(node, store.holdings))
+                stores.gained[node].append("session keys")
+
+
+def _same_device(service: KeyStore, ecu: KeyStore, node: str) -> bool:
+    """The folder may be that of an ECU which has been replaced since."""
+    ours, theirs = service.device(node), ecu.device(node)
+    return bool(ours and theirs and compare_digest(ours.mac.cmac(b""), theirs.mac.cmac(b"")))
 
 
 def _new_device_key(service: KeyStore, ecu: KeyStore) -> tuple[tuple[str, str], tuple[str, str]]:

@@ -77,9 +77,11 @@ class KeyChannels:
                 if segmenter:
                     segmenter.flow_control(can_id, data, flags, now)
                 return
-            for message in inbox.feed(data, now):
+            completed = inbox.feed(data, now)
+            for message in completed:
                 if not self._on_message(node, route, message, now):
-                    port.reject("key_message", "unusable")
+                    # Of transfers that end in the same frame, all but one have taken another's segments.
+                    port.reject("key_message", "unusable" if len(completed) == 1 else "bad_transfer")
 
         port.listen(can_id, receive)
 

@@ -1,13 +1,13 @@
 """The secured PDU, bit for bit. It keeps no state.
 
 PDU       = [length header] | payload | low bits of freshness | high bits of MAC | [link]
-MAC input = data id | secured area of the payload | full freshness, left-aligned
+MAC input = data id | [J1939 destination] | secured area of the payload | full freshness, left-aligned
 GCM nonce = data id | full freshness | 16 zero bits
 """
 
 from hmac import compare_digest
 
-from dbc.frames import padded
+from dbc.frames import J1939_DESTINATION, padded
 from dbc.model import Layout
 from keymgmt.hsm import Key
 
@@ -32,26 +32,26 @@ class Codec:
         # The usual layout, CMAC over the whole payload with every field in whole bytes, needs only slices.
         sent_bytes, odd_bits = divmod(layout.freshness_bits, 8)
         self._usual = (layout.algorithm, self._area) == ("cmac", slice(0, None)) and not (
-            odd_bits or self._full_shift or self._tag_spare or layout.link_bits
+            odd_bits or self._full_shift or self._tag_spare or layout.link_bits or layout.addressed
         )
         self._low_freshness = slice(self._full_bytes - sent_bytes, None)
         self._high_mac, self._mac_in_trailer = slice(self._tag_bytes), slice(sent_bytes, None)
 
-    def mac_input(self, payload: bytes, freshness: int) -> bytes:
+    def mac_input(self, payload: bytes, freshness: int, can_id: int = 0) -> bytes:
         full = (freshness << self._full_shift).to_bytes(self._full_bytes)
-        return self._data_id + payload[self._area] + full
+        return self._data_id + self._destination(can_id) + payload[self._area] + full
 
-    def seal(self, key: Key, payload: bytes, freshness: int) -> tuple[bytes, bytes]:
+    def seal(self, key: Key, payload: bytes, freshness: int, can_id: int = 0) -> tuple[bytes, bytes]:
         """The payload as it is sent, and its trailer."""
         if self._usual:
             full = freshness.to_bytes(self._full_bytes)
             mac = key.cmac(self._data_id + payload + full)
             return payload, full[self._low_freshness] + mac[self._high_mac]
         if self._algorithm == "gcm":
-            sealed = key.encrypt(self._nonce(freshness), b"", payload)
+            sealed = key.encrypt(self._nonce(freshness), self._destination(can_id), payload)
             payload, mac = sealed[:-16], sealed[-16:]
         else:
-            mac = self._mac(key, payload, freshness)
+            mac = self._mac(key, payload, freshness, can_id)
         trailer = (
             ((freshness & self._sent_mask) << self.sent_shift)
             | (self._truncated(mac) << self._tag_shift)
@@ -59,15 +59,15 @@ class Codec:
         )
         return payload, trailer.to_bytes(self.trailer_bytes)
 
-    def open(self, key: Key, payload: bytes, trailer: bytes, freshness: int) -> bytes | None:
+    def open(self, key: Key, payload: bytes, trailer: bytes, freshness: int, can_id: int = 0) -> bytes | None:
         """The payload in the clear, if the trailer's MAC is right for this freshness value."""
         if self._usual:
             mac = key.cmac(self._data_id + payload + freshness.to_bytes(self._full_bytes))
             return payload if compare_digest(mac[self._high_mac], trailer[self._mac_in_trailer]) else None
         _, tag = self.read_trailer(trailer)
         if self._algorithm == "gcm":
-            return key.decrypt(self._nonce(freshness), b"", payload, tag)
-        right = self._truncated(self._mac(key, payload, freshness)) << self._tag_spare
+            return key.decrypt(self._nonce(freshness), self._destination(can_id), payload, tag)
+        right = self._truncated(self._mac(key, payload, freshness, can_id)) << self._tag_spare
         return payload if compare_digest(right.to_bytes(self._tag_bytes), tag) else None
 
     def read_trailer(self, trailer: bytes) -> tuple[int, bytes]:
@@ -100,8 +100,11 @@ class Codec:
             return None
         return data[start : start + length], data[start + length : end]
 
-    def _mac(self, key: Key, payload: bytes, freshness: int) -> bytes:
-        data = self.mac_input(payload, freshness)
+    def _destination(self, can_id: int) -> bytes:
+        return bytes([(can_id & J1939_DESTINATION) >> 8]) if self.layout.addressed else b""
+
+    def _mac(self, key: Key, payload: bytes, freshness: int, can_id: int) -> bytes:
+        data = self.mac_input(payload, freshness, can_id)
         return key.cmac(data) if self._algorithm == "cmac" else key.encrypt(self._nonce(freshness), data, b"")
 
     def _truncated(self, mac: bytes) -> int:

@@ -42,11 +42,16 @@ class Port:
         self.fallback: Handler = ignore  # for the ids that security has no use for
         self.rejected: Counter[str] = Counter()  # sync and key traffic
         self._listeners: dict[int, Handler] = {}
+        self._taps: Mapping[int, Handler] = {}
         self._to_bus, self._report = transmit, report
 
     def listen(self, can_id: int, handler: Handler) -> None:
         """Take an id for the station, in place of any earlier listener."""
-        self._listeners[can_id] = self.handlers[can_id] = handler
+        self._listeners[can_id] = handler
+        self.handlers[can_id] = each([self._taps.get(can_id, ignore), handler])
+
+    def listener(self, can_id: int) -> Handler:
+        return self._listeners[can_id]
 
     def tap(
         self,
@@ -55,7 +60,7 @@ class Port:
         on_sent: Callable[[int, bytes, int], None] | None,
     ) -> None:
         """Show frames to a router as well, in place of any earlier taps. `on_sent` is shown our own."""
-        self.fallback = fallback
+        self._taps, self.fallback = taps, fallback
         self.handlers.clear()
         self.handlers |= self._listeners
         for can_id, handler in taps.items():

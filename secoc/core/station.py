@@ -9,20 +9,21 @@ from typing import Any
 
 from dbc.errors import SecocError
 from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, REMOTE
-from dbc.model import MULTIPLE, SESSION_COUNTERS, Role, Secured, Vehicle
+from dbc.model import MULTIPLE, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
-from keymgmt.session.v1.keyring import HeldKey, Keyring
 from keymgmt.store import KeyStore
 from secoc.core.carriers import SENDERS, make_receiver
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.counters import CounterStore
-from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.membership import Ends, Membership
 from secoc.core.port import Port, ignore
 from secoc.core.static_keys import StaticKeys
 from secoc.core.timers import Timers
-from secoc.core.v1.membership import Membership
-from secoc.core.verifier import CountedKey, Verifier
+from secoc.core.v1 import membership as membership_1
+from secoc.core.v2 import membership as membership_2
+from secoc.core.v2 import recording as recording_2
+from secoc.core.verifier import Verifier
 
 
 class Station:
@@ -45,8 +46,7 @@ class Station:
         passive: bool = False,
     ) -> None:
         self.vehicle, self.role, self.ports = vehicle, role, ports
-        self._timers, self._report = timers, report
-        self.keyring = Keyring(self._take_session_keys)
+        self._report = report
         self.membership: Membership | None = None
         checkpoint_s = vehicle.stores.checkpoint_ms / 1000
         self.static = StaticKeys(role, static_key, counters, timers, checkpoint_s=checkpoint_s, report=report)
@@ -69,31 +69,36 @@ class Station:
         for port in ports.values():
             self._refuse_lookalikes(port)
         self._take_static_keys(lambda message: True)
+        self._ends = Ends(self.senders, self.receivers, ports, timers)
 
     def join(self, store: KeyStore, random: Callable[[int], bytes]) -> None:
         for message, receiver in self.receivers.items():
             receiver.verifier.listening = not message.group
-        if self.role.groups:
-            self.membership = Membership(
+        if self.role.has_session_keys:
+            kind = membership_1.Membership if self.vehicle.format == 1 else membership_2.Membership
+            self.membership = kind(
                 self.vehicle,
                 self.role,
                 store,
-                self.keyring,
-                self.ports,
-                timers=self._timers,
+                self._ends,
                 random=random,
                 report=self._report,
                 on_failure=self._failed,
             )
 
+    def follow_recording(self, service_store: KeyStore) -> None:
+        """Take session keys from what is overheard, in place of `join`."""
+        follow = membership_1.follow_recording if self.vehicle.format == 1 else recording_2.follow_recording
+        follow(self.vehicle, service_store, self._ends)
+
     @property
     def ready(self) -> bool:
-        return self.membership is None or self.membership.agent.in_step
+        return self.membership is None or self.membership.ready
 
     @property
     def busy(self) -> bool:
         """Whether a transfer is under way."""
-        if self.membership and self.membership.channels.sending(self.role.name):
+        if self.membership and self.membership.busy:
             return True
         return any(sender.busy for sender in self.senders.values())
 
@@ -142,28 +147,7 @@ class Station:
         """The bus's trip counter has wrapped."""
         self._take_static_keys(lambda message: message.bus == bus and message.scheme == MULTIPLE)
 
-    def _take_session_keys(self) -> None:
-        for message, sender in self.senders.items():
-            if message.group:
-                held = self.keyring.sending(message.group)
-                sender.key = _counted(held, message) if held else None
-        held_keys = {
-            group: self.keyring.receiving(group) for group in {m.group for m in self.receivers} if group
-        }
-        for message, receiver in self.receivers.items():
-            if message.group:
-                receiver.verifier.keys = [_counted(held, message) for held in held_keys[message.group]]
-                receiver.verifier.listening |= bool(held_keys[message.group])
-
     def _failed(self, error: SecocError) -> None:
         self._report(Event("hsm_failed" if isinstance(error, HsmError) else "store_failed", str(error)))
         if isinstance(error, KeyLostError) and self.membership:
             self.membership.start_over()
-
-
-def _counted(held: HeldKey, message: Secured) -> CountedKey:
-    counted: CountedKey | None = held.counters.get(message)
-    if counted is None:
-        counter = PeriodCounter(held.run, SESSION_COUNTERS, message.layout.freshness_bits)
-        counted = held.counters[message] = held.key, counter
-    return counted

@@ -36,13 +36,14 @@ class Rejected(NamedTuple):
 Verdict = Verified | Rejected
 
 _BAD_MAC, _REPLAY, _UNAVAILABLE = Rejected("bad_mac"), Rejected("replay"), Rejected("unavailable")
-_NO_KEY, _NO_SYNC = Rejected("no_key"), Rejected("no_sync")
+NO_KEY, NO_SYNC = Rejected("no_key"), Rejected("no_sync")
 
 
 class Verifier:
     def __init__(self, message: Secured, report: Report, on_failure: Callable[[SecocError], None]) -> None:
         self.message, self.codec = message, Codec(message.layout)
         self.keys: list[CountedKey] = []
+        self.lacking = NO_KEY  # the verdict while it has no keys
         self.observe = message.observe
         self.listening = True  # what passes by before a node's first keys is not a rejection
         self.verified = self.unverified = 0
@@ -50,13 +51,13 @@ class Verifier:
         self._report, self._on_failure = report, on_failure
         self.recent: deque[int] = deque(maxlen=_REMEMBERED_PDUS)  # only to name the reason
 
-    def verify(self, payload: bytes, trailer: bytes) -> Verdict:
+    def verify(self, payload: bytes, trailer: bytes, can_id: int = 0) -> Verdict:
         """A verified PDU is now counted as used. A rejected one has changed nothing."""
         sent = _as_number(trailer) >> self.codec.sent_shift
         try:
             for key, freshness in self.keys:
                 for value in freshness.candidates(sent):
-                    clear = self.codec.open(key, payload, trailer, value)
+                    clear = self.codec.open(key, payload, trailer, value, can_id)
                     if clear is not None:
                         freshness.accept(value)
                         self.recent.append(hash(payload + trailer))
@@ -66,12 +67,12 @@ class Verifier:
             self._on_failure(error)
             return _UNAVAILABLE
         if not self.keys:
-            return _NO_KEY
+            return self.lacking
         if hash(payload + trailer) in self.recent:
             return _REPLAY
         freshness = self.keys[0][1]
         if type(freshness) is PeriodCounter and freshness.clock.period == NO_PERIOD:
-            return _NO_SYNC
+            return NO_SYNC
         return _BAD_MAC
 
     def give_up(self, verdict: Rejected, payload: bytes, trailer: bytes, now: float) -> None:

@@ -20,7 +20,7 @@ _RETRY_S = 2.0
 def enrol(vehicle: Vehicle, node: str, context: ssl.SSLContext, timeout_s: float) -> None:
     """Returns once the new device key is stored."""
     role = vehicle.role(node)
-    if not role.groups:
+    if not role.has_session_keys:
         raise InputError(f"{role.name} uses no session keys, so it needs no device key")
     bus = next(bus for bus in role.buses if role.name in bus.key_ids)
     done: Future[None] = Future()

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from keymgmt.events import Event, Report
 
-ROUTINE = {"joined", "keys_received", "link_up", "rotated", "rotation_started", "service_started", "reloaded"}
+_KEY_CHANGES = {"joined", "keys_received", "rotated", "rotation_started", "service_started", "reloaded"}
+ROUTINE = _KEY_CHANGES | {"link_up", "asleep", "awake", "following", "keeping_time", "yielded_time"}
 # Only a key holder or an operator can cause these, and an audit needs every one.
-_UNLIMITED = ROUTINE - {"link_up"} | {"revoked", "replaced", "enrolled", "enrolment_opened", "stopped"}
+_UNLIMITED = _KEY_CHANGES | {"revoked", "replaced", "enrolled", "enrolment_opened", "stopped"}
 _WINDOW_S = 10.0
 _LINES_PER_SUBJECT = 3
 _LINES_PER_KIND = 30

@@ -54,7 +54,7 @@ class Run:
         self.attachments: dict[str, Attachment] = {}
         with ExitStack() as cleanup:
             store, counters = None, CounterStore()
-            if role.groups or role.static_keys:
+            if role.has_session_keys or role.static_keys:
                 store = cleanup.enter_context(open_store(vehicle, role.name))
             if role.static_keys:
                 counters = CounterFile(store_folder(vehicle, role.name) / COUNTER_FILE, self.report)
@@ -79,19 +79,30 @@ class Run:
             self._cleanup = cleanup.pop_all()
 
     def wait_until_ready(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while (membership := self.station.membership) and not self.station.ready:
-            agent = membership.agent
-            if agent.stopped or agent.refused or self.loop.ended.done() or time.monotonic() > deadline:
-                raise SecocError(f"{self.role.name} cannot join: {agent.cause}")
+        deadline, membership = time.monotonic() + timeout_s, self.station.membership
+        while membership and not self.loop.call(lambda: membership.settled).result():
+            if time.monotonic() > deadline and self.loop.call(lambda: membership.ready).result():
+                return
+            if membership.stopped or membership.refused or time.monotonic() > deadline:
+                cause = self.loop.call(lambda: membership.cause).result()
+                raise SecocError(f"{self.role.name} cannot join: {cause}")
             time.sleep(_POLL_S)
 
     def check(self) -> None:
         """Raises SecocError once the run has ended for good."""
         if self.loop.ended.done():
             raise SecocError(f"the node has stopped: {self.loop.ended.exception() or 'it is closed'}")
-        if self.station.membership and self.station.membership.agent.stopped:
-            raise SecocError(self.station.membership.agent.cause)
+        if self.station.membership and self.station.membership.stopped:
+            raise SecocError(self.station.membership.cause)
+
+    def sleep(self) -> None:
+        """On the driver's thread, as is `wake`."""
+        if self.station.membership:
+            self.station.membership.sleep()
+
+    def wake(self) -> None:
+        if self.station.membership:
+            self.station.membership.wake()
 
     def close(self) -> None:
         """What was handed over for sending goes out first."""
@@ -116,13 +127,14 @@ class Run:
     def status(self) -> dict[str, Any]:
         """On the driver's thread."""
         station, messages = self.station, self.station.counts()
-        newest = station.keyring.newest
+        membership = station.membership
         return {
             "node": self.role.name,
             "ready": station.ready,
-            "cause": "" if station.ready or not station.membership else station.membership.agent.cause,
-            "generation": newest.active if newest else 0,
-            "period": newest.period if newest else 0,
+            "cause": membership.cause if membership and not station.ready else "",
+            "generation": 0,
+            "period": 0,
+            **(membership.status() if membership else {}),
             "buses": {name: attachment.status() for name, attachment in self.attachments.items()},
             "messages": messages,
             "unprotected": [f"{m['bus']}/{m['message']}" for m in messages if m.get("mode") == "observe"],

@@ -19,10 +19,13 @@ def share_run(
     path: str | PathLike[str],
     node: str,
     listener: Listener,
-    timeout_s: float,
+    timeout_s: float | None,
     prepare: Callable[[Role], None] = lambda role: None,
 ) -> Run:
-    """Start the node's run, or listen to the one that this process has, and wait until it has its keys."""
+    """Start the node's run, or listen to the one that this process has.
+
+    It waits until the node has its keys, unless `timeout_s` is None.
+    """
     vehicle = load_vehicle(path)
     role = vehicle.role(node)
     prepare(role)
@@ -40,7 +43,8 @@ def share_run(
         else:
             run.listeners += (listener,)
     try:
-        run.wait_until_ready(timeout_s)
+        if timeout_s is not None:
+            run.wait_until_ready(timeout_s)
     except BaseException:
         leave_run(run, listener)
         raise

@@ -7,13 +7,12 @@ from typing import Any
 import click
 
 from dbc.errors import InputError, SecocError
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from gateway.daemons import operator
 from gateway.daemons.control import BrokenFile, Request, ask
 from keymgmt.storage import provision as provisioning
 from keymgmt.storage.folder import hsm_settings
 from keymgmt.storage.secret_files import read_key
-from keymgmt.store import SERVICE
 from secoc_tools.cli.common import (
     FILE,
     SECONDS,
@@ -100,21 +99,32 @@ def status(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
 
 @keys.command()
 @running_vehicle_argument
+@click.option(
+    "--force", is_flag=True, help="Do not wait for ECUs that are off; they then need the service once."
+)
 @json_option
-def rotate(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
+def rotate(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
     """Replace every session key, and wait for the switch-over.
+
+    In format 2, a message whose sender or receiver is off keeps its key until that ECU is back.
 
     \b
     Example:
       secoc keys rotate vehicle/vehicle.toml
     """
-    state, deadline = ask(vehicle, SERVICE, Request("rotate")), time.monotonic() + _ROTATION_PATIENCE_S
+    state, deadline = (
+        ask(vehicle, SERVICE, Request("rotate", force=force)),
+        time.monotonic() + _ROTATION_PATIENCE_S,
+    )
     while state.get("rotating", True):
         if time.monotonic() > deadline:
             raise SecocError("the rotation is still waiting for keys; see `secoc keys status`")
         time.sleep(0.02)
         state = ask(vehicle, SERVICE, Request("status"))
-    if not as_json:
+    if not as_json and state.get("waiting_for"):
+        absent = ", ".join(state["waiting_for"])
+        click.echo(f"Rotated, except for messages that wait for {absent}. Start those, or use --force.")
+    elif not as_json:
         click.echo("Rotated. A node that is pending gets its keys when it next runs.")
     _print_status(state, as_json)
 

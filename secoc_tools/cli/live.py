@@ -13,10 +13,9 @@ import click
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, frame_text, id_text
-from dbc.model import Message, Role, Vehicle
+from dbc.model import SERVICE, Message, Role, Vehicle
 from gateway.daemons.control import GATEWAY, BrokenFile, NotRunningError, Request, ask
 from keymgmt.events import Event
-from keymgmt.store import SERVICE
 from secoc.core.freshness import SendError
 from secoc.links.link import Frame
 from secoc.runtime.event_log import EventLog

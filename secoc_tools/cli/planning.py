@@ -1,4 +1,4 @@
-"""plan, check, export-dbc"""
+"""plan, check, upgrade, export-dbc"""
 
 import shlex
 from collections import defaultdict
@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 import click
 
+from dbc.config import schema
 from dbc.config.load import load_vehicle
 from dbc.database import Repair
 from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
@@ -50,6 +51,12 @@ _cpu_option = click.option(
 @click.argument("dbcs", nargs=-1, required=True, type=FILE, metavar="[CHANNEL=]DBC...")
 @click.option("-o", "--output", required=True, type=FILE, metavar="DIR", help="Where the files go.")
 @click.option("--log", type=FILE, help="A recording, for rates and for ids that the DBCs lack.")
+@click.option(
+    "--format",
+    type=click.IntRange(1, schema.FORMAT),
+    default=schema.FORMAT,
+    help="1 is for ECUs that run version 0.1.",
+)
 @click.option("--fd", is_flag=True, help="Make every bus CAN FD.")
 @click.option("--static", is_flag=True, help="One static key and AUTOSAR profile 1, with no key service.")
 @click.option("--bitrate", type=_BITRATE, default=500_000, metavar="BIT/S")
@@ -132,6 +139,23 @@ def check(vehicle: Path, html: Path | None, processors: Sequence[str], as_json: 
         write_bytes(html, render_page(report, shown).encode())
     _print(report, shown, as_json)
     finish(report["ok"])
+
+
+@click.command()
+@click.argument("vehicle", type=FILE)
+def upgrade(vehicle: Path) -> None:
+    """Convert a vehicle of format 1, with its stores, to format 2.
+
+    Device keys and revocations stay, and the old files are kept beside the new. All ECUs must change
+    format together. After a power cut, run it again.
+
+    \b
+    Example:
+      secoc upgrade vehicle/vehicle.toml
+    """
+    from keymgmt.storage.upgrade import upgrade as convert
+
+    click.echo("\n".join(convert(vehicle)))
 
 
 @click.command("export-dbc")

@@ -12,11 +12,10 @@ import msgspec
 from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
 from dbc.files import write_bytes
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from dbc.planner.cpu import PROFILE_FORMAT
 from keymgmt.hsm.backends import backend_names, open_hsm
 from keymgmt.storage.folder import hsm_settings
-from keymgmt.store import SERVICE
 from secoc_tools.cli.common import (
     FILE,
     SECONDS,
@@ -63,7 +62,7 @@ def demo(copy_to: Path | None) -> None:
 @click.option("--seconds", type=SECONDS, default=8, help="Of simulated faults.")
 @json_option
 def simulate(vehicle: Vehicle, seed: int, seeds: int, seconds: float, as_json: bool) -> None:
-    """Run the vehicle under faults and attacks, and check the six invariants.
+    """Run the vehicle under faults and attacks, and check the threat model's promises.
 
     It uses throw-away keys and no bus. A seed replays exactly, and a violation prints its trace.
 

@@ -23,6 +23,7 @@ _SYNC_FAILS = "the sync does not verify: the key differs, or the sync's data id 
 class _Attempt:
     payload: bytes
     trailer: bytes
+    can_id: int
     keys: list[tuple[Key, list[int]]]
     verified: bool = False
 
@@ -30,12 +31,12 @@ class _Attempt:
 class _Witness(Verifier):
     attempts: list[_Attempt]
 
-    def verify(self, payload: bytes, trailer: bytes) -> Verdict:
+    def verify(self, payload: bytes, trailer: bytes, can_id: int = 0) -> Verdict:
         sent, _ = self.codec.read_trailer(trailer)
         attempt = _Attempt(
-            payload, trailer, [(key, list(fresh.candidates(sent))) for key, fresh in self.keys]
+            payload, trailer, can_id, [(key, list(fresh.candidates(sent))) for key, fresh in self.keys]
         )
-        verdict = super().verify(payload, trailer)
+        verdict = super().verify(payload, trailer, can_id)
         attempt.verified = isinstance(verdict, Verified)
         self.attempts.append(attempt)
         return verdict
@@ -88,9 +89,7 @@ def explain(
         "mac": tag.hex()[: (layout.mac_bits + 3) // 4],
         "mac_bits": layout.mac_bits,
         "candidates": [
-            {"freshness": value}
-            | _fields(check, message, value)
-            | _input(witness.codec, attempt.payload, value)
+            {"freshness": value} | _fields(check, message, value) | _input(witness.codec, attempt, value)
             for value in dict.fromkeys(candidates)
         ],
         "verdict": "verified" if attempt.verified else reasons[-1] if reasons else "bad_mac",
@@ -113,8 +112,12 @@ def _explain_sync(check: Verification, bus: str, frames: list[tuple[int, bytes, 
     return {**result, "data_id": clock.sync.data_id, **verdict}
 
 
-def _input(codec: Codec, payload: bytes, value: int) -> dict[str, str]:
-    return {} if codec.layout.algorithm == "gcm" else {"mac_input": codec.mac_input(payload, value).hex()}
+def _input(codec: Codec, attempt: _Attempt, value: int) -> dict[str, str]:
+    return (
+        {}
+        if codec.layout.algorithm == "gcm"
+        else {"mac_input": codec.mac_input(attempt.payload, value, attempt.can_id).hex()}
+    )
 
 
 def _counters(check: Verification, message: Secured) -> Counters | None:
@@ -137,6 +140,8 @@ def _fields(check: Verification, message: Secured, value: int) -> dict[str, int]
 
 def _find_cause(check: Verification, message: Secured, attempt: _Attempt, verdict: str) -> dict[str, Any]:
     if verdict == "no_key":
+        if check.station.vehicle.format > 1 and message.layout.algorithm == "cmac":
+            return {"cause": "its key depends on the run; give a --log that has a beacon before this frame"}
         return {"cause": "its key comes with its nodes' joins; give a --log that starts before they do"}
     if verdict == "no_sync":
         failed = check.ports[message.bus].rejected["sync"]
@@ -162,7 +167,7 @@ def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Ite
         for value in values:
             ahead = candidates and value > candidates[0]
             way = "far ahead" if ahead else "behind: a replay, or a sender that has restarted"
-            verifies = codec.open(key, attempt.payload, attempt.trailer, value) is not None
+            verifies = codec.open(key, attempt.payload, attempt.trailer, value, attempt.can_id) is not None
             yield f"with the freshness counter at {value} ({value:#x}), {way}", verifies
         if layout.algorithm != "cmac":
             continue
@@ -171,11 +176,13 @@ def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Ite
                 (_, prefix), (_, suffix) = forms
                 if how := " and ".join(text for text, _ in forms if text):
                     yield how, _leads_with(key.cmac(prefix + area + suffix), tag, layout.mac_bits)
-            mac = int.from_bytes(key.cmac(codec.mac_input(attempt.payload, value)))
+            mac = int.from_bytes(key.cmac(codec.mac_input(attempt.payload, value, attempt.can_id)))
             low = ((mac % (1 << layout.mac_bits)) << (128 - layout.mac_bits)).to_bytes(16)
             yield "with the MAC's low bits sent, not its high bits", _leads_with(low, tag, layout.mac_bits)
         for value, data_id in product(candidates if steps == _FAR_STEPS else (), range(0x10000)):
-            whole = key.cmac(data_id.to_bytes(2) + codec.mac_input(attempt.payload, value)[2:])
+            whole = key.cmac(
+                data_id.to_bytes(2) + codec.mac_input(attempt.payload, value, attempt.can_id)[2:]
+            )
             yield (
                 f"with another data id: data_id = {data_id} ({data_id:#x})",
                 _leads_with(whole, tag, layout.mac_bits),

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
 from dbc.errors import InputError
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.storage.folder import has_store, open_store
-from keymgmt.store import SERVICE, KeyStore
+from keymgmt.store import KeyStore
 from secoc.core.timers import Timers
 from secoc_tools.recording.logs import LogReader, bus_of
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict, deque
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 from dbc.errors import InputError, SecocError
 from dbc.frames import ERROR, id_text, padded
 from dbc.model import Role, Secured, Vehicle
-from keymgmt.hsm import KEY_BYTES, POOL_USE, Key
+from keymgmt.records import Holdings
+from keymgmt.session.v2.issuer import Issuer
+from keymgmt.session.v2.needs import Needs
+from keymgmt.storage.first_keys import draw_directly
 from keymgmt.store import KeyStore
 from secoc.core.carriers.ends import Sender
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.periods import NO_PERIOD
 from secoc.core.port import Port, ignore
+from secoc.core.service_station import service_station_for
 from secoc.core.station import Station
-from secoc.core.v1.service_station import ServiceStation
 from secoc_tools.recording.logs import LogReader, Write
 from secoc_tools.recording.playback import LogKeys, LogTime
 
@@ -107,24 +111,51 @@ class Protection:
         if not vehicle.groups:
             return
         store = self._keys.service()
-
-        def draw(count: int) -> list[Key]:
-            hsm = store.session_hsm
-            return [
-                hsm.generate(POOL_USE) or hsm.import_key(os.urandom(KEY_BYTES), POOL_USE)
-                for _ in range(count)
-            ]
-
+        stores = self._stores(store)
         first, time.timestamp = time.timestamp, time.timestamp - _JOIN_S
         ports = self._ports(Role("", tuple(vehicle.buses.values()), (), ()))
-        ServiceStation(vehicle, store, ports, time.timers, draw=draw, random=os.urandom, report=_drop)
+        service_station_for(vehicle)(
+            vehicle,
+            store.in_memory(),
+            ports,
+            time.timers,
+            draw=draw_directly(store),
+            random=os.urandom,
+            report=_drop,
+        )
         self._listen(ports)
-        stations = [self._station(_session_part(role), store) for role in vehicle.session_roles]
+        stations = [self._station(_session_part(role), stores[role.name]) for role in vehicle.session_roles]
+        self._relay_time()
+        for station in stations:  # a pause in the log must not hold up the frame after it
+            assert station.membership
+            station.membership.wake()
         time.run_until(time.now + _JOIN_S)
         time.timestamp = first
         for station in stations:
             if station.membership and not station.ready:
-                raise SecocError(f"{station.role.name} cannot join: {station.membership.agent.cause}")
+                raise SecocError(f"{station.role.name} cannot join: {station.membership.cause}")
+
+    def _stores(self, service: KeyStore) -> dict[str, KeyStore]:
+        """What each node would hold after `provision`."""
+        stores = {role.name: service.in_memory() for role in self._vehicle.session_roles}
+        if self._vehicle.domains:
+            with closing(Issuer(service, Needs(self._vehicle), draw_directly(service), os.urandom)) as issuer:
+                if not issuer.is_complete():
+                    raise InputError("the key service's store lacks keys; run `secoc provision`")
+                for node in stores.keys() - service.contents.revoked:
+                    stores[node].set_holdings(issuer.holdings_for(node, Holdings()))
+        return stores
+
+    def _relay_time(self) -> None:
+        """As the gateway does for the far receivers of a forwarded message."""
+        for route in self._vehicle.time_routes:
+            near, far = (
+                self._ports(Role("", (self._vehicle.buses[bus],), (), ()))[bus]
+                for bus in (route.source, route.target)
+            )
+            for near_id, far_id in route.time_ids:
+                near.listen(near_id, partial(_relay, far, far_id))
+            self._listen({route.source: near})
 
     def _send(self, message: Secured, can_id: int, data: bytes, flags: int) -> None:
         clock = self._static.static.clocks.get(message.bus)
@@ -190,6 +221,10 @@ class Protection:
 def _session_part(role: Role) -> Role:
     sends, receives = (tuple(m for m in side if m.group) for side in (role.sends, role.receives))
     return role._replace(sends=sends, receives=receives)
+
+
+def _relay(port: Port, far_id: int, can_id: int, data: bytes, flags: int, now: float) -> None:
+    port.transmit(far_id, data, flags)
 
 
 def _drop(*_: object) -> None:

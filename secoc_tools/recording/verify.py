@@ -11,7 +11,6 @@ from secoc.core.carriers.segments import TIMEOUT_S
 from secoc.core.counters import CounterStore
 from secoc.core.port import Port
 from secoc.core.station import Station
-from secoc.core.v1.membership import follow_recording
 from secoc.core.verifier import Verified
 from secoc_tools.recording.logs import LogReader, Write
 from secoc_tools.recording.playback import LogKeys, LogTime
@@ -39,7 +38,7 @@ class Verification:
             passive=True,
         )
         if vehicle.groups:
-            follow_recording(vehicle, keys.service(), self.station.keyring, self.ports, timers)
+            self.station.follow_recording(keys.service())
         for name, port in self.ports.items():
             port.fallback = partial(self._pass, name)
 

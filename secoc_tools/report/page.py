@@ -8,7 +8,7 @@ from typing import Any
 
 from dbc.errors import some
 from dbc.planner import cpu
-from secoc_tools.report.units import duration, percent
+from secoc_tools.report.units import duration, percent, start_time
 
 Cell = str | tuple[str, float | None]  # text, and for a number what it sorts by
 Bar = tuple[str, float, float, float, str]  # label, first value, second value, limit, caption
@@ -45,6 +45,20 @@ def _body(report: dict[str, Any], profiles: Sequence[str]) -> Iterator[str]:
         "soft",
     )
     yield _table(_MESSAGE_COLUMNS, map(_message_cells, rows))
+    if keyed := {name: node for name, node in report["nodes"].items() if node.get("keys")}:
+        yield "<h2>Keys and start-up</h2>"
+        yield _table(
+            ("ECU", "Stored keys", "Store bytes", "Starts in"),
+            (
+                [
+                    name,
+                    _number(node["keys"]),
+                    _number(node["store_bytes"]),
+                    (start_time(node["start_ms"]), node["start_ms"]),
+                ]
+                for name, node in keyed.items()
+            ),
+        )
     yield "<h2>CPU load by processor</h2>"
     names = report["cpu_profiles"]
     yield _table(

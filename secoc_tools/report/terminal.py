@@ -9,8 +9,10 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from dbc.errors import some
+from dbc.model import SERVICE
 from dbc.planner import cpu
-from secoc_tools.report.units import duration, percent
+from secoc_tools.report.units import duration, percent, start_time
 
 _BUSIEST_NODES = 5
 
@@ -62,6 +64,15 @@ def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
         columns = ("Busiest ECUs, CPU", *(f">{name} ({report['cpu_profiles'][name]})" for name in shown))
         rows = ((name, *(percent(node["cpu_percent"][each], 2) for each in shown)) for name, node in nodes)
         parts += [Text(), table(columns, rows)]
+    keyed = sorted(
+        (item for item in report["nodes"].items() if item[1].get("keys")), key=lambda item: -item[1]["keys"]
+    )
+    if keyed:
+        key_rows = (
+            (name, node["keys"], f"{node['store_bytes']:,}", start_time(node["start_ms"]))
+            for name, node in keyed[:_BUSIEST_NODES]
+        )
+        parts += [Text(), table(("ECUs with the most keys", ">Keys", ">Store bytes", ">Starts in"), key_rows)]
     return Group(*parts)
 
 
@@ -91,7 +102,7 @@ def service_status(status: dict[str, Any]) -> Group:
     lines = ["waiting for the first keys"]
     if status["serving"]:
         lines = [
-            f"generation {status['generation']}{', rotating' * status['rotating']}; "
+            f"generation {status['generation']}{', rotating' if status['rotating'] else ''}; "
             f"period {status['period']}; {status['groups']} keys, {duration(status['key_age_s'])} old"
         ]
     lines.append(
@@ -99,13 +110,32 @@ def service_status(status: dict[str, Any]) -> Group:
         f"from {' + '.join(entropy['sources'])}"
     )
     lines += [f"FAILED: {name}: {why}" for name, why in entropy["failed"].items()]
+    lines += _time_lines(status)
+    lines += [f"waiting for {node}: {some(names)}" for node, names in status.get("waiting_for", {}).items()]
+    lines += [
+        f"the files of {node} differ in: {some(names)}"
+        for node, names in status.get("differences", {}).items()
+    ]
     states: dict[str, list[str]] = {}
     for node, state in status.get("nodes", {}).items():
         states.setdefault(state, []).append(node)
-    named = states | {"pending": status.get("pending", []), "enrolment open": status["enrolment_open"]}
+    named = states | {
+        "pending": status.get("pending", []),
+        "cannot start alone": status.get("cannot_start_alone", []),
+        "enrolment open": status["enrolment_open"],
+    }
     return Group(
         *map(Text, lines + [f"{state}: {', '.join(nodes)}" for state, nodes in named.items() if nodes])
     )
+
+
+def _time_lines(status: dict[str, Any]) -> list[str]:
+    lines = []
+    for bus, time in status.get("time", {}).items():
+        keeper = {None: "nobody", SERVICE: "the key service"}.get(time["timekeeper"], time["timekeeper"])
+        state = "in step" if time["in_step"] else "OUT OF STEP"
+        lines.append(f"time of {bus}: kept by {keeper}, {'asleep' if time['asleep'] else state}")
+    return lines
 
 
 def node_status(status: dict[str, Any], earlier: dict[str, Any] | None, seconds: float) -> Group:
@@ -121,6 +151,11 @@ def node_status(status: dict[str, Any], earlier: dict[str, Any] | None, seconds:
         else status["cause"]
     )
     parts: list[Any] = [Text(f"{status['node']}: {state}", "bold")]
+    parts += map(Text, _time_lines(status))
+    if status.get("lacking_keys"):
+        parts.append(Text(f"No key yet: {some(status['lacking_keys'])}", "yellow"))
+    if not status.get("can_start_alone", True):
+        parts.append(Text("After a restart it needs the key service.", "yellow"))
     if status["unprotected"]:
         parts.append(Text(f"Not protected yet (observe): {', '.join(status['unprotected'])}", "yellow"))
     buses = (

@@ -11,3 +11,7 @@ def duration(seconds: float) -> str:
 
 def percent(number: float | None, digits: int = 1) -> str:
     return "unknown" if number is None else f"{number:.{digits}f}%"
+
+
+def start_time(milliseconds: float | None) -> str:
+    return "needs the service" if milliseconds is None else f"{milliseconds:.0f} ms"

@@ -1,48 +1,34 @@
-"""One seed: a stretch of faults, and then a calm in which everyone must find each other again."""
+"""One seed: a stretch of faults, and then a calm in which everyone must find each other again.
 
-import math
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
+A vehicle of format 2 then loses all power during a rotation, starts with no key service, and sleeps.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from dbc.model import Message, Secured, Vehicle
-from keymgmt.session.v1.service import Service
-from secoc_tools.simulation.hosts import Host, NodeHost
-from secoc_tools.simulation.injector import TRICKS, Injector
+from dbc.errors import some
+from dbc.frames import id_text
+from dbc.model import Bus, Message, Secured, Vehicle
+from dbc.planner.traffic import message_stream
+from secoc.links.link import Frame
+from secoc_tools.simulation.faults import Faults
 from secoc_tools.simulation.world import World
 
 FAULT_SECONDS = 8.0
 _CYCLE_S = 0.2
-_FAULTS_PER_S = 4.0
-_INJECTIONS_PER_S = 8.0
 _RECOVERY_PERIODS = 8
 _RECOVERY_S = 12.0
-_WEIGHTS = {
-    "restart": 7,
-    "cut_mid_step": 5,
-    "restart_service": 1,
-    "restart_into_ambush": 1.5,
-    "second_run": 1.5,
-    "loss": 2,
-    "duplication": 1,
-    "delay": 2,
-    "bus_off": 1,
-    "partition": 1,
-    "sleep": 1,
-    "hsm_failure": 1,
-    "hsm_reset": 0.5,
-    "entropy_stall": 0.5,
-    "disk_full": 1,
-    "rotation": 2,
-    "replacement": 0.5,
-    "edit": 1,
-}
+_ROTATION_S = 3.0
+_BOOT_SPREAD_S = 0.15
+_START_S = 1.0
+_SILENT_AFTER_S = 10.0
+_LISTEN_S = 5.0
 
 
 def simulate(vehicle: Vehicle, seed: int, seconds: float = FAULT_SECONDS) -> dict[str, Any]:
     world = World(vehicle, seed)
-    schedule, faults = world.schedule, _Faults(world, seconds)
+    schedule, faults = world.schedule, Faults(world, seconds)
     world.start()
     cycle_s = world.start_traffic(_CYCLE_S)
     schedule.run(seconds)
@@ -55,11 +41,14 @@ def simulate(vehicle: Vehicle, seed: int, seconds: float = FAULT_SECONDS) -> dic
     while schedule.now < seconds + bound_s:
         since = schedule.now
         schedule.run(3 * cycle_s)
-        if not (silent := _silent(world, since)):
+        if not (silent := _silent(world, since) + _unkeyed(world)):
             settled = since - seconds
             break
     else:
         world.observer.violated(6, f"{bound_s:.0f} s after the last fault: {', '.join(silent[:5])}")
+    if vehicle.domains and settled is not None:
+        _start_alone(world, cycle_s)
+        _sleep_and_wake(world)
     return {
         "seed": seed,
         "delivered": world.observer.delivered,
@@ -72,12 +61,73 @@ def simulate(vehicle: Vehicle, seed: int, seconds: float = FAULT_SECONDS) -> dic
     }
 
 
-def _silent(world: World, since: float) -> list[str]:
-    """Who has heard nothing that was sent since then, or still waits for keys."""
-    flowing = set(world.sources())
+def _start_alone(world: World, cycle_s: float) -> None:
+    """Promises 7 and 8."""
+    schedule, random = world.schedule, world.schedule.random
+    world.service.command(lambda station: station.rotate())
+    random.choice(world.hosts).hardware.steps_to_live = random.randint(1, 60)
+    schedule.run(_ROTATION_S * random.random() ** 3)
+    world.service.retired = True
+    for host in world.hosts:
+        host.stop()
+    writes = sum(host.hardware.store_writes for host in world.hosts)
+    for host in world.nodes.values():
+        schedule.at(schedule.now + _BOOT_SPREAD_S * random.random(), host.start)
+    schedule.run(_START_S)
+    since = schedule.now
+    schedule.run(3 * cycle_s)
+    if silent := _silent(world, since, partial(_starts_alone, world.vehicle)):
+        world.observer.violated(8, f"after a power cut, with no key service: {some(silent)}")
+    if sum(host.hardware.store_writes for host in world.hosts) != writes:
+        world.observer.violated(7, "a store was written at a start")
+
+
+def _sleep_and_wake(world: World) -> None:
+    """Promise 11, and that the first frame after it counts."""
+    schedule, vehicle = world.schedule, world.vehicle
+    heard: list[str] = []
+    world.quiet = True
+    schedule.run(_SILENT_AFTER_S)
+    for wire in world.wires.values():
+        wire.on_frame = partial(_note_frame, heard, wire.bus)
+    schedule.run(_LISTEN_S)
+    if heard:
+        world.observer.violated(11, f"{_SILENT_AFTER_S:g} s after the last message: {some(heard)}")
+    sources = [
+        message for message in world.sources() if _starts_alone(vehicle, message) and message.receivers
+    ]
+    if sources:
+        first, since = schedule.random.choice(sources), schedule.now
+        world.send(first)
+        schedule.run(_START_S + message_stream(first).seconds(vehicle.buses[first.bus]))
+        if silent := _silent(world, since, partial(_starts_alone, vehicle), [first]):
+            world.observer.violated(11, f"the first frame after sleep is lost: {some(silent)}")
+
+
+def _note_frame(heard: list[str], bus: Bus, frame: Frame) -> None:
+    if not (bus.sync and frame[0] == bus.sync.id):  # a static sync is another maker's dialect, and goes on
+        heard.append(f"{id_text(frame[0])} on {bus.name}")
+
+
+def _starts_alone(vehicle: Vehicle, message: Message) -> bool:
+    if not isinstance(message, Secured):
+        return True
+    has_timekeeper = any(each.bus == message.home and len(each.timekeepers) > 1 for each in vehicle.domains)
+    return has_timekeeper and message.group is not None and message.layout.algorithm == "cmac"
+
+
+def _silent(
+    world: World,
+    since: float,
+    expected: Callable[[Message], bool] = lambda message: True,
+    sources: Iterable[Message] | None = None,
+) -> list[str]:
+    """Who has heard nothing that was sent since then."""
+    routes = world.vehicle.routes
+    flowing = set(filter(expected, sources or world.sources()))
     for _ in world.vehicle.buses:
-        flowing |= {far for route in world.vehicle.routes for near, far in route.pairs if near in flowing}
-    slow = {far for route in world.vehicle.routes if route.max_rate_hz for _, far in route.pairs}
+        flowing |= {far for route in routes for near, far in route.pairs if near in flowing and expected(far)}
+    slow = {far for route in routes if route.max_rate_hz for _, far in route.pairs}
 
     def quiet(name: str, message: Message) -> bool:
         return message in flowing and world.observer.heard[name, message] < (0 if message in slow else since)
@@ -85,189 +135,15 @@ def _silent(world: World, since: float) -> list[str]:
     silent = [
         f"{n} hears no {m.name}" for n, host in world.nodes.items() for m in host.role.receives if quiet(n, m)
     ]
+    plain_ends = [far for route in routes for _, far in route.pairs if not isinstance(far, Secured)]
     gateway = world.vehicle.gateway.node or ""
-    plain_ends = [
-        far for route in world.vehicle.routes for _, far in route.pairs if not isinstance(far, Secured)
-    ]
-    silent += [f"no {far.name} reaches {far.bus}" for far in plain_ends if quiet(gateway, far)]
-    if world.vehicle.groups:
-        service = world.service.machine and world.service.machine.service
-        silent += [f"{node} has no keys" for node in service.pending()] if service else ["no key service"]
-    return silent
+    return silent + [f"no {far.name} reaches {far.bus}" for far in plain_ends if quiet(gateway, far)]
 
 
-class _Faults:
-    def __init__(self, world: World, seconds: float) -> None:
-        self.counts: Counter[str] = Counter()
-        self._world, self._random = world, world.schedule.random
-        self._injector = Injector(world)
-        self._twinned: list[NodeHost] = []
-        self._nodes = [host for host in world.nodes.values() if host.role.sends or host.role.receives]
-        for _ in range(round(seconds * _FAULTS_PER_S) if self._nodes else 0):
-            kind = self._random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))[0]
-            world.schedule.at(seconds * self._random.random(), self._strike, kind, getattr(self, f"_{kind}"))
-        for _ in range(round(seconds * _INJECTIONS_PER_S)):
-            trick = self._random.choice(TRICKS)
-            world.schedule.at(
-                seconds * self._random.random(), self._strike, trick, self._injector.play, trick
-            )
-
-    def end(self) -> None:
-        world = self._world
-        for twin in world.twins:
-            twin.stop()
-        world.service.keys_left = math.inf
-        for wire in world.wires.values():
-            wire.repeat = 0
-        for host in world.hosts:
-            hardware = host.hardware
-            hardware.hsm_failing, hardware.disk_full, hardware.steps_to_live = False, False, 0
-            self._wake(host)
-        self._supervise()
-
-    def _supervise(self) -> None:
-        """Of two live runs either may lose, and then it exits and is started again."""
-        for host in self._twinned:
-            if host.machine and host.machine.membership and host.machine.membership.agent.stopped:
-                host.restart()
-        self._world.schedule.at(self._world.schedule.now + 0.5, self._supervise)
-
-    def _strike(self, kind: str, action: Callable[..., object], *arguments: Any) -> None:
-        self.counts[kind] += 1
-        self._world.schedule.note("fault", kind)
-        action(*arguments)
-
-    def _for_a_while(self, subject: object, name: str, value: object, longest_s: float = 4.5) -> None:
-        normal = math.inf if name == "keys_left" else type(value)()
-        setattr(subject, name, value)
-        self._later(longest_s, setattr, subject, name, normal)
-
-    def _later(self, longest_s: float, action: Callable[..., object], *arguments: Any) -> None:
-        schedule = self._world.schedule
-        schedule.at(schedule.now + longest_s * self._random.random() ** 2, action, *arguments)
-
-    def _node(self) -> NodeHost:
-        return self._random.choice(self._nodes)
-
-    def _host(self) -> Host:
-        service = [self._world.service] if self._world.vehicle.groups else []
-        return self._random.choice([*self._nodes, *service])
-
-    def _disturb(self, name: str, value: object) -> None:
-        if controllers := list(self._host().controllers.values()):
-            self._for_a_while(self._random.choice(controllers), name, value)
-
-    def _restart(self) -> None:
-        self._node().restart()
-
-    def _cut_mid_step(self) -> None:
-        """At one of its next transmissions, key operations or writes; often during a join."""
-        host = self._host()
-        if self._random.random() < 0.5:
-            host.restart()
-        host.hardware.steps_to_live = self._random.randint(1, 40)
-
-    def _restart_service(self) -> None:
-        if self._world.vehicle.groups:
-            self._world.service.stop()
-            self._later(5, self._world.service.start)
-
-    def _restart_into_ambush(self) -> None:
-        host, schedule = self._node(), self._world.schedule
-        host.stop()
-        host.start()
-        self._injector.impersonate_service(host.name, 0.3)
-        for controller in host.controllers.values():
-            controller.side = 1
-            schedule.at(schedule.now + 0.3, setattr, controller, "side", 0)
-
-    def _second_run(self) -> None:
-        """A copy of the store starts elsewhere, and the first run never hears that it is superseded."""
-        world, first = self._world, self._node()
-        if first.role.static_keys or not first.machine:  # copied counters are beyond any protocol
-            return
-        second = NodeHost(world, first.role)
-        second.hardware.keys.contents, second.ledger = first.hardware.keys.contents, first.ledger.copy()
-        for controller in first.controllers.values():
-            controller.deaf_to = set(controller.wire.bus.key_ids.get(first.name, ()))
-            self._later(6, setattr, controller, "deaf_to", set())
-        world.nodes[first.name] = self._nodes[self._nodes.index(first)] = second
-        world.twins.append(first)
-        self._twinned.append(second)
-        first.retired = True
-        second.start()
-
-    def _loss(self) -> None:
-        self._disturb("loss", self._random.choice((0.02, 0.2, 0.9)))
-
-    def _delay(self) -> None:
-        self._disturb("delay", self._random.choice((0.05, 0.5)))
-
-    def _bus_off(self) -> None:
-        if controllers := list(self._host().controllers.values()):
-            controller = self._random.choice(controllers)
-            controller.off = True
-            self._later(4.5, controller.recover)
-
-    def _edit(self) -> None:
-        """A static sync gets another data id, as when its id moves, or a key of its own."""
-        buses = [bus for bus in self._world.vehicle.buses.values() if bus.sync]
-        if buses:
-            bus = self._random.choice(buses)
-            assert bus.sync
-            edits = self.counts["edit"]
-            moved = replace(bus.sync, data_id=0xFFFF - edits)
-            rekeyed = replace(bus.sync, key=f"sync key {edits}")
-            self._world.edit(replace(bus, sync=self._random.choice((moved, rekeyed))))
-
-    def _duplication(self) -> None:
-        self._for_a_while(self._random.choice(list(self._world.wires.values())), "repeat", 0.1)
-
-    def _partition(self) -> None:
-        controllers = self._random.choice(list(self._world.wires.values())).controllers
-        apart = [each for each in controllers if not each.hostile and self._random.random() < 0.5]
-        heals_at = self._world.schedule.now + 5 * self._random.random() ** 2
-        for controller in apart:
-            controller.side = 2
-            self._world.schedule.at(heals_at, setattr, controller, "side", 0)
-
-    def _sleep(self) -> None:
-        host = self._host()
-        host.asleep = True
-        self._later(5, self._wake, host)
-
-    def _wake(self, host: Host) -> None:
-        host.asleep = False
-        for controller in host.controllers.values():
-            controller.heal()
-        host.start()
-        host.wake()
-
-    def _hsm_failure(self) -> None:
-        self._for_a_while(self._host().hardware, "hsm_failing", True, 2)
-
-    def _hsm_reset(self) -> None:
-        self._host().hardware.hsm_resets += 1
-
-    def _entropy_stall(self) -> None:
-        self._for_a_while(self._world.service, "keys_left", self._random.randrange(12))
-
-    def _disk_full(self) -> None:
-        self._for_a_while(self._host().hardware, "disk_full", True)
-
-    def _rotation(self) -> None:
-        self._world.service.command(Service.rotate)
-
-    def _replacement(self) -> None:
-        """An ECU is swapped, which revokes the old one."""
-        host = self._node()
-
-        def swap(service: Service) -> None:
-            host.stop()
-            host.hardware.disk_full = False
-            self._later(1, host.start)
-            self._world.give_device_key(host)
-            service.expel(host.name)
-
-        if host.role.groups:
-            self._world.service.command(swap)
+def _unkeyed(world: World) -> list[str]:
+    if not world.vehicle.groups:
+        return []
+    service = world.service.machine and world.service.machine.service
+    if not service:
+        return ["no key service"]
+    return [f"{node} has no keys" for node in service.pending()]

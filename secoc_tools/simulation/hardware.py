@@ -22,8 +22,9 @@ class Hardware(Hsm):
         self.counters = _Counters(self)
         self.clock = clock
         self.hsm_failing = self.disk_full = False
-        self.hsm_resets = 0
+        self.hsm_resets = self.store_writes = 0
         self.steps_to_live = 0  # 0: no cut is planned
+        self.cut_in_write = 0  # the steps to live from the next write of its store
 
     def step(self) -> None:
         if self.steps_to_live:
@@ -43,7 +44,13 @@ class Hardware(Hsm):
             raise SecocError("the disk is full")
 
     def _write_store(self, contents: Contents) -> None:
+        """The power may go before the new file is in place, or after."""
+        if self.cut_in_write:
+            self.steps_to_live, self.cut_in_write = self.cut_in_write, 0
         self.write()
+        self.keys.contents = contents
+        self.store_writes += 1
+        self.step()
 
 
 class _Counters(CounterStore):

@@ -11,18 +11,18 @@ from functools import partial
 from typing import Any
 
 from dbc.errors import SecocError
-from dbc.model import Bus, Message, Role, Secured
+from dbc.model import SERVICE, Bus, Message, Role, Secured
 from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from keymgmt.events import Event
 from keymgmt.hsm import KEY_BYTES, POOL_USE, Key
-from keymgmt.store import SERVICE
 from secoc.core.freshness import SendError
 from secoc.core.pdu import Codec
 from secoc.core.port import Port
+from secoc.core.service_station import ServiceStation, service_station_for
 from secoc.core.station import Station
 from secoc.core.timers import Timers
-from secoc.core.v1.service_station import ServiceStation
+from secoc.core.v2 import membership as protocol_2
 from secoc.core.verifier import Verified
 from secoc.links.link import Frame
 from secoc_tools.simulation.hardware import Hardware, PowerCut
@@ -131,6 +131,7 @@ class NodeHost(Host):
         super().__init__(stage, role.name, role.buses)
         self.role, self.ledger = role, Ledger()
         self.router: Router | None = None
+        self.revoked_in = math.inf  # the number of the revocation that has shut this device out
 
     def stop(self) -> None:
         super().stop()
@@ -163,10 +164,10 @@ class NodeHost(Host):
         )
         station.join(hardware.keys, self.stage.schedule.random.randbytes)
         for message, sender in station.senders.items():
-            sender.codec = _WatchedCodec(message, self.stage)
+            sender.codec = _WatchedCodec(message, self)
         if self.name == vehicle.gateway.node:
             self.router = Router(hardware.clock)
-            self.router.load(build_table(vehicle.routes), station)
+            self.router.load(build_table(vehicle.routes + vehicle.time_routes), station)
         for port in ports.values():
             for message in port.bus.secured:
                 for can_id in (message.id, message.id ^ message.free_bits):
@@ -179,7 +180,10 @@ class NodeHost(Host):
     def _deliver(
         self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
     ) -> None:
-        self.stage.observer.received(self.name, self.ledger, message, payload)
+        observer, membership = self.stage.observer, self.machine and self.machine.membership
+        observer.received(self.name, self.ledger, message, payload)
+        if payload is not None and isinstance(membership, protocol_2.Membership):
+            observer.believed(self.name, membership.wallet.holdings.revocations, message, payload)
         if self.router:
             self.router.deliver(message, payload, can_id, data, flags, now)
 
@@ -191,13 +195,13 @@ class NodeHost(Host):
 
 
 class _WatchedCodec(Codec):
-    def __init__(self, message: Secured, stage: Stage) -> None:
+    def __init__(self, message: Secured, host: NodeHost) -> None:
         super().__init__(message.layout)
-        self._message, self._observer = message, stage.observer
+        self._message, self._host = message, host
 
-    def seal(self, key: Key, payload: bytes, freshness: int) -> tuple[bytes, bytes]:
-        sealed = super().seal(key, payload, freshness)
-        self._observer.sealed(self._message, key, payload, freshness)
+    def seal(self, key: Key, payload: bytes, freshness: int, can_id: int = 0) -> tuple[bytes, bytes]:
+        sealed = super().seal(key, payload, freshness, can_id)
+        self._host.stage.observer.sealed(self._message, key, payload, freshness, self._host.revoked_in)
         return sealed
 
 
@@ -208,28 +212,27 @@ class ServiceHost(Host):
         super().__init__(stage, SERVICE, (bus for bus in stage.vehicle.buses.values() if bus.key_ids))
         self.keys_left = math.inf  # finite while the entropy source is stalled
 
-    def command(self, command: Callable[[Any], object]) -> None:
+    def command(self, command: Callable[[ServiceStation], object]) -> None:
         def run(station: ServiceStation) -> None:
             if station.service:
-                station.wake()
                 with suppress(SecocError):
-                    command(station.service)
+                    command(station)
 
         self.run(run, self.machine)
 
     def _boot(self, ports: dict[str, Port]) -> ServiceStation:
         random = self.stage.schedule.random.randbytes
-        return ServiceStation(
+        return service_station_for(self.stage.vehicle)(
             self.stage.vehicle,
             self.hardware.keys,
             ports,
             self._timers,
-            draw=self._draw,
+            draw=self.draw,
             random=random,
             report=self._report,
         )
 
-    def _draw(self, count: int) -> list[Key] | None:
+    def draw(self, count: int) -> list[Key] | None:
         if count > self.keys_left:
             return None
         self.keys_left -= count

@@ -6,6 +6,8 @@ from functools import partial
 from dbc.frames import FD_FLAGS, padded
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.protocol import ID_BYTES, Kind
+from keymgmt.session.v2.time.frames import Kind as TimeKind
+from keymgmt.session.v2.time.frames import kind_of
 from secoc.core.key_channels import KeyChannels
 from secoc.core.port import ignore
 from secoc.core.timers import Timers
@@ -97,6 +99,23 @@ class Injector:
         )
         for controller in controllers.values():
             schedule.at(schedule.now + seconds, controller.remove)
+
+    def impersonate_timekeepers(self, node: str) -> None:
+        """Replay the answers that the node's last request got, and all that followed them."""
+        for bus, recorded in self._recorded.items():
+            ids = [
+                can_id
+                for (_, speaker), can_id in self._world.wires[bus].bus.time_ids.items()
+                if speaker == node
+            ]
+            frames = [frame for frame in recorded if frame[0] not in self._key_ids[bus]]
+            asked = [
+                at
+                for at, frame in enumerate(frames)
+                if frame[0] in ids and kind_of(frame[1]) == TimeKind.REQUEST_HEAD
+            ]
+            if asked:
+                self._send(bus, *frames[asked[-1] :][: 3 * _RUN_FRAMES])
 
     def _controllers(self) -> dict[str, Controller]:
         controllers = {

@@ -1,18 +1,23 @@
-"""Check the six invariants from ledgers of what was sealed and delivered, not from the nodes' own state.
+"""Check the promises from ledgers of what was sealed and delivered, not from the nodes' own state.
 
 Only invariant 4, which is about state, looks inside.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dbc.model import NONE, SINGLE, Message, Route, Secured
 from keymgmt.hsm import Key
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
+from secoc.core.service_station import ServiceStation
 from secoc.core.station import Station
-from secoc.core.v1.service_station import ServiceStation
+from secoc.core.v1 import membership as membership_1
+from secoc.core.v1 import service_station as service_1
+from secoc.core.v2 import membership as membership_2
+from secoc.core.v2.bus_time import BusTime
 from secoc_tools.simulation.wires import Schedule
 
 Pdu = tuple[object, int, bytes]  # key or key group, data id, what is under the MAC
@@ -49,6 +54,7 @@ class Observer:
         self.heard: dict[tuple[str, Message], float] = defaultdict(lambda: -1)  # when the latest was sealed
         self._sealed: Counter[Pdu] = Counter()
         self._sealed_at: dict[Pdu, float] = {}
+        self._void_from: dict[Pdu, float] = {}  # the revocation of whoever sealed it
         self._nonces: set[tuple[bytes, int, int]] = set()
 
     def violated(self, invariant: int, text: str) -> None:
@@ -58,8 +64,9 @@ class Observer:
                 {"invariant": invariant, "time_s": round(self._schedule.now, 6), "text": text}
             )
 
-    def sealed(self, message: Secured, key: Key, payload: bytes, freshness: int) -> None:
+    def sealed(self, message: Secured, key: Key, payload: bytes, freshness: int, revoked_in: float) -> None:
         pdu = _pdu(message, payload)
+        self._void_from[pdu] = max(revoked_in, self._void_from.get(pdu, 0))
         self._sealed[pdu] += 1
         self._sealed_at[pdu] = self._schedule.now
         if message.layout.algorithm != "cmac" or (message.key and message.scheme != NONE):
@@ -67,6 +74,10 @@ class Observer:
             if nonce in self._nonces:
                 self.violated(3, f"{message.name} used freshness {freshness:#x} twice under one key")
             self._nonces.add(nonce)
+
+    def believed(self, node: str, revocations: int, message: Secured, payload: bytes) -> None:
+        if message.group and revocations >= self._void_from.get(_pdu(message, payload), math.inf):
+            self.violated(1, f"{node} believed a {message.name} from an ECU that it knows is revoked")
 
     def offered(self, message: Message, payload: bytes) -> None:
         """A program has handed this over."""
@@ -111,19 +122,37 @@ class Observer:
 
 def state_of(machine: Station | ServiceStation) -> object:
     """Keys, freshness and sessions."""
-    if isinstance(machine, ServiceStation):
+    if isinstance(machine, service_1.ServiceStation):
         service = machine.service
         return service and (
             (service.period, service.keys.issued, service.keys.active, service.rotating),
             [(peer.answered, peer.session and dict(vars(peer.session))) for peer in service.peers.values()],
         )
+    if not isinstance(machine, Station):
+        sessions = [
+            (peer.answered, peer.session and peer.session.pages) for peer in machine.service.peers.values()
+        ]
+        return machine.service.issuer.store.ledger, sessions, _runs_of(machine.times.values())
+    membership = machine.membership
+    session: object = None
+    if isinstance(membership, membership_1.Membership):
+        session = [(run.id, run.period, run.active, run.issued) for run in membership.keyring.runs]
+    elif isinstance(membership, membership_2.Membership):
+        session = [
+            membership.wallet.inventory(),
+            _runs_of(domain.time for domain in membership.domains.values()),
+        ]
     keys = [counted for receiver in machine.receivers.values() for counted in receiver.verifier.keys]
     return (
         [(key, fresh.value) for key, fresh in keys if isinstance(fresh, PeriodCounter | SingleCounter)],
         [sender.key for sender in machine.senders.values()],
-        [(run.id, run.period, run.active, run.issued) for run in machine.keyring.runs],
+        session,
         [clock.period for clock in machine.static.clocks.values()],
     )
+
+
+def _runs_of(times: Iterable[BusTime]) -> object:
+    return [[(run.id, run.floor, run.period) for run in time.runs.held.values()] for time in times]
 
 
 def _pdu(message: Secured, payload: bytes) -> Pdu:

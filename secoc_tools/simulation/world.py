@@ -4,9 +4,12 @@ from collections import Counter
 from dataclasses import replace
 
 from dbc.errors import InputError
-from dbc.model import Bus, Message, Secured, Vehicle
+from dbc.model import SERVICE, Bus, Message, Secured, Vehicle
 from dbc.planner.traffic import message_stream
 from keymgmt.hsm import KEY_BYTES
+from keymgmt.records import Holdings
+from keymgmt.session.v2.issuer import Issuer, start_ledger
+from keymgmt.session.v2.needs import Needs
 from secoc_tools.simulation.hosts import Host, NodeHost, ServiceHost
 from secoc_tools.simulation.stage import Stage
 
@@ -23,8 +26,11 @@ class World(Stage):
         self._static_keys: dict[str, bytes] = {}
         for host in self.nodes.values():
             self._give_static_keys(host)
-            if host.role.groups:
+            if host.role.has_session_keys:
                 self.give_device_key(host)
+        if self.vehicle.domains:
+            self._give_session_keys()
+        self.quiet = False  # the programs have stopped sending
 
     @property
     def hosts(self) -> list[Host]:
@@ -48,7 +54,7 @@ class World(Stage):
                 host.restart()
                 host.role = self.vehicle.roles[host.name]
                 host.buses = list(host.role.buses)
-                host.hardware.disk_full = False
+                host.hardware.disk_full, host.hardware.cut_in_write = False, 0
                 self._give_static_keys(host)
 
     def sources(self) -> list[Message]:
@@ -87,7 +93,17 @@ class World(Stage):
 
     def _cycle(self, message: Message, cycle_s: float) -> None:
         self.schedule.at(self.schedule.now + cycle_s, self._cycle, message, cycle_s)
-        self.send(message)
+        if not self.quiet:
+            self.send(message)
+
+    def _give_session_keys(self) -> None:
+        store, random = self.service.hardware.keys, self.schedule.random.randbytes
+        store.keep_device(SERVICE, self._key(), self._key())
+        start_ledger(store, self.service.draw)
+        issuer = Issuer(store, Needs(self.vehicle), self.service.draw, random)
+        issuer.save(issuer.complete()[0])
+        for role in self.vehicle.session_roles:
+            self.nodes[role.name].hardware.keys.set_holdings(issuer.holdings_for(role.name, Holdings()))
 
     def _give_static_keys(self, host: NodeHost) -> None:
         for name in sorted(host.role.static_keys - host.hardware.keys.contents.static.keys()):

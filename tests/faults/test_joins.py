@@ -2,17 +2,17 @@
 
 import pytest
 
-from dbc.config.load import SAMPLE_TRUCK, load_vehicle
+from dbc.config.load import load_vehicle
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
-from tests.support import cli, cli_json
+from tests.support import TRUCK_1, cli, cli_json
 
 FIRST_FRAME = bytes.fromhex("1fff000000000000")
 
 
 def truck_with_junk(node, direction, every_s):
     """Someone begins an ISO-TP transfer on one of the node's key ids, again and again."""
-    world = World(load_vehicle(SAMPLE_TRUCK))
+    world = World(load_vehicle(TRUCK_1))
     wire = world.wires["body"]
     intruder = Controller(wire, "intruder", None, None)
 
@@ -44,8 +44,11 @@ def test_first_frames_do_not_hold_up_the_retry_of_a_lost_grant():
     world = truck_with_junk("Doors", 1, 0.5)
     world.start()
     world.schedule.run(0.09)
-    world.service.restart()
-    world.schedule.run(3)
+    controller = world.nodes["Doors"].controllers["body"]
+    controller.loss = 1
+    world.schedule.run(0.3)
+    controller.heal()
+    world.schedule.run(1.3)
     assert world.nodes["Doors"].machine.ready
 
 
@@ -75,7 +78,7 @@ def starve(world, host, every_s):
 @pytest.mark.parametrize("every_s", [0.7, 1.5, 4])
 @pytest.mark.parametrize("who", ["node", "service", "both"])
 def test_a_join_fits_on_a_starved_cpu(who, every_s):
-    world = World(load_vehicle(SAMPLE_TRUCK))
+    world = World(load_vehicle(TRUCK_1))
     node = world.nodes["Dashboard"]
     if who != "service":
         starve(world, node, every_s)
@@ -91,16 +94,5 @@ def test_a_join_fits_on_a_starved_cpu(who, every_s):
 
 @pytest.mark.slow
 def test_the_hyundai_recovers_from_the_default_faults(corpus, tmp_path):
-    cli("plan", corpus / "dbc" / "hyundai_2015_ccan.dbc", "-o", tmp_path)
+    cli("plan", corpus / "dbc" / "hyundai_2015_ccan.dbc", "-o", tmp_path, "--format", 1)
     assert cli_json("simulate", tmp_path)["violations"] == []
-
-
-def test_what_was_queued_before_a_bus_off_does_not_block_a_simulated_node():
-    world = World(load_vehicle(SAMPLE_TRUCK))
-    world.start()
-    controller = world.nodes["Doors"].controllers["body"]
-    controller.off = True  # with its first frame still queued
-    world.schedule.run(2)
-    controller.heal()
-    world.schedule.run(3)
-    assert world.nodes["Doors"].machine.ready

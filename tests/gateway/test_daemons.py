@@ -13,11 +13,11 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from dbc.config.load import load_vehicle
+from dbc.model import SERVICE
 from gateway.daemons.audit import event_json
 from gateway.daemons.control import socket_path
 from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
-from keymgmt.store import SERVICE
 from tests.support import PATIENCE_S, QUIET, ROOT, arrives, cli, cli_json, frame, quiet
 
 

@@ -1,17 +1,17 @@
 import pytest
 
-from dbc.config.load import SAMPLE_TRUCK, load_vehicle
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD_FLAGS
 from gateway.routing.table import build_table
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
-from tests.support import flipped
+from tests.support import TRUCK_1, flipped
 
 
 class Truck(World):
     def __init__(self):
-        super().__init__(load_vehicle(SAMPLE_TRUCK / "vehicle.toml"))
+        super().__init__(load_vehicle(TRUCK_1))
         self.start()
         self.schedule.run(1.5)
         self.gateway = self.nodes["Gateway"]

@@ -9,9 +9,9 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
+from dbc.model import SERVICE
 from keymgmt.storage.folder import open_store
 from keymgmt.storage.provision import provision
-from keymgmt.store import SERVICE
 from secoc.runtime.counter_file import CounterFile
 from tests.support import KEY, MIXED, STATIC, cli, message, write_vehicle
 
@@ -78,7 +78,7 @@ def test_import_and_a_locked_store(static, tmp_path):
             ),
             "damaged",
         ),
-        (lambda path: path.write_text(path.read_text().replace('"format": 1', '"format": 2')), "upgrade"),
+        (lambda path: path.write_text(path.read_text().replace('"format": 1', '"format": 3')), "upgrade"),
         (lambda path: path.chmod(0o640), "chmod 600"),
     ],
 )

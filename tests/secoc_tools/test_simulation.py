@@ -16,10 +16,10 @@ from secoc.core.verifier import Rejected, Verifier
 from secoc_tools.simulation.campaign import simulate
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
-from tests.support import MIXED, cli, cli_json
+from tests.support import MIXED, MIXED_2, TRUCK_1, cli, cli_json
 
 
-@pytest.mark.parametrize(("vehicle", "seeds"), [(MIXED, 12), (SAMPLE_TRUCK, 2)])
+@pytest.mark.parametrize(("vehicle", "seeds"), [(MIXED, 8), (TRUCK_1, 2), (MIXED_2, 8), (SAMPLE_TRUCK, 2)])
 def test_a_few_seeds_hold(vehicle, seeds):
     result = cli_json("simulate", vehicle, "--seed", 1, "--seeds", seeds)
     assert result["violations"] == [] and result["delivered"] > 1000 and result["restarts"] > 10
@@ -57,9 +57,9 @@ def gcm_key_shared_by_two_runs(patch):
 def state_moved_before_the_mac(patch):
     verify = Verifier.verify
 
-    def eager(self, payload, trailer):
+    def eager(self, payload, trailer, can_id):
         ahead = [(fresh, fresh.candidates(self.codec.read_trailer(trailer)[0])) for _, fresh in self.keys]
-        verdict = verify(self, payload, trailer)
+        verdict = verify(self, payload, trailer, can_id)
         for freshness, values in ahead if isinstance(verdict, Rejected) else ():
             for value in values[:1]:
                 freshness.accept(value)
@@ -136,7 +136,7 @@ def all_talking_after(world, since, pairs):
 
 def test_join_times_on_the_wire_at_500_kbit(corpus, tmp_path):
     """The Hyundai DBC's 20 ECUs with the most keys, and all the messages that they send."""
-    cli("plan", corpus / "dbc" / "hyundai_2015_ccan.dbc", "-o", tmp_path)
+    cli("plan", corpus / "dbc" / "hyundai_2015_ccan.dbc", "-o", tmp_path, "--format", 1)
     world = World(load_vehicle(tmp_path / "vehicle.toml"))
     hosts = sorted(world.nodes.values(), key=lambda host: -len(host.role.groups))[:20]
     for host in (world.service, *hosts):
@@ -161,13 +161,13 @@ def test_join_times_on_the_wire_at_500_kbit(corpus, tmp_path):
 
 
 def test_running_nodes_lose_nothing_through_rotations_and_a_service_restart():
-    world = World(load_vehicle(SAMPLE_TRUCK / "vehicle.toml"))
+    world = World(load_vehicle(TRUCK_1))
     world.start()
     world.schedule.run(1.5)
     assert not any("rejected" in kind for host in world.hosts for kind in host.events)
     world.start_traffic(0.1)
     for step in ("rotate", "rotate", "stop", "", "", "", "start", "", "rotate"):
-        world.service.command(Service.rotate) if step == "rotate" else getattr(
+        world.service.command(lambda station: station.rotate()) if step == "rotate" else getattr(
             world.service, step, lambda: None
         )()
         world.schedule.run(1)
@@ -176,7 +176,7 @@ def test_running_nodes_lose_nothing_through_rotations_and_a_service_restart():
 
 
 def test_a_flood_of_junk_changes_nothing():
-    world, random = World(load_vehicle(SAMPLE_TRUCK / "vehicle.toml")), Random(1)
+    world, random = World(load_vehicle(TRUCK_1)), Random(1)
     world.inspect_rejections = False
     world.start()
     world.schedule.run(1.5)

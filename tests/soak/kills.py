@@ -9,10 +9,10 @@ from collections import Counter
 from contextlib import closing
 
 from dbc.config.load import load_vehicle
+from dbc.model import SERVICE
 from gateway.daemons.keyserver import KeyServer
 from keymgmt.storage.folder import open_store
 from keymgmt.storage.provision import provision
-from keymgmt.store import SERVICE
 from secoc.core.pdu import Codec
 from secoc.links import open_link
 from tests.soak.nodes import chatter, started

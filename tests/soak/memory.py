@@ -8,13 +8,13 @@ from pathlib import Path
 
 from dbc.config.load import load_vehicle
 from dbc.frames import FD_FLAGS, FD_LENGTHS, padded
+from dbc.model import SERVICE
 from gateway.daemons.audit import AUDIT_FILE
 from gateway.daemons.control import Request, ask
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.protocol import Kind
 from keymgmt.storage.folder import store_folder
 from keymgmt.storage.provision import provision
-from keymgmt.store import SERVICE
 from secoc.links import open_link
 from secoc_tools.demo import copy_truck
 from tests.soak.nodes import chatter, started

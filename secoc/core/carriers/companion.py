@@ -18,8 +18,8 @@ class CompanionSender(Sender):
         assert self.message.companion_id is not None
         self._companion_id = self.message.companion_id
 
-    def _carry(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
-        payload, trailer = self._seal(payload)
+    def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
+        payload, trailer = self._seal(payload, can_id)
         payload_dropped = self._transmit(can_id, self.codec.header(payload) + payload, flags)
         trailer_dropped = self._transmit(self._companion_id, trailer, self.message.flags)
         dropped = payload_dropped or trailer_dropped
@@ -94,7 +94,7 @@ class CompanionReceiver(Receiver):
     def _try(self, waiting: _Waiting, trailer: bytes, now: float) -> Verdict:
         if not self._codec.linked(waiting.data, trailer):
             return _BAD_LINK
-        verdict = self.verifier.verify(waiting.data, trailer)
+        verdict = self.verifier.verify(waiting.data, trailer, waiting.can_id)
         if isinstance(verdict, Verified):
             self._paired = True
             if not waiting.delivered:

@@ -17,6 +17,12 @@ from secoc.core.verifier import CountedKey, Verified, Verifier
 # The message; its bare payload, or None if it did not verify; the id; the data as programs see it; flags; now
 Deliver = Callable[[Secured, Verified | None, int, bytes, int, float], object]
 
+Carry = Callable[
+    [int, bytes, int, float], str | None
+]  # id, payload, flags, now; the reason, if it is dropped
+
+NOT_JOINED = "no_key", "it has no key; the node has not joined, or has been stopped"
+
 
 class Sender(ABC):
     """Sending raises InputError for a wrong length, and SendError if nothing could be secured.
@@ -34,6 +40,8 @@ class Sender(ABC):
     ) -> None:
         self.message, self.codec = message, Codec(message.layout)
         self.key: CountedKey | None = None
+        self.lacking = NOT_JOINED  # the reason and the cause, while it has no key
+        self.carry: Carry = self.carry_now
         self.sent = 0
         self.unsent: Counter[str] = Counter()
         self._port, self._report, self._on_failure = port, report, on_failure
@@ -46,19 +54,23 @@ class Sender(ABC):
 
     def send(self, can_id: int, data: bytes, flags: int, now: float) -> str | None:
         """What a program gives: a payload, or a whole frame with padding or room for an inline trailer."""
-        return self._carry(can_id, data if len(data) in self._lengths else self._payload_in(data), flags, now)
+        return self.carry(can_id, data if len(data) in self._lengths else self._payload_in(data), flags, now)
 
     def resign(self, can_id: int, payload: Verified, flags: int, now: float) -> str | None:
         """Secure another message's payload, which is never cut to fit."""
         if len(payload) not in self._lengths:
             raise self._wrong_length(payload)
-        return self._carry(can_id, payload, flags, now)
+        return self.carry(can_id, payload, flags, now)
+
+    def divert(self, carry: Carry | None) -> None:
+        """Give payloads to `carry` in place of the bus, until this is called with None."""
+        self.carry = carry or self.carry_now
 
     @abstractmethod
     def _attach(self, timers: Timers) -> None: ...
 
     @abstractmethod
-    def _carry(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None: ...
+    def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None: ...
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
         length = padded(len(data))
@@ -80,12 +92,12 @@ class Sender(ABC):
         self._refusal("bad_length", f"it {text}")
         return InputError(f"{message.name} {text}")
 
-    def _seal(self, payload: bytes) -> tuple[bytes, bytes]:
+    def _seal(self, payload: bytes, can_id: int) -> tuple[bytes, bytes]:
         try:
             if self.key is None:
-                raise SendError("no_key", "it has no key; the node has not joined, or has been stopped")
+                raise SendError(*self.lacking)
             key, freshness = self.key
-            sealed = self.codec.seal(key, payload, freshness.next())
+            sealed = self.codec.seal(key, payload, freshness.next(), can_id)
         except SendError as error:
             raise self._refusal(error.reason, str(error)) from None
         except SecocError as error:

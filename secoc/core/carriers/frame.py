@@ -17,8 +17,8 @@ class FrameSender(Sender):
         length = padded(max(layout.pdu_bytes, self._frame_bytes))
         self._padding, self._flags = bytes(length - layout.pdu_bytes), self._port.flags_for(length)
 
-    def _carry(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
-        payload, trailer = self._seal(payload)
+    def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
+        payload, trailer = self._seal(payload, can_id)
         if len(payload) == self._usual_bytes:
             dropped = self._port.transmit(can_id, payload + trailer + self._padding, flags or self._flags)
         else:
@@ -50,7 +50,7 @@ class FrameReceiver(Receiver):
             if plain:
                 self._deliver_unverified(can_id, data, flags, now)
             return
-        verdict = self.verifier.verify(payload, trailer)
+        verdict = self.verifier.verify(payload, trailer, can_id)
         if isinstance(verdict, Verified):
             if self._inline:  # programs get the whole frame, but bytes past the trailer are not under the MAC
                 data = (self._codec.header(verdict) + verdict + trailer).ljust(self._frame_bytes, b"\0")

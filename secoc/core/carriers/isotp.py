@@ -26,18 +26,18 @@ class SegmentedSender(Sender):
     def busy(self) -> bool:
         return self._segmenter.busy
 
-    def _carry(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
+    def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
         idle, self._error = not self.busy, None
-        if not self._segmenter.send(can_id, lambda: self._pdu(payload), now):
+        if not self._segmenter.send(can_id, lambda: self._pdu(payload, can_id), now):
             raise self._refusal("queue_full", "earlier transfers are still under way; send less often")
         if idle and self._error:
             raise self._error
         dropped = self._segmenter.dropped if idle else None
         return dropped and self._dropped(dropped)
 
-    def _pdu(self, payload: bytes) -> bytes | None:
+    def _pdu(self, payload: bytes, can_id: int) -> bytes | None:
         try:
-            return self.codec.header(payload) + b"".join(self._seal(payload))
+            return self.codec.header(payload) + b"".join(self._seal(payload, can_id))
         except SendError as error:
             self._error = error
             return None
@@ -70,7 +70,7 @@ class SegmentedReceiver(Receiver):
         parts = self._codec.split(pdu, self._codec.trailer_bytes)
         if parts is None:
             return self.verifier.reject("bad_length")
-        verdict = self.verifier.verify(*parts)
+        verdict = self.verifier.verify(*parts, can_id)
         if not isinstance(verdict, Verified):
             return self.verifier.give_up(verdict, *parts, now)
         flags = FD_FLAGS if len(verdict) > 8 else self.message.flags

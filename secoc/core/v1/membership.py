@@ -1,18 +1,20 @@
 """Put a node's agent, or a recording's follower, on the buses."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
-from dbc.errors import SecocError
-from dbc.model import Role, Vehicle
+from dbc.errors import InputError, SecocError
+from dbc.model import Role, Secured, Vehicle
 from keymgmt.events import Report
 from keymgmt.session.v1.agent import Agent
 from keymgmt.session.v1.follower import Follower
-from keymgmt.session.v1.keyring import Keyring
+from keymgmt.session.v1.keyring import HeldKey, Keyring
 from keymgmt.session.v1.protocol import SYNC_BYTES, Kind, kind_of
 from keymgmt.store import KeyStore
 from secoc.core.key_channels import KeyChannels
+from secoc.core.membership import Ends, session_counter
 from secoc.core.port import Port
-from secoc.core.timers import Timers
+from secoc.core.verifier import CountedKey
 
 
 class Membership:
@@ -23,23 +25,57 @@ class Membership:
         vehicle: Vehicle,
         role: Role,
         store: KeyStore,
-        keyring: Keyring,
-        ports: Mapping[str, Port],
+        ends: Ends,
         *,
-        timers: Timers,
         random: Callable[[int], bytes],
         report: Report,
         on_failure: Callable[[SecocError], None],
     ) -> None:
-        self._on_failure = on_failure
-        self.channels = KeyChannels(ports, timers, "node", [role.name], self._receive)
+        self._node, self._on_failure = role.name, on_failure
+        self.keyring = keyring = keyring_for(ends)
+        self._channels = KeyChannels(ends.ports, ends.timers, "node", [role.name], self._receive)
         period_s = vehicle.key_service.sync_period_ms / 1000
-        self.agent = Agent(role, store, keyring, period_s, self.channels, random, report)
-        self._timer = timers.timer(self._tick)
-        self._timer.set(timers.clock())
+        self.agent = Agent(role, store, keyring, period_s, self._channels, random, report)
+        self._timer = ends.timers.timer(self._tick)
+        self._timer.set(ends.timers.clock())
         hear_syncs(
-            ports, lambda frame, now: self._guarded(lambda: self.agent.sync(frame, now)) or not keyring.runs
+            ends.ports,
+            lambda frame, now: self._guarded(lambda: self.agent.sync(frame, now)) or not keyring.runs,
         )
+
+    @property
+    def ready(self) -> bool:
+        return self.agent.in_step
+
+    @property
+    def settled(self) -> bool:
+        return self.ready
+
+    @property
+    def cause(self) -> str:
+        return self.agent.cause
+
+    @property
+    def stopped(self) -> bool:
+        return self.agent.stopped
+
+    @property
+    def refused(self) -> bool:
+        return self.agent.refused
+
+    @property
+    def busy(self) -> bool:
+        return self._channels.sending(self._node)
+
+    def status(self) -> dict[str, Any]:
+        run = self.keyring.newest
+        return {"generation": run.active, "period": run.period} if run else {}
+
+    def sleep(self) -> None:
+        raise InputError("a vehicle of format 1 cannot sleep; run `secoc upgrade`")
+
+    def wake(self) -> None:
+        """It is always awake."""
 
     def start_over(self) -> None:
         self.agent.start_over()
@@ -64,9 +100,34 @@ class Membership:
             self._timer.set(self.agent.deadline)
 
 
-def follow_recording(
-    vehicle: Vehicle, store: KeyStore, keyring: Keyring, ports: Mapping[str, Port], timers: Timers
-) -> None:
+def keyring_for(ends: Ends) -> Keyring:
+    """One that keeps the senders' and receivers' keys current."""
+
+    def hand_out() -> None:
+        for message, sender in ends.senders.items():
+            if message.group:
+                held = keyring.sending(message.group)
+                sender.key = _counted(held, message) if held else None
+        groups = {message.group for message in ends.receivers if message.group}
+        held_keys = {group: keyring.receiving(group) for group in groups}
+        for message, receiver in ends.receivers.items():
+            if message.group:
+                receiver.verifier.keys = [_counted(held, message) for held in held_keys[message.group]]
+                receiver.verifier.listening |= bool(held_keys[message.group])
+
+    keyring = Keyring(hand_out)
+    return keyring
+
+
+def _counted(held: HeldKey, message: Secured) -> CountedKey:
+    counted: CountedKey | None = held.counters.get(message)
+    if counted is None:
+        counted = held.counters[message] = held.key, session_counter(held.run, message)
+    return counted
+
+
+def follow_recording(vehicle: Vehicle, store: KeyStore, ends: Ends) -> None:
+    keyring, ports, timers = keyring_for(ends), ends.ports, ends.timers
     follower = Follower(vehicle, store, keyring)
     nodes = [role.name for role in vehicle.session_roles]
     KeyChannels(

@@ -1,20 +1,19 @@
 """Put the key service on the buses. Like a node's station, it does no I/O."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from dbc.errors import SecocError
 from dbc.model import Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
-from keymgmt.session.v1 import protocol
+from keymgmt.session.channels import Enrol, is_enrolment
 from keymgmt.session.v1.service import Service
 from keymgmt.store import KeyStore
 from secoc.core.key_channels import KeyChannels
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 from secoc.core.v1.membership import hear_syncs
-
-Enrol = Callable[[str, bytes, float], bytes | None]  # node, message, now; the answer
 
 _POLL_S = 0.02
 _RETRY_S = 0.1
@@ -44,6 +43,22 @@ class ServiceStation:
         hear_syncs(ports, self._overhear)
         self._timer = timers.timer(self._tick)
         self.wake()
+
+    def status(self) -> dict[str, Any]:
+        state = self.service.status(self._timers.clock()) if self.service else {}
+        return state | {"serving": self.service is not None}
+
+    def rotate(self, *, force: bool = False) -> None:
+        """Under this protocol no rotation waits long for a node, so none needs `force`."""
+        if self.service is None:
+            raise SecocError("the key service is still waiting for keys; see `secoc keys status`")
+        self.service.rotate()
+        self.wake()
+
+    def expel(self, node: str) -> None:
+        if self.service:  # one that has no keys yet has none to void
+            self.service.expel(node)
+            self.wake()
 
     def wake(self) -> None:
         """Call after a command to the service."""
@@ -75,7 +90,7 @@ class ServiceStation:
         if self.service is None:
             return True
         try:
-            if protocol.kind_of(message) == protocol.Kind.ENROL and self._enrol:
+            if is_enrolment(message) and self._enrol:
                 if answer := self._enrol(node, message, now):
                     self._channels.send(node, route, answer)
                 return True

@@ -1,0 +1,97 @@
+"""Format 2: who shares each bus's time, on which ids they speak, and what the gateway relays for that."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from dbc.config import schema
+from dbc.config.ids import IdSpace
+from dbc.errors import spelled
+from dbc.frames import with_flag
+from dbc.model import SERVICE, Bus, Route, Secured, TimeDomain, Vehicle
+
+Edge = tuple[str, str]  # the bus nearer to the home bus, and the one further away
+
+
+def time_label(bus: str, home: str, speaker: str) -> str:
+    """How a bus's `time_ids` table names a speaker."""
+    return speaker if home == bus else f"{home}/{speaker}"
+
+
+def written_time_ids(bus: Bus) -> dict[str, int]:
+    """The table that keeps a bus's time ids where they are. The service's own is `key_sync_id`."""
+    ids = {time_label(bus.name, *speaker): can_id for speaker, can_id in bus.time_ids.items()}
+    return {label: can_id for label, can_id in ids.items() if label != SERVICE}
+
+
+def with_time(
+    vehicle: Vehicle,
+    timekeepers: Mapping[str, list[str]],
+    tables: Mapping[str, schema.Bus],
+    spaces: Mapping[str, IdSpace],
+) -> Vehicle:
+    homes = {message.home for message in vehicle.session_messages}
+    domains = [_domain(vehicle, bus, timekeepers[bus]) for bus in vehicle.buses if bus in homes]
+    ids: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
+
+    def time_id(bus: str, home: str, speaker: str) -> int:
+        if (home, speaker) not in ids[bus]:
+            table = tables[bus]
+            label = spelled(time_label(bus, home, speaker), table.time_ids)
+            written = table.time_ids[label] if label else None
+            if (home, speaker) == (bus, SERVICE):
+                written = table.key_sync_id
+            ids[bus][home, speaker] = spaces[bus].urgent() if written is None else with_flag(written)
+        return ids[bus][home, speaker]
+
+    for domain in domains:  # timekeepers first, so that their answers win the bus over further requests
+        for speaker in (*domain.timekeepers, *sorted(domain.members)):
+            time_id(domain.bus, domain.bus, speaker)
+    routes = []
+    for domain in domains:
+        for (near, far), beyond in _relays(vehicle, domain).items():
+            home = domain.bus
+            outward = tuple((time_id(near, home, t), time_id(far, home, t)) for t in domain.timekeepers)
+            inward = tuple((time_id(far, home, node), time_id(near, home, node)) for node in beyond)
+            routes += [
+                Route(near, far, "pass", (), time_ids=outward),
+                Route(far, near, "pass", (), time_ids=inward),
+            ]
+    buses = {
+        name: replace(bus, time_ids=ids[name], key_sync_id=ids[name].get((name, SERVICE)))
+        for name, bus in vehicle.buses.items()
+    }
+    return replace(vehicle, buses=buses, domains=tuple(domains), time_routes=tuple(routes))
+
+
+def _domain(vehicle: Vehicle, home: str, timekeepers: list[str]) -> TimeDomain:
+    members = dict.fromkeys(timekeepers, home)
+    on_home_bus = vehicle.buses[home].nodes
+    for message in vehicle.secured:
+        if message.group and message.home == home:
+            for node in filter(None, (message.sender, *message.receivers)):
+                members.setdefault(node, home if node in on_home_bus else message.bus)
+    return TimeDomain(home, (*timekeepers, SERVICE), members)
+
+
+def _relays(vehicle: Vehicle, domain: TimeDomain) -> dict[Edge, list[str]]:
+    """Each step on the way out to a far member, with the members that lie beyond it."""
+    edges = set(_forwards(vehicle, domain.bus))
+    nearer, reached = {}, [domain.bus]
+    for bus in reached:  # which grows, so that each bus is reached by a shortest way
+        for far in sorted(far for near, far in edges if near == bus and far not in reached):
+            nearer[far] = bus
+            reached.append(far)
+    relays: dict[Edge, list[str]] = defaultdict(list)
+    for node, bus in sorted(domain.members.items()):
+        while bus in nearer:
+            relays[nearer[bus], bus].append(node)
+            bus = nearer[bus]
+    return relays
+
+
+def _forwards(vehicle: Vehicle, home: str) -> Iterator[Edge]:
+    for route in vehicle.routes:
+        copies = (far for _, far in route.pairs if isinstance(far, Secured))
+        if route.action == "forward" and any(far.group and far.home == home for far in copies):
+            yield route.source, route.target

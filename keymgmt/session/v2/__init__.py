@@ -1,0 +1,1 @@
+"""Key protocol 2, which a vehicle of format 2 speaks: keys are stored, and time comes from a peer."""

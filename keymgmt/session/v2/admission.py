@@ -1,0 +1,71 @@
+"""Decide who may join. A challenge costs no state, and each one that is answered voids the others."""
+
+import hmac
+from collections.abc import Callable
+
+from keymgmt.events import Event, Report
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.derivation import derive_join_key
+from keymgmt.session.v2.messages import ID_BYTES, NONCE_BYTES, Kind, Reason
+from keymgmt.session.v2.peers import Peer, Session
+from keymgmt.store import KeyStore
+
+_ANSWER_SPACING_S = 0.02  # between challenges to one node
+_PENALTY_S = 0.1  # after a proof that fails, since each one costs a device-key operation
+
+
+class Admission:
+    def __init__(self, store: KeyStore, random: Callable[[int], bytes], report: Report) -> None:
+        self._store, self._report = store, report
+        self._run = random(ID_BYTES)
+        self._cookie_key = random(32)
+
+    def challenge(self, peer: Peer, route: int, nonce: bytes, now: float) -> bool:
+        if len(nonce) != NONCE_BYTES or now < peer.hello_after:
+            return False
+        peer.hello_after = now + _ANSWER_SPACING_S
+        challenge = messages.CHALLENGE.pack(nonce[:ID_BYTES], self._run, self._cookie(peer, nonce))
+        peer.send(route, messages.plain(Kind.CHALLENGE, challenge))
+        return True
+
+    def examine(self, peer: Peer, route: int, message: bytes, now: float) -> bool:
+        """Returns whether the proof is authentic and fresh. The node then has a new session, or a refusal."""
+        if len(message) != 2 + messages.PROOF.size + messages.TAG_BYTES or now < peer.proof_after:
+            return False
+        context, node_run, buffer_bytes, revocations, head = messages.PROOF.unpack_from(message, 2)
+        nonce = context[:NONCE_BYTES]
+        if not hmac.compare_digest(context, nonce + self._run + self._cookie(peer, nonce)):
+            return False
+        device = self._store.device(peer.name)
+        if device is None or messages.unseal(device.mac, message) is None:
+            peer.proof_after = now + _PENALTY_S
+            self._report(
+                Event("refused", "the proof is not under its device key", peer.name, reason="bad_proof")
+            )
+            return False
+        peer.answered += 1
+        reason = self._objection(peer, node_run, revocations, head)
+        peer.stale_service = reason == Reason.STALE_SERVICE
+        if reason:
+            self._report(Event("refused", node=peer.name, reason=reason.name.lower()))
+            peer.send(route, messages.seal(device.mac, Kind.REFUSAL, bytes([reason]), context))
+            return True
+        key = derive_join_key(self._store.session_hsm, device.mac, context)
+        how = "" if peer.session is None else "again" if peer.session.run == node_run else "restarted"
+        self._report(Event("joined", how, peer.name))
+        peer.begin(Session(node_run, key, max(buffer_bytes, messages.LEAST_BUFFER_BYTES), revocations), route)
+        return True
+
+    def _cookie(self, peer: Peer, nonce: bytes) -> bytes:
+        text = nonce + peer.answered.to_bytes(8) + peer.name.encode()
+        return hmac.digest(self._cookie_key, text, "sha256")[:ID_BYTES]
+
+    def _objection(self, peer: Peer, node_run: bytes, revocations: int, head: bytes) -> Reason | None:
+        ledger = self._store.ledger
+        if peer.name in self._store.contents.revoked:
+            return Reason.REVOKED
+        if node_run in peer.superseded:
+            return Reason.SUPERSEDED
+        if revocations > len(ledger.chain) or ledger.head(revocations) != head:
+            return Reason.STALE_SERVICE
+        return None

@@ -1,0 +1,250 @@
+"""A node's side of the key service: it joins in the background, and then does what each page says.
+
+- A page is carried out once, in its order, and stored before it is acknowledged.
+- A late answer still counts: a nonce is good until it is answered, and a proof until the next one.
+- Once it is authentically superseded or revoked, it stays stopped.
+"""
+
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from dbc.errors import InputError, SecocError, some
+from keymgmt.events import Event, Report
+from keymgmt.hsm import Key
+from keymgmt.session.channels import MAX_BACKOFF_S, MAX_PATIENCE_S, MAX_REQUEST_BYTES, Channels
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.derivation import CODE_BYTES, derive_join_key
+from keymgmt.session.v2.messages import ID_BYTES, NONCE_BYTES, Flags, Kind, Order, Reason
+from keymgmt.session.v2.wallet import Wallet
+from keymgmt.store import KeyStore
+
+BUFFER_BYTES = MAX_REQUEST_BYTES
+
+_FIRST_WAIT_S = 0.15
+_WELCOME_WAIT_S = 1.0
+_PROMPT_SPACING_S = 0.5
+_MAX_TRIES = 4  # of the device key on refusals, for one proof
+
+_STOPPED = {
+    Reason.REVOKED: "this node is revoked; key it anew with `secoc keys replace` or `secoc enrol`",
+    Reason.SUPERSEDED: "another run of this node has joined since; stop that one, then restart this one",
+}
+
+
+class Owner(Protocol):
+    def keys_changed(self, now: float) -> None: ...
+
+    def drop_runs(self, now: float) -> None: ...
+
+
+@dataclass
+class _Join:
+    context: bytes
+    service_run: bytes
+    key: Key
+    pages: int = 0  # that it has carried out
+    answer: bytes = b""  # to the latest of them
+    tries: int = 0
+
+
+class Agent:
+    def __init__(
+        self,
+        node: str,
+        store: KeyStore,
+        wallet: Wallet,
+        owner: Owner,
+        *,
+        channels: Channels,
+        random: Callable[[int], bytes],
+        report: Report,
+    ) -> None:
+        device = store.device(node)
+        if device is None:
+            raise InputError(f"{node} has no device key; run `secoc provision` or `secoc enrol`")
+        self._node, self._store, self._device, self._wallet, self._owner = node, store, device, wallet, owner
+        self._channels, self._random, self._report = channels, random, report
+        self._run = random(ID_BYTES)
+        self._join: _Join | None = None  # that the service has welcomed
+        self._attempt: _Join | None = None  # of its latest proof
+        self._nonce = b""
+        self._route = self._hellos = 0
+        self._hello_at = self.deadline = -math.inf
+        self._patience_s = _WELCOME_WAIT_S
+        self.stopped: str | None = None  # why
+        self.service_heard = self.served = False
+        self.differences: list[str] = []
+
+    @property
+    def joined(self) -> bool:
+        return self._join is not None
+
+    def join_again(self) -> None:
+        """The service's idea of what the node holds is out of date, so no further page of it may count."""
+        for join in filter(None, (self._join, self._attempt)):
+            join.key.destroy()
+        self._join = self._attempt = None
+        self.deadline = math.inf if self.stopped else -math.inf
+
+    def tick(self, now: float) -> None:
+        if now < self.deadline:
+            return
+        if self._awaits_welcome:
+            self._patience_s = min(2 * self._patience_s, MAX_PATIENCE_S)
+        if self._hellos:
+            self._route += 1
+        self._hello(now)
+
+    def receive(self, route: int, message: bytes, now: float) -> bool:
+        """Returns whether the message was of any use."""
+        kind = None if self.stopped else messages.kind_of(message)
+        if kind == Kind.PROMPT:
+            if not self._awaits_welcome and now >= self._hello_at + _PROMPT_SPACING_S:
+                self._route = route
+                self._hello(now)
+            return True
+        if kind == Kind.CHALLENGE and len(message) == 2 + messages.CHALLENGE.size:
+            return self._challenge(route, message[2:], now)
+        if kind == Kind.REFUSAL and self._attempt and self._attempt.tries < _MAX_TRIES:
+            self._attempt.tries += 1
+            body = messages.unseal(self._device.mac, message, self._attempt.context)
+            return self._refusal(body[0], now) if body else False
+        if kind == Kind.PAGE and len(message) >= messages.PAGE_OVERHEAD:
+            for join in filter(None, (self._attempt, self._join)):
+                if body := messages.unseal(join.key, message):
+                    return self._page(join, route, body, now)
+        return False
+
+    @property
+    def _awaits_welcome(self) -> bool:
+        return self._attempt is not None and not self._nonce
+
+    def _hello(self, now: float) -> None:
+        self._nonce = self._nonce or self._random(NONCE_BYTES)
+        self._hello_at = now
+        jitter = 0.75 + self._random(1)[0] / 1024
+        self.deadline = now + jitter * min(_FIRST_WAIT_S * 2 ** min(self._hellos, 8), MAX_BACKOFF_S)
+        self._hellos += 1
+        self._channels.send(self._node, self._route, messages.plain(Kind.HELLO, self._nonce))
+
+    def _challenge(self, route: int, body: bytes, now: float) -> bool:
+        echo, service_run, cookie = messages.CHALLENGE.unpack(body)
+        if echo != self._nonce[:ID_BYTES]:
+            return False
+        self.service_heard = True
+        if self._join and self._join.service_run == service_run and not self._attempt:
+            self._rest()  # the prompt was a replay or a forgery
+            return True
+        context, holdings = self._nonce + service_run + cookie, self._wallet.holdings
+        fields = messages.PROOF.pack(context, self._run, BUFFER_BYTES, holdings.revocations, holdings.head)
+        proof = messages.seal(self._device.mac, Kind.PROOF, fields)
+        key = derive_join_key(self._store.session_hsm, self._device.mac, context)
+        if self._attempt:
+            self._attempt.key.destroy()
+        self._attempt, self._nonce = _Join(context, service_run, key), b""
+        self.deadline = now + self._patience_s
+        self._channels.send(self._node, route, proof)
+        return True
+
+    def _rest(self) -> None:
+        self._nonce, self._hellos = b"", 0
+        self.deadline, self._patience_s = math.inf, _WELCOME_WAIT_S
+
+    def _refusal(self, reason: int, now: float) -> bool:
+        if reason != Reason.STALE_SERVICE:
+            return self._stop(reason, now)
+        self.deadline = now + MAX_PATIENCE_S
+        text = "the key service lacks a revocation that this node has stored; was its store restored?"
+        self._report(Event("refused", text, reason="stale_service"))
+        return True
+
+    def _page(self, join: _Join, route: int, body: bytes, now: float) -> bool:
+        number, generation, order = messages.PAGE.unpack_from(body)
+        if number == join.pages and (order == Order.WELCOME) == (number == 0):
+            try:
+                answer = self._carry_out(join, order, body[messages.PAGE.size :], now)
+            except struct.error:
+                return False
+            if answer is None:
+                return self.stopped is not None
+            join.pages, join.answer = number + 1, answer
+            self.served = generation != 0  # until then, the service has more to say
+            if self.served:
+                self._wallet.set_generation(generation)
+            self._owner.keys_changed(now)
+        elif number != join.pages - 1:
+            return False
+        self._wallet.save(self._not_stored)
+        if join is self._join:  # unless the change itself has made it join again
+            head = messages.REPLY.pack(number, Flags.UNSTORED if self._wallet.unstored else 0)
+            self._channels.send(self._node, route, messages.seal(join.key, Kind.REPLY, head + join.answer))
+        return True
+
+    def _carry_out(self, join: _Join, order: int, body: bytes, now: float) -> bytes | None:
+        """The body of the reply, or None if the page is refused."""
+        wallet = self._wallet
+        if order == Order.WELCOME:
+            return self._welcome(join, body, now)
+        if order == Order.LIST:
+            (skip,) = messages.LIST.unpack(body)
+            room = (BUFFER_BYTES - messages.REPLY_OVERHEAD) // messages.ITEM.size
+            return b"".join(messages.pack_items(wallet.inventory())[skip : skip + room])
+        if order == Order.REVOKE:
+            old_head, revocations, head = messages.REVOKE.unpack_from(body)
+            if old_head != wallet.holdings.head or revocations <= wallet.holdings.revocations:
+                return None
+            wallet.revoke(
+                revocations,
+                head,
+                {key_id for (key_id,) in messages.KEY_ID.iter_unpack(body[messages.REVOKE.size :])},
+            )
+            self._owner.drop_runs(now)
+        elif order == Order.KEYS:
+            entries = list(messages.unpack_entries(body))
+            wallet.take(entries)
+            if any(wrapped for _, keys in entries for _, wrapped in keys):
+                self._report(Event("keys_received", f"{len(entries)} subjects"))
+        elif order == Order.DIFFERENCES:
+            self.differences = [wallet.name(code) for (code,) in struct.iter_unpack(f"{CODE_BYTES}s", body)]
+            self._report(Event("mismatch", f"the service's files differ in {some(self.differences, 20)}"))
+        else:
+            if order == Order.STOP and body:
+                self._stop(body[0], now)
+            return None
+        return b""
+
+    def _welcome(self, join: _Join, body: bytes, now: float) -> bytes | None:
+        storage_key, revocations, head = messages.WELCOME.unpack(body)
+        if (revocations, head) != (self._wallet.holdings.revocations, self._wallet.holdings.head):
+            return None
+        if storage_key != self._wallet.holdings.storage_key:
+            self._wallet.replace_storage_key(storage_key)
+            self._owner.drop_runs(now)
+        digest = messages.inventory_digest(join.key, self._wallet.inventory())
+        if self._join:
+            self._join.key.destroy()
+        self._join, self._attempt, self.differences = join, None, []
+        self._rest()
+        self._report(Event("joined", f"{revocations} revocations known"))
+        return digest
+
+    def _stop(self, reason: int, now: float) -> bool:
+        if reason not in _STOPPED:
+            return False
+        self.stopped = _STOPPED[Reason(reason)]
+        self.join_again()
+        self._wallet.erase_all()
+        if (
+            reason == Reason.REVOKED
+        ):  # so that it does not start alone again; its folder may have been replaced
+            self._wallet.save(lambda error: None)
+        self._owner.drop_runs(now)
+        self._owner.keys_changed(now)
+        self._report(Event("stopped", self.stopped, reason=Reason(reason).name.lower()))
+        return True
+
+    def _not_stored(self, error: SecocError) -> None:
+        self._report(Event("store_failed", f"{error}; after a restart this node needs the key service"))

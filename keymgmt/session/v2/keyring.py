@@ -1,0 +1,86 @@
+"""Open stored keys, and derive the others from them, each once and only when it is first needed."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from dbc.model import Secured
+from keymgmt.hsm import Key, Use
+from keymgmt.records import StoredKey
+from keymgmt.session.v2 import derivation
+from keymgmt.store import KeyStore
+
+
+class Keyring:
+    """`held` gives a subject's keys. Call `tidy` when they have changed."""
+
+    def __init__(
+        self,
+        store: KeyStore,
+        owner: str,
+        storage_key: Callable[[], bytes],
+        held: Callable[[str], Sequence[StoredKey]],
+    ) -> None:
+        self._store, self._owner, self._hsm = store, owner, store.session_hsm
+        self._wrapped_storage_key, self.held = storage_key, held
+        self._storage_key: Key | None = None
+        # By the stored key that each comes from, and then by what it is derived for.
+        self._open: dict[tuple[str, StoredKey], dict[object, Key]] = {}
+
+    @property
+    def storage_key(self) -> Key:
+        if self._storage_key is None:
+            device = self._store.device(self._owner)
+            assert device
+            self._storage_key = self._store.unwrap_from(device, self._wrapped_storage_key())
+        return self._storage_key
+
+    def first(self, subject: str) -> Key | None:
+        held = self.held(subject)
+        return self.opened(subject, held[0]) if held else None
+
+    def opened(self, subject: str, stored: StoredKey) -> Key:
+        return self._once(subject, stored, None, lambda: self.storage_key.unwrap(stored.wrapped, Use.MAC))
+
+    def pair_key(self, bus: str, timekeeper: str, node: str) -> Key | None:
+        """A node stores its own, and whoever holds the time key derives anyone's."""
+        subject = derivation.time_subject(bus, timekeeper)
+        time_key = self.first(subject)
+        if time_key is None:
+            return self.first(derivation.pair_subject(bus, timekeeper))
+        return self._once(
+            subject,
+            self.held(subject)[0],
+            node,
+            lambda: derivation.derive_pair_key(self._hsm, time_key, node),
+        )
+
+    def working_key(self, message: Secured, stored: StoredKey, run: bytes) -> Key:
+        subject = derivation.message_subject(message)
+
+        def derive() -> Key:
+            return derivation.derive_working_key(self._hsm, self.opened(subject, stored), run, message)
+
+        return self._once(subject, stored, run, derive)
+
+    def forget_runs(self, runs: Collection[bytes]) -> None:
+        for keys in self._open.values():
+            for run in keys.keys() & runs:
+                keys.pop(run).destroy()
+
+    def tidy(self) -> None:
+        for subject, stored in list(self._open):
+            if stored not in self.held(subject):
+                for key in self._open.pop((subject, stored)).values():
+                    key.destroy()
+
+    def close(self) -> None:
+        """Destroy every handle. They are made again as they are needed."""
+        handles = [key for keys in self._open.values() for key in keys.values()]
+        for key in filter(None, (self._storage_key, *handles)):
+            key.destroy()
+        self._storage_key, self._open = None, {}
+
+    def _once(self, subject: str, stored: StoredKey, purpose: object, make: Callable[[], Key]) -> Key:
+        keys = self._open.setdefault((subject, stored), {})
+        if purpose not in keys:
+            keys[purpose] = make()
+        return keys[purpose]

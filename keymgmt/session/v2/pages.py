@@ -1,0 +1,143 @@
+"""What the service tells a node next: the difference between what it holds and what it should hold."""
+
+from functools import partial
+
+from dbc.errors import some
+from keymgmt.events import Event, Report
+from keymgmt.records import IssuedKey
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.changes import Changes
+from keymgmt.session.v2.issuer import Issuer, keys_to_hold
+from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item, Order
+from keymgmt.session.v2.needs import Need
+from keymgmt.session.v2.peers import Page, Peer, Session
+
+_MAX_ITEMS = 70_000  # every data id, and the time keys of every bus
+
+
+class Pages:
+    def __init__(self, issuer: Issuer, changes: Changes, report: Report) -> None:
+        self._issuer, self._changes, self._store, self._report = issuer, changes, issuer.store, report
+
+    def next_for(self, peer: Peer, session: Session) -> Page | None:
+        ledger = self._store.ledger
+        page = partial(Page, generation=session.generation)
+        if not session.pages:
+            known = session.revocations
+            body = messages.WELCOME.pack(self._issuer.storage_key_for(peer.name), known, ledger.head(known))
+            return page(Order.WELCOME, body, on_reply=partial(self._welcomed, peer, session))
+        if session.inventory is None:
+            return page(
+                Order.LIST, messages.LIST.pack(len(session.listed)), on_reply=partial(_listed, session)
+            )
+        if session.revocations < len(ledger.chain):  # no new key is given before this is recorded
+            return self._revocation(session, session.inventory)
+        if keys := self._keys(peer, session, session.inventory):
+            return keys
+        if not session.told_differences and (codes := self.differences(peer)):
+            session.told_differences = True
+            self._report(
+                Event("mismatch", f"its files differ in {some(self.names(peer, codes), 20)}", peer.name)
+            )
+            fitting = codes[: session.room // len(codes[0])]
+            return page(Order.DIFFERENCES, b"".join(fitting), on_reply=_nothing)
+        if session.generation < ledger.generation:
+            return Page(Order.KEYS, b"", ledger.generation, _nothing)
+        return None
+
+    def differences(self, peer: Peer) -> list[bytes]:
+        """The messages on which the node's files and the service's do not agree."""
+        inventory = peer.session.inventory if peer.session else None
+        if inventory is None:
+            return []
+        theirs = {code: item.agreement for code, item in inventory.items()}
+        codes = sorted(theirs.keys() | peer.agreements.keys())
+        return [
+            code
+            for code in codes
+            if theirs.get(code, NO_AGREEMENT) != peer.agreements.get(code, NO_AGREEMENT)
+        ]
+
+    def names(self, peer: Peer, codes: list[bytes]) -> list[str]:
+        known = {code: need.message.label for code, need in peer.needs.items() if need.message}
+        return [known.get(code, f"data id {int.from_bytes(code)}") for code in codes]
+
+    def _welcomed(self, peer: Peer, session: Session, digest: bytes) -> None:
+        """Most nodes hold just what they should, and need not list it."""
+        expected = {}
+        for code, need in peer.needs.items():
+            keys = [] if need.volatile else keys_to_hold(self._changes.state(need.source), need)
+            expected[code] = Item(peer.agreements[code], tuple(key.id for key in keys))
+        if digest == messages.inventory_digest(session.key, expected):
+            session.inventory = expected
+
+    def _revocation(self, session: Session, inventory: Inventory) -> Page:
+        ledger, valid = self._store.ledger, self._changes.valid_ids()
+        held = dict.fromkeys(key_id for item in inventory.values() for key_id in item.ids)
+        room = (session.room - messages.REVOKE.size) // messages.KEY_ID.size
+        kept = [key_id for key_id in held if key_id in valid][:room]  # any beyond are sent again
+        revocations = len(ledger.chain)
+        body = messages.REVOKE.pack(ledger.head(session.revocations), revocations, ledger.head(revocations))
+
+        def recorded(_: bytes) -> None:
+            session.revocations, survivors = revocations, set(kept)
+            for code, item in inventory.items():
+                inventory[code] = item._replace(ids=tuple(each for each in item.ids if each in survivors))
+
+        return Page(Order.REVOKE, body + messages.pack_ids(kept), session.generation, recorded)
+
+    def _keys(self, peer: Peer, session: Session, inventory: Inventory) -> Page | None:
+        unneeded = [code for code, item in inventory.items() if item.ids and code not in peer.needs]
+        due: list[tuple[bytes, Need | None, list[int], dict[int, IssuedKey]]] = [
+            (c, None, [], {}) for c in unneeded
+        ]
+        for code, need in peer.needs.items():
+            if item := inventory.get(code):
+                ids, lacking = self._target(need, item, agreed=item.agreement == peer.agreements[code])
+                if tuple(ids) != item.ids:
+                    due.append((code, need, ids, lacking))
+        if not due:
+            return None
+        body, sent = b"", {}
+        with self._issuer.wrapping_for(peer.name) as wrap:
+            for code, wanted, ids, lacking in due:
+                values = {key_id: wrap(wanted, key) for key_id, key in lacking.items()} if wanted else {}
+                entry: Entry = code, [(key_id, values.get(key_id, b"")) for key_id in ids]
+                packed = messages.pack_entry(entry)
+                if len(body) + len(packed) > session.room:
+                    break
+                if wanted and wanted.volatile and wanted.sends and lacking:
+                    self._changes.note_given(wanted.source, ids[0])
+                body += packed
+                sent[code] = inventory[code]._replace(ids=tuple(ids))
+        generation = self._store.ledger.generation if len(sent) == len(due) else session.generation
+        return Page(Order.KEYS, body, generation, lambda _: inventory.update(sent))
+
+    def _target(self, need: Need, item: Item, *, agreed: bool) -> tuple[list[int], dict[int, IssuedKey]]:
+        """The ids that the node is to hold, and the keys among them that it lacks."""
+        state = self._changes.state(need.source)
+        keys = keys_to_hold(state, need)
+        lacking = {key.id: key for key in keys if key.id not in item.ids}
+        ids = [key.id for key in keys]
+        if not need.volatile:
+            return ids, lacking
+        if not agreed:  # it might take itself for the sender
+            return [], {}
+        if need.sends and lacking and not self._changes.may_give_sender(need.source, ids[0]):
+            return list(item.ids), {}
+        if state is None or state.current is None:  # it may be using a key from before the service's start
+            earlier = [key_id for key_id in item.ids if key_id not in ids]
+            ids = (ids or earlier) if need.sends else (earlier + ids)[-MAX_KEYS:]
+        return ids, lacking
+
+
+def _listed(session: Session, body: bytes) -> None:
+    """The list ends with an empty reply."""
+    before = len(session.listed)
+    session.listed |= messages.unpack_items(body)
+    if len(session.listed) == before or len(session.listed) > _MAX_ITEMS:
+        session.inventory = session.listed
+
+
+def _nothing(body: bytes) -> None:
+    pass

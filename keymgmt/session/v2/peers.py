@@ -1,0 +1,134 @@
+"""The service's conversation with one node: one page at a time, each repeated until it is acknowledged."""
+
+import math
+import struct
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from keymgmt.hsm import Key
+from keymgmt.session.channels import MAX_PATIENCE_S, Channels
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.derivation import subject_code
+from keymgmt.session.v2.messages import Flags, Inventory, Kind, Order, Reason
+from keymgmt.session.v2.needs import Need
+
+_FIRST_RETRY_S = 0.5
+_MAX_RETRY_S = 4.0
+_BUSY_RETRY_S = 0.1
+_REMEMBERED_RUNS = 16
+
+
+@dataclass
+class Page:
+    order: Order
+    body: bytes
+    generation: int
+    on_reply: Callable[[bytes], None]
+
+
+@dataclass
+class Session:
+    run: bytes
+    key: Key
+    buffer_bytes: int
+    revocations: int
+    pages: int = 0  # that are acknowledged
+    page: Page | None = None  # that is under way
+    inventory: Inventory | None = None  # None until it is known whole
+    listed: Inventory = field(default_factory=dict)
+    unstored: bool = False
+    generation: int = 0
+    told_differences: bool = False
+
+    @property
+    def room(self) -> int:
+        return self.buffer_bytes - messages.PAGE_OVERHEAD
+
+
+class Peer:
+    def __init__(self, name: str, needs: list[Need], channels: Channels) -> None:
+        self.name, self._channels = name, channels
+        self.needs = {subject_code(need.subject): need for need in needs}
+        self.agreements = {code: need.agreement for code, need in self.needs.items()}
+        self.session: Session | None = None
+        self.answered = 0  # challenges
+        self.superseded: deque[bytes] = deque(maxlen=_REMEMBERED_RUNS)
+        self.route = self.tries = 0
+        self.send_at = self.hello_after = self.proof_after = -math.inf
+        self.reviewed = False  # nothing has changed since it was last found to need nothing
+        self.stale_service = False  # it knows of a revocation that the service does not
+        self._patience_s = 1.0
+
+    @property
+    def responsive(self) -> bool:
+        return self.session is not None and (self.session.page is None or self.tries <= 2)
+
+    def send(self, route: int, message: bytes) -> None:
+        self._channels.send(self.name, route, message)
+
+    def begin(self, session: Session, route: int) -> None:
+        old = self.session
+        slow = old is not None and not old.pages
+        self._patience_s = min(2 * self._patience_s, MAX_PATIENCE_S) if slow else 1.0
+        restarted = old is not None and old.run != session.run
+        if old and restarted:
+            self.superseded.append(old.run)
+        try:
+            self.end(Reason.SUPERSEDED if restarted else None)
+        finally:
+            self.session, self.route, self.reviewed = session, route, False
+
+    def end(self, reason: Reason | None) -> None:
+        session, self.session = self.session, None
+        if session is None:
+            return
+        try:
+            if reason:
+                body = messages.PAGE.pack(session.pages, 0, Order.STOP) + bytes([reason])
+                self.send(self.route, messages.seal(session.key, Kind.PAGE, body))
+        finally:
+            session.key.destroy()
+
+    def start_page(self, page: Page, now: float) -> None:
+        assert self.session
+        self.session.page, self.tries, self.send_at = page, 0, now
+
+    def hear_reply(self, route: int, message: bytes) -> bool:
+        session = self.session
+        if session is None or session.page is None or len(message) < messages.REPLY_OVERHEAD:
+            return False
+        body = messages.unseal(session.key, message)
+        if body is None:
+            return False
+        number, flags = messages.REPLY.unpack_from(body)
+        if number != session.pages:
+            return False
+        try:
+            session.page.on_reply(body[messages.REPLY.size :])
+        except struct.error:
+            return False
+        session.pages, session.generation, session.page = number + 1, session.page.generation, None
+        session.unstored, self.route = bool(flags & Flags.UNSTORED), route
+        return True
+
+    def repeat(self, now: float) -> float:
+        """Send its page, or ask it to join, if that is due. Returns when to look again."""
+        session = self.session
+        if now < self.send_at:
+            return self.send_at
+        first_try = session is not None and not self.tries
+        if not first_try and self._channels.sending(
+            self.name, self._patience_s if session else MAX_PATIENCE_S
+        ):
+            self.send_at = now + _BUSY_RETRY_S
+            return self.send_at
+        route = self.route + self.tries // 2 if session else self.tries  # twice on one bus, then its others
+        self.send_at = now + min(_FIRST_RETRY_S * 2 ** min(self.tries, 8), _MAX_RETRY_S)
+        self.tries += 1
+        if session and session.page:
+            head = messages.PAGE.pack(session.pages, session.page.generation, session.page.order)
+            self.send(route, messages.seal(session.key, Kind.PAGE, head + session.page.body))
+        else:
+            self.send(route, messages.plain(Kind.PROMPT))
+        return self.send_at

@@ -1,0 +1,175 @@
+"""The key service. Nodes need it only when their keys change, and for GMAC and GCM keys at each start."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from dbc.model import Vehicle
+from keymgmt.events import Event, Report
+from keymgmt.hsm import HsmError
+from keymgmt.session.channels import Channels
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.admission import Admission
+from keymgmt.session.v2.changes import Changes
+from keymgmt.session.v2.issuer import Draw, Issuer
+from keymgmt.session.v2.messages import Kind, Order, Reason
+from keymgmt.session.v2.needs import Needs
+from keymgmt.session.v2.pages import Pages
+from keymgmt.session.v2.peers import Page, Peer
+from keymgmt.store import KeyStore
+
+_STORE_RETRY_S = 4.0  # how often a node that could not store its keys is made to try again
+
+
+class Service:
+    """Call `tick` at `deadline`. While the vehicle sleeps, it only answers."""
+
+    def __init__(
+        self,
+        vehicle: Vehicle,
+        store: KeyStore,
+        *,
+        draw: Draw,
+        channels: Channels,
+        random: Callable[[int], bytes],
+        report: Report,
+        now: float,
+    ) -> None:
+        self._store, self._report = store, report
+        needs = Needs(vehicle)
+        self.issuer = Issuer(store, needs, draw, random)
+        self.peers = {node: Peer(node, each, channels) for node, each in needs.by_node.items()}
+        self._fitted = set(filter(vehicle.fitted, self.peers))
+        self.changes = Changes(self.issuer, self.peers, self._fitted, report, now)
+        self._admission = Admission(store, random, report)
+        self._pages = Pages(self.issuer, self.changes, report)
+        self._rotation_begun = False
+        self.deadline = now
+
+    @property
+    def rotating(self) -> bool:
+        return self.changes.rotating
+
+    def rotate(self, *, force: bool = False) -> None:
+        self.changes.rotate(force=force)
+        self._report(Event("rotation_started", f"generation {self._store.ledger.generation}"))
+        self._rotation_begun = True
+        self._review_all()
+
+    def expel(self, node: str) -> None:
+        """Void all that the node held. The store has already recorded that."""
+        peer = self.peers[node]
+        peer.answered += 1
+        peer.superseded.clear()
+        self.changes.expel(node)
+        self.issuer.keyring.tidy()
+        self._review_all()
+        with suppress(HsmError):  # it need not know that it is out
+            peer.end(Reason.REVOKED)
+
+    def receive(self, node: str, route: int, message: bytes, now: float) -> bool:
+        """Returns whether the message was of any use."""
+        peer, kind = self.peers[node], messages.kind_of(message)
+        if kind == Kind.HELLO:
+            return self._admission.challenge(peer, route, message[2:], now)
+        used = (kind == Kind.PROOF and self._admission.examine(peer, route, message, now)) or (
+            kind == Kind.REPLY and peer.hear_reply(route, message)
+        )
+        if used:
+            self.deadline = self.changes.deadline = now
+        return used
+
+    def tick(self, now: float, *, awake: bool) -> None:
+        if now >= self.changes.deadline and self.changes.step(now):
+            self._review_all()
+        deadlines = [self._converse(peer, now, awake=awake) for peer in self.peers.values()]
+        self._clear_stale()
+        if self._rotation_begun and not self.rotating:
+            self._rotation_begun = False
+            waiting = ", ".join(self.changes.waiting_for())
+            rest = f"; some messages wait for {waiting}" if waiting else ""
+            self._report(Event("rotated", f"generation {self._store.ledger.generation}{rest}"))
+        self.deadline = min(self.changes.deadline, min(deadlines, default=math.inf))
+
+    def pending(self) -> list[str]:
+        """The nodes that have yet to acknowledge all that they should hold."""
+        expected = (node for node in self.peers if node in self._fitted or self.peers[node].session)
+        return [
+            n
+            for n in expected
+            if n not in self._store.contents.revoked and not self._up_to_date(self.peers[n])
+        ]
+
+    def status(self) -> dict[str, Any]:
+        pending, revoked = self.pending(), self._store.contents.revoked
+        unstored = {node for node, peer in self.peers.items() if peer.session and peer.session.unstored}
+        differences = {node: self._pages.differences(peer) for node, peer in self.peers.items()}
+        return {
+            "generation": self._store.ledger.generation,
+            "rotating": self.rotating,
+            "groups": len(self.issuer.needs.messages),
+            "nodes": {node: self._state_of(peer, node in pending) for node, peer in self.peers.items()},
+            "pending": pending,
+            "waiting_for": self.changes.waiting_for(),
+            "cannot_start_alone": sorted((unstored | (self._store.ledger.stale & self._fitted)) - revoked),
+            "differences": {
+                n: self._pages.names(self.peers[n], codes) for n, codes in differences.items() if codes
+            },
+        }
+
+    def close(self) -> None:
+        """Destroy every handle. The service can go on, and nodes then join again."""
+        self.issuer.keyring.close()
+        for peer in self.peers.values():
+            peer.end(None)
+
+    def _state_of(self, peer: Peer, pending: bool) -> str:
+        contents = self._store.contents
+        if peer.name in contents.revoked:
+            return "revoked"
+        if peer.name not in contents.devices:
+            return "no device key"
+        if peer.stale_service:
+            return "knows of more revocations than the service"
+        if peer.session is None:
+            return "not joined" if peer.name in self._fitted else "not fitted"
+        return "behind" if pending else "joined"
+
+    def _converse(self, peer: Peer, now: float, *, awake: bool) -> float:
+        """Returns when to look at the node again."""
+        session, contents = peer.session, self._store.contents
+        if session is None:
+            expected = peer.name in contents.devices and peer.name not in contents.revoked
+            return peer.repeat(now) if awake and expected and not peer.stale_service else math.inf
+        if session.page is None and not peer.reviewed and self.changes.complete:
+            if page := self._pages.next_for(peer, session):
+                peer.start_page(page, now)
+            else:
+                peer.reviewed, peer.send_at = True, now + _STORE_RETRY_S
+        if session.page is None and session.unstored and awake:
+            if now < peer.send_at:
+                return peer.send_at
+            peer.reviewed = False
+            peer.start_page(Page(Order.KEYS, b"", session.generation, lambda _: None), now)
+        return peer.repeat(now) if session.page and (awake or not peer.tries) else math.inf
+
+    def _up_to_date(self, peer: Peer) -> bool:
+        session = peer.session
+        return bool(
+            session
+            and peer.reviewed
+            and session.page is None
+            and not session.unstored
+            and self.changes.complete
+        )
+
+    def _clear_stale(self) -> None:
+        stale = self._store.ledger.stale
+        if mended := {node for node in stale if node in self.peers and self._up_to_date(self.peers[node])}:
+            self.issuer.save({}, stale=stale - mended)
+
+    def _review_all(self) -> None:
+        self.deadline = -math.inf
+        for peer in self.peers.values():
+            peer.reviewed = False

@@ -1,0 +1,203 @@
+"""How a node learns the time: it asks with a fresh nonce, and trusts nothing but the answer.
+
+- It follows the first timekeeper in the list that has answered its latest nonce.
+- It asks again when syncs stop, and at a bounded rate when it hears of a run that it does not follow.
+- Dropping any run voids the nonce, or a recorded answer could bring that run back without its counters.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dbc.model import TimeDomain
+from keymgmt.session.v2.derivation import sync_subject
+from keymgmt.session.v2.keyring import Keyring
+from keymgmt.session.v2.time import frames
+from keymgmt.session.v2.time.frames import Beacon, Kind, RunId
+from keymgmt.session.v2.time.runs import Runs
+
+RETRY_S = 0.02
+SILENT_PERIODS = 3.2
+
+_MAX_RETRY_S = 1.0
+_OPEN_S = 0.25  # after its first answer, for those of other timekeepers
+_DOUBTS_AT_ONCE, _DOUBTS_PER_S = 4, 2
+
+
+class Standing(NamedTuple):
+    """Of two answers to one request, the lower is followed."""
+
+    place: int  # of its timekeeper in the list
+    retiring: bool
+
+
+@dataclass
+class Request:
+    nonce: bytes
+    made_at: float
+    waking: bool
+    sent_at: float = -math.inf
+    retry_at: float = -math.inf
+    tries: int = 0
+    closes_at: float = math.inf
+    best: Standing | None = None  # of the answer that is followed
+    answered_in: set[RunId] = field(default_factory=set)
+
+
+class Clock:
+    """`send` takes a request's frames. `on_dropped` is told of each run whose counters are gone."""
+
+    def __init__(
+        self,
+        domain: TimeDomain,
+        node: str,
+        keyring: Keyring,
+        *,
+        period_s: float,
+        send: Callable[[tuple[bytes, bytes]], None],
+        random: Callable[[int], bytes],
+        on_dropped: Callable[[list[RunId]], None],
+    ) -> None:
+        self.runs = Runs(SILENT_PERIODS * period_s)
+        self.request: Request | None = None
+        self._domain, self._node, self._keyring = domain, node, keyring
+        self._send, self._random, self._on_dropped = send, random, on_dropped
+        # A few of each are kept, so that junk between a timekeeper's frames does not spoil its answer.
+        self._heads: dict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=2))
+        self._beacons: dict[str, deque[Beacon]] = defaultdict(lambda: deque(maxlen=3))
+        self._doubted: RunId | None = None
+        self._doubt_at = math.inf
+        self._doubts, self._doubts_at = float(_DOUBTS_AT_ONCE), -math.inf
+
+    @property
+    def unanswered(self) -> Request | None:
+        return self.request if self.request and self.request.best is None else None
+
+    @property
+    def half_answered(self) -> bool:
+        """It was answered in a retiring run, so the answer in the next one is on its way."""
+        return bool(self.request and self.request.best and self.request.best.retiring)
+
+    @property
+    def deadline(self) -> float:
+        if self.request is None:
+            due = self.runs.silent_at
+        else:
+            due = self.request.retry_at if self.unanswered else self.request.closes_at
+        return min(due, self._doubt_at, self.runs.next_expiry)
+
+    def in_step(self, now: float) -> bool:
+        return self.runs.sending is not None and now < self.runs.silent_at
+
+    def ask(self, now: float, *, waking: bool = False) -> None:
+        """A request that is still unanswered keeps its nonce, and is only repeated sooner."""
+        if request := self.unanswered:
+            request.waking |= waking
+            request.retry_at = min(request.retry_at, request.sent_at + RETRY_S)
+        else:
+            self.request = Request(self._random(frames.NONCE_BYTES), now, waking)
+
+    def doubt(self, now: float) -> None:
+        """Ask, on a hint that anyone could have sent."""
+        self._doubts = min(_DOUBTS_AT_ONCE, self._doubts + (now - self._doubts_at) * _DOUBTS_PER_S)
+        self._doubts_at = now
+        if self.unanswered:
+            self.ask(now)
+        elif self._doubts >= 1:
+            self._doubts -= 1
+            self.ask(now)
+
+    def tick(self, now: float) -> None:
+        if self.request and now >= self.request.closes_at:
+            self.request = None
+        self.runs.expire(now)
+        self._collect_dropped(now)
+        if now >= self._doubt_at:
+            self._doubt_at = math.inf
+            if not (self.request and self._doubted in self.request.answered_in):
+                self.doubt(now)
+        if self.request is None and (now >= self.runs.silent_at or not self.runs.accepted):
+            self.ask(now)
+        request = self.unanswered
+        if request and now >= request.retry_at:
+            request.sent_at = now
+            request.retry_at = now + min(RETRY_S * 2 ** min(request.tries, 8), _MAX_RETRY_S)
+            request.tries += 1
+            self._send(frames.request_frames(request.nonce, waking=request.waking))
+
+    def hear(self, timekeeper: str, frame: bytes, now: float) -> bool:
+        """Take a frame from a timekeeper's id. Returns False for a sync that has no reason to fail."""
+        kind = frames.kind_of(frame)
+        if kind == Kind.BEACON_HEAD:
+            self._heads[timekeeper].appendleft(frame)
+        elif kind in (Kind.BEACON_TAIL, Kind.RETIRING_TAIL):
+            self._beacon(timekeeper, frame, now)
+        elif kind == Kind.ANSWER and self.request:
+            self._answer(timekeeper, self.request, frame, now)
+        elif kind in (Kind.SYNC, Kind.SWITCHED_SYNC):
+            return self._sync(timekeeper, frame, now) or self.request is not None or self._doubt_at < math.inf
+        return True
+
+    def sleep(self, now: float) -> None:
+        self.request, self._doubt_at = None, math.inf
+        self.runs.distrust()
+        self._collect_dropped(now)
+
+    def clear(self, now: float) -> None:
+        self.request = None
+        self._beacons.clear()
+        self.runs.clear()
+        self._collect_dropped(now)
+
+    def _beacon(self, timekeeper: str, tail: bytes, now: float) -> None:
+        sync_key = self._keyring.first(sync_subject(self._domain.bus))
+        if sync_key is None:
+            return
+        for head in self._heads[timekeeper]:
+            if beacon := frames.read_beacon(sync_key, self._domain.bus, timekeeper, head, tail):
+                if beacon not in self._beacons[timekeeper]:
+                    self._beacons[timekeeper].appendleft(beacon)
+                followed = self.runs.followed
+                if not beacon.retiring and not (followed and followed.id == beacon.run):
+                    self._doubted = beacon.run
+                    # While a request is open, the beacon may well be the start of its answer.
+                    self._doubt_at = min(self._doubt_at, now + RETRY_S if self.request else now)
+                return
+
+    def _answer(self, timekeeper: str, request: Request, frame: bytes, now: float) -> None:
+        pair_key = self._keyring.pair_key(self._domain.bus, timekeeper, self._node)
+        if pair_key is None:
+            return
+        for beacon in self._beacons[timekeeper]:
+            floor = frames.read_answer(pair_key, beacon, self._node, request.nonce, frame)
+            if floor is not None:
+                standing = Standing(self._domain.timekeepers.index(timekeeper), beacon.retiring)
+                follow = request.best is None or standing <= request.best
+                if follow:
+                    request.best = standing
+                request.closes_at = min(request.closes_at, now + _OPEN_S)
+                request.answered_in.add(beacon.run)
+                self.runs.take(beacon, floor, now, follow=follow)
+                return self._collect_dropped(now)
+
+    def _sync(self, timekeeper: str, frame: bytes, now: float) -> bool:
+        sync_key = self._keyring.first(sync_subject(self._domain.bus))
+        if sync_key is None:
+            return True
+        for run in reversed(self.runs.held.values()):
+            if run.id.timekeeper == timekeeper:
+                period = frames.read_sync(sync_key, run.id, run.period, frame)
+                if period is not None:
+                    self.runs.advance(run, period, now, switched=frames.kind_of(frame) == Kind.SWITCHED_SYNC)
+                    return True
+        return False
+
+    def _collect_dropped(self, now: float) -> None:
+        if self.runs.dropped:
+            was_waiting, self.request = self.unanswered, None
+            if was_waiting:
+                self.ask(now, waking=was_waiting.waking)
+            dropped, self.runs.dropped = self.runs.dropped, []
+            self._on_dropped(dropped)

@@ -1,0 +1,159 @@
+"""Serve time: begin runs, count their periods, and give each node a floor.
+
+- A run is fresh randomness, so it is never resumed or continued by another.
+- A node's first floor in a run is the current period. Any later one lies beyond all that it may have used.
+- Each new request brings the next period forward, so that the asker soon finds every counter at its start.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from keymgmt.hsm import Key
+from keymgmt.session.v2.derivation import sync_subject, time_subject
+from keymgmt.session.v2.keyring import Keyring
+from keymgmt.session.v2.time import frames
+from keymgmt.session.v2.time.frames import MIN_PERIOD_S, Beacon, RunId
+
+_HANDOVER_S = 2.0  # from a run that is still served
+_TAKEOVER_S, _LONGEST_TAKEOVER_S = 0.05, 0.12  # from one that is not
+_STRAGGLER_S = 0.025  # a takeover waits so long after each node that has asked
+_WAKE_PERIODS = 3  # beyond a receiver's window, so that a frame which was jammed before sleep is void
+_LAST_WHOLE_PERIOD = frames.LAST_PERIOD - 1000
+
+
+@dataclass(eq=False)
+class _Served:
+    id: RunId
+    began_at: float
+    switch_at: float
+    period: int = 0
+    advanced_at: float = -math.inf
+    hurry: bool = False
+    switched: bool = False
+    floors: dict[str, tuple[bytes, int]] = field(default_factory=dict)  # each node's latest nonce and floor
+
+
+class Timekeeper:
+    """`send` takes frames for everyone, and `whisper` those that only the timekeeper's own node needs."""
+
+    def __init__(
+        self,
+        bus: str,
+        name: str,
+        keyring: Keyring,
+        *,
+        period_s: float,
+        lifetime_s: float,
+        send: Callable[[bytes], None],
+        whisper: Callable[[bytes], None],
+        random: Callable[[int], bytes],
+    ) -> None:
+        self._bus, self._name, self._keyring = bus, name, keyring
+        self._period_s, self._lifetime_s = period_s, lifetime_s
+        self._send, self._whisper, self._random = send, whisper, random
+        self._runs: list[_Served] = []  # one, or during a handover the old one and the new
+        self.paused = False
+
+    @property
+    def serving(self) -> bool:
+        return bool(self._runs)
+
+    @property
+    def taking_over(self) -> bool:
+        """Whether other nodes may not yet have asked for its first run."""
+        return len(self._runs) == 1 and not self._runs[0].switched
+
+    @property
+    def has_keys(self) -> bool:
+        subjects = sync_subject(self._bus), time_subject(self._bus, self._name)
+        return all(map(self._keyring.held, subjects))
+
+    @property
+    def deadline(self) -> float:
+        if not self._runs:
+            return math.inf
+        newest = self._runs[-1]
+        change_at = newest.began_at + self._lifetime_s if newest.switched else newest.switch_at
+        return min(change_at, *map(self._period_end, self._runs))
+
+    def begin(self, now: float) -> None:
+        wait_s = _HANDOVER_S if self._runs else _TAKEOVER_S
+        run = _Served(RunId(self._bus, self._name, self._random(frames.RANDOM_BYTES)), now, now + wait_s)
+        self._runs.append(run)
+        self.paused = False
+        self._advance(run, now)
+
+    def stop(self) -> None:
+        self._runs = []
+
+    def tick(self, now: float) -> None:
+        self._resume(now)
+        newest = self._runs[-1]
+        if not newest.switched and now >= newest.switch_at:
+            self._runs, newest.switched = [newest], True
+            self._advance(newest, now)
+        elif newest.switched and (
+            now >= newest.began_at + self._lifetime_s or newest.period > _LAST_WHOLE_PERIOD
+        ):
+            self.begin(now)
+        for run in self._runs:
+            if now >= self._period_end(run):
+                self._advance(run, now)
+
+    def answer(self, nonces: dict[str, bytes], now: float) -> None:
+        """Answer these nodes' requests, under one beacon for each run."""
+        self._resume(now)
+        for run in self._runs:
+            floors = {node: self._floor(run, node, nonce, now) for node, nonce in nonces.items()}
+            if max(floors.values()) > run.period and now >= self._period_end(run):
+                self._advance(run, now)
+            beacon = self._beacon(run)
+            for frame in self._beacon_frames(beacon):
+                (self._whisper if nonces.keys() == {self._name} else self._send)(frame)
+            for node, nonce in nonces.items():
+                pair_key = self._keyring.pair_key(self._bus, self._name, node)
+                assert pair_key
+                frame = frames.answer_frame(pair_key, beacon, max(floors[node], run.period), node, nonce)
+                (self._whisper if node == self._name else self._send)(frame)
+
+    def _floor(self, run: _Served, node: str, nonce: bytes, now: float) -> int:
+        earlier = run.floors.get(node)
+        if earlier and earlier[0] == nonce:  # a retry
+            return earlier[1]
+        floor = run.period + 1 if earlier else run.period
+        run.floors[node], run.hurry = (nonce, floor), True
+        if self.taking_over and not earlier:
+            run.switch_at = min(max(run.switch_at, now + _STRAGGLER_S), run.began_at + _LONGEST_TAKEOVER_S)
+        return floor
+
+    def _resume(self, now: float) -> None:
+        if not self.paused:
+            return
+        self.paused = False
+        if len(self._runs) > 1:  # nodes that wake later must still find the run that the first one sends in
+            self._runs[-1].switch_at = now + _HANDOVER_S
+        for run in self._runs:
+            if now >= run.advanced_at + MIN_PERIOD_S:
+                self._advance(run, now, _WAKE_PERIODS)
+
+    def _period_end(self, run: _Served) -> float:
+        return run.advanced_at + (MIN_PERIOD_S if run.hurry else self._period_s)
+
+    def _advance(self, run: _Served, now: float, periods: int = 1) -> None:
+        run.period += periods
+        run.advanced_at, run.hurry = now, False
+        sync = frames.sync_frame(self._sync_key(), run.id, run.period, switched=run.switched)
+        for frame in (*self._beacon_frames(self._beacon(run)), sync):
+            self._send(frame)
+
+    def _beacon(self, run: _Served) -> Beacon:
+        return Beacon(run.id, run.period, retiring=run is not self._runs[-1])
+
+    def _beacon_frames(self, beacon: Beacon) -> tuple[bytes, bytes]:
+        return frames.beacon_frames(self._sync_key(), beacon)
+
+    def _sync_key(self) -> Key:
+        sync_key = self._keyring.first(sync_subject(self._bus))
+        assert sync_key
+        return sync_key

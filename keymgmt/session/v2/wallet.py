@@ -1,0 +1,111 @@
+"""A node's keys, and how the service changes them. Those for GMAC and GCM are never stored."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec.structs import replace
+
+from dbc.errors import SecocError
+from keymgmt.records import Holdings, StoredKey
+from keymgmt.session.v2.derivation import subject_code
+from keymgmt.session.v2.keyring import Keyring
+from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item
+from keymgmt.session.v2.needs import Need
+from keymgmt.store import KeyStore
+
+
+class Wallet:
+    """A change takes effect at once. `save` then stores it, in one write."""
+
+    def __init__(self, store: KeyStore, node: str, needs: list[Need]) -> None:
+        self._store, self.needs = store, {need.subject: need for need in needs}
+        self.holdings = store.holdings
+        self._volatile: dict[str, tuple[StoredKey, ...]] = {}
+        self._subjects = {subject_code(subject): subject for subject in (*self.holdings.keys, *self.needs)}
+        self.keyring = Keyring(store, node, lambda: self.holdings.storage_key, self.held)
+
+    @property
+    def unstored(self) -> bool:
+        """A new generation alone is not worth a write."""
+        return replace(self.holdings, generation=0) != replace(self._store.holdings, generation=0)
+
+    def held(self, subject: str) -> tuple[StoredKey, ...]:
+        need = self.needs.get(subject)
+        return (self._volatile if need and need.volatile else self.holdings.keys).get(subject, ())
+
+    def lacking(self) -> list[Need]:
+        return [need for need in self.needs.values() if not self.held(need.subject)]
+
+    def inventory(self) -> Inventory:
+        return {
+            code: Item(self.needs[subject].agreement if subject in self.needs else NO_AGREEMENT, ids)
+            for code, subject in self._subjects.items()
+            if (ids := tuple(key.id for key in self.held(subject))) or subject in self.needs
+        }
+
+    def name(self, code: bytes) -> str:
+        """Of the message with this code, for a report."""
+        need = self.needs.get(self._subjects.get(code, ""))
+        return need.message.label if need and need.message else f"data id {int.from_bytes(code)}"
+
+    def save(self, on_failure: Callable[[SecocError], None]) -> None:
+        try:
+            if self.unstored:
+                self._store.set_holdings(self.holdings)
+        except SecocError as error:
+            on_failure(error)
+
+    def set_generation(self, generation: int) -> None:
+        self.holdings = replace(self.holdings, generation=generation)
+
+    def replace_storage_key(self, wrapped: bytes) -> None:
+        """Every key goes with the old one, since it was wrapped under that."""
+        self.keyring.close()
+        self.holdings, self._volatile = replace(self.holdings, storage_key=wrapped, keys={}), {}
+
+    def take(self, entries: Iterable[Entry]) -> None:
+        """Each entry lists all the keys that its subject is now to have."""
+        stored = dict(self.holdings.keys)
+        for code, listed in entries:
+            subject = self._subjects.get(code)
+            if subject is not None:
+                held = {key.id: key for key in self.held(subject)}
+                keys = (
+                    StoredKey(key_id, wrapped) if wrapped else held.get(key_id) for key_id, wrapped in listed
+                )
+                volatile = subject in self.needs and self.needs[subject].volatile
+                (self._volatile if volatile else stored)[subject] = tuple(filter(None, keys))[:MAX_KEYS]
+        self.holdings = replace(self.holdings, keys=_only(stored, None))
+        self.keyring.tidy()
+
+    def revoke(self, revocations: int, head: bytes, kept: Collection[int]) -> None:
+        """Record a revocation, and erase every key that the service does not vouch for."""
+        self.holdings = Holdings(
+            self.holdings.storage_key,
+            _only(self.holdings.keys, kept),
+            revocations,
+            head,
+            self.holdings.generation,
+        )
+        self._volatile = _only(self._volatile, kept)
+        self.keyring.tidy()
+
+    def erase_volatile_sending_keys(self) -> bool:
+        """Returns whether there were any."""
+        erased = [subject for subject, keys in self._volatile.items() if keys and self.needs[subject].sends]
+        for subject in erased:
+            del self._volatile[subject]
+        self.keyring.tidy()
+        return bool(erased)
+
+    def erase_all(self) -> None:
+        self.revoke(self.holdings.revocations, self.holdings.head, ())
+
+
+def _only(
+    keys: dict[str, tuple[StoredKey, ...]], ids: Collection[int] | None
+) -> dict[str, tuple[StoredKey, ...]]:
+    """With just those keys, if any are named, and without the subjects that then have none."""
+    kept = {
+        subject: tuple(key for key in each if ids is None or key.id in ids) for subject, each in keys.items()
+    }
+    return {subject: each for subject, each in kept.items() if each}

@@ -1,0 +1,58 @@
+"""The part of a station that gets session keys and keeps them current. Each key protocol has its own."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from dbc.model import SESSION_COUNTERS, Secured
+from secoc.core.carriers.ends import Receiver, Sender
+from secoc.core.freshness.periods import Clock, PeriodCounter
+from secoc.core.port import Port
+from secoc.core.timers import Timers
+
+
+class Ends(NamedTuple):
+    """What a membership gives keys to, and speaks through."""
+
+    senders: Mapping[Secured, Sender]
+    receivers: Mapping[Secured, Receiver]
+    ports: Mapping[str, Port]
+    timers: Timers
+
+
+class Membership(Protocol):
+    @property
+    def ready(self) -> bool:
+        """Whether the node has its keys and is in step."""
+
+    @property
+    def settled(self) -> bool:
+        """Whether a program that is opening should stop waiting."""
+
+    @property
+    def cause(self) -> str:
+        """Why it is not ready."""
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it is revoked or superseded."""
+
+    @property
+    def refused(self) -> bool:
+        """Whether waiting is of no use until someone changes a file."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether closing now would leave others waiting."""
+
+    def status(self) -> dict[str, Any]: ...
+
+    def start_over(self) -> None:
+        """The HSM has lost its volatile keys."""
+
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+
+def session_counter(clock: Clock, message: Secured) -> PeriodCounter:
+    return PeriodCounter(clock, SESSION_COUNTERS, message.layout.freshness_bits)

@@ -1,0 +1,1 @@
+"""Key protocol 2 on the buses."""

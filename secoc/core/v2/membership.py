@@ -1,0 +1,239 @@
+"""A node under key protocol 2: its wallet, its agent, and the time of each bus whose messages it uses."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from dbc.errors import SecocError, some
+from dbc.model import Role, TimeDomain, Vehicle
+from keymgmt.events import Report
+from keymgmt.session.v2.agent import Agent
+from keymgmt.session.v2.needs import needs_of
+from keymgmt.session.v2.time.frames import RunId
+from keymgmt.session.v2.wallet import Wallet
+from keymgmt.store import KeyStore
+from secoc.core.key_channels import KeyChannels
+from secoc.core.membership import Ends
+from secoc.core.v2.bus_time import BusTime
+from secoc.core.v2.messages import Messages
+
+_RETRY_S = 0.1
+_SERVICE_WAIT_S = 0.3  # how long an opening program waits to hear of a service, if it may have keys for it
+_KEYS_WAIT_S = 3.0  # and then for those keys
+_REMEMBERED_RUNS = 256
+
+
+class _Domain(NamedTuple):
+    time: BusTime
+    messages: Messages
+
+
+class Membership:
+    refused = False  # a difference in the files holds up only the messages that differ
+
+    def __init__(
+        self,
+        vehicle: Vehicle,
+        role: Role,
+        store: KeyStore,
+        ends: Ends,
+        *,
+        random: Callable[[int], bytes],
+        report: Report,
+        on_failure: Callable[[SecocError], None],
+    ) -> None:
+        self._vehicle, self._node, self._ends = vehicle, role.name, ends
+        self._random, self._report, self._on_failure = random, report, on_failure
+        self._started_at = ends.timers.clock()
+        self.wallet = Wallet(store, role.name, needs_of(role))
+        self._channels = KeyChannels(ends.ports, ends.timers, "node", [role.name], self._receive)
+        self.agent = Agent(
+            role.name, store, self.wallet, self, channels=self._channels, random=random, report=report
+        )
+        self._dropped: set[RunId] = set()
+        self._failure = ""
+        self.domains = {domain.bus: self._take_part(domain) for domain in role.domains}
+        self._timer = ends.timers.timer(self._tick)
+        self._retry = ends.timers.timer(self._try_again)
+        self._timer.set(self._started_at)
+        for domain in self.domains.values():
+            domain.messages.hand_out(domain.time.runs)
+            domain.messages.hold(sending=False)
+
+    @property
+    def ready(self) -> bool:
+        in_step = all(domain.time.in_step for domain in self.domains.values())
+        return in_step and not (self._failure or self.stopped or self._lacking(volatile=False))
+
+    @property
+    def settled(self) -> bool:
+        # No change of keys waits for a node that is not fitted, so its stored ones may be out of date.
+        maybe_outdated = not (self._vehicle.fitted(self._node) or self.agent.served)
+        if not self.ready or not (maybe_outdated or self._lacking(volatile=True)):
+            return self.ready
+        wait_s = _KEYS_WAIT_S if self.agent.service_heard else _SERVICE_WAIT_S
+        return self._ends.timers.clock() >= self._started_at + wait_s
+
+    @property
+    def cause(self) -> str:
+        if self.agent.stopped or self._failure:
+            return self.agent.stopped or self._failure
+        if lacking := self._lacking(volatile=False):
+            return f"it lacks the keys of {some(lacking)}; run `secoc provision`, or start the key service"
+        for bus, domain in self.domains.items():
+            if not domain.time.in_step:
+                ecus = "".join(f"{name}, " for name in domain.time.member.domain.timekeepers[:-1])
+                return (
+                    f"no answer from the key service or a timekeeper of {bus}; start {ecus}"
+                    "`secoc keyserver` or `secoc gateway`. After a revocation, only the service will do"
+                )
+        return ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.agent.stopped is not None
+
+    @property
+    def busy(self) -> bool:
+        for domain in self.domains.values():
+            timekeeper = domain.time.member.timekeeper
+            if domain.messages.waiting or (timekeeper and timekeeper.taking_over and not timekeeper.paused):
+                return True
+        return self.agent.joined and self._channels.sending(self._node)
+
+    def status(self) -> dict[str, Any]:
+        times = {bus: domain.time.status() for bus, domain in self.domains.items()}
+        return {
+            "generation": self.wallet.holdings.generation,
+            "period": max(time["period"] for time in times.values()),
+            "time": times,
+            "joined": self.agent.joined,
+            "can_start_alone": not (self.wallet.unstored or self._lacking(volatile=False)),
+            "lacking_keys": self._lacking(volatile=False) + self._lacking(volatile=True),
+            "differences": self.agent.differences,
+        }
+
+    def start_over(self) -> None:
+        """Counters are not in the HSM, so only the handles have to be made again."""
+        self._failure = self._failure or "the HSM has lost its keys"
+        self.wallet.keyring.close()
+        for domain in self.domains.values():
+            domain.messages.take_back()
+        self.agent.join_again()
+        self._retry.set(self._ends.timers.clock())
+
+    def sleep(self) -> None:
+        for domain in self.domains.values():
+            domain.time.member.sleep.order = "asleep"
+            domain.time.tick(self._ends.timers.clock())
+
+    def wake(self) -> None:
+        for domain in self.domains.values():
+            domain.time.member.sleep.order = "awake"
+            self._rouse(domain, self._ends.timers.clock())
+
+    def keys_changed(self, now: float) -> None:
+        for bus, domain in self.domains.items():
+            domain.time.ended = self.stopped
+            if domain.time.member.clock.unanswered:
+                domain.time.member.clock.ask(now)
+            self._hand_out(bus, now)
+            domain.time.poke()
+
+    def drop_runs(self, now: float) -> None:
+        for domain in self.domains.values():
+            domain.time.member.start_afresh(now)
+
+    def _take_part(self, domain: TimeDomain) -> _Domain:
+        messages = Messages(domain.bus, self._ends, self.wallet.keyring, partial(self._held, domain.bus))
+        time = BusTime(
+            self._vehicle,
+            domain,
+            self._node,
+            self.wallet.keyring,
+            self._ends.ports[domain.members[self._node]],
+            self._ends.timers,
+            random=self._random,
+            report=self._report,
+            on_failure=self._on_failure,
+            on_change=partial(self._hand_out, domain.bus),
+            on_dropped=partial(self._forget, domain.bus),
+            traffic=messages.traffic,
+        )
+        return _Domain(time, messages)
+
+    def _lacking(self, *, volatile: bool) -> list[str]:
+        needs = (need for need in self.wallet.lacking() if need.volatile == volatile)
+        return list(dict.fromkeys(need.message.label if need.message else "the time" for need in needs))
+
+    def _hand_out(self, bus: str, now: float) -> None:
+        domain = self.domains[bus]
+        runs, awake = domain.time.runs, domain.time.member.awake
+        if not self._dropped.isdisjoint(runs.held):
+            self._renew_volatile_keys()
+        try:
+            domain.messages.hand_out(runs)
+        except SecocError as error:
+            self._failure = str(error)
+            self._retry.set(now + _RETRY_S)
+            self._on_failure(error)
+        if not awake and not self.stopped:
+            domain.messages.hold(sending=True)
+        elif self.stopped or (runs.sending and not domain.time.member.clock.half_answered):
+            domain.messages.release(now)
+            domain.messages.listen()
+        if awake:
+            self._timer.set(self.agent.deadline)
+
+    def _try_again(self, now: float) -> None:
+        self._failure = ""
+        self.keys_changed(now)
+
+    def _forget(self, bus: str, runs: list[RunId]) -> None:
+        self.domains[bus].messages.take_back()
+        self.domains[bus].time.hand_out_again()
+        self.wallet.keyring.forget_runs([run.code for run in runs])
+        self._dropped.update(runs)
+        if len(self._dropped) > _REMEMBERED_RUNS:
+            self._renew_volatile_keys()
+
+    def _renew_volatile_keys(self) -> None:
+        """A timekeeper that brought a run back could make a sender count again under the same working key."""
+        self._dropped.clear()
+        if self.wallet.erase_volatile_sending_keys():
+            self.agent.join_again()
+            for domain in self.domains.values():
+                domain.messages.take_back()
+                domain.time.hand_out_again()
+
+    def _held(self, bus: str, to_send: bool, now: float) -> None:
+        domain = self.domains[bus]
+        member = domain.time.member
+        if to_send:
+            if member.sleep.order == "asleep":
+                member.sleep.order = "timer"
+            self._rouse(domain, now)
+        elif not member.awake:
+            member.sleep.need(now)
+            domain.time.poke()
+
+    def _rouse(self, domain: _Domain, now: float) -> None:
+        if not domain.time.member.awake:
+            domain.time.member.rouse(now)
+        domain.time.poke()
+
+    def _receive(self, node: str, route: int, message: bytes, now: float) -> bool:
+        if all(domain.time.member.sleep.order == "asleep" for domain in self.domains.values()):
+            return True
+        try:
+            return self.agent.receive(route, message, now)
+        except SecocError as error:
+            self._on_failure(error)
+            return True
+        finally:
+            self._timer.set(self.agent.deadline)
+
+    def _tick(self, now: float) -> None:
+        if any(domain.time.member.awake for domain in self.domains.values()):
+            self.agent.tick(now)
+            self._timer.set(self.agent.deadline)

@@ -1,0 +1,131 @@
+"""The messages that live in one bus's time: their working keys, and what waits while that time is unknown."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from dbc.model import Secured
+from keymgmt.session.v2.derivation import message_subject
+from keymgmt.session.v2.keyring import Keyring
+from keymgmt.session.v2.time.member import Traffic
+from keymgmt.session.v2.time.runs import HeldRun, Runs
+from secoc.core.carriers.ends import Sender
+from secoc.core.freshness import SendError
+from secoc.core.membership import Ends, session_counter
+from secoc.core.port import Handler, Port
+from secoc.core.verifier import NO_KEY, NO_SYNC, CountedKey
+
+HOLD_S = 0.25
+_HELD_FRAMES = 1024
+_NO_KEY = "no_key", "this node lacks its key; see `secoc keys status`"
+_NO_SYNC = "no_sync", "no timekeeper has answered; is one running?"
+
+
+class _Held(NamedTuple):
+    until: float
+    release: Callable[[float], object]
+
+
+class Messages:
+    """Between `hold` and `release`, frames and payloads wait, for `HOLD_S` at most.
+
+    `on_held` is told of each, and whether it is one to send.
+    """
+
+    def __init__(
+        self, home: str, ends: Ends, keyring: Keyring, on_held: Callable[[bool, float], None]
+    ) -> None:
+        self._senders = {m: sender for m, sender in ends.senders.items() if m.group and m.home == home}
+        self._receivers = {
+            m: receiver for m, receiver in ends.receivers.items() if m.group and m.home == home
+        }
+        self._ends, self._keyring, self._on_held = ends, keyring, on_held
+        self._waiting: deque[_Held] = deque()
+        self._diverted: list[tuple[Port, int, Handler]] = []
+        self._timer = ends.timers.timer(self._expire)
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def traffic(self) -> Traffic:
+        offered = sum(sender.sent + sender.unsent.total() for sender in self._senders.values())
+        return Traffic(offered, sum(receiver.verifier.verified for receiver in self._receivers.values()))
+
+    def take_back(self) -> None:
+        for sender in self._senders.values():
+            sender.key = None
+        for receiver in self._receivers.values():
+            receiver.verifier.keys = []
+
+    def hand_out(self, runs: Runs) -> None:
+        """If the HSM fails, whatever is left has no key."""
+        self.take_back()
+        accepted = runs.accepted
+        for message, sender in self._senders.items():
+            sender.lacking = _NO_SYNC if self._keyring.held(message_subject(message)) else _NO_KEY
+            if runs.sending:
+                sender.key = next(iter(self._counted(message, runs.sending)), None)
+        for message, receiver in self._receivers.items():
+            verifier = receiver.verifier
+            verifier.lacking = NO_SYNC if self._keyring.held(message_subject(message)) else NO_KEY
+            verifier.keys = [counted for run in accepted for counted in self._counted(message, run)]
+
+    def listen(self) -> None:
+        """What passed by before a node's first keys was not a rejection."""
+        for receiver in self._receivers.values():
+            receiver.verifier.listening |= bool(receiver.verifier.keys)
+
+    def hold(self, *, sending: bool) -> None:
+        for sender in self._senders.values() if sending else ():
+            sender.divert(partial(self._hold_payload, sender))
+        if self._diverted:
+            return
+        for message in self._receivers:
+            port = self._ends.ports[message.bus]
+            for can_id in (*message.ids, message.companion_id):
+                if can_id is not None:
+                    self._diverted.append((port, can_id, port.listener(can_id)))
+                    port.listen(can_id, partial(self._hold_frame, port.listener(can_id)))
+
+    def release(self, now: float) -> None:
+        for sender in self._senders.values():
+            sender.divert(None)
+        for port, can_id, listener in self._diverted:
+            port.listen(can_id, listener)
+        self._diverted = []
+        while self._waiting:
+            self._waiting.popleft().release(now)
+
+    def _counted(self, message: Secured, run: HeldRun) -> list[CountedKey]:
+        if message not in run.counters:
+            run.counters[message] = session_counter(run, message)
+        held = self._keyring.held(message_subject(message))
+        return [(self._keyring.working_key(message, key, run.id.code), run.counters[message]) for key in held]
+
+    def _hold_frame(self, listener: Handler, can_id: int, data: bytes, flags: int, now: float) -> None:
+        self._wait(partial(listener, can_id, data, flags), now)
+        self._on_held(False, now)
+
+    def _hold_payload(self, sender: Sender, can_id: int, payload: bytes, flags: int, now: float) -> None:
+        def send(now: float) -> None:
+            with suppress(SendError):  # counted and reported where it arose
+                sender.carry_now(can_id, payload, flags, now)
+
+        self._wait(send, now)
+        self._on_held(True, now)
+
+    def _wait(self, release: Callable[[float], object], now: float) -> None:
+        if len(self._waiting) == _HELD_FRAMES:
+            self._waiting.popleft().release(now)
+        self._waiting.append(_Held(now + HOLD_S, release))
+        self._timer.set(now + HOLD_S)
+
+    def _expire(self, now: float) -> None:
+        """With no keys handed out, these are counted as rejected or not sent."""
+        while self._waiting and self._waiting[0].until <= now:
+            self._waiting.popleft().release(now)
+        if self._waiting:
+            self._timer.set(self._waiting[0].until)
