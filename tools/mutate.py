@@ -15,27 +15,47 @@ import signal
 import sys
 import tempfile
 import types
+from collections import Counter
+from itertools import pairwise
+from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
 
 import pytest
 from _pytest.runner import runtestprotocol
 
-PROTOCOL = [
-    f"tests/keymgmt/test_{topic}.py"
-    for topic in ("join", "sync", "rotation", "restart", "revocation", "follower", "transcript")
-]
-CARRIERS = ["tests/secoc/test_carriers.py"]
-SINGLE, SYNC = ["tests/secoc/test_single_counter.py"], ["tests/secoc/test_static_sync.py"]
+
+def tests_in(package, *topics):
+    return [f"tests/{package}/test_{topic}.py" for topic in topics]
+
+
+PROTOCOL = tests_in("keymgmt", "join", "sync", "rotation", "restart", "revocation", "follower", "transcript")
+CARRIERS = tests_in("secoc", "carriers", "senders")
+STATIC = tests_in("secoc", "stored_counters", "single_counter", "static_sync")
+FOLDERS = tests_in("keymgmt", "folders")
+ENROLMENT = tests_in("keymgmt", "enrolment")
+ROUTING = tests_in("gateway", "hops")
 TARGETS = {
-    "secoc/core/pdu.py": ["tests/secoc/test_pdu.py"],
-    "secoc/core/freshness/periods.py": ["tests/secoc/test_periods.py"],
-    "secoc/core/freshness/single_counter.py": SINGLE,
-    "secoc/core/freshness/static_sync.py": SYNC,
-    "secoc/core/verifier.py": SINGLE + SYNC + CARRIERS,
+    "secoc/core/pdu.py": tests_in("secoc", "pdu"),
+    "secoc/core/freshness/periods.py": tests_in("secoc", "periods"),
+    "secoc/core/freshness/single_counter.py": STATIC,
+    "secoc/core/freshness/static_sync.py": tests_in("secoc", "static_sync"),
+    "secoc/core/verifier.py": STATIC + CARRIERS,
+    "secoc/core/static_keys.py": STATIC,
+    "secoc/core/stored_counters.py": STATIC,
+    "secoc/core/station.py": tests_in("secoc", "station") + STATIC + CARRIERS,
     **{f"secoc/core/carriers/{name}.py": CARRIERS for name in ("ends", "frame", "companion", "isotp")},
+    "secoc/core/key_channels.py": tests_in("secoc", "key_channels", "key_transfers"),
+    "gateway/routing/router.py": ROUTING,
+    "gateway/routing/table.py": ROUTING,
+    "dbc/config/route_rules.py": tests_in("dbc", "route_rules"),
+    "keymgmt/store.py": tests_in("keymgmt", "key_store") + FOLDERS,
+    "keymgmt/storage/folder.py": FOLDERS,
+    "keymgmt/storage/provision.py": FOLDERS,
+    "keymgmt/enrolment/exchange.py": ENROLMENT,
+    "keymgmt/enrolment/identity.py": ENROLMENT,
     **{
         f"keymgmt/session/v1/{name}.py": PROTOCOL
-        for name in ("protocol", "generations", "keyring", "agent", "service")
+        for name in ("protocol", "generations", "keyring", "agent", "service", "admission", "peers")
     },
 }
 PAIRS = [
@@ -50,7 +70,9 @@ PAIRS = [
     (ast.And, ast.Or),
 ]
 SWAPS = dict(PAIRS) | {second: first for first, second in PAIRS}
-SECONDS_PER_MUTANT = 5
+SECONDS_PER_MUTANT = 10
+BLOCKED_SECONDS = 120  # a mutant that waits for a lock uses no CPU
+TOO_SLOW = {"test_rotations_leave_no_memory_behind"}
 
 
 def replacements(node):
@@ -118,42 +140,63 @@ class Mutator:
     """A pytest plug-in. Tests are collected once, and each mutant runs them in a fork."""
 
     def __init__(self, sources):
-        self.sources, self.total, self.survivors = sources, 0, []
+        self.sources, self.total, self.survivors = sources, 0, Counter()
+        self.finished = False
         lines = Path(__file__).with_name("survivors.txt").read_text().splitlines()
-        self.explained = {line.strip() for line in lines if line.startswith(" ")}
+        self.explained = Counter(line.strip() for line in lines if line.startswith(" "))
+        self._running = RawValue("i")  # which test the fork has reached
 
     def pytest_runtestloop(self, session):
+        if session.testsfailed:
+            pytest.exit("some tests cannot be collected")
         for source in self.sources:
-            path = str(Path(source).resolve())
-            functions = [
-                f
-                for f in gc.get_objects()
-                if isinstance(f, types.FunctionType) and f.__code__.co_filename == path
-            ]
             tests = [item for item in session.items if item.nodeid.partition("::")[0] in TARGETS[source]]
-            tree = ast.parse(Path(source).read_text())
-            if not (functions and self.passes(tree, functions, tests)):
-                pytest.exit(f"the tests of {source} do not pass as it is")
-            for line, change in mutants(tree):
-                self.total += 1
-                if self.passes(tree, functions, tests):
-                    self.survivors.append(f"{source} {change}")
-                    if self.survivors[-1] not in self.explained:
-                        print(f"line {line}: {self.survivors[-1]}", flush=True)
+            self.mutate(source, [test for test in tests if test.name not in TOO_SLOW])
+        self.finished = True
         return True
 
-    def passes(self, tree, functions, tests):
-        if child := os.fork():
-            return os.waitpid(child, 0)[1] == 0
-        signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS_PER_MUTANT)  # of CPU, so a busy machine kills nobody
-        gc.disable()
+    def mutate(self, source, tests):
+        path = str(Path(source).resolve())
+        functions = [
+            f
+            for f in gc.get_objects()
+            if isinstance(f, types.FunctionType) and f.__code__.co_filename == path
+        ]
+        tree = ast.parse(Path(source).read_text())
+        # With half the time, so that no mutant dies only because the tests are slow.
+        if not (functions and self.passes(tree, functions, tests, SECONDS_PER_MUTANT / 2)):
+            pytest.exit(f"the tests of {source} fail as it is, or are too slow")
+        total = killed = 0
+        for line, change in mutants(tree):
+            total += 1
+            if self.passes(tree, functions, tests, SECONDS_PER_MUTANT):
+                name = f"{source} {change}"
+                self.survivors[name] += 1
+                if self.survivors[name] > self.explained[name]:
+                    print(f"line {line}: {name}", flush=True)
+            else:
+                killed += 1
+                tests.insert(0, tests.pop(self._running.value))  # it is likely to kill the next one too
+        self.total += total
+        print(f"{source}: {killed} of {total}", flush=True)
+
+    def passes(self, tree, functions, tests, seconds):
         module = compile(ast.fix_missing_locations(tree), functions[0].__code__.co_filename, "exec")
         codes = {code.co_qualname: code for code in code_objects(module)}
-        for function in functions:
-            function.__code__ = codes[function.__code__.co_qualname]
-        for test, following in zip(tests, [*tests[1:], None], strict=True):
-            runtestprotocol(test, log=False, nextitem=following)
-        os._exit(0)
+        if child := os.fork():
+            return os.waitpid(child, 0)[1] == 0
+        try:
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)  # of CPU, so a busy machine kills nobody
+            signal.alarm(BLOCKED_SECONDS)
+            gc.disable()
+            for function in functions:
+                function.__code__ = codes[function.__code__.co_qualname]
+            for number, (test, following) in enumerate(pairwise([*tests, None])):
+                self._running.value = number
+                runtestprotocol(test, log=False, nextitem=following)
+            os._exit(0)
+        finally:
+            os._exit(1)  # a fork that returned would remove the folder that the others use
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call):
@@ -165,12 +208,14 @@ def main(sources):
     mutator, tests = Mutator(sources), sorted({test for source in sources for test in TARGETS[source]})
     with tempfile.TemporaryDirectory() as folder:
         pytest.main(["-q", "-s", "-p", "no:xdist", "--basetemp", f"{folder}/tests", *tests], [mutator])
-    for line in sorted(mutator.explained - set(mutator.survivors)):
+    if not mutator.finished:
+        return True
+    for line in sorted(mutator.explained - mutator.survivors):
         if line.split()[0] in sources:
             print(f"listed, but no longer survives: {line}")
-    killed = mutator.total - len(mutator.survivors)
+    killed = mutator.total - mutator.survivors.total()
     print(f"{killed} of {mutator.total} mutants killed ({killed / mutator.total:.1%})")
-    return killed < 0.95 * mutator.total or not set(mutator.survivors) <= mutator.explained
+    return killed < 0.95 * mutator.total or not mutator.survivors <= mutator.explained
 
 
 if __name__ == "__main__":

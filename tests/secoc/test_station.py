@@ -1,0 +1,147 @@
+"""A station's own decisions: which ids it takes, which keys it uses, and what it does when they fail."""
+
+import pytest
+
+from dbc.config.load import load_vehicle
+from dbc.frames import EXTENDED, REMOTE
+from secoc_tools.simulation.world import World
+from tests.bench import Ecu
+from tests.support import STATIC, flipped, message, write_vehicle
+
+DOOR = STATIC + "messages.Door.data_id = 7\n"
+BYSTANDER = message("Other", 0x300, sender="C", receivers="D")
+
+
+@pytest.fixture
+def vehicle(tmp_path):
+    return lambda *files, **top: load_vehicle(write_vehicle(tmp_path, *files, **top))
+
+
+def passed_as_plain(ecu, *ids):
+    ecu.hear(*((can_id, b"data", 0) for can_id in ids))
+    return ecu.plain
+
+
+class TestIds:
+    @pytest.mark.parametrize("node", "ABC")
+    @pytest.mark.parametrize("can_id", [0x100, 0x7FF, EXTENDED | 0x100])
+    def test_no_form_of_a_secured_id_is_plain_to_any_node(self, vehicle, node, can_id):
+        ecu = Ecu(vehicle(DOOR, message(can_id=can_id) + BYSTANDER), node)
+        forms = [can_id ^ bits for bits in (0, REMOTE, EXTENDED, EXTENDED | REMOTE)]
+        assert passed_as_plain(ecu, *forms, 0x300) == [0x300]
+
+    def test_the_other_id_length_stays_plain_where_the_dbc_defines_it(self, vehicle):
+        b, twin = Ecu(vehicle(DOOR, message() + message("Twin", EXTENDED | 0x100)), "B"), EXTENDED | 0x100
+        assert passed_as_plain(b, twin, twin | REMOTE) == [twin, twin | REMOTE]
+
+    def test_the_other_id_length_may_be_the_companion(self, vehicle):
+        paired = vehicle(DOOR + 'carrier = "companion"\nmessages.Door.companion_id = 0x80000100')
+        assert Ecu(paired, "B").hear(*Ecu(paired, "A").send()) == [b"data"]
+
+    def test_a_monitor_sends_no_flow_control(self, vehicle):
+        watched = vehicle(DOOR + 'carrier = "isotp"', top='key_service.monitors = ["W"]')
+        monitor = Ecu(watched, "W")
+        monitor.hear(*Ecu(watched, "A").send())
+        assert monitor.take() == []
+
+
+def test_observe_mode_can_be_switched_on_and_off(vehicle):
+    b = Ecu(vehicle(DOOR), "B")
+    forged = flipped(*Ecu(b.vehicle, "A").send(), 63)
+    b.station.observe(b.vehicle.secured)
+    assert b.hear(forged) == [b"data"]
+    b.station.observe(())
+    assert b.hear(forged) == []
+
+
+class Car(World):
+    """A sends Door to B under a session key, and Lock to B and C under a static one."""
+
+    def __init__(self, vehicle):
+        toml = 'messages.Door = {}\nmessages.Lock = { key = "k", data_id = 9 }'
+        dbc = message() + message("Lock", 0x200, receivers="B,C")
+        super().__init__(vehicle(toml, dbc, top='key_service.node = "S"'))
+        self.a, self.b, self.c = (self.nodes[name] for name in "ABC")
+
+    def run(self, *starting, seconds=0.3):
+        for host in starting:
+            host.start()
+        self.schedule.run(seconds)
+
+    def say(self, name):
+        """Returns B's counts for the message."""
+        self.send(self.vehicle.buses["pt"].messages[name])
+        self.run(seconds=0.01)
+        return next(row for row in self.b.machine.counts() if row["message"] == name)
+
+    def forge(self, can_id):
+        self.b.machine.ports["pt"].receive(can_id, bytes(8), 0, self.schedule.now)
+
+
+class TestSessionKeys:
+    @pytest.fixture
+    def cold(self, vehicle):
+        return Car(vehicle)
+
+    @pytest.fixture
+    def car(self, cold):
+        cold.run(*cold.hosts)
+        return cold
+
+    def test_a_node_is_ready_once_it_has_joined(self, cold):
+        cold.run(cold.b)
+        assert not cold.b.machine.ready
+        cold.run(cold.service)
+        assert cold.b.machine.ready
+
+    def test_a_node_of_static_keys_alone_is_ready_at_once(self, cold):
+        cold.c.start()
+        assert cold.c.machine.ready
+
+    def test_a_node_is_busy_while_a_key_message_is_under_way(self, cold):
+        cold.run(cold.b, seconds=0.01)
+        assert cold.b.machine.busy
+        cold.run(cold.service, seconds=1)
+        assert not cold.b.machine.busy
+
+    def test_before_the_join_only_static_messages_count_as_rejected(self, cold):
+        cold.run(cold.b, seconds=0)
+        cold.forge(0x100), cold.forge(0x200)
+        assert [row["rejected"] for row in cold.b.machine.counts()] == [{}, {"bad_mac": 1}]
+
+    def test_after_the_join_a_forgery_counts(self, car):
+        car.forge(0x100)
+        assert car.say("Door")["rejected"] == {"bad_mac": 1}
+
+    @pytest.mark.parametrize("name", ["Door", "Lock"])
+    def test_both_kinds_of_key_serve_side_by_side(self, car, name):
+        assert car.say(name)["verified"] == 1
+
+    def test_a_key_that_stays_keeps_its_counter_when_others_arrive(self, car):
+        frames = []
+        car.wires["pt"].on_frame = frames.append
+        car.say("Door")
+        car.service.command(lambda service: service.rotate())
+        car.run()
+        car.b.machine.ports["pt"].receive(*next(f for f in frames if f[0] == 0x100), car.schedule.now)
+        assert car.say("Door")["rejected"] == {"replay": 1}
+
+    def test_a_revoked_sender_has_no_key(self, car):
+        car.service.hardware.keys.revoke("A")
+        car.service.command(lambda service: service.expel("A"))
+        car.run()
+        car.say("Door")
+        assert car.a.machine.counts()[0]["not_sent"] == {"no_key": 1}
+
+    def test_a_node_whose_hsm_lost_its_keys_joins_again(self, car):
+        car.a.hardware.hsm_resets += 1
+        assert car.say("Door")["verified"] == 0
+        car.run()
+        assert car.say("Door")["verified"] == 1
+
+    def test_a_passing_failure_of_the_hsm_costs_no_keys(self, car):
+        car.a.hardware.hsm_failing = True
+        car.say("Door")
+        car.a.hardware.hsm_failing = False
+        assert car.say("Door")["verified"] == 1
+        assert car.a.events["hsm_failed"] == 1
