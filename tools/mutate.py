@@ -1,7 +1,7 @@
 """Mutation-test the code that decides to accept, to count and to grant.
 
 Each mutant changes one operator, constant, condition or statement, and must make a test fail.
-Those that may survive are listed with their reasons in tools/survivors.txt.
+Those that may survive are listed with their reasons in tools/survivors.txt, a line for each.
 
     python tools/mutate.py [SOURCE...]
     python tools/mutate.py --list sources|tests
@@ -28,14 +28,16 @@ def tests_in(package, *topics):
     return [f"tests/{package}/test_{topic}.py" for topic in topics]
 
 
-PROTOCOL = tests_in("keymgmt", "join", "sync", "rotation", "restart", "revocation", "follower", "transcript")
+PROTOCOL = tests_in(
+    "keymgmt", "join", "sync", "rotation", "restart", "revocation", "patience", "follower", "transcript"
+)
 CARRIERS = tests_in("secoc", "carriers", "senders")
 STATIC = tests_in("secoc", "stored_counters", "single_counter", "static_sync")
 FOLDERS = tests_in("keymgmt", "folders")
 ENROLMENT = tests_in("keymgmt", "enrolment")
 ROUTING = tests_in("gateway", "hops")
 TARGETS = {
-    "secoc/core/pdu.py": tests_in("secoc", "pdu"),
+    "secoc/core/pdu.py": tests_in("secoc", "pdu", "pdu_parts"),
     "secoc/core/freshness/periods.py": tests_in("secoc", "periods"),
     "secoc/core/freshness/single_counter.py": STATIC,
     "secoc/core/freshness/static_sync.py": tests_in("secoc", "static_sync"),
@@ -177,6 +179,8 @@ class Mutator:
             else:
                 killed += 1
                 tests.insert(0, tests.pop(self._running.value))  # it is likely to kill the next one too
+        if not self.passes(tree, functions, tests, SECONDS_PER_MUTANT):
+            pytest.exit(f"the tests of {source} depend on their order, so their kills mean nothing")
         self.total += total
         print(f"{source}: {killed} of {total}", flush=True)
 

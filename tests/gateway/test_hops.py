@@ -161,6 +161,11 @@ class TestLengths:
         g.hear((0x100, data, FD_FLAGS))
         assert [data[:10] for data in g.received_on("b")] == [b"0123456789"]
 
+    def test_sign_leaves_fd_padding_behind(self, across):
+        g = across(plain(length=10, fd=True), "sign", secured(length=10, fd=True))
+        g.hear((0x100, b"0123456789??", FD_FLAGS))
+        assert g.received_on("b") == [b"0123456789"]
+
     def test_forward_cuts_nothing(self, across):
         g = across(secured(INLINE, "length_bytes = 2", length=8), "forward", secured(length=6))
         frames = g.sent_by_source(b"da")
@@ -239,7 +244,9 @@ class TestJ1939:
     def test_where_the_far_id_cannot_name_other_destinations_they_stay_behind(self, across, far, leaves_as):
         g = across(j1939(secured, 0x0C00210B), "strip", far)
         source = Ecu(g.vehicle, "Source")
-        frames = [source.send(can_id=EXTENDED | number)[0] for number in (0x1800220B, 0x1800210B)]
+        frames = source.send(b"else", can_id=EXTENDED | 0x1800220B) + source.send(
+            can_id=EXTENDED | 0x1800210B
+        )
         assert g.carry(*frames) == [(leaves_as, b"data", 0)]
         assert g.tally("dropped") == [{"other_destination": 1}]
 
@@ -368,6 +375,23 @@ class TestChains:
     def test_so_they_do_on_the_last_bus_of_two_chains(self, gateway):
         g = gateway([plain()] * 4, *(route(*ends, "pass", BY_ID) for ends in ("ab", "ac", "bd", "cd")))
         assert g.carry(DATA, target="d") == [DATA]
+
+    def test_and_where_a_named_route_branches_off_on_the_way(self, gateway):
+        patterns = (route(*ends, "pass", BY_ID) for ends in ("ab", "ac", "bc"))
+        g = gateway([plain()] * 4, *patterns, route("b", "d", "pass"))
+        assert g.carry(DATA, target="c") == [DATA]
+
+    def test_a_pattern_does_not_repeat_what_a_named_route_has_carried(self, tmp_path, gateway):
+        g = gateway([plain()] * 4, route("a", "b", "pass"), route("b", "c", "pass"), route("c", "d", "pass"))
+        back = routed(tmp_path, [plain()] * 4, route("d", "c", "pass", BY_ID))  # `check` would refuse both
+        g.load(g.vehicle.routes + back.routes)
+        assert g.carry(DATA, target="c") == [DATA]
+
+    def test_latency_counts_from_the_frames_first_arrival(self, gateway):
+        g = gateway([plain()] * 3, route("a", "b", "pass"), route("b", "c", "pass"))
+        g.wait(0.25)
+        g.ports["a"].receive(*DATA, 0)
+        assert g.tally("latency_sum_s") == [0.25, 0.25]
 
     def test_a_pattern_alone_takes_the_same_id_again(self, across):
         assert across(plain(), "pass", plain(), BY_ID).carry(DATA, DATA) == [DATA, DATA]

@@ -169,6 +169,12 @@ class TestRefusal:
         with pytest.raises(SecocError, match="protocol version"):
             office.enrol(Applicant(older, "S", None))
 
+    def test_another_curve_than_p_256_gets_no_key(self, office):
+        other = context(office.ca, "node-A")
+        other.set_ecdh_curve("secp384r1")
+        with pytest.raises(SecocError, match="handshake failure"):
+            office.enrol(Applicant(other, "S", None))
+
     def test_a_revoked_device_gets_no_key(self, office):
         office.enrol()
         office.store.revoke("A")

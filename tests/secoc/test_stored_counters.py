@@ -281,6 +281,11 @@ class TestSync:
         b.hear(flipped(*master.wait(0)))
         assert [(event.kind, event.reason) for event in b.events] == [("sync_rejected", "bad_mac")]
 
+    def test_a_forged_frame_is_not_taken_for_a_sender_that_is_far_ahead(self, master):
+        b = Ecu(master.vehicle, "B")
+        b.hear(*master.wait(0), (0x100, bytes(8), 0))
+        assert b.counts()["rejected"] == {"bad_mac": 1}
+
     def test_a_wrap_of_the_trip_restarts_its_own_counters_and_no_others(self, vehicle):
         toml = TRIPS + 'sync.trip_wrap_window = 1\nmessages.Lock = { profile = "autosar-1", data_id = 8 }'
         wrapping = vehicle(toml, message() + message("Lock", 0x200))

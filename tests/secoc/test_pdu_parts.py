@@ -1,0 +1,15 @@
+"""Which parts of a payload the trailer depends on."""
+
+from dbc.model import Layout
+from secoc.core.pdu import Codec
+from tests.rig import key
+
+
+def test_the_mac_covers_the_secured_area_and_nothing_else():
+    codec = Codec(Layout(7, 8, 24, 8, 8, area_offset=2, area_length=3))
+    assert codec.mac_input(b"abcdefgh", 1) == b"\0\7cde\1"
+
+
+def test_a_link_of_no_bits_has_no_position():
+    stray, usual = (Codec(Layout(7, 4, 28, 4, link_position=position)) for position in (100, 0))
+    assert stray.seal(key(), b"data", 1) == usual.seal(key(), b"data", 1)
