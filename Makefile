@@ -52,8 +52,11 @@ bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks.native
 	WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/python -m benchmarks.vcan
 
+# `restarts` needs the corpus; set SECOC_CORPUS.
 soak: $(VENV)/.test
 	$(BIN)/secoc simulate tests/vehicles/mixed.toml --seeds 10000 --seconds 5
+	$(BIN)/secoc simulate tests/vehicles/mixed-2.toml --seeds 1000
+	$(BIN)/python -m tests.soak restarts 1000000
 	$(BIN)/python -m tests.soak kills 500
 	$(BIN)/python -m tests.soak rotations 100
 	$(BIN)/python -m tests.soak flood 300

@@ -54,7 +54,7 @@ def write_truck(folder, format):
 
 def cli(*arguments, status=0, stdin=None):
     result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    assert status in (None, result.exit_code), result.output
     return result
 
 

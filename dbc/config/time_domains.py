@@ -12,6 +12,8 @@ from dbc.model import SERVICE, Bus, Route, Secured, TimeDomain, Vehicle
 
 Edge = tuple[str, str]  # the bus nearer to the home bus, and the one further away
 
+_RELAYED_HZ = 40  # for each far node; every request that crosses draws several frames on the home bus
+
 
 def time_label(bus: str, home: str, speaker: str) -> str:
     """How a bus's `time_ids` table names a speaker."""
@@ -55,7 +57,7 @@ def with_time(
             inward = tuple((time_id(far, home, node), time_id(near, home, node)) for node in beyond)
             routes += [
                 Route(near, far, "pass", (), time_ids=outward),
-                Route(far, near, "pass", (), time_ids=inward),
+                Route(far, near, "pass", (), max_rate_hz=_RELAYED_HZ * len(beyond), time_ids=inward),
             ]
     buses = {
         name: replace(bus, time_ids=ids[name], key_sync_id=ids[name].get((name, SERVICE)))

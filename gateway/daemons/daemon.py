@@ -145,7 +145,9 @@ class Daemon:
             server.rotate(force=request.force)
         if request.command in ("status", "rotate"):
             return server.status()
-        node = session_node(self._vehicle, request.node)
+        node = session_node(
+            self._vehicle, request.node, server.removable if request.command == "revoke" else ()
+        )
         if request.command == "revoke":
             server.revoke(node)
         elif request.command == "admit":

@@ -9,6 +9,7 @@ from typing import Any
 from dbc.errors import InputError, SecocError
 from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import AUDIT_FILE, AuditLog
+from gateway.daemons.operator import removable
 from keymgmt.enrolment.exchange import Registrar, tls_context
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import Conditioner, open_sources
@@ -24,7 +25,7 @@ from secoc.runtime.outbox import Outbox
 
 _QUEUED_FRAMES = 4096
 _WATCH_S = 0.1
-_ANYONE_CAN_CAUSE = {"bad_proof", "enrolment_closed"}  # so these must not push out older lines
+_ANYONE_CAN_CAUSE = {"bad_proof", "enrolment_closed", "rejoined"}  # so these must not push out older lines
 _JUNK_SPACING_S = 3600
 _NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow", "asleep", "awake", "following"}
 
@@ -84,6 +85,10 @@ class KeyServer:
             cleanup.callback(self.loop.close)
             self._cleanup = cleanup.pop_all()
         self.loop.start()
+
+    @property
+    def removable(self) -> list[str]:
+        return removable(self._store)
 
     def status(self) -> dict[str, Any]:
         def read() -> dict[str, Any]:

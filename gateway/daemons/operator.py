@@ -1,7 +1,7 @@
 """An operator's orders: to the key service if it is running, and else straight to its store."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +12,16 @@ from gateway.daemons.control import BrokenFile, NotRunningError, Request, ask
 from keymgmt.events import Event
 from keymgmt.storage.folder import make_folder, open_store, store_folder
 from keymgmt.storage.provision import replace_device
+from keymgmt.store import KeyStore
 
 
-def session_node(vehicle: Vehicle, node: str) -> str:
-    names = [role.name for role in vehicle.session_roles]
+def removable(service: KeyStore) -> list[str]:
+    """In format 2, an ECU that has been taken out of the files still holds stored keys."""
+    return [name for name in service.contents.devices if name != SERVICE and service.contents.format > 1]
+
+
+def session_node(vehicle: Vehicle, node: str, others: Iterable[str] = ()) -> str:
+    names = list(dict.fromkeys([*(role.name for role in vehicle.session_roles), *others]))
     if name := spelled(node, names):
         return name
     hint = suggest(node, names) or "; static keys come from `secoc provision` and `secoc keys import`"
@@ -37,7 +43,7 @@ def outcome(vehicle: Vehicle, node: str, command: str) -> Outcome:
             f"{node} is the gateway: {when} its {len(vehicle.routes)} routes, "
             "until a gateway with a new device key is started."
         )
-    if command == "revoke":
+    if command == "revoke" and node in vehicle.roles:
         for name in sorted(vehicle.role(node).static_keys):
             warnings.append(f"It still knows the static key {name}; replace that with `secoc keys import`.")
     return Outcome(str(store_folder(vehicle, node)), warnings)
@@ -49,8 +55,10 @@ def revoke(vehicle: Vehicle | BrokenFile, node: str) -> tuple[dict[str, Any], Ou
         return _order(vehicle, Request("revoke", node))
     except NotRunningError:
         assert isinstance(vehicle, Vehicle)
-        name = session_node(vehicle, node)
+        if not vehicle.domains:  # name a wrong node before a missing store
+            session_node(vehicle, node)
         with open_store(vehicle, SERVICE) as store:
+            name = session_node(vehicle, node, removable(store))
             store.revoke(name)
             _audit(vehicle, Event("revoked", node=name))
         return {}, outcome(vehicle, name, "revoke")

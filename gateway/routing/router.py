@@ -9,7 +9,7 @@ from typing import Any
 
 from dbc.errors import InputError
 from dbc.frames import FD_FLAGS, J1939_DESTINATION, padded
-from dbc.model import Secured
+from dbc.model import Bus, Secured
 from gateway.routing.table import Hop, Table
 from secoc.core.freshness import SendError
 from secoc.core.port import Handler, Port, each
@@ -45,12 +45,11 @@ class Router:
         """Replace the routes, keeping all freshness. Raises InputError and keeps the old if it cannot."""
         _check(table, station)
         self._tallies = {name: self._tallies.get(name) or Tally() for name in map(_tally_name, table.hops)}
+        followed = table.has_meetings
 
         def compiled(hops: Sequence[Hop]) -> Handler:
             handler = each([self._compile(hop, station) for hop in hops])
-            return (
-                self._chain.starting_on(hops[0].route.source, handler) if table.middles and hops else handler
-            )
+            return self._chain.starting_on(hops[0].route.source, handler) if followed and hops else handler
 
         self._exits = {
             message.label: [(hop.route.action == "resign", compiled([hop])) for hop in hops]
@@ -177,16 +176,32 @@ def _emitter(hop: Hop, station: Station) -> Emit:
     port, far, action = station.ports[hop.route.target], hop.far, hop.route.action
     send: Emit = _relay(port, far.flags if far else 0)
     if hop.route.pattern:
-        return send
+        return _under_own_name(hop, port.bus, send)
     if isinstance(far, Secured) and action != "forward":
         sender = station.senders[far]
         send = sender.resign if action == "resign" and not hop.pad_to else sender.send
     if hop.pad_to or hop.lengths:
         send = _resized(hop, send)
+    if hop.kept_bits:
+        send = _under_own_name(hop, port.bus, send)
     far_id, kept_bits, far_flags = hop.far_id, hop.kept_bits, far.flags if far else 0
     if action in ("forward", "pass"):  # these keep an FD frame's own flags
         return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, flags, now)
     return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, far_flags, now)
+
+
+def _under_own_name(hop: Hop, bus: Bus, send: Emit) -> Emit:
+    """A J1939 frame keeps its priority and destination, which must not make it another message."""
+
+    def checked(can_id: int, data: bytes, flags: int, now: float) -> str | None:
+        message = bus.message_at(can_id)
+        if hop.far:
+            foreign = message not in (None, hop.far)
+        else:
+            foreign = isinstance(message, Secured) or message in hop.taken
+        return "other_message" if foreign else send(can_id, data, flags, now)
+
+    return checked if any(message.by_pgn for message in bus.messages.values()) else send
 
 
 def _relay(port: Port, far_flags: int) -> Emit:

@@ -24,6 +24,7 @@ class Hop:
     lengths: tuple[int, ...] | None = None  # if set, the data has one of these, and is cut to `payload`
     payload: tuple[int, int] = (0, 0)
     pad_to: int = 0
+    taken: frozenset[Message] = frozenset()  # for a pattern: what other routes send on its far bus
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Table:
     middles: frozenset[str]  # the buses where one route takes up what another has sent
     hops: Sequence[Hop]  # all of them, in the order of the file
 
+    @property
+    def has_meetings(self) -> bool:
+        """Whether one frame could reach a bus in two ways."""
+        ways = [(hop.route.source, hop.route.target) for hops in self.patterns.values() for hop in hops]
+        return bool(self.middles) or len(set(ways)) < len(ways)
+
 
 def build_table(routes: Sequence[Route]) -> Table:
     payloads: dict[Secured, list[Hop]] = defaultdict(list)
@@ -45,7 +52,8 @@ def build_table(routes: Sequence[Route]) -> Table:
     for route in routes:
         if route.pattern:
             value, mask = route.pattern
-            hops.append(Hop(route=route, label=f"{id_text(value)}/{mask & ID_MASK:X}"))
+            taken = frozenset(far for each in routes for _, far in each.pairs if far.bus == route.target)
+            hops.append(Hop(route=route, label=f"{id_text(value)}/{mask & ID_MASK:X}", taken=taken))
             patterns[route.source].append(hops[-1])
         for near_id, far_id in route.time_ids:
             hops.append(Hop(route=route, label="time frames", far_id=far_id))

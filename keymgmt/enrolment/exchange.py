@@ -87,7 +87,7 @@ class _Window:
     until: float
     tls: _Tls | None = None
     start_after: float = 0
-    keyed: bool = False
+    keyed: str = ""  # the public key of the device that has been given a key
 
 
 class Registrar:
@@ -138,11 +138,14 @@ class Registrar:
         try:
             if tls.peer != [node]:
                 raise BarredError(f"the certificate names {tls.peer}")
-            self._install(node, mac, wrap, _identity(tls))
+            identity = _identity(tls)
+            if window.keyed not in ("", identity.public_key):
+                raise BarredError("another device has just enrolled as this node")
+            self._install(node, mac, wrap, identity)
         except BarredError as error:
             self._report(Event("refused", str(error), node, reason="wrong_certificate"))
             return b"\1"
-        window.keyed = True
+        window.keyed = identity.public_key
         return b"\0" + mac + wrap
 
 
@@ -178,7 +181,10 @@ class Applicant:
         except ssl.SSLError as error:
             raise SecocError(f"enrolment failed: {_explain(error)}; check both certificates' CA") from None
         if len(answer) != 1 + 2 * KEY_BYTES or answer[0]:
-            raise SecocError("the certificate names another node or a revoked device; issue a new one")
+            raise SecocError(
+                "the certificate names another node or a revoked device, or another device came first; "
+                "see the service's audit log"
+            )
         self._install(answer[1 : 1 + KEY_BYTES], answer[1 + KEY_BYTES :])
         self.done = True
         return None

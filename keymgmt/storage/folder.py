@@ -23,6 +23,7 @@ from keymgmt.store import Contents, KeyStore
 
 STORE_FILE = "store.json"
 COUNTER_FILE = "counters.json"
+BACKUP_SUFFIX = ".format-1.bak"
 
 _SOFTWARE = {"cryptography", "pycryptodome"}  # these read each other's stores
 
@@ -121,8 +122,16 @@ class _StoreFile:
                 raise NotEncryptedError(
                     f"{self.path}: not encrypted yet; run `secoc provision` to encrypt it"
                 )
+            self._encrypt_backup()
             self.write(contents)
         return contents
+
+    def _encrypt_backup(self) -> None:
+        """What `upgrade` has left holds the same device keys."""
+        backup = self.path.with_name(self.path.name + BACKUP_SUFFIX)
+        if backup.exists():
+            contents, _ = envelope.decode(backup, envelope.read_file(backup), Contents, self._passphrase)
+            envelope.write_file(backup, envelope.encode(contents, self._passphrase, contents.format))
 
     def write(self, contents: Contents) -> None:
         if not self._writable:

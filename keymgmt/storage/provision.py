@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import UNSET
 
-from dbc.errors import InputError, SecocError
+from dbc.errors import InputError, SecocError, some
 from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import KEY_BYTES, HsmError, Use
 from keymgmt.session.v2.issuer import Issuer, start_ledger
@@ -100,11 +100,17 @@ def _add_device_key(vehicle: Vehicle, stores: Stores, node: str) -> None:
 
 
 def _add_static_key(stores: Stores, name: str, users: list[str]) -> None:
-    holders = [store for store in stores.opened.values() if name in store.contents.static]
-    lacking = [node for node in users if name not in stores.opened[node].contents.static]
+    having = {node: store for node, store in stores.opened.items() if name in store.contents.static}
+    # A node that no longer uses the key may have missed its replacement.
+    holders = {node: having[node] for node in users if node in having} or having
+    if len({store.static(name).cmac(b"") for store in holders.values()}) > 1:
+        raise SecocError(
+            f"the stores of {some(list(holders))} differ in the key {name!r}; run `secoc keys import`"
+        )
+    lacking = [node for node in users if node not in having]
     if not lacking:
         return
-    material = _static_value(holders, name)
+    material = _static_value(list(holders.values()), name)
     for node in lacking:
         stores.locked(node).set_static(name, material)
         stores.gained[node].append(f"static key {name}{COPIED if holders else ''}")

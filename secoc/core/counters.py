@@ -14,6 +14,10 @@ class CounterStore:
         """Durable when it returns. Raises SecocError if not."""
         self.values |= values
 
+    def note(self, name: str, value: int) -> None:
+        """It is stored with the next write."""
+        self.values[name] = value
+
     def save_soon(self, values: Mapping[str, int]) -> None:
         """Does not wait for the disk."""
         self.save(values)

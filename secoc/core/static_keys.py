@@ -15,7 +15,7 @@ from secoc.core.freshness import Freshness, FreshnessContext, NoFreshness, Plugi
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.static_sync import SyncClock
 from secoc.core.port import Port
-from secoc.core.stored_counters import Periods, PeriodSubjects, SingleCounters
+from secoc.core.stored_counters import Periods, PeriodSubjects, SingleCounters, refuse_rereading
 from secoc.core.timers import Timers
 from secoc.core.verifier import CountedKey
 
@@ -42,9 +42,10 @@ class StaticKeys:
 
     def counted(self, message: Secured, *, sending: bool) -> CountedKey:
         assert message.key
-        return self.key(message.key), self._freshness(
-            message, self._subject(message.key, message.layout.data_id), sending
-        )
+        subject = self._subject(message.key, message.layout.data_id)
+        if not sending:
+            refuse_rereading(self._store, subject, message)
+        return self.key(message.key), self._freshness(message, subject, sending)
 
     def attach(self, port: Port, on_wrap: Callable[[], None], *, master: bool) -> None:
         """Take part in the sync of the port's bus."""

@@ -8,11 +8,32 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from dbc.errors import SecocError
-from dbc.model import Layout
+from dbc.errors import InputError, SecocError
+from dbc.model import NONE, Layout, Secured
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.timers import Timers
+
+
+def refuse_rereading(store: CounterStore, subject: str, message: Secured) -> None:
+    """A MAC does not show where the payload ends and the freshness begins, or which scheme made that.
+
+    So under another scheme or another split of as many bytes, a recorded frame could read as a new one.
+    """
+    layout = message.layout
+    freshness_bytes = (layout.freshness_full_bits + 7) // 8
+    longest = layout.area_bytes + freshness_bytes
+    shortest = freshness_bytes if layout.dynamic else longest
+    prefix, reading = f"{subject}/read_as/", f"{message.scheme} {freshness_bytes}"
+    for name in store.values:
+        if name.startswith(prefix) and message.scheme != NONE:
+            earlier, least, most = name.removeprefix(prefix).rsplit("/", 2)
+            if earlier != reading and shortest <= int(most) and int(least) <= longest:
+                raise InputError(
+                    f"{message.where}: {message.name} has run under this key and data_id with another "
+                    "profile or freshness length, so old frames could pass; change its data_id or its key"
+                )
+    store.note(f"{prefix}{reading}/{shortest}/{longest}", 1)
 
 
 class SingleCounters:
@@ -20,8 +41,9 @@ class SingleCounters:
 
     def __init__(self, store: CounterStore, timers: Timers, checkpoint_s: float) -> None:
         self._store, self._timers, self._checkpoint_s = store, timers, checkpoint_s
-        self._senders: dict[str, SingleCounter] = {}
-        self._receivers: dict[str, SingleCounter] = {}
+        # Two counters have one name if one key has been imported under two names.
+        self._senders: dict[SingleCounter, str] = {}
+        self._receivers: dict[SingleCounter, str] = {}
         self._spare_bits: dict[str, int] = {}  # of the counters that do not fill whole bytes, or once did not
         self._has_written = False
         self._checkpoint = timers.timer(self._save_receivers)
@@ -37,9 +59,9 @@ class SingleCounters:
             stored, full_bits, layout.freshness_bits, self._renew, partial(self._permit, name)
         )
         if sending:
-            self._senders[name] = counter
+            self._senders[counter] = name
         else:
-            self._receivers[name] = counter
+            self._receivers[counter] = name
             self._checkpoint.set(self._timers.clock() + self._checkpoint_s)
         return counter
 
@@ -53,16 +75,17 @@ class SingleCounters:
         gained_bits = self._store.values.get(f"{name}_spare_bits", spare_bits) - spare_bits
         return self._store.values.get(name, 0) << max(0, gained_bits)
 
-    def _values(self, counters: Mapping[str, SingleCounter]) -> dict[str, int]:
-        return {name: counter.value for name, counter in counters.items()} | self._widths_of(counters)
+    def _values(self, counters: Mapping[SingleCounter, str]) -> dict[str, int]:
+        values = _highest((name, counter.value) for counter, name in counters.items())
+        return values | self._widths_of(values)
 
     def _widths_of(self, names: Iterable[str]) -> dict[str, int]:
         return {f"{name}_spare_bits": self._spare_bits[name] for name in names if name in self._spare_bits}
 
     def _renew(self) -> None:
-        wanted = {name: counter.wanted for name, counter in self._senders.items()}
+        wanted = _highest((name, counter.wanted) for counter, name in self._senders.items())
         self._store.save(wanted | self._widths_of(wanted))
-        for counter in self._senders.values():
+        for counter in self._senders:
             counter.reserved = counter.wanted
 
     def _permit(self, name: str, value: int) -> None:
@@ -74,7 +97,7 @@ class SingleCounters:
 
     def _save_receivers(self, now: float) -> None:
         self._checkpoint.set(now + self._checkpoint_s)
-        moved = any(each.value != self._store.values.get(name, 0) for name, each in self._receivers.items())
+        moved = any(each.value > self._store.values.get(name, 0) for each, name in self._receivers.items())
         if moved or self._store.trouble:
             self._store.save_soon(self._values(self._receivers))
 
@@ -129,6 +152,11 @@ class Periods:
         if len(keys) > 1:  # the sync has a key of its own, which may have been replaced
             return list(unclaimed)
         return [subject for subject in unclaimed if _key_of(subject) in keys]
+
+
+def _highest(values: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """Of the values with one name, sorting puts the highest last."""
+    return dict(sorted(values))
 
 
 def _key_of(subject: str) -> str:

@@ -54,6 +54,12 @@ def across(gateway):
 
 
 class TestActions:
+    def test_patterns_that_overlap_send_a_frame_once(self, gateway):
+        g = gateway(
+            [plain(), plain()], route("a", "b", "pass", *BLOCK), route("a", "b", "pass", "id = 0x210")
+        )
+        assert g.carry((0x210, b"x", 0)) == [(0x210, b"x", 0)]
+
     def test_resign_secures_the_payload_under_the_far_id(self, across):
         g = across(secured(), "resign", secured(can_id=0x140))
         g.hear(*g.sent_by_source())
@@ -207,6 +213,22 @@ def j1939(side, number):
 
 
 class TestJ1939:
+    def test_a_kept_destination_does_not_turn_it_into_another_message(self, across):
+        other = message("Other", EXTENDED | 0x0C00210B, sender="C")
+        g = across(j1939(plain, 0x0C00FE0B), "pass", plain(J1939, can_id=EXTENDED | 0x0C00FE0B, dbc=other))
+        assert g.carry((EXTENDED | 0x0C00210B, b"data", 0)) == []
+        assert g.tally("dropped") == [{"other_message": 1}]
+
+    @pytest.mark.parametrize(("action", "far"), [("strip", plain), ("resign", secured)])
+    def test_a_pattern_cannot_bring_in_what_another_route_vouches_for(self, gateway, action, far):
+        g = gateway(
+            [j1939(secured, 0x0C00FE0B), j1939(far, 0x0C00FE0B), plain()],
+            route("a", "b", action),
+            route("c", "b", "pass", "id = 0x1800210A", "mask = 0x1FFFFFFE"),
+        )
+        lookalike, harmless = ((EXTENDED | can_id, b"data", 0) for can_id in (0x1800210B, 0x1800210A))
+        assert g.carry(lookalike, harmless, source="c") == [harmless]
+
     @pytest.mark.parametrize(
         ("far", "leaves_as"),
         [

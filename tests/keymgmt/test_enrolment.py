@@ -38,10 +38,10 @@ def certificate(ca, stem="node-A"):
     return x509.load_pem_x509_certificate((ca / f"{stem}.pem").read_bytes())
 
 
-def reissued(ca, stem="node-A", year=2100, signer=None):
+def reissued(ca, stem="node-A", year=2100, signer=None, public_key=None):
     """Another certificate for the same key, which expires in `year`."""
     old, start, end = certificate(ca, stem), datetime.datetime(2000, 1, 1), datetime.datetime(year, 1, 1)
-    builder = x509.CertificateBuilder(old.issuer, old.subject, old.public_key(), 1, start, end)
+    builder = x509.CertificateBuilder(old.issuer, old.subject, public_key or old.public_key(), 1, start, end)
     signer = signer or serialization.load_pem_private_key((ca / "ca.key").read_bytes(), None)
     return builder.sign(signer, hashes.SHA256() if isinstance(signer, ec.EllipticCurvePrivateKey) else None)
 
@@ -285,3 +285,15 @@ class TestIdentity:
     def test_a_signature_that_is_not_ecdsa_has_one_form(self, ca):
         der = reissued(ca, signer=ed25519.Ed25519PrivateKey.generate()).public_bytes(DER)
         assert identify(der).certificates == {hashlib.sha256(der).hexdigest()}
+
+
+def test_once_a_device_has_its_key_no_other_can_take_its_place_in_that_window(office, ca):
+    private_key = ec.generate_private_key(ec.SECP256R1())
+    (ca / "rival.pem").write_bytes(reissued(ca, public_key=private_key.public_key()).public_bytes(PEM))
+    (ca / "rival.key").write_bytes(
+        private_key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    office.enrol()
+    with pytest.raises(SecocError, match="another device came first"):
+        office.enrol(office.applicant("rival"))
+    assert office.installed == [tuple(key.export() for key in office.store.device("A"))]

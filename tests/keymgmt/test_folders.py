@@ -9,6 +9,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
+from dbc.model import SERVICE
 from keymgmt.hsm import HsmError
 from keymgmt.hsm.openssl import OpensslHsm, OpensslKey
 from keymgmt.storage import envelope
@@ -21,7 +22,6 @@ from keymgmt.storage.folder import (
     store_folder,
 )
 from keymgmt.storage.provision import import_static, provision, replace_device
-from keymgmt.store import SERVICE
 from tests.support import KEY, message, write_vehicle
 
 TOML = 'messages.Door = {}\nmessages.Lock = { key = "k", data_id = 9 }\n'
@@ -250,6 +250,18 @@ class TestProvisioning:
 
     def test_the_users_of_a_static_key_share_it(self, vehicle):
         assert contents(vehicle, "A").static == contents(vehicle, "C").static
+
+    def test_a_replaced_static_key_is_not_handed_out_again(self, vehicle, edit):
+        moved = edit(toml=TOML.replace("9 }", '9, sender = "B" }'))
+        import_static(moved, "k", KEY)
+        lose(vehicle, "B")
+        provision(moved)
+        assert contents(vehicle, "B").static == {"k": KEY.hex()}
+
+    def test_a_user_that_missed_a_replacement_is_named(self, vehicle, edit):
+        import_static(edit(receivers="B"), "k", KEY)
+        with pytest.raises(SecocError, match="stores of A, C differ in the key 'k'"):
+            provision(vehicle)
 
     def test_static_keys_alone_need_no_service(self, edit):
         provision(vehicle := edit(toml=TOML.replace("messages.Door = {}", "")))

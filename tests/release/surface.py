@@ -153,7 +153,8 @@ def live_facts(cleanup):
     yield from keys_in(json.loads(dump.stdout.readline()), "dump")
     yield from keys_in(brake.status(), "status()")
     with can.Bus("chassis", "softcan") as wire:  # so that the metrics have a rejection to label
-        wire.send(can.Message(arbitration_id=0xB0, is_extended_id=False, data=b"ab"))
+        for can_id in (0xB0, 0x10):  # a message, and the first of the ids for syncs
+            wire.send(can.Message(arbitration_id=can_id, is_extended_id=False, data=b"ab"))
     yield from report("top", "truck")
     yield from report("keys status", "truck")
     yield from report("keys revoke", "truck", "Doors")

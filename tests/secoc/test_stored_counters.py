@@ -5,6 +5,7 @@ import hashlib
 import pytest
 
 from dbc.config.load import load_vehicle
+from dbc.errors import InputError
 from secoc.core.freshness import Freshness, SendError
 from secoc.core.freshness.single_counter import BLOCK
 from tests.bench import Disk, Ecu
@@ -333,3 +334,56 @@ class TestPlugin:
         frames, b = Ecu(plugged, "A").send(), Ecu(plugged, "B")
         assert b.hear(*frames) == [b"data"]
         assert Ecu(plugged, "B", b.disk).hear(*frames) == []
+
+
+class TestRereading:
+    """Edits under which the bytes that a recorded MAC covers would mean something else."""
+
+    WIDE = SINGLE + "freshness_bits = 8\n"
+
+    def restarted(self, vehicle, before, after):
+        b = Ecu(vehicle(*before), "B")
+        b.station.close()
+        return Ecu(vehicle(*after), "B", b.disk)
+
+    def split(self, payload_bytes, freshness_bits, more=""):
+        return f"{self.WIDE}freshness_full_bits = {freshness_bits}\n{more}", message(length=payload_bytes)
+
+    def test_another_scheme_is_refused(self, vehicle):
+        with pytest.raises(InputError, match=r"Door has run under this key .* change its data_id"):
+            self.restarted(vehicle, [TRIPS], [SINGLE])
+
+    @pytest.mark.parametrize(
+        ("before", "after"),
+        [
+            ((4, 32), (2, 48)),
+            ((4, 32, "dynamic_length = true"), (1, 40)),
+            ((1, 40), (4, 32, "dynamic_length = true")),
+        ],
+    )
+    def test_payload_bytes_cannot_become_freshness(self, vehicle, before, after):
+        with pytest.raises(InputError, match="another profile or freshness length"):
+            self.restarted(vehicle, self.split(*before), self.split(*after))
+
+    @pytest.mark.parametrize(
+        "after", [(4, 40), (2, 40), (2, 32), (4, 32), (4, 31), (2, 48, "messages.Door.key = 'new'")]
+    )
+    def test_an_edit_under_which_no_old_mac_fits_is_taken(self, vehicle, after):
+        b = self.restarted(vehicle, self.split(4, 32), self.split(*after))
+        payload = bytes(after[0])
+        assert b.hear(*Ecu(b.vehicle, "A").send(payload)) == [payload]
+
+    def test_giving_up_freshness_is_taken(self, vehicle):
+        unfresh = SINGLE.replace("autosar-1", "autosar-2") + 'carrier = "isotp"'
+        assert self.restarted(vehicle, self.split(4, 32), [unfresh, message(length=8)]).station.receivers
+
+
+def test_one_key_under_two_names_loses_no_counter(vehicle):
+    twice = vehicle(
+        SINGLE + 'messages.Lock = { key = "copy", data_id = 7 }', message() + message("Lock", 0x200)
+    )
+    a, b = (Ecu(twice, node, keys={"copy": "k"}) for node in "AB")
+    recorded = [frame for _ in range(3) for frame in a.send()]
+    b.hear(*recorded)
+    b.station.close()
+    assert Ecu(twice, "B", b.disk, {"copy": "k"}).hear(*recorded) == []

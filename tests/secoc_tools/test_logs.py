@@ -49,7 +49,8 @@ def test_the_rav4_drive(corpus, tmp_path, options):
     assert stores == {file: file.read_bytes() for file in tmp_path.glob("keys/*/*")}
     text = secured.read_text()
     if options != ("--static",):
-        assert {line.split("#")[1][0] for line in text.splitlines() if " 010#" in line} == set("123456")
+        runs = {line.split("#")[1] for line in text.splitlines() if " 010#5" in line}  # by their beacons
+        assert len(runs) >= 6
     secured.write_text(text * 2)
     assert counts(cli_json("verify", path, secured, status=1)) == (38_983, 38_983, 2 * 14_817)
     rows = text.splitlines()

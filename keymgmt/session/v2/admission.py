@@ -16,9 +16,13 @@ _PENALTY_S = 0.1  # after a proof that fails, since each one costs a device-key 
 
 class Admission:
     def __init__(self, store: KeyStore, random: Callable[[int], bytes], report: Report) -> None:
-        self._store, self._report = store, report
-        self._run = random(ID_BYTES)
+        self._store, self._random, self._report = store, random, report
         self._cookie_key = random(32)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """A node that has joined answers a prompt only if the challenge is from another run."""
+        self._run = self._random(ID_BYTES)
 
     def challenge(self, peer: Peer, route: int, nonce: bytes, now: float) -> bool:
         if len(nonce) != NONCE_BYTES or now < peer.hello_after:
@@ -52,7 +56,7 @@ class Admission:
             return True
         key = derive_join_key(self._store.session_hsm, device.mac, context)
         how = "" if peer.session is None else "again" if peer.session.run == node_run else "restarted"
-        self._report(Event("joined", how, peer.name))
+        self._report(Event("joined", how, peer.name, reason="rejoined" if how == "again" else None))
         peer.begin(Session(node_run, key, max(buffer_bytes, messages.LEAST_BUFFER_BYTES), revocations), route)
         return True
 

@@ -19,6 +19,7 @@ from keymgmt.session.v2.peers import Peer
 VOLATILE_WAIT_S = 2.0
 _GRACE_S = 1.0  # for what the sender had queued under the old key
 _POOL_RETRY_S = 0.1
+_JOINING_S = 5.0  # after the service's start, by when every running node has joined
 
 
 class Changes:
@@ -97,7 +98,7 @@ class Changes:
         return switching or bool(self._wanted.keys() - stuck)
 
     def step(self, now: float) -> bool:
-        """Returns whether any key has changed."""
+        """Returns whether there may be something new to tell a node."""
         self.deadline, ledger = math.inf, self._store.ledger
         changes, complete = ({}, True) if self.complete else self._issuer.complete()
         stale = {
@@ -117,10 +118,10 @@ class Changes:
             stale=ledger.stale | stale,
         )
         self._commit(changes, begun, now)
-        self.complete = complete
+        was_complete, self.complete = self.complete, complete
         if not complete:
             self._wait_for_pool(now)
-        return bool(changes)
+        return bool(changes) or complete != was_complete
 
     def _commit(self, changes: Mapping[str, KeyState], begun: Mapping[str, KeyState], now: float) -> None:
         for subject, state in changes.items():
@@ -161,7 +162,7 @@ class Changes:
                 self.deadline = min(self.deadline, gives_up_at, now + VOLATILE_WAIT_S / 8)
                 return None
         elif subject in self._forced:
-            if any(self._peers[node].responsive and not self._unstored(node) for node in awaited):
+            if any(self._may_yet_store(node, now) for node in awaited):
                 self.deadline = min(self.deadline, now + VOLATILE_WAIT_S / 8)
                 return None
         elif awaited:
@@ -186,6 +187,13 @@ class Changes:
         just_started = now < self._started_at + VOLATILE_WAIT_S
         return self._peers[node].responsive or (just_started and not sender_is_mute)
 
+    def _may_yet_store(self, node: str, now: float) -> bool:
+        """Force passes over a node that is off or cannot store, and not one that a busy bus slows down."""
+        peer = self._peers[node]
+        if peer.session is None:
+            return now < self._started_at + _JOINING_S
+        return not (peer.gone or peer.session.unstored)
+
     def _changing(self) -> list[tuple[str, KeyState]]:
         states = ((subject, self.state(subject)) for subject in self._needs.messages)
         return [(subject, state) for subject, state in states if state and state.next]
@@ -205,10 +213,6 @@ class Changes:
             return False
         item = session.inventory.get(subject_code(subject))
         return item is None or state.next.id in item.ids  # its own files may lack the message
-
-    def _unstored(self, node: str) -> bool:
-        session = self._peers[node].session
-        return bool(session and session.unstored)
 
     def _has_lost_a_holder(self, subject: str) -> bool:
         state = self.state(subject)

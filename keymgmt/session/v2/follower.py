@@ -17,6 +17,7 @@ from keymgmt.session.v2.time.runs import HeldRun
 from keymgmt.store import KeyStore
 
 _RUNS = 3  # for each bus
+_RESTING_RUNS = 256  # which keep their counters, since replayed beacons may have pushed out the live run
 _ENDED_RUNS = 4096
 _VOLATILE_KEYS = 3
 _JOINS = 8  # for each node; a replayed proof must not hide the genuine one
@@ -34,6 +35,7 @@ class Follower:
         self._store, self._ledger, self._on_change = store, store.ledger, on_change
         self._keyring = Keyring(store, SERVICE, lambda: self._ledger.storage_key, self._issued)
         self._runs: dict[str, list[_Followed]] = defaultdict(list)  # the newest first
+        self._resting: dict[frames.RunId, _Followed] = {}
         self._ended: deque[frames.RunId] = deque(maxlen=_ENDED_RUNS)
         self._heads: dict[tuple[str, str], deque[bytes]] = defaultdict(lambda: deque(maxlen=2))
         self._join_keys: dict[str, deque[Key]] = defaultdict(lambda: deque(maxlen=_JOINS))
@@ -51,14 +53,8 @@ class Follower:
             ]
             found += [(self._keyring.working_key(message, key, run.id.code), run) for key in stored]
             for base_key in reversed(self._overheard[subject].values()):
-                found.append(
-                    (
-                        derivation.derive_working_key(
-                            self._store.session_hsm, base_key, run.id.code, message
-                        ),
-                        run,
-                    )
-                )
+                key = derivation.derive_working_key(self._store.session_hsm, base_key, run.id.code, message)
+                found.append((key, run))
         return found
 
     def hear_time(self, bus: str, timekeeper: str, frame: bytes) -> bool:
@@ -66,9 +62,9 @@ class Follower:
         kind = frames.kind_of(frame)
         if kind == frames.Kind.BEACON_HEAD:
             self._heads[bus, timekeeper].appendleft(frame)
-        elif kind in (frames.Kind.BEACON_TAIL, frames.Kind.RETIRING_TAIL):
+        elif kind in frames.BEACON_TAILS:
             self._beacon(bus, timekeeper, frame)
-        elif kind in (frames.Kind.SYNC, frames.Kind.SWITCHED_SYNC):
+        elif kind in frames.SYNCS:
             for run, sync_key in self._runs[bus]:
                 opened = self._keyring.opened(derivation.sync_subject(bus), sync_key)
                 if (period := frames.read_sync(opened, run.id, run.period, frame)) is not None:
@@ -128,12 +124,20 @@ class Follower:
             if run.id == beacon.run:
                 run.period = max(run.period, beacon.period)
                 return
-        if beacon.run not in self._ended:  # its counters are gone, so its frames would verify again
-            runs.insert(0, _Followed(HeldRun(beacon.run, 0, beacon.period, 0, 0), sync_key))
-            if len(runs) > _RUNS:
-                self._ended.append(runs.pop().run.id)
-                self._keyring.forget_runs([self._ended[-1].code])
-            self._on_change(beacon.run.bus)
+        if beacon.run in self._ended:  # its counters are gone, so its frames would verify again
+            return
+        followed = self._resting.pop(beacon.run, _Followed(HeldRun(beacon.run, 0, 0, 0, 0), sync_key))
+        followed.run.period = max(followed.run.period, beacon.period)
+        runs.insert(0, followed)
+        if len(runs) > _RUNS:
+            self._rest(runs.pop())
+        self._on_change(beacon.run.bus)
+
+    def _rest(self, followed: _Followed) -> None:
+        self._resting[followed.run.id] = followed
+        self._keyring.forget_runs([followed.run.id.code])
+        if len(self._resting) > _RESTING_RUNS:
+            self._ended.append(self._resting.pop(next(iter(self._resting))).run.id)
 
     def _issued(self, subject: str) -> list[IssuedKey]:
         state = self._ledger.keys.get(subject)

@@ -7,6 +7,7 @@ from keymgmt.events import Event, Report
 from keymgmt.records import IssuedKey
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.changes import Changes
+from keymgmt.session.v2.derivation import storage_subject
 from keymgmt.session.v2.issuer import Issuer, keys_to_hold
 from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item, Order
 from keymgmt.session.v2.needs import Need
@@ -23,6 +24,8 @@ class Pages:
         ledger = self._store.ledger
         page = partial(Page, generation=session.generation)
         if not session.pages:
+            if storage_subject(peer.name) not in ledger.keys:
+                return None
             known = session.revocations
             body = messages.WELCOME.pack(self._issuer.storage_key_for(peer.name), known, ledger.head(known))
             return page(Order.WELCOME, body, on_reply=partial(self._welcomed, peer, session))
@@ -32,6 +35,8 @@ class Pages:
             )
         if session.revocations < len(ledger.chain):  # no new key is given before this is recorded
             return self._revocation(session, session.inventory)
+        if not self._changes.complete:
+            return None
         if keys := self._keys(peer, session, session.inventory):
             return keys
         if not session.told_differences and (codes := self.differences(peer)):

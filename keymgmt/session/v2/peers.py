@@ -64,6 +64,11 @@ class Peer:
     def responsive(self) -> bool:
         return self.session is not None and (self.session.page is None or self.tries <= 2)
 
+    @property
+    def gone(self) -> bool:
+        """Whether it has left a page unanswered for more than seven seconds."""
+        return self.session is not None and self.session.page is not None and self.tries > 4
+
     def send(self, route: int, message: bytes) -> None:
         self._channels.send(self.name, route, message)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from dbc.model import Vehicle
+from dbc.model import SERVICE, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError
 from keymgmt.session.channels import Channels
@@ -59,14 +59,14 @@ class Service:
 
     def expel(self, node: str) -> None:
         """Void all that the node held. The store has already recorded that."""
-        peer = self.peers[node]
-        peer.answered += 1
-        peer.superseded.clear()
         self.changes.expel(node)
         self.issuer.keyring.tidy()
         self._review_all()
-        with suppress(HsmError):  # it need not know that it is out
-            peer.end(Reason.REVOKED)
+        if peer := self.peers.get(node):  # unless it has been taken out of the files
+            peer.answered += 1
+            peer.superseded.clear()
+            with suppress(HsmError):  # it need not know that it is out
+                peer.end(Reason.REVOKED)
 
     def receive(self, node: str, route: int, message: bytes, now: float) -> bool:
         """Returns whether the message was of any use."""
@@ -81,9 +81,11 @@ class Service:
         return used
 
     def tick(self, now: float, *, awake: bool) -> None:
-        if now >= self.changes.deadline and self.changes.step(now):
-            self._review_all()
-        deadlines = [self._converse(peer, now, awake=awake) for peer in self.peers.values()]
+        try:
+            if now >= self.changes.deadline and self.changes.step(now):
+                self._review_all()
+        finally:  # a revocation goes out even if no new key can be made or stored
+            deadlines = [self._converse(peer, now, awake=awake) for peer in self.peers.values()]
         self._clear_stale()
         if self._rotation_begun and not self.rotating:
             self._rotation_begun = False
@@ -105,11 +107,13 @@ class Service:
         pending, revoked = self.pending(), self._store.contents.revoked
         unstored = {node for node, peer in self.peers.items() if peer.session and peer.session.unstored}
         differences = {node: self._pages.differences(peer) for node, peer in self.peers.items()}
+        removed = sorted(self._store.contents.devices.keys() - self.peers.keys() - revoked - {SERVICE})
+        states = {node: self._state_of(peer, node in pending) for node, peer in self.peers.items()}
         return {
             "generation": self._store.ledger.generation,
             "rotating": self.rotating,
             "groups": len(self.issuer.needs.messages),
-            "nodes": {node: self._state_of(peer, node in pending) for node, peer in self.peers.items()},
+            "nodes": states | dict.fromkeys(removed, "not in the files, but not revoked"),
             "pending": pending,
             "waiting_for": self.changes.waiting_for(),
             "cannot_start_alone": sorted((unstored | (self._store.ledger.stale & self._fitted)) - revoked),
@@ -121,6 +125,7 @@ class Service:
     def close(self) -> None:
         """Destroy every handle. The service can go on, and nodes then join again."""
         self.issuer.keyring.close()
+        self._admission.start_afresh()
         for peer in self.peers.values():
             peer.end(None)
 
@@ -142,7 +147,7 @@ class Service:
         if session is None:
             expected = peer.name in contents.devices and peer.name not in contents.revoked
             return peer.repeat(now) if awake and expected and not peer.stale_service else math.inf
-        if session.page is None and not peer.reviewed and self.changes.complete:
+        if session.page is None and not peer.reviewed:
             if page := self._pages.next_for(peer, session):
                 peer.start_page(page, now)
             else:

@@ -73,7 +73,7 @@ class SyncClock:
         if self.period == NO_PERIOD or not period & self._last_reset:
             trip = (self.reached >> self.sync.reset_bits) + 1
             if trip > self._last_trip:
-                raise SendError("counter_spent", "the trip counter is spent; import a new key")
+                raise SendError("counter_spent", "the trip counter is spent; give the bus a newly named key")
             period = (trip << self.sync.reset_bits) | 1
             self._store(period | self._last_reset)
         frame = self.frame(period)

@@ -60,6 +60,8 @@ class BusTime:
         for (home, speaker), can_id in port.bus.time_ids.items():
             if home == domain.bus and speaker != node:
                 port.listen(can_id, partial(self._hear, speaker))
+        if self.member.timekeeper:
+            port.listen(own_id, self._overhear)
 
     @property
     def in_step(self) -> bool:
@@ -98,6 +100,16 @@ class BusTime:
         if now >= self.member.deadline or not self.member.awake:
             return self.tick(now)
         self._settle(now)
+
+    def _overhear(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        timekeeper = self.member.timekeeper
+        try:
+            if timekeeper and timekeeper.has_keys and timekeeper.overhear(data):
+                text = "a node that holds the sync key has announced a later period; beginning a new run"
+                self._report(Event("foreign_sync", text, bus=self.member.domain.bus))
+                self.poke()
+        except SecocError as error:
+            self._on_failure(error)
 
     def tick(self, now: float) -> None:
         if self.ended:

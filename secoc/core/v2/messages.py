@@ -64,6 +64,9 @@ class Messages:
         """If the HSM fails, whatever is left has no key."""
         self.take_back()
         accepted = runs.accepted
+        for run in runs.held.values():
+            for counter in () if run.confirmed else run.counters.values():
+                counter.pinned = None  # or a transfer from before sleep could be finished after it
         for message, sender in self._senders.items():
             sender.lacking = _NO_SYNC if self._keyring.held(message_subject(message)) else _NO_KEY
             if runs.sending:

@@ -44,6 +44,7 @@ class Request:
     closes_at: float = math.inf
     best: Standing | None = None  # of the answer that is followed
     answered_in: set[RunId] = field(default_factory=set)
+    deferred_to: set[str] = field(default_factory=set)  # the timekeepers for which its patience began anew
 
 
 class Clock:
@@ -132,11 +133,11 @@ class Clock:
         kind = frames.kind_of(frame)
         if kind == Kind.BEACON_HEAD:
             self._heads[timekeeper].appendleft(frame)
-        elif kind in (Kind.BEACON_TAIL, Kind.RETIRING_TAIL):
+        elif kind in frames.BEACON_TAILS:
             self._beacon(timekeeper, frame, now)
         elif kind == Kind.ANSWER and self.request:
             self._answer(timekeeper, self.request, frame, now)
-        elif kind in (Kind.SYNC, Kind.SWITCHED_SYNC):
+        elif kind in frames.SYNCS:
             return self._sync(timekeeper, frame, now) or self.request is not None or self._doubt_at < math.inf
         return True
 

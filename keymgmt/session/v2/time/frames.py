@@ -32,6 +32,8 @@ class Kind(IntEnum):
 
 
 AWAKE = bytes([Kind.AWAKE << 4])
+BEACON_TAILS = (Kind.BEACON_TAIL, Kind.RETIRING_TAIL)
+SYNCS = (Kind.SYNC, Kind.SWITCHED_SYNC)
 
 
 class RunId(NamedTuple):

@@ -1,6 +1,7 @@
 """One node's part in one bus's time: its clock, its sleep and, if it is a timekeeper, when it serves.
 
 - Whoever keeps time carries on. A timekeeper begins a run only when its own request goes unanswered.
+- If an earlier one in the list starts meanwhile, it gives that one time to begin first.
 - It also asks when it hears another node repeat a request.
 - Of two that serve, the later in the list yields once the earlier has answered it.
 """
@@ -21,6 +22,7 @@ PATIENCE_S = 0.03  # of the first timekeeper with its own request
 PATIENCE_STEP_S = 0.015  # more for each later one
 
 _MAX_PATIENCE_S = 2.0
+_POLL_STAGGER_S = 0.001  # or nodes that woke together would all say at once that they are awake
 _REMEMBERED_S = 0.1  # how long a request waits for a run to begin
 
 
@@ -64,13 +66,15 @@ class Member:
         self.awake = True
         self.timekeeper: Timekeeper | None = None
         self._now = self._poll_at = now
+        self._poll_s = POLL_S - _POLL_STAGGER_S * sum(other < node for other in domain.members)
         self._counted = Traffic()
         self._heads: dict[str, bytes] = {}
         self._requests: dict[str, tuple[bytes, float]] = {}  # each other node's latest nonce, and when
         self._self_answered: Request | None = None
+        self._before_it: tuple[str, ...] = ()  # the timekeepers that are earlier in the list
         if node in domain.timekeepers:
-            self._place = domain.timekeepers.index(node)
-            self._patience_s = PATIENCE_S + self._place * PATIENCE_STEP_S
+            self._before_it = domain.timekeepers[: domain.timekeepers.index(node)]
+            self._patience_s = PATIENCE_S + len(self._before_it) * PATIENCE_STEP_S
             self.timekeeper = Timekeeper(
                 domain.bus,
                 node,
@@ -144,7 +148,7 @@ class Member:
 
     def _poll(self, now: float) -> None:
         counted, self._counted = self._counted, self._traffic()
-        self._poll_at = now + POLL_S
+        self._poll_at = now + self._poll_s
         if self._counted.verified != counted.verified:
             self.sleep.need(now)
         sending = self._counted.offered != counted.offered or self.sleep.order == "awake"
@@ -155,7 +159,7 @@ class Member:
         request = self.clock.request
         if self.awake and now >= self._begins_at:
             self._begin(timekeeper, now)
-        elif timekeeper.serving and request and request.best and request.best.place < self._place:
+        elif timekeeper.serving and request and request.best and request.best.place < len(self._before_it):
             timekeeper.stop()
             self._patience_s = min(2 * self._patience_s, _MAX_PATIENCE_S)  # the other was only slow
         if not timekeeper.has_keys:
@@ -183,13 +187,13 @@ class Member:
             timekeeper.answer({node: self._requests[node][0] for node in recent}, now)
 
     def _request(self, speaker: str, tail: bytes, now: float) -> None:
-        waking = frames.kind_of(tail) == Kind.WAKING_TAIL
-        if waking:
-            self.sleep.hear_awake(now)
         if speaker not in self._heads:
             return
         nonce = frames.read_request(self._heads[speaker], tail)
         repeated = speaker in self._requests and self._requests[speaker][0] == nonce
+        # Retries do not count, or two nodes that nobody answers would keep each other awake.
+        if frames.kind_of(tail) == Kind.WAKING_TAIL and not repeated:
+            self.sleep.hear_awake(now)
         self._requests[speaker] = nonce, now
         timekeeper = self.timekeeper
         if timekeeper and timekeeper.serving:
@@ -197,8 +201,11 @@ class Member:
                 timekeeper.answer({speaker: nonce}, now)
         elif timekeeper and repeated and self.awake:
             self.clock.doubt(now)
-        elif speaker in self.domain.timekeepers and not repeated and self.clock.unanswered:
+        elif speaker in self.domain.timekeepers and not repeated and (request := self.clock.unanswered):
             self.clock.ask(now)  # a timekeeper has come up, and will remember this when it begins
+            if speaker in self._before_it and speaker not in request.deferred_to:
+                request.deferred_to.add(speaker)  # only once, since anyone could have sent that
+                request.made_at = now
 
     def _send_request(self, request: tuple[bytes, bytes]) -> None:
         serving = self.timekeeper and self.timekeeper.serving

@@ -31,6 +31,7 @@ class _Served:
     advanced_at: float = -math.inf
     hurry: bool = False
     switched: bool = False
+    spoiled: bool = False
     floors: dict[str, tuple[bytes, int]] = field(default_factory=dict)  # each node's latest nonce and floor
 
 
@@ -74,7 +75,7 @@ class Timekeeper:
         if not self._runs:
             return math.inf
         newest = self._runs[-1]
-        change_at = newest.began_at + self._lifetime_s if newest.switched else newest.switch_at
+        change_at = self._end_of(newest) if newest.switched else newest.switch_at
         return min(change_at, *map(self._period_end, self._runs))
 
     def begin(self, now: float) -> None:
@@ -93,9 +94,7 @@ class Timekeeper:
         if not newest.switched and now >= newest.switch_at:
             self._runs, newest.switched = [newest], True
             self._advance(newest, now)
-        elif newest.switched and (
-            now >= newest.began_at + self._lifetime_s or newest.period > _LAST_WHOLE_PERIOD
-        ):
+        elif newest.switched and now >= self._end_of(newest):
             self.begin(now)
         for run in self._runs:
             if now >= self._period_end(run):
@@ -117,6 +116,18 @@ class Timekeeper:
                 frame = frames.answer_frame(pair_key, beacon, max(floors[node], run.period), node, nonce)
                 (self._whisper if node == self._name else self._send)(frame)
 
+    def overhear(self, frame: bytes) -> bool:
+        """Returns whether a frame on its own id is a sync that a holder of the sync key has made up.
+
+        That has taken the nodes ahead in the run, and only a new run brings them back.
+        """
+        for run in self._runs if frames.kind_of(frame) in frames.SYNCS else ():
+            period = frames.read_sync(self._sync_key(), run.id, run.period, frame)
+            if period is not None and period > run.period:
+                run.spoiled = True
+                return True
+        return False
+
     def _floor(self, run: _Served, node: str, nonce: bytes, now: float) -> int:
         earlier = run.floors.get(node)
         if earlier and earlier[0] == nonce:  # a retry
@@ -136,6 +147,11 @@ class Timekeeper:
         for run in self._runs:
             if now >= run.advanced_at + MIN_PERIOD_S:
                 self._advance(run, now, _WAKE_PERIODS)
+
+    def _end_of(self, run: _Served) -> float:
+        if run.spoiled or run.period > _LAST_WHOLE_PERIOD:
+            return -math.inf
+        return run.began_at + self._lifetime_s
 
     def _period_end(self, run: _Served) -> float:
         return run.advanced_at + (MIN_PERIOD_S if run.hurry else self._period_s)
