@@ -16,6 +16,9 @@ class StoredKey(Struct, frozen=True):
     id: int  # random, and never 0
     wrapped: bytes
 
+    def __repr__(self) -> str:
+        return f"<key {self.id:08x}>"
+
 
 class Holdings(Struct, frozen=True):
     """A node's keys. It sends under a subject's first key, and accepts all of them."""

@@ -48,7 +48,7 @@ class Port:
     def listen(self, can_id: int, handler: Handler) -> None:
         """Take an id for the station, in place of any earlier listener."""
         self._listeners[can_id] = handler
-        self.handlers[can_id] = each([self._taps.get(can_id, ignore), handler])
+        self.handlers[can_id] = each([self._taps[can_id], handler]) if can_id in self._taps else handler
 
     def listener(self, can_id: int) -> Handler:
         return self._listeners[can_id]

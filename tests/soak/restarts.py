@@ -1,9 +1,10 @@
 """Simulated power cuts, close together, with replays before and after each restarted ECU is in step.
 
-The seeds take the mixed vehicle and the corpus's vehicles in turn. Each powers the timekeepers and a
-few ECUs that talk to each other, and a quarter of them the key service, which then rotates keys.
+The mixed vehicle and the corpus's vehicles get about the same CPU time each. A seed powers the
+timekeepers and a few ECUs that talk to each other, and one in eight the key service, which rotates keys.
 """
 
+import gc
 import os
 from collections import Counter, deque
 from itertools import count
@@ -19,6 +20,7 @@ ROUNDS = 300
 MESSAGES = 3
 LUCKY_MAC_BITS = 31  # among so many replays, one would pass by luck
 PATIENCE_S = 5
+FIXED_COST = 20  # of a restart, counted in messages
 
 
 class Drive:
@@ -26,7 +28,7 @@ class Drive:
         self.world = world = World(vehicle, seed)
         self.schedule, self.random = world.schedule, world.schedule.random
         world.inspect_rejections = False
-        self.served = seed % 4 == 0
+        self.served = seed % 8 == 0
         usable = [
             message
             for message in vehicle.session_messages
@@ -118,8 +120,9 @@ def restarts(folder, number):
         cli("plan", dbc, "-o", folder / dbc.stem, status=None)
         vehicles[dbc.stem] = load_vehicle(folder / dbc.stem)
     counted, delivered = Counter(), 0
+    gc.freeze(), gc.set_threshold(100_000)
     for seed in count(int(os.environ.get("SECOC_SEED", 0))):
-        name = list(vehicles)[seed % len(vehicles)]
+        name = min(vehicles, key=lambda name: counted[name] * (FIXED_COST + len(vehicles[name].secured)))
         world = Drive(vehicles[name], seed).run()
         counted[name] += world.restarts
         delivered += world.observer.delivered

@@ -1,9 +1,10 @@
 """Open stored keys, and derive the others from them, each once and only when it is first needed."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 
 from dbc.model import Secured
-from keymgmt.hsm import Key, Use
+from keymgmt.hsm import HsmError, Key, Use
 from keymgmt.records import StoredKey
 from keymgmt.session.v2 import derivation
 from keymgmt.store import KeyStore
@@ -59,7 +60,7 @@ class Keyring:
         def derive() -> Key:
             return derivation.derive_working_key(self._hsm, self.opened(subject, stored), run, message)
 
-        return self._once(subject, stored, run, derive)
+        return self._once(subject, stored, run, lambda: _OnFirstUse(derive))
 
     def forget_runs(self, runs: Collection[bytes]) -> None:
         for keys in self._open.values():
@@ -84,3 +85,40 @@ class Keyring:
         if purpose not in keys:
             keys[purpose] = make()
         return keys[purpose]
+
+
+class _OnFirstUse(Key):
+    """So that a node with hundreds of messages, or a slow HSM, does not stall at each new run."""
+
+    def __init__(self, derive: Callable[[], Key]) -> None:
+        self._derive, self._destroyed = derive, False
+
+    @cached_property
+    def _key(self) -> Key:
+        if self._destroyed:
+            raise HsmError("this working key has been dropped")
+        return self._derive()
+
+    def cmac(self, data: bytes) -> bytes:
+        self.cmac = self._key.cmac  # type: ignore[method-assign]  # later frames go straight to it
+        return self.cmac(data)
+
+    def encrypt(self, nonce: bytes, associated: bytes, plaintext: bytes) -> bytes:
+        return self._key.encrypt(nonce, associated, plaintext)
+
+    def decrypt(self, nonce: bytes, associated: bytes, ciphertext: bytes, tag: bytes) -> bytes | None:
+        return self._key.decrypt(nonce, associated, ciphertext, tag)
+
+    def wrap(self, key: Key) -> bytes:
+        return self._key.wrap(key)
+
+    def unwrap(self, wrapped: bytes, use: Use, *, exportable: bool = False) -> Key:
+        return self._key.unwrap(wrapped, use, exportable=exportable)
+
+    def export(self) -> bytes:
+        return self._key.export()
+
+    def destroy(self) -> None:
+        self._destroyed = True
+        if "_key" in vars(self):
+            self._key.destroy()

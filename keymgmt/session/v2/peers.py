@@ -88,6 +88,7 @@ class Peer:
         session, self.session = self.session, None
         if session is None:
             return
+        self.tries, self.send_at = 0, -math.inf
         try:
             if reason:
                 body = messages.PAGE.pack(session.pages, 0, Order.STOP) + bytes([reason])

@@ -1,0 +1,152 @@
+"""Time from a peer: starts, replays, failover and changes of run."""
+
+from random import Random
+
+import pytest
+
+from keymgmt.session.v2.time import frames
+from secoc.core.freshness import SendError
+
+
+class TestStart:
+    @pytest.mark.parametrize("timekeeper", "TUS")
+    def test_any_one_timekeeper_is_enough(self, bench, timekeeper):
+        b = bench(timekeeper + "AB")
+        assert b.flows() and b.keeping() == timekeeper
+
+    def test_nothing_is_written(self, bench):
+        b = bench()
+        writes = [host.hardware.store_writes for host in b.world.hosts]
+        b.restart("STUABC", seconds=3)
+        assert [host.hardware.store_writes for host in b.world.hosts] == writes
+
+    def test_without_a_timekeeper_a_node_is_not_ready_and_says_whom_to_start(self, bench):
+        a = bench("AB")["A"].machine
+        assert not a.ready and "start T, U, `secoc keyserver`" in a.membership.cause
+        with pytest.raises(SendError, match="no timekeeper has answered"):
+            a.senders[a.role.message("Door")].send(0x100, b"data", 0, 0)
+
+    def test_gcm_messages_alone_wait_for_the_service(self, bench):
+        b = bench()
+        assert b["A"].machine.ready and b.status("A")["lacking_keys"] == ["pt/Secret"]
+        assert not b.flows("Secret")
+        b.start("S", seconds=3)
+        assert b.flows("Secret")
+
+    @pytest.mark.parametrize("head_start_ms", range(0, 50, 1))
+    def test_two_timekeepers_that_boot_together_begin_one_run(self, bench, head_start_ms):
+        b = bench("")
+        b.start("UAB", seconds=head_start_ms / 1000)
+        b.start("T", seconds=0.04)
+        assert b.flows() and b["T"].events["keeping_time"] + b["U"].events["keeping_time"] == 1
+
+    def test_junk_on_every_time_id_does_not_hold_it_up(self, bench):
+        b, random = bench("TA"), Random(1)
+        b["B"].start()
+        b.inject((random.choice(list(b.time_ids.values())), random.randbytes(8), 0) for _ in range(150))
+        assert b.flows()
+
+    def test_forged_requests_from_an_earlier_timekeeper_do_not_hold_it_up(self, bench):
+        b = bench("AB")
+        b["U"].start()
+        requests = (frames.request_frames(bytes([n]) * 15, waking=True) for n in range(40))
+        b.inject((b.time_ids["T"], frame, 0) for request in requests for frame in request)
+        assert b.keeping() == "U"
+
+
+class TestReplay:
+    @pytest.mark.parametrize("cut", ["B", "AB", "TB", "TUABC"])
+    def test_nothing_is_delivered_again_after_a_power_cut(self, bench, cut):
+        b = bench()
+        b.drive(0.3, "Door")
+        drive = list(b.frames)
+        b.restart(cut, seconds=0)
+        assert not b.inject(drive + drive)
+        b.wait(1)
+        assert b.flows()
+
+    def test_a_whole_drive_wakes_no_node_that_has_no_timekeeper(self, bench):
+        b = bench()
+        b.drive(0.3, "Door")
+        b.stop("TUABC"), b.start("B")
+        assert not b.inject(b.frames) and not b["B"].machine.ready
+
+    def test_a_restarted_sender_does_not_repeat_its_counters(self, bench):
+        b = bench()
+        for _ in range(5):
+            b.restart("A", seconds=0.11)
+            assert b.flows()
+
+    def test_a_run_that_was_dropped_cannot_be_brought_back(self, bench):
+        b = bench()
+        b.drive(0.3, "Door")
+        drive = list(b.frames)
+        b.restart("T"), b.drive(5, "Door")
+        b.stop("TU")
+        assert not b.inject(drive)
+
+    def test_a_node_that_missed_many_frames_catches_up_at_the_next_period(self, bench):
+        b = bench()
+        b.deafen("B", [0x100])
+        for _ in range(300):
+            b.send(seconds=0.001)
+        b.deafen("B", []), b.wait(1)
+        assert b.flows()
+
+
+class TestFailover:
+    def test_the_second_takes_over_and_nothing_is_lost(self, bench):
+        b = bench()
+        b.stop("T")
+        assert b.drive(8, "Door", "Lock") == 0
+        assert b.keeping() == "U" == b.time("A")["timekeeper"]
+
+    def test_nobody_preempts(self, bench):
+        b = bench("UAB")
+        b.start("TS")
+        assert b.drive(5, "Door") == 0 and b.keeping() == "U"
+
+    def test_a_timekeeper_that_cannot_hear_is_left(self, bench):
+        b = bench()
+        b["T"].controllers["pt"].loss = 1
+        b.restart("B")
+        assert b.flows() and b.time("A")["timekeeper"] == "U"
+        assert b.drive(5, "Door") == 0
+
+    def test_after_a_partition_the_later_one_yields(self, bench):
+        b = bench()
+        for name in "UB":
+            b[name].controllers["pt"].side = 1
+        b.drive(1, "Door", "Lock"), b.restart("A"), b.drive(4, "Door", "Lock")
+        assert b.keeping() == "TU"
+        for name in "UB":
+            b[name].controllers["pt"].side = 0
+        b.drive(2, "Door", "Lock")
+        assert b.keeping() == "T" and b.flows() and b.flows("Lock")
+
+    def test_a_node_is_not_ready_while_it_hears_no_sync(self, bench):
+        b = bench("TAB")
+        b.stop("T"), b.drive(4, "Door")
+        assert not b["A"].machine.ready and b["A"].events["time_lost"] == 1
+        b.start("U")
+        assert b["A"].machine.ready
+
+    def test_a_run_that_ends_by_age_loses_nothing(self, bench):
+        b = bench("STUABC", top="key_service.rotate_after_s = 3")
+        b.wait(2)
+        assert b.drive(12, "Door", "Long", "Secret") == 0 and b.time("A")["run_age_s"] < 4
+
+    def test_a_sync_that_an_insider_forges_is_reported_and_outlived(self, bench):
+        b = bench()
+        insider = b["C"].machine.membership
+        run, sync_key = insider.domains["pt"].time.runs.followed, insider.wallet.keyring.first("sync/pt")
+        b.inject(
+            [(b.time_ids["T"], frames.sync_frame(sync_key, run.id, run.period + 4000, switched=True), 0)]
+        )
+        b.drive(2.5, "Lamp")
+        assert b["T"].events["foreign_sync"] == 1 and b.flows("Lamp")
+
+    def test_a_replayed_sync_is_no_alarm(self, bench):
+        b = bench()
+        b.inject(frame for frame in list(b.frames) if frame[0] == b.time_ids["T"])
+        assert b["T"].events["foreign_sync"] == 0
