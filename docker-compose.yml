@@ -86,67 +86,67 @@ services:
   gateway:
     <<: *ecu
     command: secoc gateway /vehicle --heartbeat /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "gateway-keys:/keys/Gateway:ro", "service-keys:/keys/@service"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "gateway-keys:/keys/Gateway", "service-keys:/keys/@service"]
 
   brake:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Brake /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "brake-keys:/keys/Brake:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "brake-keys:/keys/Brake"]
 
   cruise:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Cruise /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "cruise-keys:/keys/Cruise:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "cruise-keys:/keys/Cruise"]
 
   dashboard:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Dashboard /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "dashboard-keys:/keys/Dashboard:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "dashboard-keys:/keys/Dashboard"]
 
   doors:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Doors /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "doors-keys:/keys/Doors:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "doors-keys:/keys/Doors"]
 
   engine:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Engine /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "engine-keys:/keys/Engine:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "engine-keys:/keys/Engine"]
 
   gearbox:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Gearbox /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "gearbox-keys:/keys/Gearbox:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "gearbox-keys:/keys/Gearbox"]
 
   lights:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Lights /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "lights-keys:/keys/Lights:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "lights-keys:/keys/Lights"]
 
   radar:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Radar /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "radar-keys:/keys/Radar:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "radar-keys:/keys/Radar"]
 
   retarder:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Retarder /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "retarder-keys:/keys/Retarder:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "retarder-keys:/keys/Retarder"]
 
   steering:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Steering /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "steering-keys:/keys/Steering:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "steering-keys:/keys/Steering"]
 
   suspension:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Suspension /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "suspension-keys:/keys/Suspension:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "suspension-keys:/keys/Suspension"]
 
   telematics:
     <<: *ecu
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Telematics /tmp/alive
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "telematics-keys:/keys/Telematics:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "telematics-keys:/keys/Telematics"]
 
   trailer:
     <<: *ecu
@@ -166,7 +166,7 @@ services:
     profiles: [tools]
     network_mode: service:bus
     command: secoc top /vehicle --node Tester
-    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "tester-keys:/keys/Tester:ro"]
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "tester-keys:/keys/Tester"]
 
 volumes:
   vehicle:

@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
@@ -51,6 +50,7 @@ class _Demo:
         self._latest: dict[tuple[str, str], Message] = {}
         self._rejections: list[Event] = []
         self._verified = 0
+        self._nodes: dict[str, Node] = {}
         self._running: dict[str, AsyncExitStack] = {}
 
     async def play(self) -> None:
@@ -60,27 +60,22 @@ class _Demo:
             for name in vehicle.roles
             if name not in (vehicle.gateway.node, *vehicle.key_service.monitors)
         ]
-        self._step(f"{len(names) + 1} ECUs power up on {len(vehicle.buses)} buses and join the key service")
-        with (
-            closing(KeyServer(vehicle, lambda event: None)) as server,
-            closing(Forwarder(vehicle, gateway_routes, lambda event: None)) as gateway,
-        ):
+        self._step(f"{len(names) + 1} ECUs power up on {len(vehicle.buses)} buses, with no key service")
+        with closing(Forwarder(vehicle, gateway_routes, lambda event: None)) as gateway:
             try:
                 await asyncio.gather(*map(self._power_up, names))
                 await self._until(lambda: gateway.run.station.ready)
-                joined = [node for node, state in server.status()["nodes"].items() if state != "not joined"]
-                self._say("joined", f"{', '.join(joined)}; {len(vehicle.groups)} session keys")
+                times = gateway.status()["time"]
+                self._say("in step", "; ".join(f"{times[bus]['timekeeper']} times {bus}" for bus in times))
                 await self._traffic()
-                await self._attack()
-                await self._rotate(server)
-                await self._restart("Brake")
+                reasons = await self._attack()
+                dead = await self._kill_timekeeper("chassis")
+                await self._power_up(dead)
+                await self._serve()
                 forwarded = sum(route["forwarded"] for route in gateway.status()["routes"])
             finally:
                 await asyncio.gather(*(stack.aclose() for stack in self._running.values()))
-        reasons = ", ".join(
-            f"{n} {reason}" for reason, n in Counter(e.reason for e in self._rejections).items()
-        )
-        self._step(f"{self._verified} PDUs verified, {forwarded} crossed the gateway; rejected: {reasons}")
+        self._step(f"{self._verified} PDUs verified, {forwarded} crossed the gateway; the attacks: {reasons}")
         self._console.print("Next, with your own DBC: secoc plan your.dbc -o vehicle")
 
     async def _power_up(self, name: str) -> None:
@@ -93,24 +88,22 @@ class _Demo:
                 self._rejections.append(event)
 
         stack = self._running[name] = AsyncExitStack()
-        node = await stack.enter_async_context(Node(self._vehicle.path, name, on_event=noted))
+        node = self._nodes[name] = await stack.enter_async_context(
+            Node(self._vehicle.path, name, on_event=noted)
+        )
         stack.callback(asyncio.create_task(drive(node, self._vehicle, heard)).cancel)
 
     async def _traffic(self) -> None:
         self._step("Secured traffic")
-        for receiver, name in (
-            ("Brake", "BrakeRequest"),
-            ("Gearbox", "EngineStatus"),
-            ("Cruise", "RadarTargets"),
-            ("Dashboard", "Position"),
-        ):
-            await self._show(receiver, name)
+        await self._show("Brake", "BrakeRequest")
+        await self._show("Gearbox", "EngineStatus")
         self._step("Across the gateway")
         await self._show("Dashboard", "VehicleSpeed", "chassis to body, resign")
         await self._show("Dashboard", "FuelStatus", "powertrain to body, forward")
         await self._show("Brake", "TrailerLoad", "trailer to chassis, sign")
 
-    async def _attack(self) -> None:
+    async def _attack(self) -> str:
+        """Returns the reasons for which the frames were rejected."""
         self._step("Someone with no key sends the Brake a BrakeRequest")
         bus = self._vehicle.buses["chassis"]
         request = bus.messages["BrakeRequest"]
@@ -119,24 +112,43 @@ class _Demo:
         for number, (kind, frame) in enumerate(await asyncio.to_thread(list, attacks(bus, request))):
             await self._until(lambda: len(self._rejections) > number)  # noqa: B023 - awaited at once
             self._say("rejected", f"{kind} {frame_text(*frame)}: {self._rejections[number].reason}", "red")
+        return ", ".join(str(event.reason) for event in self._rejections)
 
-    async def _rotate(self, server: KeyServer) -> None:
-        self._step("Key rotation under traffic")
-        server.rotate()
-        await self._until(lambda: not server.status()["rotating"])
+    async def _kill_timekeeper(self, bus: str) -> str:
+        """Returns its name."""
+        dead = await self._timekeeper(bus)
+        self._step(f"{dead}, which keeps the time of {bus}, is killed")
+        await self._running[dead].aclose()
+        await self._show("Brake", "BrakeRequest")
+        self._step("The Brake restarts")
+        await self._running["Brake"].aclose()
+        began = time.monotonic()
+        await self._power_up("Brake")
+        took_ms = 1000 * (time.monotonic() - began)
         self._say(
-            "rotated", f"all {len(self._vehicle.groups)} keys; now generation {server.status()['generation']}"
+            "in step", f"Brake is back after {took_ms:.0f} ms; {await self._timekeeper(bus)} keeps time"
         )
         await self._show("Brake", "BrakeRequest")
-
-    async def _restart(self, name: str) -> None:
-        self._step(f"The {name} restarts")
-        await self._running[name].aclose()
-        began = time.monotonic()
-        await self._power_up(name)
-        self._say("joined", f"{name} is back after {1000 * (time.monotonic() - began):.0f} ms")
-        await self._show(name, "BrakeRequest")
         await self._show("Cruise", "BrakeStatus")
+        return dead
+
+    async def _timekeeper(self, bus: str) -> str:
+        return str((await self._nodes["Brake"].status())["time"][bus]["timekeeper"])
+
+    async def _serve(self) -> None:
+        self._step("The key service boots at last. Only GMAC and GCM messages have waited for it")
+        with closing(KeyServer(self._vehicle, lambda event: None)) as server:
+            await self._until(lambda: not server.status()["pending"])
+            joined = [node for node, state in server.status()["nodes"].items() if state == "joined"]
+            self._say("joined", ", ".join(joined))
+            await self._show("Cruise", "RadarTargets")
+            await self._show("Dashboard", "Position")
+            self._step("Key rotation under traffic")
+            server.rotate()
+            await self._until(lambda: not server.status()["rotating"])
+            status = server.status()
+            self._say("rotated", f"all {status['groups']} keys; now generation {status['generation']}")
+            await self._show("Brake", "BrakeRequest")
 
     async def _show(self, receiver: str, name: str, how: str = "") -> None:
         self._latest.pop((receiver, name), None)

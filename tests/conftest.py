@@ -3,8 +3,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
+import can
 import pytest
 from hypothesis import Phase, settings
 
@@ -127,3 +129,18 @@ def plugins(tmp_path, monkeypatch):
     (info / "entry_points.txt").write_text("".join(lines))
     monkeypatch.syspath_prepend(source)
     monkeypatch.syspath_prepend(info.parent)
+
+
+@pytest.fixture
+def open_bus(spawn):
+    """A raw softcan bus, or with a vehicle and a node a secured one."""
+    spawn("bus").expect("listening")
+    with ExitStack() as stack:
+
+        def open_one(channel, vehicle=None, node=None):
+            options = (
+                {"interface": "secoc", "vehicle": vehicle, "node": node} if node else {"interface": "softcan"}
+            )
+            return stack.enter_context(can.Bus(channel=channel, **options))
+
+        yield open_one

@@ -26,11 +26,14 @@ from keymgmt import HsmError
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.follower import Follower
 from keymgmt.session.v1.keyring import Keyring
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.peers import Page
 from secoc.links.hub import Hub
 from secoc.links.link import FD_FRAME
 from secoc_tools.simulation.world import World
 from tests.keymgmt.network import Network
-from tests.support import MIXED
+from tests.keymgmt.v2.bench import Bench
+from tests.support import MIXED, MIXED_2
 
 
 @cache
@@ -68,16 +71,16 @@ def frame(data):
 
 
 @cache
-def joined_world():
-    world = World(load_vehicle(MIXED))
+def joined_world(path):
+    world = World(load_vehicle(path))
     world.start()
     world.schedule.run(0.5)
     return world
 
 
-def bus_frames(data):
+def bus_frames(data, path=MIXED):
     """Secured PDUs, syncs and ISO-TP, at every node and the service."""
-    world = joined_world()
+    world = joined_world(path)
     ids = [(name, can_id) for name, bus in world.vehicle.buses.items() for can_id in bus.security_ids]
     for which, body in pieces(data):
         bus, can_id = ids[which % len(ids)]
@@ -86,6 +89,30 @@ def bus_frames(data):
             controller.hear(controller, (can_id, body, FD_FLAGS * (len(body) > 8)), False)
     world.schedule.run(0.01)
     assert not world.observer.violations
+
+
+def bus_frames_2(data):
+    bus_frames(data, MIXED_2)
+
+
+def key_messages_2(data):
+    """Pages and replies behind a valid MAC, and with the number that is due."""
+    bench = Bench(folder(), "SA")
+    agent, service = bench["A"].machine.membership.agent, bench["S"].machine.service
+    for which, body in pieces(data):
+        session = service.peers["A"].session
+        if session and which & 0x80:
+            service.peers["A"].start_page(Page(which & 7, body, 1, lambda reply: None), 0)
+            bench["S"].command(lambda station: station.rotate())
+        elif session:
+            session.inventory = None
+            bench["S"].command(lambda station: station.rotate()), bench.wait(0)
+            reply = messages.seal(
+                session.key, messages.Kind.REPLY, messages.REPLY.pack(session.pages, 0) + body
+            )
+            service.receive("A", 0, reply, 0)
+        agent.receive(0, body, 0), service.receive("A", 0, body, 0)
+        bench.wait(0.05), bench.send()
 
 
 def key_messages(data):
@@ -143,6 +170,8 @@ SEEDS = {
     key_messages: b"\x8a\x30"
     + protocol.State(2, 2, 9, 1, True, (protocol.Entry(0, 1, True, bytes(24)),)).pack()
     + b"\x47\1\2",
+    bus_frames_2: b"\x1a\x08\x10\x20abcdef\x1a\x08\x30bcdefgh",
+    key_messages_2: b"\x84\x0c\0\0\0\0\0\1\1\0\0\0\7\0\1\x12" + bytes(18),
     control: b'{"command": "admit", "node": "A", "seconds": 1}',
     hub: b'{"channel": "x", "only": [1]}\n' + FD_FRAME.pack(1, 8, 0, b""),
 }

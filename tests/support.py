@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import can
@@ -60,6 +62,12 @@ def cli(*arguments, status=0, stdin=None):
 
 def cli_json(*arguments, status=0):
     return json.loads(cli(*arguments, "--json", status=status).stdout)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def until(condition):
@@ -128,7 +136,8 @@ def arrives(sender, receiver, sent, can_id=None):
     """Send until it comes out at the other end."""
 
     def attempt():
-        sender.send(sent)
+        with suppress(can.CanOperationError):  # it may be between two runs
+            sender.send(sent)
         while got := receiver.recv(0.05):
             if got.arbitration_id == (can_id or sent.arbitration_id) and got.data == sent.data:
                 return True

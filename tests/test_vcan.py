@@ -16,7 +16,7 @@ from gateway.daemons.keyserver import KeyServer
 from secoc.core.pdu import Codec
 from secoc.links.socketcan import SocketcanLink
 from tests.rig import key
-from tests.support import KEY, PATIENCE_S, STATIC, cli, cli_json, message, until, write_vehicle
+from tests.support import KEY, PATIENCE_S, STATIC, both_formats, cli, cli_json, message, until, write_vehicle
 
 pytestmark = pytest.mark.vcan
 
@@ -112,6 +112,7 @@ def test_our_isotp_talks_with_the_kernels(tmp_path):
         assert ours.recv(PATIENCE_S).data == payload
 
 
+@both_formats
 def test_the_gateway_between_unchanged_programs(wired, spawn, candump):
     gateway = spawn("gateway", wired, "--metrics", "off").expect("joined: generation")
     with secure(wired, "Brake", "chassis") as brake, secure(wired, "Dashboard", "body") as dashboard:

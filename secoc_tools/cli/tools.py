@@ -43,7 +43,7 @@ _optional_vehicle = click.argument(
     help="Only copy the sample truck's files, to try other commands on.",
 )
 def demo(copy_to: Path | None) -> None:
-    """Watch the sample truck: joins, traffic, a forgery, a replay, a rotation, a restart.
+    """Watch the sample truck: a start with no key service, a forgery, a dead timekeeper, a rotation.
 
     \b
     Examples:

@@ -38,9 +38,14 @@ class World(Stage):
         return [*service, *self.nodes.values()]
 
     def give_device_key(self, host: NodeHost) -> None:
-        mac, wrap = self._key(), self._key()
-        self.service.hardware.keys.keep_device(host.name, mac, wrap)
-        host.hardware.keys.keep_device(host.name, mac, wrap)
+        """The ECU gets it if the service has stored it, even if the service then loses power."""
+        mac, wrap, service = self._key(), self._key(), self.service.hardware.keys
+        before = service.contents
+        try:
+            service.keep_device(host.name, mac, wrap)
+        finally:
+            if service.contents is not before:
+                host.hardware.keys.keep_device(host.name, mac, wrap)
 
     def start(self) -> None:
         for host in self.hosts:

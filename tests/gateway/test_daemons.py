@@ -18,7 +18,18 @@ from gateway.daemons.audit import event_json
 from gateway.daemons.control import socket_path
 from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
-from tests.support import PATIENCE_S, QUIET, ROOT, arrives, cli, cli_json, frame, quiet
+from tests.support import (
+    PATIENCE_S,
+    QUIET,
+    ROOT,
+    arrives,
+    both_formats,
+    cli,
+    cli_json,
+    frame,
+    free_port,
+    quiet,
+)
 
 
 @pytest.fixture
@@ -35,10 +46,9 @@ def bus(truck, spawn):
         yield open_bus
 
 
+@both_formats
 def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(address := str(socket_path(load_vehicle(truck), "notify")))
         systemd.settimeout(PATIENCE_S)
@@ -97,6 +107,7 @@ def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_pat
     assert gateway.stop() == 0
 
 
+@both_formats
 def test_proxy_secures_unchanged_programs(truck, bus, spawn):
     spawn("keyserver", truck, *QUIET)
     spawn("proxy", truck, "--node", "Brake", "--plain", "local", *QUIET).expect("joined")
@@ -106,6 +117,7 @@ def test_proxy_secures_unchanged_programs(truck, bus, spawn):
     assert program.recv(PATIENCE_S).data == b"true"
 
 
+@both_formats
 def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
     assert "not running" in cli("keys", "status", truck, status=1).stderr
     server = spawn("keyserver", truck, *QUIET)
@@ -199,6 +211,7 @@ def test_compose_file_gives_each_ecu_its_own_store_and_no_privilege(truck):
         assert [m[1] for m in mounts if m[1].startswith("/keys/") and "@" not in m[1]] == [
             f"/keys/{node}"
         ] * bool(role.groups)
+        assert not any(m[1].startswith("/keys/") and m[2:] for m in mounts)  # new keys must be stored
         assert {mount[0] for mount in mounts} <= compose["volumes"].keys()
         assert (service["read_only"], service["cap_drop"], "cap_add" in service, "user" in service) == (
             True,

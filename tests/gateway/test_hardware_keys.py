@@ -15,9 +15,8 @@ from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.hsm import Use
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.store import KeyStore
-from secoc_tools.demo import copy_truck
 from tests.keymgmt.network import Network
-from tests.support import QUIET, arrives, cli, cli_json, frame, until
+from tests.support import QUIET, arrives, both_formats, cli, cli_json, frame, until, write_truck
 
 
 def on_token(table, options):
@@ -29,8 +28,9 @@ def secure(path, node):
     return can.Bus(interface="secoc", channel="chassis", vehicle=path, node=node)
 
 
-def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token):
-    truck = copy_truck(tmp_path)
+@pytest.mark.parametrize("format", [1, 2])
+def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token, format):
+    truck = write_truck(tmp_path, format)
     extra = on_token("key_service.hsm", token("service")) + on_token("nodes.Radar.hsm", token())
     extra += on_token("nodes.Steering.hsm", token()) + 'session_backend = "cryptography"\n'
     truck.write_text(truck.read_text() + extra + '[nodes.Cruise.hsm]\nbackend = "pycryptodome"\n')
@@ -72,9 +72,12 @@ def test_1000_rotations_leave_no_more_objects_than_10(tmp_path, token):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("format", [1, 2])
 @pytest.mark.parametrize("table", ["nodes.Brake.hsm", "key_service.hsm"])
-def test_a_lost_token_is_named_fails_closed_and_recovers(tmp_path, token, softhsm_folder, spawn, table):
-    truck = copy_truck(tmp_path)
+def test_a_lost_token_is_named_fails_closed_and_recovers(
+    tmp_path, token, softhsm_folder, spawn, table, format
+):
+    truck = write_truck(tmp_path, format)
     truck.write_text(
         truck.read_text().replace("[key_service]", "[key_service]\nsync_period_ms = 100")
         + on_token(table, token())
@@ -126,6 +129,7 @@ def enrolling(truck):
     return enrol
 
 
+@both_formats
 @pytest.mark.parametrize("interface", ["softcan", pytest.param("socketcan", marks=pytest.mark.vcan)])
 def test_a_blank_ecu_enrols_joins_and_talks_and_others_are_refused(truck, enrolling, spawn, interface):
     text = truck.read_text()

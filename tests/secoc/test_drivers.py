@@ -16,7 +16,7 @@ from gateway.daemons.keyserver import KeyServer
 from keymgmt.hsm.openssl import OpensslHsm, OpensslKey
 from secoc.links.softcan import SoftcanLink
 from secoc.runtime.event_log import EventLog
-from tests.support import PATIENCE_S, ROOT, STATIC, cli, message, until, write_vehicle
+from tests.support import PATIENCE_S, ROOT, STATIC, both_formats, cli, message, until, write_vehicle
 
 DBC = (
     message(length=4)
@@ -258,6 +258,7 @@ def test_a_flood_of_events_gives_a_few_lines():
     assert (len(lines), str(lines[-1])) == (31, "suppressed: rejected: 9970 more")
 
 
+@both_formats
 def test_dump_send_and_top(truck, service, spawn):
     dump = spawn("dump", truck, "--node", "Brake", "--json", "-n", 2).expect("Listening")
     cli("send", truck, "--node", "Cruise", "080#E8030100")
@@ -290,6 +291,7 @@ def test_static_sync_live_as_master_and_follower_through_a_restart(tmp_path, spa
         assert until(lambda: b.status()["messages"][0]["verified"] > verified + 5)
 
 
+@both_formats
 def test_the_examples(truck, service, spawn):
     brake = spawn(truck.parent, command=(sys.executable, ROOT / "examples" / "brake.py")).expect(
         "no BrakeRequest"

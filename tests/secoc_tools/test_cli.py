@@ -32,7 +32,16 @@ def test_every_help_has_an_example_with_real_options_and_is_documented(path):
 def test_the_demo(spawn):
     demo = spawn("demo")
     assert demo.wait() == 0, demo.err
-    for shown in ("joined", "rejected forged", "rejected replayed", "resign", "rotated", "Brake is back"):
+    for shown in (
+        "with no key service",
+        "Suspension keeps time",
+        "joined",
+        "rejected forged",
+        "rejected replayed",
+        "resign",
+        "rotated",
+        "Brake is back",
+    ):
         assert shown in demo.out
 
 

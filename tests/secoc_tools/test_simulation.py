@@ -1,13 +1,19 @@
+import math
 import os
 import subprocess
 import sys
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
+from keymgmt.records import Ledger
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.service import Service
+from keymgmt.session.v2.time import frames as time_frames
+from keymgmt.session.v2.time.sleep import Sleep
+from keymgmt.session.v2.time.timekeeper import Timekeeper
 from secoc.core.carriers.ends import Sender
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.static_keys import StaticKeys
@@ -16,6 +22,7 @@ from secoc.core.verifier import Rejected, Verifier
 from secoc_tools.simulation.campaign import simulate
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
+from tests.soak.restarts import Drive
 from tests.support import MIXED, MIXED_2, TRUCK_1, cli, cli_json
 
 
@@ -106,6 +113,55 @@ def test_the_observer_catches_planted_bugs(monkeypatch, plant, invariant):
     results = (simulate(load_vehicle(MIXED), seed) for seed in range(40))
     caught = next(result for result in results if invariant in [v["invariant"] for v in result["violations"]])
     assert len(caught["trace"]) > 50
+
+
+def same_floor_after_a_restart(patch):
+    patch.setattr(Timekeeper, "_floor", lambda self, run, node, nonce, now: run.period)
+
+
+def answer_for_any_nonce(patch):
+    answer = time_frames.answer_frame
+    patch.setattr(time_frames, "answer_frame", lambda *fields: answer(*fields[:-1], b""))
+
+
+def sender_switches_first(patch):
+    patch.setattr(
+        "keymgmt.session.v2.pages.keys_to_hold", lambda state, need: state.keys[-1:] if state else []
+    )
+
+
+def revocation_that_keeps_keys(patch):
+    patch.setattr(Ledger, "revoking", lambda self, node: replace(self, chain=(*self.chain, bytes(16))))
+
+
+def time_that_never_rests(patch):
+    patch.setattr(Sleep, "timekeeper_rests_at", math.inf)
+
+
+@pytest.mark.parametrize(
+    ("plant", "invariant"),
+    [
+        (same_floor_after_a_restart, 2),
+        (answer_for_any_nonce, 2),
+        (sender_switches_first, 8),
+        (revocation_that_keeps_keys, 1),
+        (time_that_never_rests, 11),
+    ],
+)
+@pytest.mark.slow
+def test_the_observer_catches_bugs_planted_in_protocol_2(monkeypatch, plant, invariant):
+    plant(monkeypatch)
+    results = (simulate(load_vehicle(MIXED_2), seed) for seed in range(60))
+    assert any(invariant in [each["invariant"] for each in result["violations"]] for result in results)
+
+
+@pytest.mark.parametrize("plant", [None, same_floor_after_a_restart, answer_for_any_nonce])
+def test_the_run_of_restarts_catches_replays(monkeypatch, plant):
+    if plant:
+        plant(monkeypatch)
+    monkeypatch.setattr("tests.soak.restarts.ROUNDS", 100)
+    violations = Drive(load_vehicle(MIXED_2), seed=1).run().observer.violations
+    assert {violation["invariant"] for violation in violations} == ({2} if plant else set())
 
 
 @pytest.mark.parametrize("planted", [True, False])

@@ -16,19 +16,14 @@ _PENALTY_S = 0.1  # after a proof that fails, since each one costs a device-key 
 
 class Admission:
     def __init__(self, store: KeyStore, random: Callable[[int], bytes], report: Report) -> None:
-        self._store, self._random, self._report = store, random, report
-        self._cookie_key = random(32)
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
-        """A node that has joined answers a prompt only if the challenge is from another run."""
-        self._run = self._random(ID_BYTES)
+        self._store, self._report = store, report
+        self._secret = random(32)
 
     def challenge(self, peer: Peer, route: int, nonce: bytes, now: float) -> bool:
         if len(nonce) != NONCE_BYTES or now < peer.hello_after:
             return False
         peer.hello_after = now + _ANSWER_SPACING_S
-        challenge = messages.CHALLENGE.pack(nonce[:ID_BYTES], self._run, self._cookie(peer, nonce))
+        challenge = messages.CHALLENGE.pack(nonce[:ID_BYTES], self._epoch(peer), self._cookie(peer, nonce))
         peer.send(route, messages.plain(Kind.CHALLENGE, challenge))
         return True
 
@@ -38,7 +33,7 @@ class Admission:
             return False
         context, node_run, buffer_bytes, revocations, head = messages.PROOF.unpack_from(message, 2)
         nonce = context[:NONCE_BYTES]
-        if not hmac.compare_digest(context, nonce + self._run + self._cookie(peer, nonce)):
+        if not hmac.compare_digest(context, nonce + self._epoch(peer) + self._cookie(peer, nonce)):
             return False
         device = self._store.device(peer.name)
         if device is None or messages.unseal(device.mac, message) is None:
@@ -61,8 +56,12 @@ class Admission:
         return True
 
     def _cookie(self, peer: Peer, nonce: bytes) -> bytes:
-        text = nonce + peer.answered.to_bytes(8) + peer.name.encode()
-        return hmac.digest(self._cookie_key, text, "sha256")[:ID_BYTES]
+        text = b"cookie" + nonce + peer.answered.to_bytes(8) + peer.name.encode()
+        return hmac.digest(self._secret, text, "sha256")[:ID_BYTES]
+
+    def _epoch(self, peer: Peer) -> bytes:
+        """It changes when the service starts, and when it doubts or loses the node's session."""
+        return hmac.digest(self._secret, b"epoch" + peer.epoch.to_bytes(8), "sha256")[:ID_BYTES]
 
     def _objection(self, peer: Peer, node_run: bytes, revocations: int, head: bytes) -> Reason | None:
         ledger = self._store.ledger

@@ -43,7 +43,7 @@ class Owner(Protocol):
 @dataclass
 class _Join:
     context: bytes
-    service_run: bytes
+    epoch: bytes
     key: Key
     pages: int = 0  # that it has carried out
     answer: bytes = b""  # to the latest of them
@@ -131,20 +131,20 @@ class Agent:
         self._channels.send(self._node, self._route, messages.plain(Kind.HELLO, self._nonce))
 
     def _challenge(self, route: int, body: bytes, now: float) -> bool:
-        echo, service_run, cookie = messages.CHALLENGE.unpack(body)
+        echo, epoch, cookie = messages.CHALLENGE.unpack(body)
         if echo != self._nonce[:ID_BYTES]:
             return False
         self.service_heard = True
-        if self._join and self._join.service_run == service_run and not self._attempt:
+        if self._join and self._join.epoch == epoch and not self._attempt:
             self._rest()  # the prompt was a replay or a forgery
             return True
-        context, holdings = self._nonce + service_run + cookie, self._wallet.holdings
+        context, holdings = self._nonce + epoch + cookie, self._wallet.holdings
         fields = messages.PROOF.pack(context, self._run, BUFFER_BYTES, holdings.revocations, holdings.head)
         proof = messages.seal(self._device.mac, Kind.PROOF, fields)
         key = derive_join_key(self._store.session_hsm, self._device.mac, context)
         if self._attempt:
             self._attempt.key.destroy()
-        self._attempt, self._nonce = _Join(context, service_run, key), b""
+        self._attempt, self._nonce = _Join(context, epoch, key), b""
         self.deadline = now + self._patience_s
         self._channels.send(self._node, route, proof)
         return True

@@ -49,7 +49,7 @@ class Flags(IntFlag):
     UNSTORED = 1  # the node holds keys that it could not store
 
 
-CHALLENGE = struct.Struct(">8s8s8s")  # the nonce's start, service run, cookie
+CHALLENGE = struct.Struct(">8s8s8s")  # the nonce's start, the service's epoch, cookie
 PROOF = struct.Struct(f">32s8sHI{HEAD_BYTES}s")  # context, node run, buffer, revocations, head
 PAGE = struct.Struct(">IIB")  # number, generation, order
 REPLY = struct.Struct(">IB")  # the page's number, flags

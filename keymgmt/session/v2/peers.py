@@ -53,6 +53,7 @@ class Peer:
         self.agreements = {code: need.agreement for code, need in self.needs.items()}
         self.session: Session | None = None
         self.answered = 0  # challenges
+        self.epoch = 0  # a node that has joined answers a prompt only if this has changed
         self.superseded: deque[bytes] = deque(maxlen=_REMEMBERED_RUNS)
         self.route = self.tries = 0
         self.send_at = self.hello_after = self.proof_after = -math.inf
@@ -132,7 +133,10 @@ class Peer:
         route = self.route + self.tries // 2 if session else self.tries  # twice on one bus, then its others
         self.send_at = now + min(_FIRST_RETRY_S * 2 ** min(self.tries, 8), _MAX_RETRY_S)
         self.tries += 1
-        if session and session.page:
+        if self.gone and self.tries % 2 == 0:  # the session may be that of a second run, which has since died
+            self.epoch += 1
+            self.send(route, messages.plain(Kind.PROMPT))
+        elif session and session.page:
             head = messages.PAGE.pack(session.pages, session.page.generation, session.page.order)
             self.send(route, messages.seal(session.key, Kind.PAGE, head + session.page.body))
         else:

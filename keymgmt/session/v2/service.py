@@ -125,8 +125,8 @@ class Service:
     def close(self) -> None:
         """Destroy every handle. The service can go on, and nodes then join again."""
         self.issuer.keyring.close()
-        self._admission.start_afresh()
         for peer in self.peers.values():
+            peer.epoch += 1
             peer.end(None)
 
     def _state_of(self, peer: Peer, pending: bool) -> str:

@@ -1,6 +1,7 @@
 """A small vehicle of format 2 in the simulator. T and U keep time, and S is the key service."""
 
 from dbc.config.load import load_vehicle
+from secoc_tools.simulation.hosts import NodeHost
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
 from tests.support import message, write_vehicle
@@ -97,6 +98,13 @@ class Bench:
 
     def stored(self, name):
         return self[name].hardware.keys.holdings
+
+    def clone(self, name):
+        """A second ECU starts with a copy of its store."""
+        clone = NodeHost(self.world, self[name].role)
+        clone.hardware.keys.contents = self[name].hardware.keys.contents
+        clone.start(), self.wait(2)
+        return clone
 
     def rotate(self, force=False):
         self["S"].command(lambda station: station.rotate(force=force))

@@ -154,10 +154,14 @@ class TestRevocation:
     def test_a_clone_is_stopped_by_the_service(self, bench):
         b = bench(ALL)
         first = b["A"].machine
-        b["A"].machine, clone = None, type(b["A"])(b.world, b["A"].role)
-        b["A"].machine, clone.hardware.keys.contents = first, b["A"].hardware.keys.contents
-        clone.start(), b.wait(2)
+        clone = b.clone("A")
         assert first.membership.stopped != clone.machine.membership.stopped
+
+    def test_a_node_that_missed_being_superseded_learns_of_it_at_the_next_change(self, bench):
+        b = bench(ALL)
+        b.deafen("A", b.wire.bus.key_ids["A"]), b.clone("A").stop(), b.deafen("A", [])
+        b.rotate(), b.drive(15, "Lock")
+        assert "another run of this node" in b["A"].machine.membership.cause
 
 
 class TestFiles:

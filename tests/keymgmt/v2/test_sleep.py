@@ -75,3 +75,10 @@ def test_programs_can_silence_it_at_once_and_wake_it_again(bench):
     for name in "TAB":
         b[name].run(b[name].machine.membership.wake)
     assert b.flows(seconds=0.3)
+
+
+@pytest.mark.parametrize("tenths", range(36, 72, 2))
+def test_the_first_frame_is_delivered_if_the_bus_fell_asleep_while_its_run_changed(bench, tenths):
+    b = bench(top=f"key_service.rotate_after_s = {tenths / 10}")
+    b.drive(1, "Door"), b.wait(100)
+    assert b.flows("Lamp", seconds=0.3) and b.flows()

@@ -142,8 +142,9 @@ class Timekeeper:
         if not self.paused:
             return
         self.paused = False
-        if len(self._runs) > 1:  # nodes that wake later must still find the run that the first one sends in
-            self._runs[-1].switch_at = now + _HANDOVER_S
+        if len(self._runs) > 1:  # each node has kept one of the two, and would be a period late in the other
+            self.stop()
+            self.begin(now)
         for run in self._runs:
             if now >= run.advanced_at + MIN_PERIOD_S:
                 self._advance(run, now, _WAKE_PERIODS)
