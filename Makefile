@@ -58,6 +58,7 @@ soak: $(VENV)/.test
 	$(BIN)/secoc simulate tests/vehicles/mixed-2.toml --seeds 1000
 	$(BIN)/python -m tests.soak restarts 1000000
 	$(BIN)/python -m tests.soak kills 500
+	$(BIN)/python -m tests.soak gateway_restarts 20
 	$(BIN)/python -m tests.soak rotations 100
 	$(BIN)/python -m tests.soak flood 300
 	$(BIN)/python -m tests.soak endurance 1800

@@ -49,6 +49,9 @@ class Membership(Protocol):
     def start_over(self) -> None:
         """The HSM has lost its volatile keys."""
 
+    def keep_asking(self) -> None:
+        """A program is waiting for it to be ready, so it must not fall asleep over that."""
+
     def sleep(self) -> None: ...
 
     def wake(self) -> None: ...

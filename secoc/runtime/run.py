@@ -86,6 +86,7 @@ class Run:
             if membership.stopped or membership.refused or time.monotonic() > deadline:
                 cause = self.loop.call(lambda: membership.cause).result()
                 raise SecocError(f"{self.role.name} cannot join: {cause}")
+            self.loop.call(membership.keep_asking)
             time.sleep(_POLL_S)
 
     def check(self) -> None:

@@ -1,5 +1,6 @@
 """Key protocol 2 with real processes."""
 
+import asyncio
 import json
 import shutil
 import sys
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 import can
 import pytest
 
+import secoc
 from tests.support import (
     PATIENCE_S,
     QUIET,
@@ -209,3 +211,27 @@ def test_a_j1939_destination_is_under_the_mac(tmp_path, open_bus):
     )
     report = cli_json("verify", path, tmp_path / "out.log", status=1)
     assert (report["verified"], report["reasons"]) == (1, {"bad_mac": 1})
+
+
+def test_an_hsm_plugin_written_for_the_release_keeps_time_and_talks(tmp_path, plugins):
+    (tmp_path / "fuses").write_text("board 1")
+    top = 'key_service.node = "S"\nhsm = { backend = "sealed", options = { board_secret = "fuses" } }'
+    path = write_vehicle(tmp_path, 'timekeepers = ["A"]\nmessages.Door = {}', top=top, format=2)
+    cli("provision", path)
+    with (
+        can.Bus("pt", "secoc", vehicle=path, node="A") as a,
+        can.Bus("pt", "secoc", vehicle=path, node="B") as b,
+    ):
+        assert arrives(a, b, frame(0x100, b"open"))
+
+
+def test_sleep_and_wake_on_a_node(tiny):
+    async def main():
+        async with secoc.Node(tiny, "T") as t, secoc.Node(tiny, "B") as b:
+            await b.sleep()
+            assert (await b.status())["time"]["pt"]["asleep"]
+            await b.wake()
+            t.send_cyclic("Lamp", {"Value": 7}, period_s=0.01)
+            return await b.receive()
+
+    assert asyncio.run(asyncio.wait_for(main(), PATIENCE_S)).status == "verified"

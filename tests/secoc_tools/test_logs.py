@@ -11,7 +11,7 @@ from dbc.frames import frame_text, padded, parse_frame
 from dbc.model import Layout
 from secoc.core.pdu import Codec
 from tests.rig import key
-from tests.support import KEY, STATIC, cli, cli_json, message, write_vehicle
+from tests.support import KEY, STATIC, both_formats, cli, cli_json, format_2, message, write_vehicle
 
 DOOR = STATIC + '[buses.pt.messages.Door]\ndata_id = 0x0107\ncarrier = "append"\n'
 PLAIN = "(1.000000) can0 100#01020304\n(1.500000) can0 12345678#AA\n(2.000000) can0 100#05060708\n"
@@ -114,6 +114,7 @@ def truck_log(truck):
     return "".join(f"({1 + n / 10:.6f}) {bus} {frame_text(*frame)}\n" for n, (bus, *frame) in enumerate(rows))
 
 
+@both_formats
 def test_the_truck_round_trips_and_its_exported_dbcs_decode_it(truck):
     plain, vehicle = truck_log(truck), load_vehicle(truck)
     secured = cli("protect", truck, "-", "-o", "-", stdin=plain).stdout
@@ -137,6 +138,29 @@ def test_the_truck_round_trips_and_its_exported_dbcs_decode_it(truck):
             assert source.definition.decode(originals[stamp, bus][1]).items() <= found.decode(data).items()
     assert compared == 3 * 20
     assert "source DBC" in cli("export-dbc", truck, "-o", truck.parent, status=2).stderr
+
+
+@format_2
+def test_a_recording_is_read_from_its_middle_and_explained(truck):
+    drive = "".join(f"({1 + n / 10}) chassis 080#0{n % 10}020304\n" for n in range(40))
+    secured = cli("protect", truck, "-", "-o", "-", stdin=drive).stdout.splitlines(keepends=True)
+    (log := truck.with_name("s.log")).write_text("".join(row for row in secured if row >= "(2.5"))
+    report = cli_json("verify", truck, log, status=1)
+    assert report["verified"] >= 15 and list(report["reasons"]) == ["no_key"]
+    line = max(n for n, row in enumerate(log.read_text().splitlines(), 1) if " 080#" in row)
+    assert cli_json("explain", truck, "--log", log, "--line", line)["candidates"][0]["period"] > 3
+
+
+@format_2
+def test_replayed_beacons_neither_end_a_recordings_run_nor_reopen_it(truck):
+    drive = "".join(f"({1 + n}) chassis 080#0{n}020304\n" for n in range(4))
+    *old, live = (cli("protect", truck, "-", "-o", "-", stdin=drive).stdout.splitlines() for _ in range(5))
+    beacons = [row for rows in old for row in rows if "chassis 010#5" in row or "chassis 010#6" in row]
+    middle = [n for n, row in enumerate(live) if " 080#" in row][1] + 1
+    rows = [*live[:middle], *beacons, *live[middle:], live[middle - 1]]
+    truck.with_name("s.log").write_text("\n".join(rows) + "\n")
+    report = cli_json("verify", truck, truck.with_name("s.log"), status=1)
+    assert (report["verified"], report["rejected"]) == (4, 1)
 
 
 def test_without_its_joins_a_log_gives_no_key_and_explain_says_so(truck):

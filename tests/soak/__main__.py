@@ -1,17 +1,20 @@
-"""Long runs: python -m tests.soak kills|restarts|rotations|endurance|flood COUNT"""
+"""Long runs: python -m tests.soak kills|restarts|gateway_restarts|rotations|endurance|flood COUNT"""
 
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+from tests.soak.gateway_restarts import gateway_restarts
 from tests.soak.kills import kills
 from tests.soak.memory import endurance, flood
 from tests.soak.restarts import restarts
 from tests.soak.rotations import rotations
 from tests.support import Process
 
-soak = {each.__name__: each for each in (kills, restarts, rotations, endurance, flood)}[sys.argv[1]]
+soak = {each.__name__: each for each in (kills, restarts, gateway_restarts, rotations, endurance, flood)}[
+    sys.argv[1]
+]
 with tempfile.TemporaryDirectory() as scratch:
     os.environ |= {"SECOC_RUNTIME_DIR": scratch, "SECOC_SOFTCAN": f"{scratch}/hub"}
     hub = Process(["bus"], Path(scratch, "bus")).expect("listening")

@@ -20,6 +20,8 @@ from tests.support import message, quiet, write_vehicle
 
 CHECKPOINT_S = 0.1
 KILL_TOML = """data_bitrate = 2_000_000
+timekeepers = ["A"]
+messages.Stored = {}
 messages.Session = { algorithm = "gcm" }
 messages.Static = { key = "k", data_id = 9, mac_bits = 64 }
 """
@@ -27,9 +29,9 @@ messages.Static = { key = "k", data_id = 9, mac_bits = 64 }
 
 def kills(folder, number):
     top = f'key_service.node = "S"\nstores.checkpoint_ms = {1000 * CHECKPOINT_S}'
-    vehicle = load_vehicle(
-        write_vehicle(folder, KILL_TOML, message("Session", 1, 8) + message("Static", 2, 8), top)
-    )
+    dbc = message("Session", 1, 8) + message("Static", 2, 8) + message("Stored", 3, 8)
+    vehicle = load_vehicle(write_vehicle(folder, KILL_TOML, dbc, top, format=2))
+    replayed_ids = {1, 2, 3, *vehicle.buses["pt"].time_ids.values()}
     provision(vehicle)
     journal = os.open(folder / "journal", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
 
@@ -39,9 +41,9 @@ def kills(folder, number):
     def sender():
         seal = Codec.seal
 
-        def noting(self, key, payload, freshness):
+        def noting(self, key, payload, freshness, can_id):
             note("nonce", key.cmac(b"").hex(), freshness)
-            return seal(self, key, payload, freshness)
+            return seal(self, key, payload, freshness, can_id)
 
         Codec.seal = noting
         run = started(vehicle, "A")
@@ -72,7 +74,7 @@ def kills(folder, number):
             until_s = time.monotonic() + random.uniform(0.01, 0.6)
             while time.monotonic() < until_s:
                 select.select([link], [], [], 0.005)
-                recorded += [frame for frame in link.read() if frame[0] in (1, 2, 0x10)]
+                recorded += [frame for frame in link.read() if frame[0] in replayed_ids]
                 if recorded and random.random() < 0.3:
                     link.write(*recorded[-1 - int(len(recorded) * random.random() ** 8)])
             role = random.choice(list(running))
@@ -93,7 +95,8 @@ def kills(folder, number):
             first[kind, *rest] = float(when)
     print(f"{dict(seen)}; the oldest static replay was first delivered {max(ages):.3f} s before a kill")
     return (
-        not (seen["failed"] or seen["nonce twice"] or seen["Session twice"])
+        not (seen["failed"] or seen["nonce twice"] or seen["Session twice"] or seen["Stored twice"])
         and seen["Session"]
+        and seen["Stored"]
         and max(ages) < 3 * CHECKPOINT_S
     )

@@ -11,8 +11,8 @@ from dbc.frames import FD_FLAGS, FD_LENGTHS, padded
 from dbc.model import SERVICE
 from gateway.daemons.audit import AUDIT_FILE
 from gateway.daemons.control import Request, ask
-from keymgmt.session.v1 import protocol
-from keymgmt.session.v1.protocol import Kind
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.messages import Kind
 from keymgmt.storage.folder import store_folder
 from keymgmt.storage.provision import provision
 from secoc.links import open_link
@@ -65,7 +65,7 @@ def junk(bus):
     can_id = random.choice(list(bus.security_ids))
     data = random.randbytes(random.choice((8, 16, 16, random.choice(FD_LENGTHS))))
     if "key channel" in bus.security_ids[can_id] and random.random() < 0.5:
-        text = protocol.plain(random.choice(list(Kind)), random.randbytes(random.choice((0, 16, 17, 21, 24))))
+        text = messages.plain(random.choice(list(Kind)), random.randbytes(random.choice((0, 16, 17, 21, 24))))
         data = bytes([0] * (len(text) > 7) + [len(text)]) + text
     return can_id, data.ljust(padded(len(data)), b"\0"), FD_FLAGS
 
@@ -94,6 +94,8 @@ def endurance(folder, seconds):
                     link.write(*junk(bus))
             time.sleep(1)
             rounds += 1
+        for run in runs.values():
+            run.close()
     print(f"{rounds} rotations and restarts; {len(gateway.err.splitlines())} log lines")
     return usage.flat()
 
@@ -101,7 +103,8 @@ def endurance(folder, seconds):
 def flood(folder, seconds):
     """Junk at more than a bus's rate must cost no genuine frame, no key change, no memory and few lines."""
     dbc = message("Appended", 0x100, 8) + message("Inlined", 0x101, 16)
-    provision(vehicle := load_vehicle(write_vehicle(folder, FLOOD_TOML, dbc, 'key_service.node = "S"')))
+    path = write_vehicle(folder, FLOOD_TOML, dbc, 'key_service.node = "S"', format=2)
+    provision(vehicle := load_vehicle(path))
     bus, audit = vehicle.buses["pt"], store_folder(vehicle, SERVICE) / AUDIT_FILE
     with ExitStack() as stack:
         service = _spawn(stack, folder, "keyserver", vehicle.path, "--metrics", "off")

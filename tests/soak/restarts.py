@@ -126,6 +126,8 @@ def restarts(folder, number):
         world = Drive(vehicles[name], seed).run()
         counted[name] += world.restarts
         delivered += world.observer.delivered
+        if seed % 100 == 99:
+            print(f"{counted.total():,} restarts so far", flush=True)
         if world.observer.violations:
             print(*world.observer.trace, f"{name}, seed {seed}: {world.observer.violations}", sep="\n")
         if world.observer.violations or counted.total() >= number:

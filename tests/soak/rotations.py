@@ -20,6 +20,7 @@ def rotations(folder, number):
     with ExitStack() as stack:
         server = stack.enter_context(closing(KeyServer(vehicle, quiet)))
         runs = [stack.enter_context(closing(started(vehicle, role.name))) for role in vehicle.session_roles]
+        runs[0].loop.call(runs[0].wake)  # nobody sends yet
         until(lambda: server.status().get("pending") == [] and all(run.station.ready for run in runs))
         stopping = threading.Event()
 

@@ -71,6 +71,9 @@ class Membership:
         run = self.keyring.newest
         return {"generation": run.active, "period": run.period} if run else {}
 
+    def keep_asking(self) -> None:
+        """It always does."""
+
     def sleep(self) -> None:
         raise InputError("a vehicle of format 1 cannot sleep; run `secoc upgrade`")
 

@@ -8,12 +8,13 @@ from dbc.errors import SecocError
 from dbc.model import TimeDomain, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.session.v2.keyring import Keyring
-from keymgmt.session.v2.time.frames import RunId
+from keymgmt.session.v2.time.frames import SYNCS, Kind, RunId, kind_of
 from keymgmt.session.v2.time.member import Member, Traffic
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
 _RETRY_S = 0.1
+_MOVING = (Kind.ANSWER, *SYNCS)  # only these frames change a node's runs
 
 
 class BusTime:
@@ -97,9 +98,12 @@ class BusTime:
                 return self._port.reject("sync", "bad_mac")
         except SecocError as error:
             self._on_failure(error)
-        if now >= self.member.deadline or not self.member.awake:
+        deadline = self.member.deadline
+        if now >= deadline or not self.member.awake:
             return self.tick(now)
-        self._settle(now)
+        self._timer.set(deadline)
+        if kind_of(data) in _MOVING or self.member.timekeeper:
+            self._settle(now)
 
     def _overhear(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         timekeeper = self.member.timekeeper
@@ -119,10 +123,10 @@ class BusTime:
         except SecocError as error:
             self._on_failure(error)
             return self._timer.set(now + _RETRY_S)
+        self._timer.set(self.member.deadline)
         self._settle(now)
 
     def _settle(self, now: float) -> None:
-        self._timer.set(self.member.deadline)
         state = self.member.awake, self.member.clock.half_answered, self.runs.sending, self.runs.accepted
         if state != self._state:
             self._state = state

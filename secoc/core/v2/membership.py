@@ -122,6 +122,11 @@ class Membership:
         self.agent.join_again()
         self._retry.set(self._ends.timers.clock())
 
+    def keep_asking(self) -> None:
+        for domain in self.domains.values():
+            if not domain.time.in_step and domain.time.member.sleep.order == "timer":
+                self._rouse(domain, self._ends.timers.clock())
+
     def sleep(self) -> None:
         for domain in self.domains.values():
             domain.time.member.sleep.order = "asleep"

@@ -82,3 +82,11 @@ def test_the_first_frame_is_delivered_if_the_bus_fell_asleep_while_its_run_chang
     b = bench(top=f"key_service.rotate_after_s = {tenths / 10}")
     b.drive(1, "Door"), b.wait(100)
     assert b.flows("Lamp", seconds=0.3) and b.flows()
+
+
+def test_a_node_whose_program_waits_for_it_keeps_asking(bench):
+    b = bench("TA")
+    b.deafen("T", b.time_ids.values()), b.stop("A"), b.start("B", seconds=20), b.deafen("T", [])
+    assert not b["B"].machine.ready
+    b["B"].run(b["B"].machine.membership.keep_asking), b.wait(0.2)
+    assert b["B"].machine.ready

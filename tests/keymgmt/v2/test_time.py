@@ -54,6 +54,15 @@ class TestStart:
         assert b.keeping() == "U"
 
 
+class TestRetries:
+    def test_those_that_arrive_together_get_one_answer(self, bench):
+        b = bench("T")
+        request = [(b.time_ids["A"], frame, 0) for frame in frames.request_frames(bytes(15), waking=True)]
+        for wait_s, answers in ((0, 1), (0, 1), (0.02, 2)):
+            b.wait(wait_s), b.inject(request), b.wait(0.002)
+            assert sum(data[0] == 0x80 for _, data, _ in b.frames) == answers
+
+
 class TestReplay:
     @pytest.mark.parametrize("cut", ["B", "AB", "TB", "TUABC"])
     def test_nothing_is_delivered_again_after_a_power_cut(self, bench, cut):
@@ -123,6 +132,22 @@ class TestFailover:
             b[name].controllers["pt"].side = 0
         b.drive(2, "Door", "Lock")
         assert b.keeping() == "T" and b.flows() and b.flows("Lock")
+
+    def test_the_later_one_yields_even_if_the_earlier_answers_a_second_late(self, bench):
+        b = bench()
+        slow = b["T"].controllers["pt"]
+        hear = slow.hear
+        slow.hear = lambda *heard: b.world.schedule.at(b.world.schedule.now + 1, hear, *heard)
+        b.restart("B"), b.drive(15, "Door")
+        assert b.keeping() == "T" and b.drive(3, "Door") == 0
+
+    def test_a_replayed_beacon_draws_ever_fewer_requests(self, bench):
+        b = bench()
+        beacon = [frame for frame in b.frames if frame[1][0] >> 4 in (5, 6)][:2]
+        b.restart("T"), b.drive(5, "Door"), b.frames.clear()
+        for _ in range(200):
+            b.inject(beacon), b.send(seconds=0.1)
+        assert 4 < sum(can_id == b.time_ids["B"] and data[0] >> 4 == 1 for can_id, data, _ in b.frames) < 12
 
     def test_a_node_is_not_ready_while_it_hears_no_sync(self, bench):
         b = bench("TAB")

@@ -2,6 +2,7 @@
 
 - It follows the first timekeeper in the list that has answered its latest nonce.
 - It asks again when syncs stop, and at a bounded rate when it hears of a run that it does not follow.
+- Each time that it hears of the same such run, it waits longer, so that a slow timekeeper is not swamped.
 - Dropping any run voids the nonce, or a recorded answer could bring that run back without its counters.
 """
 
@@ -22,8 +23,10 @@ RETRY_S = 0.02
 SILENT_PERIODS = 3.2
 
 _MAX_RETRY_S = 1.0
-_OPEN_S = 0.25  # after its first answer, for those of other timekeepers
+_OPEN_S = 4.0  # after its first answer, for those of slower timekeepers
+_SOON_S = 0.25  # an answer seldom takes longer
 _DOUBTS_AT_ONCE, _DOUBTS_PER_S = 4, 2
+_SUSPECTS = 8
 
 
 class Standing(NamedTuple):
@@ -31,6 +34,13 @@ class Standing(NamedTuple):
 
     place: int  # of its timekeeper in the list
     retiring: bool
+
+
+class _Suspect(NamedTuple):
+    """A run that the node has asked about."""
+
+    wait_s: float
+    again_at: float
 
 
 @dataclass
@@ -70,6 +80,7 @@ class Clock:
         self._beacons: dict[str, deque[Beacon]] = defaultdict(lambda: deque(maxlen=3))
         self._doubted: RunId | None = None
         self._doubt_at = math.inf
+        self._suspects: dict[RunId, _Suspect] = {}
         self._doubts, self._doubts_at = float(_DOUBTS_AT_ONCE), -math.inf
 
     @property
@@ -83,10 +94,10 @@ class Clock:
 
     @property
     def deadline(self) -> float:
-        if self.request is None:
-            due = self.runs.silent_at
+        if request := self.unanswered:
+            due = request.retry_at
         else:
-            due = self.request.retry_at if self.unanswered else self.request.closes_at
+            due = min(self.runs.silent_at, self.request.closes_at if self.request else math.inf)
         return min(due, self._doubt_at, self.runs.next_expiry)
 
     def in_step(self, now: float) -> bool:
@@ -117,16 +128,15 @@ class Clock:
         self._collect_dropped(now)
         if now >= self._doubt_at:
             self._doubt_at = math.inf
-            if not (self.request and self._doubted in self.request.answered_in):
-                self.doubt(now)
-        if self.request is None and (now >= self.runs.silent_at or not self.runs.accepted):
+            if self._doubted and not (self.request and self._doubted in self.request.answered_in):
+                self._ask_about(self._doubted, now)
+        if not self.unanswered and (now >= self.runs.silent_at or not self.runs.accepted):
             self.ask(now)
         request = self.unanswered
         if request and now >= request.retry_at:
-            request.sent_at = now
             request.retry_at = now + min(RETRY_S * 2 ** min(request.tries, 8), _MAX_RETRY_S)
             request.tries += 1
-            self._send(frames.request_frames(request.nonce, waking=request.waking))
+            self._repeat(request, now)
 
     def hear(self, timekeeper: str, frame: bytes, now: float) -> bool:
         """Take a frame from a timekeeper's id. Returns False for a sync that has no reason to fail."""
@@ -138,7 +148,7 @@ class Clock:
         elif kind == Kind.ANSWER and self.request:
             self._answer(timekeeper, self.request, frame, now)
         elif kind in frames.SYNCS:
-            return self._sync(timekeeper, frame, now) or self.request is not None or self._doubt_at < math.inf
+            return self._sync(timekeeper, frame, now) or self._is_asking(now) or self._doubt_at < math.inf
         return True
 
     def sleep(self, now: float) -> None:
@@ -152,6 +162,32 @@ class Clock:
         self.runs.clear()
         self._collect_dropped(now)
 
+    def _is_asking(self, now: float) -> bool:
+        return bool(self.unanswered or (self.request and now < self.request.sent_at + _SOON_S))
+
+    def _ask_about(self, run: RunId, now: float) -> None:
+        suspect = self._suspects.pop(run, None)
+        if suspect and self.request:  # a new nonce would void an answer that is only slow
+            self._repeat(self.request, now)
+        else:
+            self.doubt(now)
+            if not self.unanswered:  # it has asked too often of late
+                return
+        wait_s = min(2 * suspect.wait_s, _OPEN_S) if suspect else _SOON_S
+        self._suspects[run] = _Suspect(wait_s, now + wait_s)
+        if len(self._suspects) > _SUSPECTS:
+            del self._suspects[next(iter(self._suspects))]
+
+    def _repeat(self, request: Request, now: float) -> None:
+        request.sent_at = now
+        self._send(frames.request_frames(request.nonce, waking=request.waking))
+
+    def _is_news(self, beacon: Beacon, now: float) -> bool:
+        followed, suspect = self.runs.followed, self._suspects.get(beacon.run)
+        if beacon.retiring or (followed and followed.id == beacon.run):
+            return False
+        return suspect is None or now >= suspect.again_at
+
     def _beacon(self, timekeeper: str, tail: bytes, now: float) -> None:
         sync_key = self._keyring.first(sync_subject(self._domain.bus))
         if sync_key is None:
@@ -160,11 +196,10 @@ class Clock:
             if beacon := frames.read_beacon(sync_key, self._domain.bus, timekeeper, head, tail):
                 if beacon not in self._beacons[timekeeper]:
                     self._beacons[timekeeper].appendleft(beacon)
-                followed = self.runs.followed
-                if not beacon.retiring and not (followed and followed.id == beacon.run):
+                if self._is_news(beacon, now):
                     self._doubted = beacon.run
-                    # While a request is open, the beacon may well be the start of its answer.
-                    self._doubt_at = min(self._doubt_at, now + RETRY_S if self.request else now)
+                    # Just after a request, the beacon may well be the start of its answer.
+                    self._doubt_at = min(self._doubt_at, now + RETRY_S if self._is_asking(now) else now)
                 return
 
     def _answer(self, timekeeper: str, request: Request, frame: bytes, now: float) -> None:

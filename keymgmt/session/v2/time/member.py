@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dbc.model import TimeDomain
 from keymgmt.session.v2.keyring import Keyring
 from keymgmt.session.v2.time import frames
-from keymgmt.session.v2.time.clock import Clock, Request
+from keymgmt.session.v2.time.clock import RETRY_S, Clock, Request
 from keymgmt.session.v2.time.frames import Kind, RunId
 from keymgmt.session.v2.time.sleep import POLL_S, Sleep
 from keymgmt.session.v2.time.timekeeper import Timekeeper
@@ -21,7 +21,8 @@ from keymgmt.session.v2.time.timekeeper import Timekeeper
 PATIENCE_S = 0.03  # of the first timekeeper with its own request
 PATIENCE_STEP_S = 0.015  # more for each later one
 
-_MAX_PATIENCE_S = 2.0
+_MAX_LAG_S = 3.0
+_LAG_FOR_S = 60.0  # after it has yielded, it gives an earlier timekeeper more time
 _POLL_STAGGER_S = 0.001  # or nodes that woke together would all say at once that they are awake
 _REMEMBERED_S = 0.1  # how long a request waits for a run to begin
 
@@ -70,11 +71,12 @@ class Member:
         self._counted = Traffic()
         self._heads: dict[str, bytes] = {}
         self._requests: dict[str, tuple[bytes, float]] = {}  # each other node's latest nonce, and when
+        self._answered_at: dict[str, float] = {}
         self._self_answered: Request | None = None
+        self._lag_s, self._yielded_at = 0.0, -math.inf
         self._before_it: tuple[str, ...] = ()  # the timekeepers that are earlier in the list
         if node in domain.timekeepers:
             self._before_it = domain.timekeepers[: domain.timekeepers.index(node)]
-            self._patience_s = PATIENCE_S + len(self._before_it) * PATIENCE_STEP_S
             self.timekeeper = Timekeeper(
                 domain.bus,
                 node,
@@ -143,12 +145,14 @@ class Member:
     def _begins_at(self) -> float:
         request = self.clock.unanswered
         if request and self.timekeeper and not self.timekeeper.serving:
-            return request.made_at + self._patience_s
+            return request.made_at + PATIENCE_S + len(self._before_it) * PATIENCE_STEP_S + self._lag_s
         return math.inf
 
     def _poll(self, now: float) -> None:
         counted, self._counted = self._counted, self._traffic()
         self._poll_at = now + self._poll_s
+        if now > self._yielded_at + _LAG_FOR_S:
+            self._lag_s = 0.0
         if self._counted.verified != counted.verified:
             self.sleep.need(now)
         sending = self._counted.offered != counted.offered or self.sleep.order == "awake"
@@ -161,7 +165,8 @@ class Member:
             self._begin(timekeeper, now)
         elif timekeeper.serving and request and request.best and request.best.place < len(self._before_it):
             timekeeper.stop()
-            self._patience_s = min(2 * self._patience_s, _MAX_PATIENCE_S)  # the other was only slow
+            self._lag_s = min(2 * (now - request.made_at), _MAX_LAG_S)  # the other may only have been slow
+            self._yielded_at = now
         if not timekeeper.has_keys:
             timekeeper.stop()
         if not timekeeper.serving:
@@ -197,8 +202,11 @@ class Member:
         self._requests[speaker] = nonce, now
         timekeeper = self.timekeeper
         if timekeeper and timekeeper.serving:
-            if self.sleep.order != "asleep" and timekeeper.has_keys:
+            # A slow timekeeper reads a node's retries all at once, and one answer does for them all.
+            just_answered = repeated and now < self._answered_at.get(speaker, -math.inf) + RETRY_S / 2
+            if self.sleep.order != "asleep" and timekeeper.has_keys and not just_answered:
                 timekeeper.answer({speaker: nonce}, now)
+                self._answered_at[speaker] = now
         elif timekeeper and repeated and self.awake:
             self.clock.doubt(now)
         elif speaker in self.domain.timekeepers and not repeated and (request := self.clock.unanswered):
