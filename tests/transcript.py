@@ -1,4 +1,4 @@
-"""The worked transcript of docs/protocol.md, from the real agent and service. Run it to print the block."""
+"""The worked transcript of docs/protocol-1.md, from the real agent and service. Run it to print the block."""
 
 import tempfile
 from collections import deque

@@ -7,7 +7,7 @@ from Crypto.Hash import CMAC
 from tests.support import ROOT
 from tests.transcript import transcript
 
-BLOCK = re.search(r"```transcript\n(.*?)\n```", (ROOT / "docs" / "protocol.md").read_text(), re.S)[1]
+BLOCK = re.search(r"```transcript\n(.*?)\n```", (ROOT / "docs" / "protocol-1.md").read_text(), re.S)[1]
 
 
 def cmac(byte, data):

@@ -1,4 +1,4 @@
-"""The key protocol's messages, byte by byte. docs/protocol.md is their specification."""
+"""The key protocol's messages, byte by byte. docs/protocol-1.md is their specification."""
 
 import hashlib
 import struct
