@@ -68,7 +68,7 @@ class Ledger(Struct, frozen=True):
     def revoking(self, node: str) -> "Ledger":
         """Without any key that the node has held. New ones are made later, so this needs no randomness."""
         void = {subject: state.keys for subject, state in self.keys.items() if held_by(state, node)}
-        # The voided keys' ids make the link differ from any that a restored backup would add.
+        # With the voided keys' ids in it, a restored backup adds the same link only by voiding the same keys.
         ids = b"".join(key.id.to_bytes(4) for keys in void.values() for key in keys)
         link = hashlib.sha256(self.head(len(self.chain)) + ids + node.encode()).digest()[:HEAD_BYTES]
         holders = {holder for keys in void.values() for key in keys for holder in key.holders}

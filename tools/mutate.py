@@ -59,6 +59,9 @@ TARGETS = {
         f"keymgmt/session/v1/{name}.py": PROTOCOL
         for name in ("protocol", "generations", "keyring", "agent", "service", "admission", "peers")
     },
+    "keymgmt/session/v2/time/frames.py": tests_in("keymgmt/v2", "bytes"),
+    "keymgmt/session/v2/time/runs.py": tests_in("keymgmt/v2", "clock"),
+    "keymgmt/session/v2/admission.py": tests_in("keymgmt/v2", "joins", "changes"),
 }
 PAIRS = [
     (ast.Lt, ast.LtE),

@@ -222,3 +222,17 @@ class TestDeadEnds:
 
     def test_a_message_that_has_no_receiver_anywhere_is_not_blamed_on_its_route(self, across):
         assert across(secured(SESSION), "resign", self.NOBODY) == []
+
+
+@pytest.mark.parametrize(("far_id", "refused"), [(TORQUE, False), (TORQUE ^ 0x100, True)])
+def test_in_format_2_forward_cannot_readdress_a_message(said, far_id, refused):
+    sides = [secured(SESSION, J1939, can_id=TORQUE), secured(SESSION, J1939, can_id=far_id)]
+    problems = said(sides, route("a", "b", "forward"), format=2)
+    assert any("destination is under the MAC" in problem for problem in problems) == refused
+
+
+@pytest.mark.parametrize(("format", "severity"), [(1, "warning"), (2, "error")])
+def test_in_format_2_laundering_is_an_error(said, format, severity):
+    sides = [secured('profile = "autosar-2"'), secured(SESSION)]
+    (problem,) = said(sides, route("a", "b", "resign"), format=format)
+    assert problem.startswith(f"{severity}: Door on b looks protected")

@@ -41,9 +41,9 @@ def route(source, target, action, *keys):
     )
 
 
-def routed(folder, sides, *routes, top='gateway.node = "G"'):
+def routed(folder, sides, *routes, top='gateway.node = "G"', format=1):
     """The buses are a, b, c and so on."""
-    text, data_ids = f'format = 1\nkey_service.node = "S"\n{top}\n', count(1)
+    text, data_ids = f'format = {format}\nkey_service.node = "S"\n{top}\n', count(1)
     for bus, side in zip("abcd", sides, strict=False):
         sender = side.sender or ("Source" if bus == "a" else "G")
         (folder / f"{bus}.dbc").write_text(

@@ -431,3 +431,21 @@ class TestChains:
         vehicle = routed(tmp_path, [plain(dbc=message("Any", 0x200, sender="Vector__XXX"))])
         role, routes = proxy_routes(vehicle, vehicle.role("On_a"), {"a": "local"}, None)
         assert Gateway(vehicle, routes, role).carry((0x200, b"data", 0)) == [(0x200, b"data", 0)]
+
+
+class TestTimeFrames:
+    @pytest.fixture
+    def g(self, tmp_path):
+        sides = [secured('profile = "session"'), secured('profile = "session"')]
+        vehicle = routed(tmp_path, sides, route("a", "b", "forward"), format=2)
+        return Gateway(vehicle, vehicle.routes + vehicle.time_routes)
+
+    def test_they_cross_both_ways_for_the_far_receiver_of_a_forwarded_message(self, g):
+        a, b = (g.vehicle.buses[name].time_ids for name in "ab")
+        assert g.carry((a["a", "@service"], b"sync", 0)) == [(b["a", "@service"], b"sync", 0)]
+        assert g.carry((b["a", "On_b"], b"ask", 0), source="b") == [(a["a", "On_b"], b"ask", 0)]
+        assert g.carry((a["a", "On_a"], b"ask", 0)) == []
+
+    def test_requests_cross_at_a_bounded_rate(self, g):
+        request = g.vehicle.buses["b"].time_ids["a", "On_b"], b"ask", 0
+        assert len(g.carry(*[request] * 100, source="b")) == 4

@@ -187,3 +187,8 @@ def test_both_halves_of_a_pair_are_destroyed(store):
     pair = Pair(*(store.hsm.import_key(MAC, use) for use in (Use.MAC, Use.WRAP)))
     pair.destroy()
     assert store.hsm.alive == set()
+
+
+def test_a_service_of_format_1_is_told_to_provision_its_ledger():
+    with pytest.raises(InputError, match="no keys of format 2; run `secoc provision`"):
+        _ = KeyStore(Contents("S", ""), Hsm()).ledger

@@ -23,7 +23,6 @@ class HeldRun:
     heard_at: float  # its latest answer or new period
     left_at: float = -math.inf  # when the node stopped following it or sending in it
     confirmed: bool = True  # an answer has come since the node last slept
-    switched: bool = False
     counters: dict[Any, Any] = field(default_factory=dict)  # they last as long as the run, whatever the key
 
     @property
@@ -70,7 +69,6 @@ class Runs:
     def advance(self, run: HeldRun, period: int, now: float, *, switched: bool) -> None:
         if period > run.period:
             run.period, run.heard_at = period, now
-        run.switched |= switched
         if switched and run is self.followed and run.begun and self.sending is not run:
             if self.sending:
                 self.sending.left_at = now

@@ -1,0 +1,175 @@
+"""Key messages that are forged, replayed, late or malformed."""
+
+import pytest
+
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.messages import Kind, Order
+from secoc.core.key_channels import KeyChannels
+from secoc.core.port import Port
+from secoc.core.timers import Timers
+from tests.support import quiet
+
+
+class Joined:
+    """A has joined. `to_node` and `to_service` return whether the message was of any use."""
+
+    def __init__(self, b):
+        self.b, self.agent, self.service = b, b["A"].machine.membership.agent, b["S"].machine.service
+        self.peer = self.service.peers["A"]
+
+    def heard(self, kind):
+        heard, port = [], Port(self.b.wire.bus, quiet, quiet)
+        KeyChannels({"pt": port}, Timers(lambda: 0), "listener", ["A"], lambda *got: heard.append(got[2]))
+        for frame in self.b.frames:
+            port.receive(*frame, 0)
+        return [message for message in heard if message[1] == kind]
+
+    def to_node(self, message):
+        return self.agent.receive(0, message, self.b.world.schedule.now)
+
+    def to_service(self, message):
+        return self.service.receive("A", 0, message, self.b.world.schedule.now)
+
+    def page(self, order, body=b"", ahead=0):
+        head = messages.PAGE.pack(self.peer.session.pages + ahead, 1, order)
+        return messages.seal(self.peer.session.key, Kind.PAGE, head + body)
+
+
+@pytest.fixture
+def joined(bench):
+    b = bench("STAB")
+    b.wait(2)
+    return Joined(b)
+
+
+def flipped(message):
+    return message[:-1] + bytes([message[-1] ^ 1])
+
+
+class TestService:
+    def test_a_replayed_proof_opens_no_session(self, joined):
+        session = joined.peer.session
+        assert not joined.to_service(joined.heard(Kind.PROOF)[-1]) and joined.peer.session is session
+
+    def test_a_proof_under_another_device_key_is_refused(self, bench):
+        b = bench("S")
+        b["A"].hardware.keys.keep_device("A", bytes(16), bytes(16))
+        b.start("A", seconds=1)
+        assert b.status("S")["nodes"]["A"] == "not joined" and b["S"].events["refused"] >= 1
+
+    def test_a_node_with_no_device_key_at_the_service_is_refused(self, bench):
+        b = bench("")
+        del b["S"].hardware.keys.contents.devices["A"]
+        b.start("SA", seconds=1)
+        assert b.status("S")["nodes"]["A"] == "no device key"
+
+    @pytest.mark.parametrize("kind", [Kind.HELLO, Kind.PROOF, Kind.REPLY])
+    def test_a_short_message_is_of_no_use(self, joined, kind):
+        assert not joined.to_service(messages.plain(kind, b"short"))
+
+    def test_hellos_are_answered_at_a_bounded_rate(self, joined):
+        hello = messages.plain(Kind.HELLO, bytes(16))
+        assert [joined.to_service(hello) for _ in range(2)] == [True, False]
+
+    def test_a_forged_or_replayed_reply_acknowledges_nothing(self, joined):
+        joined.b.stop("B"), joined.b.rotate(), joined.b.wait(0.1)
+        peer, now = joined.service.peers["B"], joined.b.world.schedule.now
+        right, old = (
+            messages.seal(peer.session.key, Kind.REPLY, messages.REPLY.pack(peer.session.pages - back, 0))
+            for back in (0, 1)
+        )
+        used = [joined.service.receive("B", 0, reply, now) for reply in (flipped(right), old, right)]
+        assert used == [False, False, True]
+
+    def test_a_superseded_life_cannot_come_back(self, joined):
+        b = joined.b
+        b.deafen("A", b.wire.bus.key_ids["A"]), b.clone("A").stop(), b.deafen("A", [])
+        b["A"].run(joined.agent.join_again), b["A"].run(joined.agent.tick, b.world.schedule.now), b.wait(1)
+        assert "another run" in joined.agent.stopped and b.stored("A").keys
+
+
+class TestNode:
+    def test_old_pages_undo_no_rotation(self, joined):
+        for _ in range(2):
+            joined.b.rotate(force=True), joined.b.drive(4, "Door")
+        stored = joined.b.stored("A")
+        used = [joined.to_node(page) for page in joined.heard(Kind.PAGE)]
+        assert used == [False] * (len(used) - 1) + [True] and joined.b.stored("A") == stored
+
+    def test_a_whole_recorded_join_is_of_no_use_to_the_next_life(self, joined):
+        recorded = joined.heard(Kind.CHALLENGE) + joined.heard(Kind.PAGE)
+        joined.b["S"].retired = True
+        joined.b.stop("S"), joined.b.restart("A")
+        agent = joined.b["A"].machine.membership.agent
+        assert not any(agent.receive(0, message, 9) for message in recorded) and not agent.joined
+
+    def test_a_page_must_be_authentic_and_in_its_turn(self, joined):
+        pages = flipped(joined.page(Order.KEYS)), joined.page(Order.KEYS, ahead=1), joined.page(Order.KEYS)
+        assert [joined.to_node(page) for page in pages] == [False, False, True]
+
+    @pytest.mark.parametrize(
+        ("order", "body"),
+        [
+            (Order.WELCOME, bytes(messages.WELCOME.size)),
+            (Order.KEYS, b"short"),
+            (Order.STOP, b""),
+            (Order.STOP, b"\x63"),
+            (99, b"\2"),
+            (Order.REVOKE, messages.REVOKE.pack(b"another head....", 1, bytes(16))),
+            (Order.REVOKE, messages.REVOKE.pack(bytes(16), 0, b"a new head......")),
+        ],
+    )
+    def test_a_page_that_makes_no_sense_changes_nothing(self, joined, order, body):
+        stored = joined.b.stored("A")
+        assert not joined.to_node(joined.page(order, body))
+        assert joined.b.stored("A") == stored and joined.b.flows()
+
+    def test_a_forged_prompt_makes_it_join_no_second_time(self, joined):
+        session = joined.peer.session
+        assert joined.to_node(messages.plain(Kind.PROMPT))
+        joined.b.wait(1)
+        assert joined.peer.session is session and len(joined.heard(Kind.HELLO)) > 1
+
+    def test_a_forged_refusal_does_not_stop_it(self, joined):
+        challenge = joined.heard(Kind.CHALLENGE)[-1]
+        joined.b["S"].retired = True
+        joined.b.stop("S"), joined.to_node(messages.plain(Kind.PROMPT)), joined.b.wait(0.01)
+        assert joined.to_node(challenge[:2] + joined.heard(Kind.HELLO)[-1][2:10] + bytes(16))
+        forged = messages.plain(Kind.REFUSAL, b"\2" + bytes(16))
+        assert not any(joined.to_node(forged) for _ in range(9)) and not joined.agent.stopped
+
+
+class TestGcm:
+    def working_key(self, b):
+        return b["A"].machine.senders[b.wire.bus.messages["Secret"]].key[0].export()
+
+    def test_a_sender_that_restarts_is_never_given_the_same_key(self, joined):
+        before = self.working_key(joined.b)
+        joined.b.restart("A", seconds=1)
+        assert self.working_key(joined.b) != before and joined.b.flows("Secret")
+
+    def test_a_sender_that_is_answered_in_a_run_that_it_dropped_takes_a_new_key(self, joined):
+        b, before = joined.b, self.working_key(joined.b)
+        b.send("Secret")
+        b["A"].run(b["A"].machine.membership.drop_runs, b.world.schedule.now)
+        b.wait(2)
+        assert self.working_key(b) != before and b.flows("Secret")
+
+
+def test_dropping_a_run_voids_the_open_nonce(bench):
+    b = bench("TA")
+    b.start("B", seconds=0.01), b.send()
+    recorded = list(b.frames)
+    b.stop("T"), b["B"].run(b["B"].machine.membership.drop_runs, b.world.schedule.now)
+    assert not b.inject(recorded) and not b["B"].machine.ready
+
+
+@pytest.mark.parametrize("fault", ["hsm_failing", "hsm_resets"])
+def test_a_node_fails_closed_with_its_hsm_and_keeps_its_counters(bench, fault):
+    b = bench()
+    drive = b.send()
+    setattr(b["B"].hardware, fault, 1)
+    assert not b.flows()
+    b["B"].hardware.hsm_failing = False
+    b.wait(0.3)
+    assert not b.inject(drive) and b.flows()
