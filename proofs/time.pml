@@ -1,0 +1,173 @@
+/* Time: nonces, floors, periods and runs.
+ *
+ * Rules (keymgmt/session/v2/time/ and secoc/core/freshness/periods.py):
+ * - A run is new whenever a timekeeper begins one. It is never resumed, or continued by another.
+ * - A node's first floor in a run is the current period, and any later one is the next.
+ *   A retry of its latest nonce gets the same floor again.
+ * - A node takes a run only from an answer to its open nonce. A restart voids that nonce,
+ *   and so does dropping any run.
+ * - A run that is held keeps its floor and its counters, and its period only rises.
+ * - A sender waits until its floor has begun. A receiver looks two periods either side of its
+ *   clock, never below its floor, and never at or below the last value that it accepted.
+ *
+ * Checks:
+ * - No (run, period, counter) is sent twice, or delivered twice.
+ * - A sender sends only in a period that has begun.
+ *
+ * The model has one node, which is a sender or a receiver. The receiver is offered every PDU of every
+ * period that has begun, which by the second check is all that any sender can have sent.
+ * Runs are served side by side in any combination, as by two timekeepers or during a handover.
+ * Each frame is recorded, and arrives at any later time, any number of times, or never.
+ * Time writes nothing to a store, so a power cut just clears memory.
+ */
+
+#ifndef RUNS
+#define RUNS 2
+#endif
+#ifndef PERIODS
+#define PERIODS 2
+#endif
+#define COUNTERS 2
+
+#define MAX(a, b) ((a) > (b) -> (a) : (b))
+#define VALUE(period, counter) ((period) * COUNTERS + (counter))
+
+mtype = { NOBODY, OPEN_NONCE, OTHER_NONCE }
+
+typedef Run {
+    /* At its timekeeper. */
+    bool served;
+    byte period;            /* 0 until it begins */
+    mtype asked = NOBODY;   /* the latest nonce in this node's name */
+    byte given;             /* the floor for the open nonce */
+    /* On the bus: any one answer to the open nonce. In a run that is held, another is only a sync. */
+    byte told_period;
+    byte told_floor;
+    /* At the node. */
+    byte floor;             /* 0 unless it is held */
+    byte clock;
+    byte last               /* the last value that was sent or accepted */
+}
+
+Run runs[RUNS];
+bool sender;
+byte watched;  /* any one use, which must not happen again. Runs are alike, so it is in the first */
+
+#define R runs[r]
+
+#ifdef KEY_IGNORES_RUN
+#define THIS_USE R.last
+#else
+#define THIS_USE (R.last * RUNS + r)  /* each run has working keys of its own */
+#endif
+
+inline new_nonce() {
+    for (i : 0 .. RUNS - 1) {
+        runs[i].told_period = 0;
+        runs[i].told_floor = 0;
+        runs[i].given = 0;
+        runs[i].asked = (runs[i].asked == NOBODY -> NOBODY : OTHER_NONCE)
+    }
+}
+
+inline forget(n) {
+    runs[n].floor = 0;
+    runs[n].clock = 0;
+    runs[n].last = 0
+}
+
+inline answer() {
+    if
+    :: R.asked == OPEN_NONCE
+    :: R.asked == NOBODY -> R.given = R.period
+#ifdef LATER_FLOOR_IS_CURRENT
+    :: R.asked == OTHER_NONCE -> R.given = R.period
+#else
+    :: R.asked == OTHER_NONCE -> R.given = R.period + 1
+#endif
+    fi;
+    R.asked = OPEN_NONCE;
+    R.told_period = R.period;
+    R.told_floor = MAX(R.given, R.period)
+}
+
+inline take() {
+    R.floor = (R.floor -> R.floor : R.told_floor);
+#ifdef ANSWER_RESETS_COUNTERS
+    R.last = 0;
+#endif
+#ifdef FLOOR_IS_TIME
+    R.clock = MAX(R.clock, R.told_floor);
+#endif
+    R.clock = MAX(R.clock, R.told_period)
+}
+
+inline use() {
+    assert(watched != THIS_USE);
+    if
+    :: !watched && r == 0 -> watched = THIS_USE
+    :: true
+    fi
+}
+
+#ifdef RECEIVER_IGNORES_FLOOR
+#define IN_WINDOW (p + 2 >= R.clock && p <= R.clock + 2)
+#else
+#define IN_WINDOW (p + 2 >= R.clock && p <= R.clock + 2 && p >= R.floor)
+#endif
+
+active proctype world() {
+    byte r;
+    byte p;
+    byte c;
+    byte i;
+
+    if
+    :: sender = true
+    :: sender = false
+    fi;
+
+    do
+    :: atomic {
+        select (r : 0 .. RUNS - 1);
+        if
+        /* The timekeeper of run r. */
+        :: !R.period -> R.served = true; R.period = 1
+        :: R.served && R.period < PERIODS -> R.period++
+        :: R.served -> answer()
+        :: R.served -> R.asked = OTHER_NONCE; R.given = 0  /* a forged or replayed request */
+        :: R.served -> R.served = false; R.asked = NOBODY; R.given = 0  /* it restarts, or yields */
+#ifdef RUN_IS_RESUMED
+        :: R.period -> R.served = true
+#endif
+
+        /* The node. */
+        :: new_nonce()
+        :: R.floor ->  /* it drops the run: on silence, before sleep, or to make room */
+            forget(r);
+#ifndef NONCE_SURVIVES_DROP
+            new_nonce()
+#endif
+        :: true ->  /* it restarts */
+            for (i : 0 .. RUNS - 1) { forget(i) }
+#ifndef NONCE_SURVIVES_RESTART
+            new_nonce()
+#endif
+        :: sender && R.floor && R.clock >= R.floor && R.last < VALUE(R.clock, COUNTERS - 1) ->
+            R.last = MAX(VALUE(R.clock, 0), R.last + 1);
+            use();
+            assert(R.clock <= R.period)
+        :: R.told_floor -> take()
+        :: R.floor ->  /* a sync or a PDU of period p reaches it */
+            select (p : 1 .. R.period);
+            select (c : 0 .. COUNTERS - 1);
+            if
+            :: p > R.clock -> R.clock = p
+            :: !sender && IN_WINDOW && VALUE(p, c) > R.last -> R.last = VALUE(p, c); use()
+            :: else
+            fi
+        fi;
+        r = 0; p = 0; c = 0; i = 0
+    }
+    od
+}
