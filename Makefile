@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate
+.PHONY: demo test test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
 
 demo: $(VENV)/.base
 	$(BIN)/secoc demo
@@ -47,6 +47,16 @@ fuzz: $(VENV)/.test
 	$(BIN)/pip install -q atheris
 	for target in $$($(BIN)/python -m tests.fuzzing); do \
 	    $(BIN)/python -m tests.fuzzing $$target -max_total_time=$${FUZZ_SECONDS:-60} || exit; done
+
+# These need spin and a C compiler. Verifpal is built with cargo unless it is on PATH.
+prove: export PATH := $(PATH):$(abspath $(VENV))/verifpal/bin
+prove:
+	command -v verifpal >/dev/null || \
+	    cargo install --locked --debug --ignore-rust-version --root $(VENV)/verifpal verifpal@1.6.7
+	$(PYTHON) proofs/prove.py
+
+prove-spin:
+	$(PYTHON) proofs/prove.py proofs/*.pml
 
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks.native
