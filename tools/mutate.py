@@ -33,7 +33,7 @@ PROTOCOL = tests_in(
 )
 CARRIERS = tests_in("secoc", "carriers", "senders")
 STATIC = tests_in("secoc", "stored_counters", "single_counter", "static_sync")
-FOLDERS = tests_in("keymgmt", "folders")
+FOLDERS = tests_in("keymgmt", "folders") + tests_in("keymgmt/v2", "provision")
 ENROLMENT = tests_in("keymgmt", "enrolment")
 ROUTING = tests_in("gateway", "hops")
 TARGETS = {
@@ -44,7 +44,7 @@ TARGETS = {
     "secoc/core/verifier.py": STATIC + CARRIERS,
     "secoc/core/static_keys.py": STATIC,
     "secoc/core/stored_counters.py": STATIC,
-    "secoc/core/station.py": tests_in("secoc", "station") + STATIC + CARRIERS,
+    "secoc/core/station.py": tests_in("secoc", "station", "recordings") + STATIC + CARRIERS,
     **{f"secoc/core/carriers/{name}.py": CARRIERS for name in ("ends", "frame", "companion", "isotp")},
     "secoc/core/key_channels.py": tests_in("secoc", "key_channels", "key_transfers"),
     "gateway/routing/router.py": ROUTING,

@@ -192,3 +192,11 @@ def test_both_halves_of_a_pair_are_destroyed(store):
 def test_a_service_of_format_1_is_told_to_provision_its_ledger():
     with pytest.raises(InputError, match="no keys of format 2; run `secoc provision`"):
         _ = KeyStore(Contents("S", ""), Hsm()).ledger
+
+
+def test_a_device_key_of_its_own_leaves_no_spare_copy_in_the_hsm():
+    store = KeyStore(Contents("S", ""), token := Token())
+    records = iter([("01", "02"), ("03", "03")])
+    token.store_shared = lambda other, use: next(records)
+    store.make_device("S")
+    assert (store.contents.devices["S"], token.erased) == (("01", "03"), [b"\2"])

@@ -88,15 +88,6 @@ def test_after_a_power_cut_at_any_step_it_talks_and_can_be_run_again(old, tmp_pa
     assert step > 30
 
 
-def test_encrypting_a_store_encrypts_its_backup(old):
-    secret = contents(old, "A").devices["A"][0]
-    cli("upgrade", old)
-    old.with_name("phrase").write_text("correct horse")
-    old.write_text(old.read_text() + '\n[nodes.A.hsm]\npassphrase_file = "phrase"\n')
-    cli("provision", old)
-    assert not any(secret in file.read_text() for file in old.parent.glob("keys/A/*"))
-
-
 def test_a_running_node_stops_it_before_anything_has_changed(old):
     files = {file: file.read_bytes() for file in old.parent.rglob("*.*")}
     with open_store(load_vehicle(old), "B"):
