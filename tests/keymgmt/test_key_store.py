@@ -189,6 +189,13 @@ def test_both_halves_of_a_pair_are_destroyed(store):
     assert store.hsm.alive == set()
 
 
+def test_a_copy_in_memory_writes_nothing():
+    written = []
+    store = KeyStore(Contents("S", ""), Hsm(), write=written.append)
+    (copy := store.in_memory()).revoke("A")
+    assert (copy.contents.revoked, store.contents.revoked, written) == ({"A"}, set(), [])
+
+
 def test_a_service_of_format_1_is_told_to_provision_its_ledger():
     with pytest.raises(InputError, match="no keys of format 2; run `secoc provision`"):
         _ = KeyStore(Contents("S", ""), Hsm()).ledger

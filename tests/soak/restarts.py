@@ -1,7 +1,8 @@
 """Simulated power cuts, close together, with replays before and after each restarted ECU is in step.
 
-The mixed vehicle and the corpus's vehicles get about the same CPU time each. A seed powers the
-timekeepers and a few ECUs that talk to each other, and one in eight the key service, which rotates keys.
+The mixed vehicle, which has every carrier and algorithm, gets about half of the CPU time, and the
+corpus's vehicles share the rest. A seed powers the timekeepers and a few ECUs that talk to each
+other, and one in eight also the key service, which rotates keys.
 """
 
 import gc
@@ -20,6 +21,7 @@ ROUNDS = 300
 MESSAGES = 3
 LUCKY_MAC_BITS = 31  # among so many replays, one would pass by luck
 PATIENCE_S = 5
+MAX_REPORTS = 5
 FIXED_COST = 20  # of a restart, counted in messages
 
 
@@ -119,18 +121,22 @@ def restarts(folder, number):
     for dbc in sorted(Path(os.environ["SECOC_CORPUS"], "dbc").glob("*.dbc")):
         cli("plan", dbc, "-o", folder / dbc.stem, status=None)
         vehicles[dbc.stem] = load_vehicle(folder / dbc.stem)
-    counted, delivered = Counter(), 0
+    counted, delivered, broken = Counter(), 0, 0
+    costs = {name: FIXED_COST + len(vehicle.secured) for name, vehicle in vehicles.items()}
+    costs["mixed"] /= len(vehicles) - 1
     gc.freeze(), gc.set_threshold(100_000)
-    for seed in count(int(os.environ.get("SECOC_SEED", 0))):
-        name = min(vehicles, key=lambda name: counted[name] * (FIXED_COST + len(vehicles[name].secured)))
+    for seed in count():
+        name = min(vehicles, key=lambda name: counted[name] * costs[name])
         world = Drive(vehicles[name], seed).run()
         counted[name] += world.restarts
         delivered += world.observer.delivered
         if seed % 100 == 99:
             print(f"{counted.total():,} restarts so far", flush=True)
         if world.observer.violations:
+            broken += 1
             print(*world.observer.trace, f"{name}, seed {seed}: {world.observer.violations}", sep="\n")
-        if world.observer.violations or counted.total() >= number:
+        if broken > MAX_REPORTS or counted.total() >= number:
             break
-    print(f"{counted.total():,} restarts and {delivered:,} deliveries up to seed {seed}: {dict(counted)}")
-    return not world.observer.violations
+    print(f"{counted.total():,} restarts, {delivered:,} deliveries, {broken} broken seeds of {seed + 1}")
+    print(dict(counted))
+    return not broken

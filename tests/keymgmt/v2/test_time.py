@@ -141,6 +141,13 @@ class TestFailover:
         b.restart("B"), b.drive(15, "Door")
         assert b.keeping() == "T" and b.drive(3, "Door") == 0
 
+    def test_an_old_answer_does_not_keep_a_node_with_a_dead_timekeeper(self, bench):
+        b = bench()
+        b.restart("A", seconds=0.11)
+        request = [frame for frame in b.frames if frame[0] == b.time_ids["A"] and len(frame[1]) == 8][-2:]
+        b.stop("TUBC"), b.start("UB", seconds=0.03), b.inject(request), b.wait(1.4)
+        assert b.flows()
+
     def test_a_replayed_beacon_draws_ever_fewer_requests(self, bench):
         b = bench()
         beacon = [frame for frame in b.frames if frame[1][0] >> 4 in (5, 6)][:2]

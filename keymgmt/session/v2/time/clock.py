@@ -128,7 +128,7 @@ class Clock:
         self._collect_dropped(now)
         if now >= self._doubt_at:
             self._doubt_at = math.inf
-            if self._doubted and not (self.request and self._doubted in self.request.answered_in):
+            if self._doubted:
                 self._ask_about(self._doubted, now)
         if not self.unanswered and (now >= self.runs.silent_at or not self.runs.accepted):
             self.ask(now)
@@ -166,9 +166,13 @@ class Clock:
         return bool(self.unanswered or (self.request and now < self.request.sent_at + _SOON_S))
 
     def _ask_about(self, run: RunId, now: float) -> None:
+        request = self.request
+        answered = request is not None and run in request.answered_in
+        if answered and self._is_asking(now):  # later on, the timekeeper that it follows may have died
+            return
         suspect = self._suspects.pop(run, None)
-        if suspect and self.request:  # a new nonce would void an answer that is only slow
-            self._repeat(self.request, now)
+        if suspect and request and not answered:  # a new nonce would void an answer that is only slow
+            self._repeat(request, now)
         else:
             self.doubt(now)
             if not self.unanswered:  # it has asked too often of late
