@@ -189,7 +189,7 @@ class Mutator:
 
     def passes(self, tree, functions, tests, seconds):
         module = compile(ast.fix_missing_locations(tree), functions[0].__code__.co_filename, "exec")
-        codes = {code.co_qualname: code for code in code_objects(module)}
+        codes = {(code.co_qualname, code.co_firstlineno): code for code in code_objects(module)}
         if child := os.fork():
             return os.waitpid(child, 0)[1] == 0
         try:
@@ -197,7 +197,7 @@ class Mutator:
             signal.alarm(BLOCKED_SECONDS)
             gc.disable()
             for function in functions:
-                function.__code__ = codes[function.__code__.co_qualname]
+                function.__code__ = codes[function.__code__.co_qualname, function.__code__.co_firstlineno]
             for number, (test, following) in enumerate(pairwise([*tests, None])):
                 self._running.value = number
                 runtestprotocol(test, log=False, nextitem=following)

@@ -27,7 +27,7 @@ def refuse_rereading(store: CounterStore, subject: str, message: Secured) -> Non
     prefix, reading = f"{subject}/read_as/", f"{message.scheme} {freshness_bytes}"
     for name in store.values:
         if name.startswith(prefix) and message.scheme != NONE:
-            earlier, least, most = name.removeprefix(prefix).rsplit("/", 2)
+            earlier, least, most = name.removeprefix(prefix).split("/")
             if earlier != reading and shortest <= int(most) and int(least) <= longest:
                 raise InputError(
                     f"{message.where}: {message.name} has run under this key and data_id with another "

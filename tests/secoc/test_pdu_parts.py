@@ -21,3 +21,8 @@ def test_a_link_of_no_bits_has_no_position():
 def test_the_trailer_begins_with_the_low_bits_of_freshness(bits):
     _, trailer = Codec(Layout(7, 4, 24, bits)).seal(key(), b"data", 0xABCDEF)
     assert f"{int.from_bytes(trailer):0{8 * len(trailer)}b}"[:bits] == f"{0xABCDEF:b}"[-bits:]
+
+
+def test_a_j1939_destination_follows_the_data_id():
+    codec = Codec(Layout(7, 4, 24, 8, 8, addressed=True))
+    assert codec.mac_input(b"data", 1, can_id=0x8C00A10B) == b"\0\7\xa1data\1"

@@ -149,3 +149,11 @@ class TestSegmented:
         b = Ecu(a.vehicle, "B", passive=passive)
         b.hear(*a.send(bytes(8)))
         assert len(b.take()) == answers
+
+
+def test_while_it_is_diverted_nothing_reaches_the_bus(ecu):
+    a, held = ecu("append"), []
+    a.sender().divert(lambda can_id, payload, flags, now: held.append(payload))
+    assert (a.send(), held) == ([], [b"data"])
+    a.sender().divert(None)
+    assert len(a.send()) == 1

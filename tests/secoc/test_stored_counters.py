@@ -357,6 +357,9 @@ class TestRereading:
         ("before", "after"),
         [
             ((4, 32), (2, 48)),
+            ((4, 32), (3, 33)),
+            ((4, 25), (2, 48)),
+            ((2, 64), (1, 65)),
             ((4, 32, "dynamic_length = true"), (1, 40)),
             ((1, 40), (4, 32, "dynamic_length = true")),
         ],
@@ -372,6 +375,10 @@ class TestRereading:
         b = self.restarted(vehicle, self.split(4, 32), self.split(*after))
         payload = bytes(after[0])
         assert b.hear(*Ecu(b.vehicle, "A").send(payload)) == [payload]
+
+    def test_what_it_has_run_as_is_stored_with_its_counter(self, vehicle):
+        b = Ecu(vehicle(*self.split(4, 32)), "B")
+        assert b.disk.values == {f"{fingerprint('k')}/7/read_as/single 4/8/8": 1}
 
     def test_giving_up_freshness_is_taken(self, vehicle):
         unfresh = SINGLE.replace("autosar-1", "autosar-2") + 'carrier = "isotp"'
