@@ -131,10 +131,26 @@ def test_no_bit_of_a_sync_can_change():
 
 @pytest.mark.parametrize(
     ("known", "period", "read"),
-    [(905, 5000, 5000), (904, 5000, None), (5000, 5000, 5000), (5001, 5000, None), (2**32 - 1, 0, None)],
+    [
+        (905, 5000, 5000),
+        (904, 5000, None),
+        (5000, 5000, 5000),
+        (5001, 5000, None),
+        (2**32 - 1, 0, None),
+        (2**32 - 2, 2**32 - 1, 2**32 - 1),
+    ],
 )
 def test_a_sync_is_read_up_to_4095_periods_ahead(known, period, read):
     assert frames.read_sync(key(), RUN, known, frames.sync_frame(key(), RUN, period, switched=True)) == read
+
+
+def test_a_beacon_is_read_back_whole():
+    beacon = BEACON._replace(period=0xFFFF_FF00, retiring=True)
+    assert frames.read_beacon(key(), "pt", "T", *frames.beacon_frames(key(), beacon)) == beacon
+
+
+def test_only_awake_is_shorter_than_eight_bytes():
+    assert [frames.kind_of(frame) for frame in (b"\x40", b"\x90", b"", bytes(12))] == [4, None, None, None]
 
 
 def test_the_planner_has_the_protocols_figures():

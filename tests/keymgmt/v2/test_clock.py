@@ -92,3 +92,17 @@ def test_after_sleep_only_an_answer_confirms_the_followed_run(runs):
 def test_a_revocation_drops_every_run(runs):
     answered(runs, OLD), answered(runs, NEW), runs.clear()
     assert (runs.dropped, runs.held, runs.sending, runs.followed) == ([OLD, NEW], {}, None, None)
+
+
+def test_the_run_that_was_heard_longest_ago_expires_first(runs):
+    (
+        answered(runs, OLD),
+        answered(runs, NEW, now=1, follow=False),
+        answered(runs, OTHERS[0], now=2, follow=False),
+    )
+    assert runs.next_expiry == 1 + SILENCE_S
+
+
+def test_it_sends_in_no_run_that_it_has_slept_in(runs):
+    answered(runs, OLD), runs.distrust()
+    assert runs.sending is None

@@ -1,12 +1,18 @@
 """Key messages that are forged, replayed, late or malformed."""
 
+from random import Random
+from types import SimpleNamespace
+
 import pytest
 
 from keymgmt.session.v2 import messages
+from keymgmt.session.v2.admission import Admission
 from keymgmt.session.v2.messages import Kind, Order
+from keymgmt.session.v2.peers import Peer
 from secoc.core.key_channels import KeyChannels
 from secoc.core.port import Port
 from secoc.core.timers import Timers
+from tests.rig import key
 from tests.support import quiet
 
 
@@ -86,6 +92,49 @@ class TestService:
         b.deafen("A", b.wire.bus.key_ids["A"]), b.clone("A").stop(), b.deafen("A", [])
         b["A"].run(joined.agent.join_again), b["A"].run(joined.agent.tick, b.world.schedule.now), b.wait(1)
         assert "another run" in joined.agent.stopped and b.stored("A").keys
+
+
+class TestAdmission:
+    """With no bus: each call is one message."""
+
+    @pytest.fixture(autouse=True)
+    def office(self, bench):
+        b, self.events, self.sent = bench(""), [], []
+        self.store, self.key = b["S"].hardware.keys, b["A"].hardware.keys.device("A").mac
+        self.peer = Peer(
+            "A", [], SimpleNamespace(send=lambda node, route, message: self.sent.append(message))
+        )
+        self.admission = Admission(self.store, Random(1).randbytes, self.events.append)
+
+    def proof(self, now, life=b"one", buffer=4095, key=None, nonce=bytes(16)):
+        assert self.admission.challenge(self.peer, 0, nonce, now)
+        fields = messages.PROOF.pack(nonce + self.sent[-1][10:], life, buffer, 0, bytes(16))
+        return messages.seal(key or self.key, Kind.PROOF, fields)
+
+    def join(self, now, **options):
+        return self.admission.examine(self.peer, 0, self.proof(now, **options), now)
+
+    def test_the_log_tells_a_restart_from_a_second_join(self):
+        assert self.join(0) and self.join(1) and self.join(2, life=b"two")
+        told = [(event.kind, event.detail, event.reason) for event in self.events]
+        assert told == [("joined", "", None), ("joined", "again", "rejoined"), ("joined", "restarted", None)]
+
+    def test_each_answered_challenge_voids_the_others(self):
+        withheld = self.proof(0, nonce=b"another nonce...")
+        assert self.join(1) and not self.admission.examine(self.peer, 0, withheld, 2)
+
+    def test_after_a_bad_proof_the_device_key_rests(self):
+        assert not self.join(0, key=key()) and self.events[0].reason == "bad_proof"
+        assert not self.join(0.02) and self.join(0.1)
+
+    def test_a_revoked_node_is_told_so_and_gets_no_session(self):
+        self.store.revoke("A")
+        assert self.join(0) and self.peer.session is None
+        assert (self.sent[-1][:3], self.events[0].reason) == (b"\2\5\2", "revoked")
+
+    @pytest.mark.parametrize(("declared", "used"), [(200, 200), (1, 128)])
+    def test_pages_fit_the_buffer_that_the_node_declares(self, declared, used):
+        assert self.join(0, buffer=declared) and self.peer.session.buffer_bytes == used
 
 
 class TestNode:

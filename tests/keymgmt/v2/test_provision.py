@@ -1,5 +1,6 @@
 """The session keys that `provision` puts into the stores of format 2."""
 
+import json
 import shutil
 
 import pytest
@@ -51,6 +52,11 @@ def test_each_node_gets_its_own_keys_and_no_other(edit):
     }
     assert key_ids(vehicle, "C").keys() == {"sync/pt", "pair/pt/A", "pair/pt/@service", "message/1"}
     assert key_ids(vehicle, "C").items() <= key_ids(vehicle, "B").items()
+
+
+def test_a_store_with_session_keys_says_that_it_has_format_2(vehicle):
+    files = (store_folder(vehicle, owner) / "store.json" for owner in ("A", SERVICE))
+    assert [json.loads(file.read_text())["format"] for file in files] == [2, 2]
 
 
 def test_again_it_changes_nothing_and_waits_for_no_running_owner(vehicle):
