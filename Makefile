@@ -59,8 +59,9 @@ prove-spin:
 	$(PYTHON) proofs/prove.py proofs/*.pml
 
 bench: $(VENV)/.base
+	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
 	$(BIN)/python -m benchmarks.native
-	WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/python -m benchmarks.vcan
+	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/python -m benchmarks.vcan
 
 # `restarts` needs the corpus; set SECOC_CORPUS.
 soak: $(VENV)/.test
