@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+Severity = Literal["error", "finding", "warning"]
+
 
 class SecocError(Exception):
     """The work failed. The message names the cause."""
@@ -17,7 +19,7 @@ class InputError(SecocError, ValueError):
 class Problem(NamedTuple):
     """An `error` stops every command, a `finding` fails only `check`, a `warning` fails nothing."""
 
-    severity: Literal["error", "finding", "warning"]
+    severity: Severity
     where: str
     text: str
 

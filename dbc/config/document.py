@@ -5,13 +5,13 @@ import tomllib
 from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from dbc.config import schema
-from dbc.errors import InputError, Problem, check_limit, spelled, suggest
+from dbc.errors import InputError, Problem, Severity, check_limit, spelled, suggest
 from dbc.limits import MAX_NESTING, MAX_TOML_MARKS
 
 Place = tuple[str | int, ...]
@@ -69,7 +69,7 @@ class Source:
             self.report((), str(error))
             return None
 
-    def report(self, at: Place, text: str, severity: Literal["error", "warning"] = "error") -> None:
+    def report(self, at: Place, text: str, severity: Severity = "error") -> None:
         if len(self.problems) >= _MAX_PROBLEMS and severity == "error":
             raise InputError(
                 f"{self.where(at)}: {text} (and {_MAX_PROBLEMS} other problems; start with this one)"
@@ -80,10 +80,18 @@ class Source:
         return suggest(name, known) if len(self.problems) < _MAX_SUGGESTIONS else ""
 
     def where(self, at: Place) -> str:
-        place = tuple(str(part).strip().casefold() for part in at)
+        place = _spelling(at)
         while place and place not in self._lines:
             place = place[:-1]
         return f"{self.path}:{self._lines[place]}" if place else str(self.path)
+
+    def line(self, at: Place) -> int | None:
+        """The first line that names this very place."""
+        return self._lines.get(_spelling(at))
+
+    def lines_under(self, at: Place) -> list[int]:
+        prefix = _spelling(at)
+        return [number for place, number in self._lines.items() if place[: len(prefix)] == prefix]
 
     @cached_property
     def _lines(self) -> dict[tuple[str, ...], int]:
@@ -158,6 +166,10 @@ class Source:
             self.report(at, f"{at[-1]}: {why}")
             return _INVALID
         return value
+
+
+def _spelling(at: Place) -> tuple[str, ...]:
+    return tuple(str(part).strip().casefold() for part in at)
 
 
 @cache

@@ -13,6 +13,7 @@ import msgspec
 from dbc.config import rules, schema
 from dbc.config.document import Source
 from dbc.config.drafts import PROFILES, Draft
+from dbc.config.drift import report_drift
 from dbc.config.ids import IdSpace
 from dbc.config.resolve import Resolver, RouteDraft
 from dbc.config.time_domains import with_time
@@ -61,7 +62,7 @@ class _Builder:
         self._audience: dict[Draft, set[str]] = defaultdict(lambda: set(self._resolved.monitors))
         for draft in drafts:
             self._audience[draft.origin or draft].update(draft.receivers)
-        used = {draft.keys.get("data_id") for draft in drafts}
+        used = {*(draft.keys.get("data_id") for draft in drafts), *document.retired_data_ids}
         self._free_data_ids = (number for number in count(1) if number not in used)
         self._spaces = {name: IdSpace(self._taken_ids(name)) for name in databases}
         self._timekeepers = {name: self._read_timekeepers(name) for name in databases}
@@ -88,6 +89,7 @@ class _Builder:
                 dict.fromkeys(r for database in self._databases.values() for r in database.repairs)
             ),
         )
+        report_drift(self._source, resolved, vehicle, frozenset(document.retired_data_ids))
         if document.format == 1:
             return vehicle
         return with_time(vehicle, self._timekeepers, document.buses, self._spaces)

@@ -114,7 +114,7 @@ class Resolver:
 
     def _bus_drafts(self, bus: str) -> dict[str, Draft]:
         table, definitions = self._document.buses[bus], self._definitions[bus].by_name
-        listed: dict[str, schema.MessageKeys] = {}
+        listed: dict[str, schema.Message] = {}
         for written, keys in table.messages.items():
             at = ("buses", bus, "messages", written)
             name = self._message(written, bus, at)
@@ -125,7 +125,7 @@ class Resolver:
         defaults = schema.given(table, schema.MessageKeys)
         drafts = {}
         for name, definition in definitions.items():
-            own = {"secured": True} | schema.given(listed[name], schema.MessageKeys) if name in listed else {}
+            own = {"secured": True} | schema.given(listed[name], schema.Message) if name in listed else {}
             settings: dict[str, Any] = definition.security | defaults | own
             at = ("buses", bus, "messages", name)
             sender = settings.get("sender", next(iter(definition.senders), None))

@@ -51,6 +51,10 @@ class MessageKeys(Struct, frozen=True, kw_only=True):
     timeout_ms: Duration | None = None
 
 
+class Message(MessageKeys, frozen=True, kw_only=True):
+    meaning: Annotated[str, Meta(pattern=r"\A(?:[0-9a-fA-F]{2})*:[0-9a-fA-F]{8}\Z")] | None = None
+
+
 class Sync(Struct, frozen=True, kw_only=True):
     id: CanId | None = None
     data_id: DataId | None = None
@@ -91,7 +95,7 @@ class Bus(MessageKeys, frozen=True, kw_only=True):
     time_ids: dict[str, CanId] = {}
     sync: Sync = Sync()
     other_traffic: Annotated[list[Traffic], Meta(max_length=MAX_MESSAGES)] = []
-    messages: Annotated[dict[Name, MessageKeys], Meta(max_length=MAX_MESSAGES)] = {}
+    messages: Annotated[dict[Name, Message], Meta(max_length=MAX_MESSAGES)] = {}
 
 
 class Route(Struct, frozen=True, kw_only=True):
@@ -152,6 +156,7 @@ class Stores(Struct, frozen=True, kw_only=True):
 class Document(Struct, frozen=True, kw_only=True):
     format: int
     buses: Annotated[dict[Name, Bus], Meta(min_length=1, max_length=MAX_BUSES)]
+    retired_data_ids: tuple[DataId, ...] = ()
     routes: Annotated[list[Route], Meta(max_length=MAX_ROUTES)] = []
     key_service: KeyService = KeyService()
     gateway: Gateway = Gateway()

@@ -18,6 +18,7 @@ from dbc.database import Database, Definition
 from dbc.errors import InputError, some, suggest
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits, padded
 from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
+from dbc.meaning import meaning_of
 from dbc.model import Secured, Vehicle
 from dbc.planner.choice import Chooser
 from dbc.planner.observed import Observed
@@ -26,6 +27,7 @@ from dbc.planner.timekeepers import choose_timekeepers
 from dbc.planner.toml_text import Hex, toml_text
 
 PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}
+UNCHOSEN = {"carrier": "isotp", "mac_bits": 64, "freshness_bits": 16}  # a format that fits any message
 _GATEWAY_NAME = re.compile(r"gateway.*|.{0,2}gw[my]?", re.IGNORECASE)
 _MAC_SIGNAL = re.compile(r"(.*_)?(authenticator|authinfo|c?mac)", re.IGNORECASE)
 _ACTIONS = {(True, True): "resign", (True, False): "strip", (False, True): "sign", (False, False): "pass"}
@@ -55,12 +57,15 @@ class Request:
 
 
 class Plan:
-    """`text` is vehicle.toml, `vehicle` what it loads as, and `advice` is empty if everything fits."""
+    """`text` is vehicle.toml, `vehicle` what it loads as, and `advice` is empty if everything fits.
+
+    `document` and `notes` are the text as data, and `open_names` the messages whose format it chose.
+    """
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._notes: dict[tuple[str | int, ...], list[str]] = defaultdict(list)
-        self._open: dict[str, list[str]] = defaultdict(list)
+        self.notes: dict[tuple[str | int, ...], list[str]] = defaultdict(list)
+        self.open_names: dict[str, list[str]] = defaultdict(list)
         self._data_ids: set[int] = set()
         self._drawn: list[str] = []
         self._placeholders: Counter[str] = Counter()
@@ -68,13 +73,13 @@ class Plan:
         self._free_data_ids = (number for number in count(1) if number not in given)
         self._selected = self._select()
         self._hub = self._gateway_name()
-        self._document: dict[str, Any] = {"format": request.format}
+        self.document: dict[str, Any] = {"format": request.format}
         self._draft()
         if request.format > 1:
             self._name_timekeepers(self._build())
         self.advice = self._choose(self._build())
         self._pin_ids(self._build())
-        self.text = toml_text(self._document, self._notes)
+        self.text = toml_text(self.document, self.notes)
         source = Source(request.path, self.text)
         self.vehicle = build_vehicle(source, source.parse(), request.databases)
 
@@ -123,10 +128,15 @@ class Plan:
         return named[0] if named else "Gateway" if len(self._request.databases) > 1 else "KeyService"
 
     def _draft(self) -> None:
-        request, document, notes = self._request, self._document, self._notes
+        request, document, notes = self._request, self.document, self.notes
         notes[()] += [
             "Written by `secoc plan`, and yours to edit. Next: `secoc check`, then `secoc provision`."
         ]
+        if request.format > 1:
+            notes[()] += [
+                "When a DBC changes, run `secoc plan --from` on this file, which keeps your edits. Each "
+                "`meaning` records a message's signals for that."
+            ]
         if not request.static:
             document["key_service"] = {"node": self._hub, "rotate_after_s": 3600}
             notes[("key_service",)] += [
@@ -170,7 +180,7 @@ class Plan:
                 action = _ACTIONS[found[source] in self._selected, found[target] in self._selected]
                 routes[source, target, action].append(name)
         for number in range(len(routes)):
-            self._notes["routes", number] += ["Proposed, since both DBCs define these messages."]
+            self.notes["routes", number] += ["Proposed, since both DBCs define these messages."]
         return [
             {"from": source, "to": target, "messages": names, "action": action}
             for (source, target, action), names in routes.items()
@@ -180,13 +190,13 @@ class Plan:
         request = self._request
         database, observed = request.databases[name], request.observed.get(name, Observed())
         definitions = database.messages.values()
-        table: dict[str, Any] = {"dbc": _path_from(request.path.parent, database.path)}
+        table: dict[str, Any] = {"dbc": path_from(request.path.parent, database.path)}
         table |= {
             "interface": request.interface,
             "channel": request.channels[name],
             "bitrate": request.bitrate,
         }
-        self._notes["buses", name, "interface"] += [
+        self.notes["buses", name, "interface"] += [
             'On a real bus: interface = "socketcan" and channel = "can0".'
         ]
         if request.fd or observed.fd_ids or any(definition.fd for definition in definitions):
@@ -212,10 +222,10 @@ class Plan:
                 messages[definition.name] = (
                     self._secure(name, definition, (name, definition.name) in routed, keys) | keys
                 )
-            elif keys or definition.security.get("secured"):
+            elif keys or definition.security.get("secured") or request.format > 1:
                 messages[definition.name] = {"secured": False} | keys
         if strangers := sorted(observed.lengths.keys() - known):
-            self._notes["buses", name, "other_traffic"] += [
+            self.notes["buses", name, "other_traffic"] += [
                 "In the log but not in the DBC. Their ids stay clear."
             ]
             table["other_traffic"] = [
@@ -231,7 +241,7 @@ class Plan:
     ) -> dict[str, Any]:
         """What the log knows better than the DBC."""
         keys: dict[str, Any] = {}
-        notes = self._notes["buses", bus, "messages", definition.name]
+        notes = self.notes["buses", bus, "messages", definition.name]
         cycle_ms = observed.cycle_ms(ids)
         if cycle_ms and abs(cycle_ms - (definition.cycle_ms or 0)) > cycle_ms / 100:
             keys["cycle_ms"] = cycle_ms
@@ -253,7 +263,7 @@ class Plan:
         self, bus: str, definition: Definition, routed: bool, measured: dict[str, Any]
     ) -> dict[str, Any]:
         at = ("buses", bus, "messages", definition.name)
-        notes, given = self._notes[at], definition.security
+        notes, given = self.notes[at], definition.security
         notes.insert(0, f"{id_text(definition.id)}, {definition.length} bytes.")
         data_id = given.get("data_id")
         if data_id is None or data_id in self._data_ids:
@@ -270,7 +280,7 @@ class Plan:
             keys["receivers"] = [PLACEHOLDERS["receivers"]]
         for what in sorted(keys.keys() & PLACEHOLDERS.keys(), reverse=True):
             self._placeholders[what] += 1
-            self._notes[(*at, what)].append("PLACEHOLDER")
+            self.notes[(*at, what)].append("PLACEHOLDER")
         trailer = (given.get("mac_bits", MIN_CMAC_BITS) + given.get("freshness_bits", 8) + 7) // 8
         if given.get("secured") and trailer <= definition.length <= 64:
             notes.append("The DBC marks it as secured, so it keeps that layout, under a static key.")
@@ -278,10 +288,10 @@ class Plan:
                 "profile": "autosar-2" if given.get("freshness_full_bits") == 0 else "autosar-1",
                 "key": "vehicle",
             }
-        keys |= {"carrier": "isotp", "mac_bits": 64, "freshness_bits": 16}  # fits anything, until chosen
+        keys |= UNCHOSEN
         keys |= {"freshness_full_bits": 64} if "freshness_full_bits" in given else {}
         if not measured.get("dynamic_length"):
-            self._open[bus].append(definition.name)
+            self.open_names[bus].append(definition.name)
         if any(_MAC_SIGNAL.fullmatch(s.name) and s.length >= 16 for s in definition.signals.values()):
             self._drawn.append(definition.name)
             toyota = {"RESET_FLAG", "MSG_CNT_LOWER", "RESET_CNT"} & definition.signals.keys()
@@ -297,54 +307,56 @@ class Plan:
 
     def _build(self) -> Vehicle:
         source = Source(self._request.path, "")
-        return build_vehicle(source, source.document(_plain(self._document)), self._request.databases)
+        return build_vehicle(source, source.document(_plain(self.document)), self._request.databases)
 
     def _name_timekeepers(self, vehicle: Vehicle) -> None:
         for domain in vehicle.domains:
-            self._document["buses"][domain.bus]["timekeepers"] = choose_timekeepers(
+            self.document["buses"][domain.bus]["timekeepers"] = choose_timekeepers(
                 vehicle, vehicle.buses[domain.bus]
             )
-            self._notes["buses", domain.bus, "timekeepers"].append(WHY_TIMEKEEPERS)
+            self.notes["buses", domain.bus, "timekeepers"].append(WHY_TIMEKEEPERS)
 
     def _choose(self, vehicle: Vehicle) -> list[str]:
         advice = []
         for name, bus in vehicle.buses.items():
-            chooser = Chooser(vehicle, bus, self._open[name], self._request.least_mac_bits)
+            chooser = Chooser(vehicle, bus, self.open_names[name], self._request.least_mac_bits)
             chosen, fits = chooser.choose()
             advice += [] if fits else chooser.advice()
             for message in chosen.values():
-                layout, keys = message.layout, self._document["buses"][name]["messages"][message.name]
-                keys |= {
-                    "carrier": message.carrier,
-                    "mac_bits": layout.mac_bits,
-                    "freshness_bits": layout.freshness_bits,
-                }
-                self._notes["buses", name, "messages", message.name][0] += f" {_WHY[message.carrier]}"
+                self.document["buses"][name]["messages"][message.name] |= format_keys(message)
+                self.notes["buses", name, "messages", message.name][0] += f" {_WHY[message.carrier]}"
         return advice
 
     def _pin_ids(self, vehicle: Vehicle) -> None:
         """Written out, ids stay put when messages are added later."""
         for name, bus in vehicle.buses.items():
-            table = self._document["buses"][name]
+            table = self.document["buses"][name]
             table["key_ids"] = {node: list(map(Hex.of_frame, ids)) for node, ids in bus.key_ids.items()}
-            self._notes["buses", name, "key_ids"] += ["Each node's key channel: to the service, and back."]
+            self.notes["buses", name, "key_ids"] += ["Each node's key channel: to the service, and back."]
             if not bus.key_ids:
                 del table["key_ids"]
             if bus.key_sync_id is not None:
                 table["key_sync_id"] = Hex.of_frame(bus.key_sync_id)
             if time_ids := written_time_ids(bus):
                 table["time_ids"] = {label: Hex.of_frame(can_id) for label, can_id in time_ids.items()}
-                self._notes["buses", name, "time_ids"] += ["Where each node asks for the time, or tells it."]
+                self.notes["buses", name, "time_ids"] += ["Where each node asks for the time, or tells it."]
             table["messages"] = table.pop("messages")
             for message in bus.secured:
-                table["messages"][message.name] |= _second_ids(message)
+                table["messages"][message.name] |= second_ids(message)
+                if vehicle.format > 1:
+                    table["messages"][message.name]["meaning"] = meaning_of(message.definition)
 
 
 def _pgn(definition: Definition) -> int:
     return definition.id & ~(j1939_free_bits(definition.id) | 0xFF)
 
 
-def _second_ids(message: Secured) -> dict[str, Hex]:
+def format_keys(message: Secured) -> dict[str, Any]:
+    layout = message.layout
+    return {"carrier": message.carrier, "mac_bits": layout.mac_bits, "freshness_bits": layout.freshness_bits}
+
+
+def second_ids(message: Secured) -> dict[str, Hex]:
     ids = {"companion_id": message.companion_id, "flow_control_id": message.flow_control_id}
     return {key: Hex.of_frame(can_id) for key, can_id in ids.items() if can_id is not None}
 
@@ -357,7 +369,7 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, Hex) else value
 
 
-def _path_from(folder: Path, file: Path) -> str:
+def path_from(folder: Path, file: Path) -> str:
     """Relative if the two are neighbours, and so likely to move together."""
     folder, file = folder.resolve(), file.resolve()
     near = len(folder.parts) > 2 and file.is_relative_to(folder.parent)

@@ -29,7 +29,7 @@ def _table(table: Mapping[str, Any], at: tuple[str | int, ...], notes: Notes) ->
     for key, value in table.items():
         if key not in nested:
             yield from _comments(notes, (*at, key))
-            yield f"{_key(key)} = {_value(value)}"
+            yield f"{_key(key)} = {value_text(value)}"
     for key, value in nested.items():
         path = ".".join(_key(str(part)) for part in (*at, key))
         if isinstance(value, list):
@@ -56,15 +56,15 @@ def _key(key: str) -> str:
     return tomlkit.key(key).as_string()
 
 
-def _value(value: Any) -> str:
+def value_text(value: Any) -> str:
     if isinstance(value, Hex):
         return f"0x{value:03X}"
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_key(key)} = {_value(inner)}' for key, inner in value.items())} }}"
+        return f"{{ {', '.join(f'{_key(key)} = {value_text(inner)}' for key, inner in value.items())} }}"
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        return "[\n" + "".join(f"    {_value(row)},\n" for row in value) + "]"
+        return "[\n" + "".join(f"    {value_text(row)},\n" for row in value) + "]"
     if isinstance(value, list):
-        return f"[{', '.join(map(_value, value))}]"
+        return f"[{', '.join(map(value_text, value))}]"
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return f"{value:_}" if type(value) is int and value > 9999 else tomlkit.item(value).as_string()

@@ -11,7 +11,7 @@ from dbc.errors import InputError, SecocError
 from dbc.files import cannot, describe
 
 _MODULES = {
-    "planning": ("plan", "check", "upgrade", "export-dbc"),
+    "planning": ("plan", "check", "diff", "upgrade", "export-dbc"),
     "keys": ("provision", "keys", "enrol"),
     "she": ("she",),
     "logs": ("protect", "verify", "explain"),

@@ -1,4 +1,4 @@
-"""plan, check, upgrade, export-dbc"""
+"""plan, check, diff, upgrade, export-dbc"""
 
 import shlex
 from collections import defaultdict
@@ -21,8 +21,11 @@ from dbc.limits import MAX_BUSES, MIN_CMAC_BITS
 from dbc.model import Vehicle
 from dbc.planner import cpu
 from dbc.planner.assessment import assess
+from dbc.planner.difference import difference
+from dbc.planner.earlier import Earlier
 from dbc.planner.observed import Observed
 from dbc.planner.plan import Plan, Request
+from dbc.planner.update import Update
 from secoc_tools.cli.common import (
     FILE,
     Number,
@@ -50,6 +53,7 @@ _cpu_option = click.option(
 @click.command()
 @click.argument("dbcs", nargs=-1, required=True, type=FILE, metavar="[CHANNEL=]DBC...")
 @click.option("-o", "--output", required=True, type=FILE, metavar="DIR", help="Where the files go.")
+@click.option("--from", "old", type=FILE, metavar="VEHICLE", help="Keep this version's edits and ids.")
 @click.option("--log", type=FILE, help="A recording, for rates and for ids that the DBCs lack.")
 @click.option(
     "--format",
@@ -81,6 +85,7 @@ _cpu_option = click.option(
 def plan(
     dbcs: tuple[Path, ...],
     output: Path,
+    old: Path | None,
     log: Path | None,
     processors: Sequence[str],
     as_json: bool,
@@ -89,30 +94,41 @@ def plan(
     """Write a vehicle.toml that runs, and a report of what it costs.
 
     Each DBC or ARXML file becomes a bus, on the channel given or else on one of its own name. Exits 1
-    if no choice fits, and says what would.
+    if no choice fits, and says what would. With --from, each DBC replaces that of its bus, and only what
+    has changed is planned.
 
     \b
-    Example:
+    Examples:
       secoc plan can0=chassis.dbc can1=body.dbc --log drive.log -o vehicle
+      secoc plan new/chassis.dbc -o next --from vehicle
     """
     check_limit("plan", len(dbcs), MAX_BUSES, "buses")
     files, channels = _name_buses(dbcs)
-    databases = read_databases({name: (file, None) for name, file in files.items()})
+    earlier = Earlier(old) if old else None
+    if earlier:
+        databases, channels = earlier.adopt(files, channels)
+    else:
+        databases = read_databases({name: (file, None) for name, file in files.items()})
     path, observed = output / "vehicle.toml", _observe(log, channels) if log else {}
-    result = Plan(Request(path, databases, channels, observed, **options))
+    request = Request(path, databases, channels, observed, **options)
+    result = Update(earlier, request) if earlier else Plan(request)
     report, shown = _assess(result.vehicle, processors)
     report |= {"advice": result.advice, "remarks": result.remarks}
     output.mkdir(parents=True, exist_ok=True)
-    if path.is_file() and (earlier := path.read_bytes()) != result.text.encode():
+    if path.is_file() and (replaced := path.read_bytes()) != result.text.encode():
         backup = next(b for n in count(1) if not (b := path.with_name(f"vehicle.toml.{n}.bak")).exists())
-        write_bytes(backup, earlier)
+        write_bytes(backup, replaced)
         note(f"The earlier {path} is kept as {backup.name}.")
+        if not earlier:
+            note(f"To keep its edits and its ids, plan again with --from {shlex.quote(str(backup))}.")
     write_bytes(path, result.text.encode())
     write_bytes(output / "report.html", render_page(report, shown).encode())
     _print(report, shown, as_json)
     if not as_json:
         click.echo("".join(f"note: {line}\n" for line in result.remarks + result.advice))
         step = f"secoc provision {shlex.quote(str(path))}" if report["ok"] else "mend the errors above"
+        if old and report["ok"] and earlier and earlier.path.resolve() != path.resolve():
+            step = shlex.join(["secoc", "diff", str(old), str(output)])
         click.echo(f"Wrote {path} and {output / 'report.html'}. Next: {step}")
     finish(report["ok"])
 
@@ -139,6 +155,31 @@ def check(vehicle: Path, html: Path | None, processors: Sequence[str], as_json: 
         write_bytes(html, render_page(report, shown).encode())
     _print(report, shown, as_json)
     finish(report["ok"])
+
+
+@click.command()
+@click.argument("old", type=FILE)
+@click.argument("new", type=FILE)
+@json_option
+def diff(old: Path, new: Path, as_json: bool) -> None:
+    """Show what two versions differ in, which ECUs need the new files, and in which order.
+
+    \b
+    Example:
+      secoc diff vehicle next
+    """
+    result = difference(load_vehicle(old), load_vehicle(new))
+    if as_json:
+        return print_json(result)
+    for what in ("added", "removed", "changed"):
+        for label in result[what]:
+            click.echo(f"{what:8} {label}")
+    order = ", ".join(result["order"])
+    click.echo(f"Update these ECUs, best in this order: {order}" if order else "No ECU needs the new files.")
+    for outage in result["down"]:
+        click.echo(
+            "{message} is down at {receiver} from the update of {from} until that of {until}".format(**outage)
+        )
 
 
 @click.command()

@@ -1,0 +1,42 @@
+"""Notice a DBC that has moved on since vehicle.toml was written for it."""
+
+from dbc.config.document import Source
+from dbc.config.drafts import Draft
+from dbc.config.resolve import Resolver
+from dbc.errors import some
+from dbc.meaning import still_means
+from dbc.model import Vehicle
+
+
+def report_drift(source: Source, resolved: Resolver, vehicle: Vehicle, retired: frozenset[int]) -> None:
+    for name, bus in vehicle.buses.items():
+        drafts = resolved.drafts[name]
+        for draft in drafts.values():
+            if "meaning" in draft.own and not still_means(draft.definition, draft.own["meaning"]):
+                text = "its signals have changed, and an ECU with the old DBC would misread them"
+                source.report(
+                    draft.at, f"{draft.definition.name}: {text}; run `secoc plan --from`", "finding"
+                )
+        for message in bus.secured:
+            if message.layout.data_id in retired:
+                text = f"data_id {message.layout.data_id} once meant something else; choose another"
+                source.report(drafts[message.name].at, f"{message.name}: {text}")
+        # A DBC that is drawn for SecOC defines the sync and the companions as messages of its own.
+        names = [
+            draft.definition.name
+            for draft in undecided(resolved, name)
+            if draft.definition.id not in bus.security_ids
+        ]
+        if names:
+            text = f"on {name}, {len(names)} are neither secured nor opted out: {some(names)}"
+            advice = "run `secoc plan --from`, or set `secured = false` on them or on the bus"
+            source.report(("buses", name), f"{text}; {advice}", "warning")
+
+
+def undecided(resolved: Resolver, bus: str) -> list[Draft]:
+    """The messages of which the files say nothing, on a bus that secures others."""
+    drafts = resolved.drafts[bus].values()
+    if not any(draft.secured for draft in drafts):
+        return []
+    routed = {draft for route in resolved.routes for pair in route.pairs for draft in pair}
+    return [draft for draft in drafts if "secured" not in draft.keys and draft not in routed]

@@ -1,0 +1,137 @@
+"""What two versions of a vehicle differ in, who needs the new files, and what is down in between."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from dbc.meaning import meaning_of, still_means
+from dbc.model import Message, Route, Secured, Vehicle
+
+
+class Outage(NamedTuple):
+    """A message does not reach a receiver while only one of that and its sender has the new files."""
+
+    message: str
+    sender: str
+    receiver: str
+
+
+def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
+    before, after = _by_label(old), _by_label(new)
+    kept = [label for label in after if label in before]
+    nodes = [node for node in new.roles if _view(old, node) != _view(new, node)]
+    changed = [label for label in kept if _whole(before[label]) != _whole(after[label])]
+    added, removed = (sorted(one.keys() - other.keys()) for one, other in ((after, before), (before, after)))
+    service = new.key_service.node
+    keyed = [after[label] for label in added + changed] + [before[label] for label in removed]
+    first = [service] if service and any(isinstance(m, Secured) and m.group for m in keyed) else []
+    outages = sorted({each for label in kept for each in _outages(old, new, before[label], after[label])})
+    order = _order(first, [node for node in nodes if node not in first], outages)
+    return {
+        "added": added,
+        "removed": removed,
+        "changed": sorted(changed),
+        "nodes": sorted(order),
+        "order": order,
+        "down": [
+            _interval(outage, order) for outage in outages if {outage.sender, outage.receiver} <= set(order)
+        ],
+    }
+
+
+def _by_label(vehicle: Vehicle) -> dict[str, Message]:
+    return {message.label: message for bus in vehicle.buses.values() for message in bus.messages.values()}
+
+
+def _on_the_wire(message: Message) -> object:
+    """All that a sender and a receiver must agree on."""
+    if not isinstance(message, Secured):
+        return message.id, message.length
+    second_ids = message.companion_id, message.flow_control_id
+    return (
+        message.id,
+        message.layout,
+        message.carrier,
+        message.scheme,
+        message.key,
+        message.sender,
+        second_ids,
+    )
+
+
+def _as_used(message: Message) -> object:
+    observe = isinstance(message, Secured) and message.observe
+    return message.label, _on_the_wire(message), message.fd, observe, meaning_of(message.definition)
+
+
+def _whole(message: Message) -> object:
+    return _as_used(message), message.sender, message.receivers
+
+
+def _as_routed(route: Route) -> object:
+    pairs = [(_as_used(near), _as_used(far)) for near, far in route.pairs]
+    return replace(route, pairs=(), where=""), pairs
+
+
+def _view(vehicle: Vehicle, node: str) -> object:
+    """All of the files that bears on one node."""
+    role = vehicle.roles.get(node)
+    if role is None:
+        return None
+    messages = [m for bus in role.buses for m in bus.messages.values() if node in (m.sender, *m.receivers)]
+    routes = vehicle.routes + vehicle.time_routes if node == vehicle.gateway.node else ()
+    times = []
+    for domain in role.domains:
+        ids = vehicle.buses[domain.members[node]].time_ids
+        heard = [*domain.timekeepers, *(domain.members if node in domain.timekeepers else [node])]
+        times.append([(speaker, ids.get((domain.bus, speaker))) for speaker in heard])
+    buses = [(bus.name, bus.key_ids.get(node), role.follows(bus) and bus.sync) for bus in role.buses]
+    return set(map(_as_used, messages)), list(map(_as_routed, routes)), times, buses
+
+
+def _outages(old: Vehicle, new: Vehicle, before: Message, after: Message) -> list[Outage]:
+    receivers = set(before.receivers) & set(after.receivers)
+    same = _on_the_wire(before) == _on_the_wire(after) and still_means(
+        after.definition, meaning_of(before.definition)
+    )
+    if same and isinstance(after, Secured) and after.group:
+        same = _timekeepers(old, after.home) == _timekeepers(new, after.home)
+    if same or not after.sender:
+        return []
+    return [Outage(after.label, after.sender, receiver) for receiver in receivers]
+
+
+def _timekeepers(vehicle: Vehicle, bus: str) -> object:
+    ids = vehicle.buses[bus].time_ids if bus in vehicle.buses else {}
+    return [
+        (name, ids[bus, name])
+        for domain in vehicle.domains
+        if domain.bus == bus
+        for name in domain.timekeepers
+    ]
+
+
+def _order(first: list[str], rest: list[str], outages: list[Outage]) -> list[str]:
+    """The key service comes first, so that new keys are there when they are needed.
+
+    Each next ECU is the one that leaves the fewest messages down. ECUs that affect none come last.
+    """
+    order, waiting = list(first), list(rest)
+    links = Counter((each.sender, each.receiver) for each in outages)
+    involved = {node for pair in links for node in pair}
+
+    def down_after(node: str) -> tuple[bool, int]:
+        done = {*order, node}
+        return node not in involved, sum(
+            n for (one, other), n in links.items() if (one in done) != (other in done)
+        )
+
+    while waiting:
+        order.append(min(waiting, key=down_after))
+        waiting.remove(order[-1])
+    return order
+
+
+def _interval(outage: Outage, order: list[str]) -> dict[str, str]:
+    start, end = sorted((outage.sender, outage.receiver), key=order.index)
+    return {"message": outage.message, "receiver": outage.receiver, "from": start, "until": end}

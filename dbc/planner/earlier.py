@@ -1,0 +1,77 @@
+"""The version of a vehicle that an update starts from. Its DBCs may have been overwritten since."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from dbc.config.document import Source
+from dbc.config.load import build_vehicle, vehicle_file
+from dbc.database import Database
+from dbc.errors import InputError, VehicleError, folded, spelled
+from dbc.files import read_text
+from dbc.formats.databases import read_databases
+from dbc.limits import MAX_TOML_BYTES
+from dbc.model import Vehicle, beside
+
+
+class Earlier:
+    """`vehicle` is None if the file no longer loads with the DBCs that it names."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = vehicle_file(path)
+        self.text = read_text(self.path, MAX_TOML_BYTES)
+        source = Source(self.path, self.text)
+        document = source.parse()
+        if document is None or source.problems:
+            raise VehicleError(source.problems)
+        if document.format == 1:
+            raise InputError(
+                f"{self.path}: format 1 cannot be updated one ECU at a time; run `secoc upgrade`"
+            )
+        self.document = document
+        self.files = {name: beside(self.path, bus.dbc) for name, bus in document.buses.items()}
+        self.vehicle: Vehicle | None = None
+        with suppress(InputError):
+            self.vehicle = build_vehicle(source, document)
+
+    def adopt(
+        self, files: Mapping[str, Path], channels: Mapping[str, str]
+    ) -> tuple[dict[str, Database], dict[str, str]]:
+        """Every bus's database and channel. A given DBC replaces its forerunner, or else is a new bus."""
+        buses = self.document.buses
+        located = {name: (self.files[name], bus.cluster) for name, bus in buses.items()}
+        all_channels = {
+            name: name if bus.channel is None else str(bus.channel) for name, bus in buses.items()
+        }
+        unclaimed = list(buses)
+        for name, file in files.items():
+            bus = self._named(name, file, channels[name], unclaimed, all_channels) or self._alike(
+                file, unclaimed
+            )
+            if bus:
+                unclaimed.remove(bus)
+                located[bus] = file, buses[bus].cluster
+            elif name in located:
+                raise InputError(f"{file}: another DBC has replaced the bus {name}; rename this one")
+            else:
+                located[name], all_channels[name] = (file, None), channels[name]
+        return read_databases(located), all_channels
+
+    def _named(
+        self, name: str, file: Path, channel: str, buses: list[str], channels: Mapping[str, str]
+    ) -> str | None:
+        by_channel = (bus for bus in buses if channels[bus] == channel)
+        by_file = (bus for bus in buses if folded(self.files[bus].name) == folded(file.name))
+        return (
+            next(by_channel, None) or spelled(channel, buses) or spelled(name, buses) or next(by_file, None)
+        )
+
+    def _alike(self, file: Path, buses: list[str]) -> str | None:
+        """A bus of which the DBC has at least half of the listed messages."""
+        names = set(map(folded, read_databases({"": (file, None)})[""].messages))
+
+        def share(bus: str) -> float:
+            listed = self.document.buses[bus].messages
+            return sum(folded(name) in names for name in listed) / max(len(listed), 1)
+
+        return max((bus for bus in buses if share(bus) >= 0.5), key=share, default=None)

@@ -1,0 +1,65 @@
+"""Write down the ids that the loader has given out, so that they stay when the DBCs change."""
+
+from collections.abc import Container, Iterator
+
+from dbc.config.document import Place
+from dbc.config.resolve import Resolver
+from dbc.config.time_domains import written_time_ids
+from dbc.frames import with_flag
+from dbc.meaning import meaning_of
+from dbc.model import Bus, Vehicle
+from dbc.planner.editing import Editor
+from dbc.planner.plan import second_ids
+from dbc.planner.toml_text import Hex
+
+
+def pin(editor: Editor, vehicle: Vehicle, meanings_of: Container[str] = ()) -> None:
+    """`meanings_of` names the buses whose DBCs are known to be the ones that the file is for."""
+    for name, bus in vehicle.buses.items():
+        for at, value in _given_out(bus):
+            if editor.get(("buses", name, *at)) is None:
+                editor.set(("buses", name, *at), value)
+        for message in bus.secured if name in meanings_of else ():
+            if not message.forwarded:
+                editor.set(
+                    ("buses", name, "messages", message.name, "meaning"), meaning_of(message.definition)
+                )
+
+
+def free_taken_ids(editor: Editor, resolved: Resolver) -> list[str]:
+    """Remove each id of ours that a DBC now gives to a message. Returns what they were for."""
+    freed = []
+    for bus, drafts in resolved.drafts.items():
+        taken = {draft.definition.id for draft in drafts.values()}
+        places: list[Place] = [("key_sync_id",)]
+        places += [
+            (table, name)
+            for table in ("key_ids", "time_ids")
+            for name in editor.get(("buses", bus, table)) or ()
+        ]
+        # Under a static key, the DBC may well draw a message's companion.
+        ours = (name for name, draft in drafts.items() if draft.profile == "session")
+        places += [("messages", name, key) for name in ours for key in ("companion_id", "flow_control_id")]
+        for at in places:
+            written = editor.get(("buses", bus, *at))
+            ids = written if isinstance(written, list) else [] if written is None else [written]
+            if taken.intersection(map(with_flag, ids)):
+                editor.remove(("buses", bus, *at))
+                freed.append(".".join(map(str, (bus, *at))))
+    return freed
+
+
+def _given_out(bus: Bus) -> Iterator[tuple[Place, object]]:
+    if bus.key_sync_id is not None:
+        yield ("key_sync_id",), Hex.of_frame(bus.key_sync_id)
+    if bus.sync:
+        yield ("sync", "id"), Hex.of_frame(bus.sync.id)
+    for node, ids in bus.key_ids.items():
+        yield ("key_ids", node), list(map(Hex.of_frame, ids))
+    for label, can_id in written_time_ids(bus).items():
+        yield ("time_ids", label), Hex.of_frame(can_id)
+    for message in bus.secured:
+        if message.group and not message.forwarded:
+            yield ("messages", message.name, "data_id"), message.layout.data_id
+        for key, value in second_ids(message).items():
+            yield ("messages", message.name, key), value
