@@ -6,7 +6,7 @@ MAX_ARXML_TAGS = 1_000_000
 MAX_TOML_BYTES = 4 << 20
 MAX_TOML_MARKS = 500_000  # of = . [ and {, each of which can cost a table
 MAX_SECRET_BYTES = 4096
-MAX_STORE_BYTES = 4 << 20
+MAX_STORE_BYTES = 64 << 20
 MAX_LOG_LINE_CHARS = 140_000  # the longest PDU, in hex
 MAX_BUSES = 64
 MAX_MESSAGES = 10_000  # per bus
@@ -17,6 +17,7 @@ MAX_VEHICLE_PAYLOAD_BYTES = 2_000_000  # of one of each message
 MAX_ROUTES = 1000
 MAX_REPAIRS = 50_000
 MAX_NODES = 250
+MAX_SENDERS = 8  # of one message
 MAX_NAME_CHARS = 200
 MAX_PDU_BYTES = 65_535
 MAX_NESTING = 16

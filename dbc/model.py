@@ -58,6 +58,16 @@ class Layout:
     def pdu_bytes(self) -> int:
         return self.header_bytes + self.length + self.trailer_bytes
 
+    @cached_property
+    def text(self) -> str:
+        """All that decides how a PDU is read, as docs/protocol.md spells it for the layout digest."""
+        numbers = (
+            *(self.data_id, self.length, self.dynamic, self.header_bytes),
+            *(self.mac_bits, self.freshness_bits, self.link_position, self.link_bits),
+            *(self.area_offset, self.area_bytes, self.addressed),
+        )
+        return " ".join((self.algorithm, *(str(int(number)) for number in numbers)))
+
 
 class Counters(NamedTuple):
     """The multiple-counter scheme's widths: period | message counter | low bits of the period."""
@@ -89,8 +99,8 @@ class Message:
     id: int
     length: int  # as programs see it: the payload, with an inline trailer
     fd: bool
-    sender: str | None
-    receivers: tuple[str, ...]
+    senders: tuple[str, ...]
+    receivers: tuple[str, ...]  # one of several senders may receive from the others
     cycle_ms: float | None = field(compare=False)
     timeout_ms: float | None = field(compare=False)
     by_pgn: bool  # J1939: it is matched at any priority, and to any destination
@@ -99,6 +109,11 @@ class Message:
 
     def __hash__(self) -> int:
         return hash((self.bus, self.name))
+
+    @property
+    def sender(self) -> str | None:
+        """The first. Only format 2 has several, and only with session keys or none."""
+        return next(iter(self.senders), None)
 
     @property
     def flags(self) -> int:
@@ -348,7 +363,7 @@ class Role(NamedTuple):
             if (known := spelled(name, names)) is None:
                 raise InputError(f"{self.name} knows no message {name!r}{suggest(name, names)}")
             return self.message(known, bus)
-        found = [message for message in found if message.sender == self.name] or found
+        found = [message for message in found if self.name in message.senders] or found
         if len(found) > 1:
             raise InputError(f"{name} is on {' and '.join(message.bus for message in found)}; name the bus")
         return found[0]
@@ -400,8 +415,8 @@ class Vehicle:
         sends: dict[str, list[Secured]] = {node: [] for node in nodes}
         receives: dict[str, dict[tuple[object, int], Secured]] = {node: {} for node in nodes}
         for message in sorted(self.secured, key=lambda message: message.forwarded):
-            if message.sender and not message.forwarded:
-                sends[message.sender].append(message)
+            for node in () if message.forwarded else message.senders:
+                sends[node].append(message)
             for node in message.receivers:
                 # A node that could hear a forwarded PDU on two buses takes it from one.
                 receives[node].setdefault((message.group or message.key, message.layout.data_id), message)

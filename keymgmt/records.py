@@ -10,6 +10,7 @@ from dbc.model import SERVICE
 HEAD_BYTES = 16
 NO_HEAD = bytes(HEAD_BYTES)
 RETIRED_KEYS = 4  # for each subject
+_NAMED_VERSIONS = 16
 
 
 class StoredKey(Struct, frozen=True):
@@ -48,6 +49,32 @@ class KeyState(Struct, frozen=True):
         return [key for key in (self.current, self.next) if key]
 
 
+class Grant(Struct, frozen=True, omit_defaults=True):
+    """Who holds one subject, by the files."""
+
+    senders: frozenset[str] = frozenset()
+    receivers: frozenset[str] = frozenset()  # of a key that is no message's, all who hold it
+    label: str = ""  # of the message
+    source: str = ""  # of a pair key: the time key from which it is derived
+
+    def joined_with(self, other: "Grant | None") -> "Grant":
+        other = other or self
+        return replace(self, senders=self.senders | other.senders, receivers=self.receivers | other.receivers)
+
+
+class Version(Struct, frozen=True):
+    """What one version of the files gives to whom. It is stored, since the next one may overwrite them."""
+
+    id: str
+    grants: dict[str, Grant]
+
+
+class OpenUpdate(Struct, frozen=True):
+    earlier: tuple[str, ...]  # the ids of the versions since the last finished update, the newest first
+    kept: dict[str, Grant]  # what those gave, where the present one differs
+    age_s: float = 0  # how long the service has run since
+
+
 class Ledger(Struct, frozen=True):
     """The service's keys."""
 
@@ -57,9 +84,24 @@ class Ledger(Struct, frozen=True):
     chain: tuple[bytes, ...] = ()  # the head after each revocation
     generation: int = 1
     stale: frozenset[str] = frozenset()  # nodes whose stores lack a key that is in use
+    version: Version | None = None
+    update: OpenUpdate | None = None
 
     def head(self, revocations: int) -> bytes:
         return self.chain[revocations - 1] if revocations else NO_HEAD
+
+    def taking(self, version: Version) -> "Ledger":
+        """Other files open an update, or go on with one. A rollback is just that too."""
+        if self.version in (None, version):
+            return replace(self, version=version)
+        assert self.version
+        before = self.update or OpenUpdate((), {})
+        given = before.kept | {
+            s: grant.joined_with(before.kept.get(s)) for s, grant in self.version.grants.items()
+        }
+        kept = {subject: grant for subject, grant in given.items() if grant != version.grants.get(subject)}
+        earlier = [each for each in dict.fromkeys((self.version.id, *before.earlier)) if each != version.id]
+        return replace(self, version=version, update=OpenUpdate(tuple(earlier[:_NAMED_VERSIONS]), kept))
 
     def retiring(self, subject: str, keys: list[IssuedKey]) -> tuple[IssuedKey, ...]:
         ended = [replace(key, until=len(self.chain)) for key in reversed(keys)]

@@ -19,6 +19,7 @@ from keymgmt.events import Event
 from secoc.core.freshness import SendError
 from secoc.runtime.mailbox import Mailbox
 from secoc.runtime.run import JOIN_TIMEOUT_S, Listener, Run
+from secoc.runtime.sending import not_its_sender
 from secoc.runtime.sharing import leave_run, share_run
 
 Content = Mapping[str, Any] | bytes
@@ -171,9 +172,7 @@ class Node:
         if not period_s >= 1e-4:
             raise InputError(f"{message.name} needs a period_s of 0.0001 or more, or a cycle time")
         if isinstance(message, model.Secured) and message not in self._run.station.senders:
-            raise InputError(
-                f"{message.name} is sent by {message.sender}, not by {self.name}; check its `sender`"
-            )
+            raise not_its_sender(message, self.name)
         self._cyclics = [cyclic for cyclic in self._cyclics if cyclic._running]
         self._cyclics.append(Cyclic(self._run, message, content, period_s))
         return self._cyclics[-1]

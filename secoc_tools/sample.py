@@ -64,7 +64,7 @@ async def drive(
         m
         for bus in vehicle.buses.values()
         for m in bus.messages.values()
-        if m.sender == node.name and m.cycle_ms
+        if node.name in m.senders and m.cycle_ms
     ]
     own = [message for message in own if not (isinstance(message, Secured) and message.forwarded)]
     cyclics = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +43,7 @@ class Draft:
     keys: dict[str, Any]  # from the DBC, the bus and its own table
     own: dict[str, Any]  # from its own table
     secured: bool
-    sender: str | None
+    senders: list[str]
     receivers: list[str]
     origin: Draft | None = None  # where a forwarded message was secured
     forwarded_to: int = 0
@@ -55,6 +56,10 @@ class Draft:
     @property
     def settings(self) -> dict[str, Any]:
         return PROFILES.get(self.profile, {"scheme": self.profile}) | self.keys
+
+    def receivers_among(self, nodes: Iterable[str]) -> tuple[str, ...]:
+        """A node never receives from itself, so a lone sender is no receiver."""
+        return tuple(sorted(node for node in set(nodes) if self.senders != [node]))
 
     @property
     def cycle_ms(self) -> float | None:

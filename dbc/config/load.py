@@ -135,8 +135,8 @@ class _Builder:
             "name": definition.name,
             "id": _id(draft),
             "length": keys.get("length_bytes", definition.length),
-            "sender": draft.sender,
-            "receivers": tuple(sorted({*draft.receivers, *self._resolved.monitors} - {draft.sender})),
+            "senders": tuple(draft.senders),
+            "receivers": draft.receivers_among([*draft.receivers, *self._resolved.monitors]),
             "cycle_ms": cycle_ms,
             "timeout_ms": keys.get("timeout_ms", cycle_ms and max(3 * cycle_ms, 100)),
             "by_pgn": "source_address" in keys and bool(definition.id & EXTENDED),
@@ -147,7 +147,7 @@ class _Builder:
         if not draft.secured:
             return Message(**plain)
         origin = self._messages[draft.origin] if draft.origin else None
-        audience = tuple(sorted(self._audience[draft.origin or draft] - {draft.sender}))
+        audience = draft.receivers_among(self._audience[draft.origin or draft])
         if isinstance(origin, Secured):
             carrier, layout = origin.carrier, origin.layout
         else:
@@ -172,7 +172,7 @@ class _Builder:
             scheme=keys["scheme"],
             options=keys.get("profile_options", {}),
             key=None if session else keys.get("key", ""),
-            group=Group(draft.sender or "", audience, layout.algorithm) if session else None,
+            group=Group(next(iter(draft.senders), ""), audience, layout.algorithm) if session else None,
             companion_id=self._second_id(draft, "companion_id") if carrier == "companion" else None,
             flow_control_id=self._second_id(draft, "flow_control_id") if answers else None,
             home=origin.bus if origin else draft.bus,
@@ -223,7 +223,7 @@ class _Builder:
         nodes, keyed = {*self._databases[name].nodes, *resolved.monitors}, set()
         for message in messages:
             forwarded = isinstance(message, Secured) and message.forwarded
-            present = {*message.receivers, *([] if forwarded or not message.sender else [message.sender])}
+            present = {*message.receivers, *(() if forwarded else message.senders)}
             nodes |= present
             if isinstance(message, Secured) and message.group:
                 keyed |= present
@@ -238,6 +238,8 @@ class _Builder:
         key_sync_id = None
         if keyed and self._document.format == 1:
             key_sync_id = space.urgent() if table.key_sync_id is None else self._given_id(table.key_sync_id)
+        if keyed and self._document.format > 1:  # during an update, it may still run the earlier files
+            keyed.update(filter(None, written))
         key_ids = {}
         for can_id in table.time_ids.values():
             self._given_id(can_id)

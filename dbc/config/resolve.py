@@ -9,9 +9,10 @@ from dbc.config.document import Place, Source
 from dbc.config.drafts import Draft
 from dbc.database import Database, Definition
 from dbc.errors import check_limit, folded, spelled
-from dbc.limits import MAX_MESSAGES, MAX_NODES
+from dbc.limits import MAX_MESSAGES, MAX_NODES, MAX_SENDERS
 
-_OWN_TO_A_BUS = {"secured", "sender", "receivers", "mode", "companion_id", "source_address"}
+_OWN_TO_A_BUS = {"secured", "sender", "senders", "receivers", "mode", "companion_id", "source_address"}
+_SENDER_KEYS = {"sender", "senders"}
 _TIMING = {"cycle_ms", "timeout_ms"}
 
 
@@ -128,12 +129,28 @@ class Resolver:
             own = {"secured": True} | schema.given(listed[name], schema.Message) if name in listed else {}
             settings: dict[str, Any] = definition.security | defaults | own
             at = ("buses", bus, "messages", name)
-            sender = settings.get("sender", next(iter(definition.senders), None))
             receivers = self._node_list(settings.get("receivers", definition.receivers), (*at, "receivers"))
-            sender = self.node(sender, (*at, "sender"))
             secured = settings.get("secured", False)
-            drafts[name] = Draft(bus, definition, at, settings, own, secured, sender, receivers)
+            drafts[name] = draft = Draft(bus, definition, at, settings, own, secured, [], receivers)
+            draft.senders = self._senders(draft, own if own.keys() & _SENDER_KEYS else defaults)
         return drafts
+
+    def _senders(self, draft: Draft, table: Mapping[str, Any]) -> list[str]:
+        """Only session keys of format 2 give each sender counters of its own."""
+        name, in_format_2 = draft.definition.name, self._document.format > 1
+        most = MAX_SENDERS if in_format_2 and draft.profile == "session" else 1
+        if "senders" not in table:
+            names = [table["sender"]] if "sender" in table else draft.definition.senders[:most]
+            return list(dict.fromkeys(self._node_list(names, (*draft.at, "sender"))))
+        at = (*draft.at, "senders")
+        senders = list(dict.fromkeys(self._node_list(table["senders"], at)))
+        if "sender" in table:
+            self._source.report(at, f"{name} has both `sender` and `senders`; remove one")
+        elif len(senders) > 1 and not in_format_2:
+            self._source.report(at, f"{name}: several senders need format 2; run `secoc upgrade`")
+        elif len(senders) > most and draft.secured:
+            self._source.report(at, f"{name}: under a static key, senders would repeat each other's counters")
+        return senders
 
     def _pair(self, route: RouteDraft) -> RouteDraft:
         near, far = self.drafts[route.source], self.drafts[route.target]
@@ -152,9 +169,9 @@ class Resolver:
         if action == "forward":
             far.origin = near
             return
-        if "sender" in far.own and self.gateway not in (None, far.sender):
+        if far.own.keys() & _SENDER_KEYS and self.gateway and far.senders != [self.gateway]:
             self._source.report(route.at, f"{far.definition.name} on {far.bus} is sent by the gateway")
-        far.sender = gateway
+        far.senders = [gateway]
 
     def _settle_forwards(self) -> None:
         for far in (draft for drafts in self.drafts.values() for draft in drafts.values() if draft.origin):
@@ -165,7 +182,7 @@ class Resolver:
             if origin.origin or not (origin.secured and far.secured):  # reported with the routes
                 far.origin = None
                 continue
-            far.origin, far.sender = origin, origin.sender
+            far.origin, far.senders = origin, origin.senders
             origin.forwarded_to += 1
             kept = {key: value for key, value in far.keys.items() if key in _OWN_TO_A_BUS | _TIMING}
             for key in far.own.keys() - kept.keys() - {"flow_control_id"}:

@@ -4,7 +4,15 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from dbc.limits import MAX_BUSES, MAX_MESSAGES, MAX_NAME_CHARS, MAX_NODES, MAX_PDU_BYTES, MAX_ROUTES
+from dbc.limits import (
+    MAX_BUSES,
+    MAX_MESSAGES,
+    MAX_NAME_CHARS,
+    MAX_NODES,
+    MAX_PDU_BYTES,
+    MAX_ROUTES,
+    MAX_SENDERS,
+)
 
 FORMAT = 2  # the newest; it also names the key protocol
 MAX_TIMEKEEPERS = 2
@@ -27,6 +35,7 @@ class MessageKeys(Struct, frozen=True, kw_only=True):
     secured: bool | None = None
     data_id: DataId | None = None
     sender: Name | None = None
+    senders: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=MAX_SENDERS)] | None = None
     receivers: Nodes | None = None
     carrier: Literal["inline", "append", "companion", "isotp"] | None = None
     algorithm: Literal["cmac", "gmac", "gcm"] | None = None
@@ -132,6 +141,7 @@ class KeyService(Struct, frozen=True, kw_only=True):
     monitors: Nodes = ()
     sync_period_ms: Annotated[float, Meta(ge=100, le=60_000)] = 1000
     rotate_after_s: Annotated[float, Meta(ge=1, le=1e9)] = 3600
+    finish_update_after_s: Annotated[float, Meta(ge=1, le=1e9)] = 86_400
     entropy: Annotated[tuple[File, ...], Meta(min_length=1, max_length=8)] = ("kernel",)
     entropy_bits_per_byte: Annotated[float, Meta(ge=0.5, le=8)] = 4
     entropy_stall_s: Duration = 5

@@ -49,6 +49,8 @@ def with_time(
     for domain in domains:  # timekeepers first, so that their answers win the bus over further requests
         for speaker in (*domain.timekeepers, *sorted(domain.members)):
             time_id(domain.bus, domain.bus, speaker)
+        for speaker in _earlier_speakers(tables[domain.bus], vehicle, domain):
+            time_id(domain.bus, domain.bus, speaker)
     routes = []
     for domain in domains:
         for (near, far), beyond in _relays(vehicle, domain).items():
@@ -66,12 +68,22 @@ def with_time(
     return replace(vehicle, buses=buses, domains=tuple(domains), time_routes=tuple(routes))
 
 
+def _earlier_speakers(table: schema.Bus, vehicle: Vehicle, domain: TimeDomain) -> list[str]:
+    """A node that has an id is answered, so that it can go on with the earlier files during an update."""
+    own = (
+        label
+        for label in table.time_ids
+        if not spelled(label.partition("/")[0], vehicle.buses) or "/" not in label
+    )
+    return [label for label in own if not spelled(label, [*domain.members, SERVICE])]
+
+
 def _domain(vehicle: Vehicle, home: str, timekeepers: list[str]) -> TimeDomain:
     members = dict.fromkeys(timekeepers, home)
     on_home_bus = vehicle.buses[home].nodes
     for message in vehicle.secured:
         if message.group and message.home == home:
-            for node in filter(None, (message.sender, *message.receivers)):
+            for node in (*message.senders, *message.receivers):
                 members.setdefault(node, home if node in on_home_bus else message.bus)
     return TimeDomain(home, (*timekeepers, SERVICE), members)
 

@@ -27,7 +27,7 @@ def export_dbc(vehicle: Vehicle, bus: Bus) -> str:
     frames = {frame.id: frame for frame in _frames(vehicle, bus)}  # a companion replaces its drawing
     nodes = sorted({_word(node) for frame in frames.values() for node in frame.senders + frame.receivers})
     body = ['VERSION ""', "", "NS_ :", "", "BS_:", "", f"BU_: {' '.join(nodes)}"]
-    comments, values = [], []
+    senders, comments, values = [], [], []
     tail: list[str] = []
     names: set[str] = set()
     for frame in frames.values():
@@ -38,6 +38,8 @@ def export_dbc(vehicle: Vehicle, bus: Bus) -> str:
         for signal in frame.signals.values():
             body.append(_signal_line(signal, words[signal.name], frame))
             tail += _signal_details(signal, words, frame)
+        if len(frame.senders) > 1:
+            senders.append(f"BO_TX_BU_ {frame.id} : {','.join(map(_word, frame.senders))};")
         if frame.comment:
             comments.append(f"CM_ BO_ {frame.id} {_text(frame.comment)};")
         frame_format = 3 if frame.j1939 and not frame.fd else 14 * frame.fd + bool(frame.id & EXTENDED)
@@ -49,7 +51,7 @@ def export_dbc(vehicle: Vehicle, bus: Bus) -> str:
     definitions = [f'BA_DEF_ BO_ "{name}" {kind};' for name, (kind, _) in _ATTRIBUTES.items()]
     defaults = [f'BA_DEF_DEF_ "{name}" {default};' for name, (_, default) in _ATTRIBUTES.items()]
     tail.sort(key=lambda line: ("VAL_", "SIG_", "SG_M").index(line[:4]))
-    return "\n".join([*body, "", *comments, *definitions, *defaults, *values, *tail, ""])
+    return "\n".join([*body, "", *senders, *comments, *definitions, *defaults, *values, *tail, ""])
 
 
 def _frames(vehicle: Vehicle, bus: Bus) -> Iterator[Definition]:
@@ -124,7 +126,7 @@ def _as_sent(message: Message, can_id: int, length: int, signals: dict[str, Sign
         id=can_id,
         length=padded(length),
         fd=message.fd or length > 8,
-        senders=(message.sender,) if message.sender else (),
+        senders=message.senders,
         receivers=message.receivers,
         cycle_ms=message.cycle_ms,
         signals=signals,

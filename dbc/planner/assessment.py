@@ -86,6 +86,7 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
             "id": id_text(message.id),
             "comment": message.definition.comment,
             "sender": message.sender,
+            "senders": list(message.senders),
             "secured": isinstance(message, Secured),
             "frames": len(stream.frames),
             "cycle_ms": message.cycle_ms,
@@ -116,12 +117,16 @@ def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, l
     chances, guess_s = _CANDIDATES.get(message.scheme, MAX_PLUGIN_CANDIDATES), stream.seconds(bus)
     if message.carrier == "companion":  # a forger sends only trailers, each tried against several payloads
         chances, guess_s = chances * COMPANION_PAYLOADS, frame_seconds(bus, *stream.frames[-1])
+    if message.group:  # a forgery is tried under each sender's key
+        chances *= len(message.senders)
     counters = {SESSION: SESSION_COUNTERS, MULTIPLE: bus.sync.counters if bus.sync else None}.get(
         message.scheme
     )
     counter_bits = layout.freshness_bits - (counters.flag_bits if counters else 0)
     forgers = (
-        {*message.group.members, vehicle.key_service.node} if message.group else set(holders[message.key])
+        {*message.group.members, *message.senders, vehicle.key_service.node}
+        if message.group
+        else set(holders[message.key])
     )
     return {
         "carrier": message.carrier,
@@ -131,7 +136,7 @@ def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, l
         "mode": "observe" if message.observe else "enforce",
         "forgery_s": 2**layout.mac_bits / chances * guess_s,
         "rides_out_frames": 2**counter_bits - 1 if counters or message.scheme == SINGLE else None,
-        "forgers": sorted(node for node in forgers if node and node != message.sender),
+        "forgers": sorted(node for node in forgers if node and (node,) != message.senders),
     }
 
 

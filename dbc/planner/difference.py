@@ -1,11 +1,13 @@
 """What two versions of a vehicle differ in, who needs the new files, and what is down in between."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dbc.meaning import meaning_of, still_means
 from dbc.model import Message, Route, Secured, Vehicle
+from dbc.version import version_of
 
 
 class Outage(NamedTuple):
@@ -26,8 +28,10 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
     keyed = [after[label] for label in added + changed] + [before[label] for label in removed]
     first = [service] if service and any(isinstance(m, Secured) and m.group for m in keyed) else []
     outages = sorted({each for label in kept for each in _outages(old, new, before[label], after[label])})
+    first = list(dict.fromkeys([*first, *_answering_newcomers(old, new)]))
     order = _order(first, [node for node in nodes if node not in first], outages)
     return {
+        "versions": [version_of(old), version_of(new)],
         "added": added,
         "removed": removed,
         "changed": sorted(changed),
@@ -48,24 +52,23 @@ def _on_the_wire(message: Message) -> object:
     if not isinstance(message, Secured):
         return message.id, message.length
     second_ids = message.companion_id, message.flow_control_id
-    return (
-        message.id,
-        message.layout,
-        message.carrier,
-        message.scheme,
-        message.key,
-        message.sender,
-        second_ids,
-    )
+    return message.id, message.layout, message.carrier, message.scheme, message.key, second_ids
 
 
 def _as_used(message: Message) -> object:
     observe = isinstance(message, Secured) and message.observe
-    return message.label, _on_the_wire(message), message.fd, observe, meaning_of(message.definition)
+    return (
+        message.label,
+        _on_the_wire(message),
+        message.senders,
+        message.fd,
+        observe,
+        meaning_of(message.definition),
+    )
 
 
 def _whole(message: Message) -> object:
-    return _as_used(message), message.sender, message.receivers
+    return _as_used(message), message.receivers
 
 
 def _as_routed(route: Route) -> object:
@@ -78,12 +81,13 @@ def _view(vehicle: Vehicle, node: str) -> object:
     role = vehicle.roles.get(node)
     if role is None:
         return None
-    messages = [m for bus in role.buses for m in bus.messages.values() if node in (m.sender, *m.receivers)]
+    messages = [m for bus in role.buses for m in bus.messages.values() if node in m.senders + m.receivers]
     routes = vehicle.routes + vehicle.time_routes if node == vehicle.gateway.node else ()
     times = []
     for domain in role.domains:
         ids = vehicle.buses[domain.members[node]].time_ids
-        heard = [*domain.timekeepers, *(domain.members if node in domain.timekeepers else [node])]
+        answered = sorted(speaker for home, speaker in ids if home == domain.bus)
+        heard = [*domain.timekeepers, *(answered if node in domain.timekeepers else [node])]
         times.append([(speaker, ids.get((domain.bus, speaker))) for speaker in heard])
     buses = [(bus.name, bus.key_ids.get(node), role.follows(bus) and bus.sync) for bus in role.buses]
     return set(map(_as_used, messages)), list(map(_as_routed, routes)), times, buses
@@ -96,9 +100,17 @@ def _outages(old: Vehicle, new: Vehicle, before: Message, after: Message) -> lis
     )
     if same and isinstance(after, Secured) and after.group:
         same = _timekeepers(old, after.home) == _timekeepers(new, after.home)
-    if same or not after.sender:
+    if same and set(before.senders) & set(after.senders):
         return []
-    return [Outage(after.label, after.sender, receiver) for receiver in receivers]
+    return [Outage(after.label, one, other) for one in after.senders for other in receivers if one != other]
+
+
+def _answering_newcomers(old: Vehicle, new: Vehicle) -> Iterator[str]:
+    """A timekeeper answers only the nodes that its files list."""
+    for domain in new.domains:
+        known = old.buses[domain.bus].time_ids if domain.bus in old.buses else {}
+        if any((domain.bus, node) not in known for node in domain.members):
+            yield from domain.timekeepers[:-1]
 
 
 def _timekeepers(vehicle: Vehicle, bus: str) -> object:
@@ -112,7 +124,7 @@ def _timekeepers(vehicle: Vehicle, bus: str) -> object:
 
 
 def _order(first: list[str], rest: list[str], outages: list[Outage]) -> list[str]:
-    """The key service comes first, so that new keys are there when they are needed.
+    """The key service and any timekeepers come first, so that keys and time are there when they are needed.
 
     Each next ECU is the one that leaves the fewest messages down. ECUs that affect none come last.
     """

@@ -271,12 +271,15 @@ class Plan:
             data_id = next(self._free_data_ids)
         self._data_ids.add(data_id)
         keys: dict[str, Any] = {"data_id": data_id}
-        sender = self._hub if routed else next(iter(definition.senders), None)
-        if sender is None:
+        senders = (self._hub,) if routed else definition.senders
+        if len(senders) > 1 and (self._request.format == 1 or self._request.static or given.get("secured")):
+            notes.append(f"Only one node can send it: {senders[0]}, not {', '.join(senders[1:])}.")
+            senders = senders[:1]
+        if not senders:
             keys["sender"] = PLACEHOLDERS["sender"]
-        elif len(definition.senders) > 1 and not routed:
-            notes.append(f"Only one node can send it: {sender}, not {', '.join(definition.senders[1:])}.")
-        if not set(definition.receivers) - {sender}:
+        elif len(senders) > 1:
+            notes.append(f"{', '.join(senders)} can each send it; set `senders` to name fewer.")
+        if all(senders == (node,) for node in definition.receivers):
             keys["receivers"] = [PLACEHOLDERS["receivers"]]
         for what in sorted(keys.keys() & PLACEHOLDERS.keys(), reverse=True):
             self._placeholders[what] += 1

@@ -23,11 +23,21 @@ _FRAMES_TO_START = 2 + 3  # a request and its answer
 def choose_timekeepers(vehicle: Vehicle, bus: Bus) -> list[str]:
     """The gateway and the key service's node run Linux and start late, so they come after other ECUs."""
     own = [message for message in vehicle.session_messages if message.bus == bus.name]
-    sent = Counter(message.sender for message in own)
+    # Of several senders, as for engine variants, a vehicle may have only one.
+    sent = Counter(node for message in own for node in message.senders if len(message.senders) == 1)
+    shared = {node for message in own for node in message.senders if len(message.senders) > 1}
     received = Counter(node for message in own for node in message.receivers)
     late = {vehicle.gateway.node, vehicle.key_service.node}
-    nodes = sorted(node for node in sent + received if node and node not in vehicle.key_service.monitors)
-    nodes.sort(key=lambda node: (not vehicle.fitted(node), node in late, -sent[node], -received[node]))
+    nodes = sorted(node for node in {*sent, *shared, *received} if node not in vehicle.key_service.monitors)
+    nodes.sort(
+        key=lambda node: (
+            not vehicle.fitted(node),
+            node in late,
+            node in shared,
+            -sent[node],
+            -received[node],
+        )
+    )
     return nodes[:MAX_TIMEKEEPERS]
 
 

@@ -25,6 +25,10 @@ def upgraded(old: Vehicle, text: str) -> tuple[str, Vehicle, list[str]]:
         notes.append(f"{message.label} has the data id {data_id}, since each now names a key")
     for node in sorted(old.node_settings.keys() & PLACEHOLDERS.values()):
         editor.set(("nodes", node, "fitted"), False)
+    for message in load().session_messages:
+        if len(message.senders) > 1:  # the others have no stores yet
+            editor.set(("buses", message.bus, "messages", message.name, "sender"), message.sender)
+            notes.append(f"{message.label} keeps its one sender; remove `sender` to allow all of the DBC's")
     vehicle = load()
     for domain in vehicle.domains:
         timekeepers = choose_timekeepers(vehicle, vehicle.buses[domain.bus])

@@ -18,12 +18,9 @@ from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import event_json
 from gateway.daemons.control import GATEWAY, ControlServer, Request, alias_path, socket_path
 from gateway.daemons.forwarder import Arrange, Forwarder
-from gateway.daemons.keyserver import KeyServer
-from gateway.daemons.operator import outcome, session_node
+from gateway.daemons.hosted_service import HostedService
 from keymgmt.events import Event
-from keymgmt.storage.folder import store_folder
 from secoc.runtime.event_log import EventLog
-from secoc.runtime.loop import Loop
 from secoc.runtime.mailbox import Mailbox, Waker
 
 DEFAULT_METRICS = ("127.0.0.1", 9464)
@@ -52,7 +49,7 @@ class Daemon:
         self._lines: Mailbox[Event] = Mailbox(_QUEUED_LINES, self._waker.wake)
         self._log = EventLog(self._lines.put)
         self._forwarder: Forwarder | None = None
-        self._server: KeyServer | None = None
+        self._server: HostedService | None = None
         self._signals: set[int] = set()
 
     def run(self) -> None:
@@ -74,9 +71,9 @@ class Daemon:
 
     def _start(self, cleanup: ExitStack) -> None:
         if self._hosts_service:
-            self._server = KeyServer(self._vehicle, self._log.report)
+            self._server = HostedService(self._vehicle, self._log.report)
             cleanup.callback(self._server.close)
-            cleanup.callback(self._listen(SERVICE, self._command_service).close)
+            cleanup.callback(self._listen(SERVICE, self._server.command).close)
         if self._arrange:
             self._forwarder = Forwarder(self._vehicle, self._arrange, self._log.report)
             cleanup.callback(self._forwarder.close)
@@ -98,7 +95,6 @@ class Daemon:
         return ControlServer(socket_path(self._vehicle, owner), aliases, handle)
 
     def _supervise(self) -> None:
-        loops: list[Loop] = [part.loop for part in (self._forwarder, self._server) if part]
         beat_at = remind_at = 0.0
         while not self._signals & {signal.SIGTERM, signal.SIGINT}:
             if signal.SIGHUP in self._signals:
@@ -107,8 +103,6 @@ class Daemon:
                 remind_at = 0
             if (now := time.monotonic()) >= beat_at:
                 beat_at = now + _BEAT_S
-                for loop in loops:  # a receive loop that hangs stops the watchdog with it
-                    loop.call(lambda: None).result()
                 self._beat()
             if now >= remind_at and self._forwarder:
                 remind_at = now + _REMINDER_S
@@ -119,6 +113,9 @@ class Daemon:
             select([self._waker], [], [], _BEAT_S)
 
     def _beat(self) -> None:
+        for part in (self._forwarder, self._server):
+            if part:
+                part.ping()  # a receive loop that hangs stops the watchdog with it
         if self._forwarder and not self._server:  # a key service carries on, to be told what to do
             self._forwarder.run.check()
         _notify("WATCHDOG=1")
@@ -127,6 +124,11 @@ class Daemon:
                 self._options.heartbeat.touch()
 
     def _reload(self) -> None:
+        try:
+            if self._server and self._vehicle.format > 1:
+                self._server.reload()
+        except SecocError as error:
+            self._lines.put(Event("reload_failed", f"the key service keeps the old files: {error}"))
         try:
             if self._forwarder:
                 self._forwarder.reload()
@@ -137,28 +139,6 @@ class Daemon:
         if request.command != "status":
             raise InputError(f"this is a node's socket; only the key service's takes `{request.command}`")
         return self.status()
-
-    def _command_service(self, request: Request, opened: Path | None) -> Any:
-        server = self._server
-        assert server
-        if request.command == "rotate":
-            server.rotate(force=request.force)
-        if request.command in ("status", "rotate"):
-            return server.status()
-        node = session_node(
-            self._vehicle, request.node, server.removable if request.command == "revoke" else ()
-        )
-        if request.command == "revoke":
-            server.revoke(node)
-        elif request.command == "admit":
-            server.admit(node, request.seconds)
-        else:
-            named = Path(request.folder) if request.folder else store_folder(self._vehicle, node)
-            try:
-                server.replace(node, opened or named)
-            except SecocError as error:
-                raise type(error)(str(error).replace(str(opened or named), str(named))) from None
-        return server.status() | {"outcome": outcome(self._vehicle, node, request.command)._asdict()}
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signals.add(number)

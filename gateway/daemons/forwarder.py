@@ -61,6 +61,10 @@ class Forwarder:
     def ready(self) -> bool:
         return self.loop.call(lambda: self.run.station.ready).result()
 
+    def ping(self) -> None:
+        """Returns once its thread has answered."""
+        self.loop.call(lambda: None).result()
+
     def status(self) -> dict[str, Any]:
         return self.loop.call(lambda: self.run.status() | {"routes": self._router.status()}).result()
 

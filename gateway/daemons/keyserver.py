@@ -18,10 +18,13 @@ from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import replace_device
 from keymgmt.store import Identity
 from secoc.core.service_station import service_station_for
+from secoc.core.v2 import service_station as protocol_2
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
+
+NO_UPDATES = "format 1 cannot be updated while it runs; run `secoc upgrade`, and restart everything"
 
 _QUEUED_FRAMES = 4096
 _WATCH_S = 0.1
@@ -104,6 +107,12 @@ class KeyServer:
 
     def rotate(self, *, force: bool = False) -> None:
         self.loop.call(lambda: self._station.rotate(force=force)).result()
+
+    def finish_update(self, *, force: bool = False) -> None:
+        station = self._station
+        if not isinstance(station, protocol_2.ServiceStation):
+            raise InputError(NO_UPDATES)
+        self.loop.call(lambda: station.finish_update(force=force)).result()
 
     def revoke(self, node: str) -> None:
         def revoke() -> None:

@@ -11,6 +11,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from dbc.model import SERVICE
 from gateway.routing.router import LATENCY_BUCKETS_S
 
 _MESSAGE, _ROUTE = ("bus", "message"), ("from", "to", "action", "message")
@@ -60,6 +61,7 @@ class Collector:
                 "1 for a node that needs the service",
                 service["cannot_start_alone"],
             )
+            yield from _version_metrics(service)
         yield from _time_metrics((service or {}).get("time", {}) | status.get("time", {}))
 
 
@@ -68,6 +70,16 @@ def _nodes(name: str, text: str, nodes: Iterable[str]) -> Metric:
     for node in nodes:
         gauge.add_metric([node], 1)
     return gauge
+
+
+def _version_metrics(service: dict[str, Any]) -> Iterator[Metric]:
+    yield GaugeMetricFamily("secoc_update_open", "Whether an update is unfinished", bool(service["update"]))
+    running = GaugeMetricFamily(
+        "secoc_files_version", "1 for the files that a node runs", labels=["node", "version"]
+    )
+    for node, version in {SERVICE: service["version"], **service["versions"]}.items():
+        running.add_metric([node, version], 1)
+    yield running
 
 
 def _time_metrics(times: dict[str, Any]) -> Iterator[Metric]:

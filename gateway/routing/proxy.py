@@ -48,8 +48,8 @@ def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
     for copy in plain.messages.values():
         message = bus.messages[copy.name]
         unsecured = not isinstance(message, Secured) and message.id not in bus.security_ids
-        if message in receives or (unsecured and message.sender != role.name):
+        if message in receives or (unsecured and message.senders != (role.name,)):
             routes.append(Route(bus.name, plain.name, "pass" if unsecured else "strip", ((message, copy),)))
-        if message in sends or (unsecured and message.sender in (role.name, None)):
+        if message in sends or (unsecured and (role.name in message.senders or not message.senders)):
             routes.append(Route(plain.name, bus.name, "pass" if unsecured else "sign", ((copy, message),)))
     return routes

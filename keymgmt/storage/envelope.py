@@ -11,7 +11,7 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from dbc.errors import InputError
+from dbc.errors import InputError, check_limit
 from dbc.files import read_text, write_bytes
 from dbc.limits import MAX_STORE_BYTES
 
@@ -49,6 +49,7 @@ def read_file(path: Path) -> str:
 
 
 def write_file(path: Path, encoded: bytes) -> None:
+    check_limit(path, len(encoded), MAX_STORE_BYTES, "bytes")  # or it could not be read again
     write_bytes(path, encoded, mode=0o600)
 
 

@@ -11,7 +11,7 @@ from dbc.errors import InputError, SecocError, some
 from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import KEY_BYTES, HsmError, Use
 from keymgmt.session.v2.issuer import Issuer, start_ledger
-from keymgmt.session.v2.needs import Needs
+from keymgmt.session.v2.needs import Files
 from keymgmt.storage.first_keys import draw_directly
 from keymgmt.storage.folder import NotEncryptedError, has_store, open_store, store_folder
 from keymgmt.store import KeyStore
@@ -118,10 +118,10 @@ def _add_static_key(stores: Stores, name: str, users: list[str]) -> None:
 
 def add_session_keys(vehicle: Vehicle, stores: Stores) -> None:
     """The service's come first, so that no node ever holds a key that the service lacks."""
-    needs, service = Needs(vehicle), stores.opened[SERVICE]
+    files, service = Files(vehicle), stores.opened[SERVICE]
 
     def issuer_of(store: KeyStore) -> Issuer:
-        return Issuer(store, needs, draw_directly(store), os.urandom)
+        return Issuer(store, files, draw_directly(store), os.urandom)
 
     if service.contents.ledger is UNSET or not issuer_of(service).is_complete():
         service = stores.locked(SERVICE)
@@ -131,7 +131,7 @@ def add_session_keys(vehicle: Vehicle, stores: Stores) -> None:
         stores.gained[SERVICE].append("session keys")
     ledger = service.ledger
     with closing(issuer_of(service)) as issuer:
-        for node in sorted((needs.by_node.keys() & stores.opened.keys()) - service.contents.revoked):
+        for node in sorted((files.by_node.keys() & stores.opened.keys()) - service.contents.revoked):
             held = stores.opened[node].holdings
             # A node that has missed a revocation takes no new key until the service has told it of that.
             informed = not held.storage_key or held.head == ledger.head(len(ledger.chain))

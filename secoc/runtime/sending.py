@@ -26,10 +26,7 @@ def send_frame(station: Station, attachment: Attachment, can_id: int, data: byte
         raise InputError(f"{bus.name} is no CAN FD bus; send a classic frame, or set data_bitrate")
     if isinstance(message, Secured):
         if message not in station.senders:
-            raise InputError(
-                f"{message.name} is sent by {message.sender or 'nobody'}, not by {station.role.name}; "
-                "check its `sender`"
-            )
+            raise not_its_sender(message, station.role.name)
         station.senders[message].send(can_id, data, flags, time.monotonic())
         return
     if use := bus.security_use(can_id):
@@ -43,6 +40,11 @@ def send_frame(station: Station, attachment: Attachment, can_id: int, data: byte
     if why := fault(can_id, len(data), flags):
         raise InputError(why)
     attachment.port.transmit(can_id, data, flags)
+
+
+def not_its_sender(message: Secured, node: str) -> InputError:
+    senders = " or ".join(message.senders) or "nobody"
+    return InputError(f"{message.name} is sent by {senders}, not by {node}; check its `sender`")
 
 
 def repeat(loop: Loop, period_s: float, work: Callable[[], bool], report: Report) -> None:

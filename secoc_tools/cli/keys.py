@@ -131,6 +131,35 @@ def rotate(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
 
 @keys.command()
 @running_vehicle_argument
+@json_option
+def reload(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
+    """Make the running service read its files again, which opens an update or rolls one back.
+
+    \b
+    Example:
+      secoc keys reload vehicle/vehicle.toml
+    """
+    _print_status(ask(vehicle, SERVICE, Request("reload")), as_json)
+
+
+@keys.command()
+@running_vehicle_argument
+@click.option("--force", is_flag=True, help="Do not wait for ECUs that are off or have the old files.")
+@json_option
+def finish(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
+    """Finish an update: senders and receivers that it has removed lose their keys.
+
+    Going back after this is an update of its own, for which ECUs need the service.
+
+    \b
+    Example:
+      secoc keys finish vehicle/vehicle.toml
+    """
+    _print_status(ask(vehicle, SERVICE, Request("finish", force=force)), as_json)
+
+
+@keys.command()
+@running_vehicle_argument
 @click.argument("node")
 @json_option
 def revoke(vehicle: Vehicle | BrokenFile, node: str, as_json: bool) -> None:

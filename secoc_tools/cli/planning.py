@@ -171,6 +171,7 @@ def diff(old: Path, new: Path, as_json: bool) -> None:
     result = difference(load_vehicle(old), load_vehicle(new))
     if as_json:
         return print_json(result)
+    click.echo("From version {} to {}".format(*result["versions"]))
     for what in ("added", "removed", "changed"):
         for label in result[what]:
             click.echo(f"{what:8} {label}")

@@ -12,7 +12,7 @@ from dbc.frames import ERROR, id_text, padded
 from dbc.model import Role, Secured, Vehicle
 from keymgmt.records import Holdings
 from keymgmt.session.v2.issuer import Issuer
-from keymgmt.session.v2.needs import Needs
+from keymgmt.session.v2.needs import Files
 from keymgmt.storage.first_keys import draw_directly
 from keymgmt.store import KeyStore
 from secoc.core.carriers.ends import Sender
@@ -139,7 +139,7 @@ class Protection:
         """What each node would hold after `provision`."""
         stores = {role.name: service.in_memory() for role in self._vehicle.session_roles}
         if self._vehicle.domains:
-            with closing(Issuer(service, Needs(self._vehicle), draw_directly(service), os.urandom)) as issuer:
+            with closing(Issuer(service, Files(self._vehicle), draw_directly(service), os.urandom)) as issuer:
                 if not issuer.is_complete():
                     raise InputError("the key service's store lacks keys; run `secoc provision`")
                 for node in stores.keys() - service.contents.revoked:

@@ -110,7 +110,7 @@ def service_status(status: dict[str, Any]) -> Group:
         f"from {' + '.join(entropy['sources'])}"
     )
     lines += [f"FAILED: {name}: {why}" for name, why in entropy["failed"].items()]
-    lines += _time_lines(status)
+    lines += _time_lines(status) + _version_lines(status)
     lines += [f"waiting for {node}: {some(names)}" for node, names in status.get("waiting_for", {}).items()]
     lines += [
         f"the files of {node} differ in: {some(names)}"
@@ -127,6 +127,26 @@ def service_status(status: dict[str, Any]) -> Group:
     return Group(
         *map(Text, lines + [f"{state}: {', '.join(nodes)}" for state, nodes in named.items() if nodes])
     )
+
+
+def _version_lines(status: dict[str, Any]) -> list[str]:
+    if "version" not in status:
+        return []
+    running = {status["version"]: ["the key service"]}
+    for node, version in status["versions"].items():
+        running.setdefault(version, []).append(node)
+    lines = [f"version {version}: {', '.join(nodes)}" for version, nodes in running.items()]
+    if update := status["update"]:
+        step = (
+            f"waiting for {some(update['outdated'])}"
+            if update["outdated"]
+            else "ready for `secoc keys finish`"
+        )
+        lines.append(
+            f"update from {some(update['earlier'])}: {step}; "
+            f"it finishes by itself in {duration(update['finishes_in_s'])}"
+        )
+    return lines
 
 
 def _time_lines(status: dict[str, Any]) -> list[str]:

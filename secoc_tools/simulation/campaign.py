@@ -1,6 +1,8 @@
 """One seed: a stretch of faults, and then a calm in which everyone must find each other again.
 
-A vehicle of format 2 then loses all power during a rotation, starts with no key service, and sleeps.
+In format 2 the faults update and roll back ECUs, so the calm has two versions of the files. In every other
+seed that update is then finished. The vehicle loses all power during a rotation, starts with no key service,
+and sleeps.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,8 +13,11 @@ from dbc.errors import some
 from dbc.frames import id_text
 from dbc.model import Bus, Message, Secured, Vehicle
 from dbc.planner.traffic import message_stream
+from keymgmt.session.v2.needs import needs_of
 from secoc.links.link import Frame
 from secoc_tools.simulation.faults import Faults
+from secoc_tools.simulation.hosts import NodeHost
+from secoc_tools.simulation.revision import revised
 from secoc_tools.simulation.world import World
 
 FAULT_SECONDS = 8.0
@@ -24,29 +29,22 @@ _BOOT_SPREAD_S = 0.15
 _START_S = 1.0
 _SILENT_AFTER_S = 10.0
 _LISTEN_S = 5.0
+_FINISH_ROUNDS = 30
 
 
 def simulate(vehicle: Vehicle, seed: int, seconds: float = FAULT_SECONDS) -> dict[str, Any]:
     world = World(vehicle, seed)
+    if vehicle.domains:
+        world.next_version = revised(world.vehicle, world.schedule.random)
     schedule, faults = world.schedule, Faults(world, seconds)
     world.start()
     cycle_s = world.start_traffic(_CYCLE_S)
     schedule.run(seconds)
     faults.end()
-    periods = [vehicle.key_service.sync_period_ms / 1000 * _RECOVERY_PERIODS]
-    periods += [
-        b.sync.period_ms / 1000 * (b.sync.reserve_resets + 4) for b in vehicle.buses.values() if b.sync
-    ]
-    bound_s, settled = _RECOVERY_S + max(periods) + 40 * cycle_s, None
-    while schedule.now < seconds + bound_s:
-        since = schedule.now
-        schedule.run(3 * cycle_s)
-        if not (silent := _silent(world, since) + _unkeyed(world)):
-            settled = since - seconds
-            break
-    else:
-        world.observer.violated(6, f"{bound_s:.0f} s after the last fault: {', '.join(silent[:5])}")
+    settled = _recover(world, cycle_s)
     if vehicle.domains and settled is not None:
+        if seed % 2:
+            _finish_update(world, cycle_s)
         _start_alone(world, cycle_s)
         _sleep_and_wake(world)
     return {
@@ -59,6 +57,47 @@ def simulate(vehicle: Vehicle, seed: int, seconds: float = FAULT_SECONDS) -> dic
         "violations": world.observer.violations,
         "trace": world.observer.trace,
     }
+
+
+def _recover(world: World, cycle_s: float) -> float | None:
+    """Promises 6 and 9. Returns how long it took until every message flowed."""
+    schedule, vehicle, began = world.schedule, world.vehicle, world.schedule.now
+    periods = [vehicle.key_service.sync_period_ms / 1000 * _RECOVERY_PERIODS]
+    periods += [
+        b.sync.period_ms / 1000 * (b.sync.reserve_resets + 4) for b in vehicle.buses.values() if b.sync
+    ]
+    bound_s = _RECOVERY_S + max(periods) + 40 * cycle_s
+    while schedule.now < began + bound_s:
+        since = schedule.now
+        schedule.run(3 * cycle_s)
+        if not (silent := _silent(world, since) + _unkeyed(world)):
+            return since - began
+    promise = 9 if len({host.updated for host in world.hosts}) > 1 else 6
+    world.observer.violated(promise, f"{bound_s:.0f} s after the last fault: {', '.join(silent[:5])}")
+    return None
+
+
+def _finish_update(world: World, cycle_s: float) -> None:
+    """Once all run one version and the update is finished, no key that a removed holder had is in use."""
+    for host in world.nodes.values():
+        if host.updated != world.service.updated:
+            world.update(host, updated=world.service.updated)
+    world.schedule.run(_START_S)
+    _recover(world, cycle_s)
+    exposed = {key_id for host in world.nodes.values() for key_id in _key_ids(host, needed=False)}
+    world.finish_update(force=False)
+    for _ in range(_FINISH_ROUNDS):
+        _recover(world, cycle_s)
+        users = [name for name, host in world.nodes.items() if exposed & _key_ids(host, needed=True)]
+        if not users:
+            return
+    world.observer.violated(9, f"after the update, a removed holder knows a key of {some(users)}")
+
+
+def _key_ids(host: NodeHost, *, needed: bool) -> set[int]:
+    subjects = {need.subject for need in needs_of(host.role)}
+    held = host.hardware.keys.holdings.keys
+    return {key.id for subject, keys in held.items() if (subject in subjects) == needed for key in keys}
 
 
 def _start_alone(world: World, cycle_s: float) -> None:
@@ -94,7 +133,9 @@ def _sleep_and_wake(world: World) -> None:
     if heard:
         world.observer.violated(11, f"{_SILENT_AFTER_S:g} s after the last message: {some(heard)}")
     sources = [
-        message for message in world.sources() if _starts_alone(vehicle, message) and message.receivers
+        message
+        for message in world.sources()
+        if _starts_alone(vehicle, message) and message.receivers and _has_one_sender(world, message)
     ]
     if sources:
         first, since = schedule.random.choice(sources), schedule.now
@@ -102,6 +143,11 @@ def _sleep_and_wake(world: World) -> None:
         schedule.run(_START_S + message_stream(first).seconds(vehicle.buses[first.bus]))
         if silent := _silent(world, since, partial(_starts_alone, vehicle), [first]):
             world.observer.violated(11, f"the first frame after sleep is lost: {some(silent)}")
+
+
+def _has_one_sender(world: World, message: Message) -> bool:
+    later = world.next_version.buses[message.bus].message_at(message.id) or message
+    return len({*message.senders, *later.senders}) == 1
 
 
 def _note_frame(heard: list[str], bus: Bus, frame: Frame) -> None:
@@ -129,8 +175,11 @@ def _silent(
         flowing |= {far for route in routes for near, far in route.pairs if near in flowing and expected(far)}
     slow = {far for route in routes if route.max_rate_hz for _, far in route.pairs}
 
+    ids = {(message.bus, message.id) for message in flowing}  # these are the same in both versions
+
     def quiet(name: str, message: Message) -> bool:
-        return message in flowing and world.observer.heard[name, message] < (0 if message in slow else since)
+        due = (message.bus, message.id) in ids and _agreed(world, name, message)
+        return due and world.observer.heard[name, message] < (0 if message in slow else since)
 
     silent = [
         f"{n} hears no {m.name}" for n, host in world.nodes.items() for m in host.role.receives if quiet(n, m)
@@ -138,6 +187,20 @@ def _silent(
     plain_ends = [far for route in routes for _, far in route.pairs if not isinstance(far, Secured)]
     gateway = world.vehicle.gateway.node or ""
     return silent + [f"no {far.name} reaches {far.bus}" for far in plain_ends if quiet(gateway, far)]
+
+
+def _agreed(world: World, receiver: str, message: Message) -> bool:
+    """Whether a message is the same at its sender, and the key service knows it with this receiver."""
+    if not (isinstance(message, Secured) and message.group and message.sender):
+        return True
+
+    def has_it(other: Message | None) -> bool:
+        return isinstance(other, Secured) and other.layout == message.layout
+
+    versions = [world.service.files, *([world.vehicle] if world.first_version_kept else [])]
+    known = (version.buses[message.bus].message_at(message.id) for version in versions)
+    at_service = any(other and has_it(other) and receiver in other.receivers for other in known)
+    return at_service and has_it(world.nodes[message.sender].own(message))
 
 
 def _unkeyed(world: World) -> list[str]:

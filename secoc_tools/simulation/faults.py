@@ -33,11 +33,14 @@ _WEIGHTS = {
     "replacement": 0.5,
     "edit": 1,
 }
-_TIME_WEIGHTS = {
+_FORMAT_2_WEIGHTS = {
     "absent_timekeeper": 1.5,
     "deaf_timekeeper": 1,
     "revoked_but_running": 0.7,
     "cut_in_write": 1.5,
+    "update": 4,
+    "update_service": 1.5,
+    "finish_update": 0.5,
 }
 
 
@@ -48,7 +51,7 @@ class Faults:
         self._injector = Injector(world)
         self._twinned: list[NodeHost] = []
         self._nodes = [host for host in world.nodes.values() if host.role.sends or host.role.receives]
-        weights = _WEIGHTS | _TIME_WEIGHTS if world.vehicle.domains else _WEIGHTS
+        weights = _WEIGHTS | _FORMAT_2_WEIGHTS if world.vehicle.domains else _WEIGHTS
         for _ in range(round(seconds * _FAULTS_PER_S) if self._nodes else 0):
             kind = self._random.choices(list(weights), list(weights.values()))[0]
             world.schedule.at(seconds * self._random.random(), self._strike, kind, getattr(self, f"_{kind}"))
@@ -141,6 +144,7 @@ class Faults:
         """Another ECU with a copy of its store takes its place, while it runs on unaware."""
         world = self._world
         second = NodeHost(world, first.role)
+        second.install(updated=first.updated)
         second.hardware.keys.contents, second.ledger = first.hardware.keys.contents, first.ledger.copy()
         for controller in first.controllers.values():
             controller.deaf_to = set(controller.wire.bus.key_ids.get(first.name, ()))
@@ -258,3 +262,17 @@ class Faults:
         """During a rotation, just before or just after a new store is in place."""
         self._rotation()
         self._host().hardware.cut_in_write = self._random.randint(1, 2)
+
+    def _update(self) -> None:
+        """Or a rollback, if it has been updated."""
+        host = self._node()
+        self._world.update(host, updated=not host.updated)
+
+    def _update_service(self) -> None:
+        service = self._world.service
+        self._world.update(service, updated=not service.updated)
+        if self._random.random() < 0.3:
+            service.hardware.cut_in_write = self._random.randint(1, 2)
+
+    def _finish_update(self) -> None:
+        self._world.finish_update(force=True)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from dbc.errors import SecocError
-from dbc.model import SERVICE, Bus, Message, Role, Secured
+from dbc.model import SERVICE, Bus, Message, Role, Secured, Vehicle
 from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from keymgmt.events import Event
@@ -40,10 +40,19 @@ class Host(ABC):
         self.machine: Any = None  # None while the power is off
         self.controllers: dict[str, Controller] = {}
         self.events: Counter[str] = Counter()
-        self.asleep = self.retired = False
+        self.asleep = self.retired = self.updated = False
         self._timers = Timers(self.hardware.clock)
         self._armed = math.inf
         self._spoiled = False
+
+    @property
+    def files(self) -> Vehicle:
+        return self.stage.next_version if self.updated else self.stage.vehicle
+
+    def install(self, *, updated: bool) -> None:
+        """Give it one version of the files. Call this while it is off."""
+        self.updated = updated
+        self.buses = [self.files.buses[bus.name] for bus in self.buses]
 
     def start(self) -> None:
         if self.machine or self.retired:
@@ -133,6 +142,15 @@ class NodeHost(Host):
         self.router: Router | None = None
         self.revoked_in = math.inf  # the number of the revocation that has shut this device out
 
+    def install(self, *, updated: bool) -> None:
+        super().install(updated=updated)
+        self.role = self.files.roles[self.name]
+
+    def own(self, message: Message) -> Message:
+        """What its files have in that message's place."""
+        messages = self.files.buses[message.bus].messages
+        return messages.get(message.name) or self.files.buses[message.bus].message_at(message.id) or message
+
     def stop(self) -> None:
         super().stop()
         counters = self.hardware.counters
@@ -151,7 +169,7 @@ class NodeHost(Host):
         self.run(send, self.machine)
 
     def _boot(self, ports: dict[str, Port]) -> Station:
-        vehicle, hardware = self.stage.vehicle, self.hardware
+        vehicle, hardware = self.files, self.hardware
         station = Station(
             vehicle,
             self.role,
@@ -222,8 +240,8 @@ class ServiceHost(Host):
 
     def _boot(self, ports: dict[str, Port]) -> ServiceStation:
         random = self.stage.schedule.random.randbytes
-        return service_station_for(self.stage.vehicle)(
-            self.stage.vehicle,
+        return service_station_for(self.files)(
+            self.files,
             self.hardware.keys,
             ports,
             self._timers,

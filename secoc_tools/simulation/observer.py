@@ -6,7 +6,7 @@ Only invariant 4, which is about state, looks inside.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dbc.model import NONE, SINGLE, Message, Route, Secured
 from keymgmt.hsm import Key
@@ -20,9 +20,14 @@ from secoc.core.v2 import membership as membership_2
 from secoc.core.v2.bus_time import BusTime
 from secoc_tools.simulation.wires import Schedule
 
-Pdu = tuple[object, int, bytes]  # key or key group, data id, what is under the MAC
-
 _MAX_VIOLATIONS = 20
+
+
+class Pdu(NamedTuple):
+    home: str
+    message: str
+    layout: str
+    covered: bytes  # what is under the MAC
 
 
 class Ledger:
@@ -111,6 +116,8 @@ class Observer:
         ledger.counts[pdu] += 1
         if message.scheme == SINGLE:
             ledger.single_counter.append((now, pdu))
+        if not self._sealed[pdu] and pdu in (each._replace(layout=pdu.layout) for each in self._sealed):
+            return self.violated(10, f"{node} delivered a {message.name} that was sent in another layout")
         if not self._sealed[pdu]:
             return self.violated(1, f"{node} delivered a {message.name} that nobody sent: {data.hex()}")
         if ledger.counts[pdu] > self._sealed[pdu] and message.scheme != NONE:
@@ -157,4 +164,5 @@ def _runs_of(times: Iterable[BusTime]) -> object:
 
 def _pdu(message: Secured, payload: bytes) -> Pdu:
     layout = message.layout
-    return message.group or message.key, layout.data_id, payload[layout.area_offset :][: layout.area_length]
+    covered = payload[layout.area_offset :][: layout.area_length]
+    return Pdu(message.home, message.name.lower(), layout.text, covered)

@@ -8,6 +8,7 @@ from secoc_tools.simulation.wires import Schedule, Wire
 class Stage:
     def __init__(self, vehicle: Vehicle, seed: int) -> None:
         self.vehicle = vehicle
+        self.next_version = vehicle  # the files of an updated ECU
         self.schedule = Schedule(seed)
         self.observer = Observer(self.schedule, vehicle.routes)
         self.wires = {name: Wire(self.schedule, bus) for name, bus in vehicle.buses.items()}

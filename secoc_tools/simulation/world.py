@@ -9,7 +9,9 @@ from dbc.planner.traffic import message_stream
 from keymgmt.hsm import KEY_BYTES
 from keymgmt.records import Holdings
 from keymgmt.session.v2.issuer import Issuer, start_ledger
-from keymgmt.session.v2.needs import Needs
+from keymgmt.session.v2.needs import Files
+from secoc.core.service_station import ServiceStation
+from secoc.core.v2 import service_station as protocol_2
 from secoc_tools.simulation.hosts import Host, NodeHost, ServiceHost
 from secoc_tools.simulation.stage import Stage
 
@@ -22,7 +24,8 @@ class World(Stage):
         self.nodes = {name: NodeHost(self, role) for name, role in self.vehicle.roles.items()}
         self.service = ServiceHost(self)
         self.twins: list[NodeHost] = []  # earlier runs that are still alive
-        self._sent: Counter[Message] = Counter()
+        self._sent: Counter[str] = Counter()
+        self._turns: Counter[str] = Counter()
         self._static_keys: dict[str, bytes] = {}
         for host in self.nodes.values():
             self._give_static_keys(host)
@@ -31,6 +34,7 @@ class World(Stage):
         if self.vehicle.domains:
             self._give_session_keys()
         self.quiet = False  # the programs have stopped sending
+        self.first_version_kept = True  # nobody has finished an update
 
     @property
     def hosts(self) -> list[Host]:
@@ -54,13 +58,28 @@ class World(Stage):
     def edit(self, bus: Bus) -> None:
         """Switch off the nodes that follow the bus's sync, and give them files in which it has changed."""
         self.vehicle = self.vehicle.with_bus(bus)
+        self.next_version = self.next_version.with_bus(
+            replace(self.next_version.buses[bus.name], sync=bus.sync)
+        )
         for host in self.nodes.values():
             if host.role.follows(bus):
                 host.restart()
-                host.role = self.vehicle.roles[host.name]
-                host.buses = list(host.role.buses)
+                host.install(updated=host.updated)
                 host.hardware.disk_full, host.hardware.cut_in_write = False, 0
                 self._give_static_keys(host)
+
+    def update(self, host: Host, *, updated: bool) -> None:
+        """Restart an ECU with the next version of the files, or roll it back."""
+        host.restart()
+        host.install(updated=updated)
+
+    def finish_update(self, *, force: bool) -> None:
+        def finish(station: ServiceStation) -> None:
+            assert isinstance(station, protocol_2.ServiceStation)
+            self.first_version_kept = False
+            station.finish_update(force=force)
+
+        self.service.command(finish)
 
     def sources(self) -> list[Message]:
         """What programs send: secured messages, and plain ones that a route takes."""
@@ -90,11 +109,19 @@ class World(Stage):
     def send(self, message: Message) -> None:
         length = message.layout.length if isinstance(message, Secured) else message.length
         offset = message.layout.area_offset if isinstance(message, Secured) else 0
-        for host in (self.nodes[message.sender or ""], *self.twins):
-            if host.name == message.sender:
-                self._sent[message] += 1
-                payload = bytes(offset) + self._sent[message].to_bytes(4, "little")
-                host.send(message, payload.ljust(length, b"\x5a")[:length])
+        for host in self._next_senders(message):
+            self._sent[message.label] += 1
+            payload = bytes(offset) + self._sent[message.label].to_bytes(4, "little")
+            host.send(host.own(message), payload.ljust(length, b"\x5a")[:length])
+
+    def _next_senders(self, message: Message) -> list[NodeHost]:
+        """Several senders take turns. An earlier run of one sends too."""
+        later = self.next_version.buses[message.bus].message_at(message.id) or message
+        names = [name for name in dict.fromkeys(message.senders + later.senders) if name in self.nodes]
+        self._turns[message.label] += 1
+        name = names[(self._turns[message.label] - 1) % len(names)]
+        hosts = (host for host in (self.nodes[name], *self.twins) if host.name == name)
+        return [host for host in hosts if name in host.own(message).senders]
 
     def _cycle(self, message: Message, cycle_s: float) -> None:
         self.schedule.at(self.schedule.now + cycle_s, self._cycle, message, cycle_s)
@@ -105,7 +132,7 @@ class World(Stage):
         store, random = self.service.hardware.keys, self.schedule.random.randbytes
         store.keep_device(SERVICE, self._key(), self._key())
         start_ledger(store, self.service.draw)
-        issuer = Issuer(store, Needs(self.vehicle), self.service.draw, random)
+        issuer = Issuer(store, Files(self.vehicle), self.service.draw, random)
         issuer.save(issuer.complete()[0])
         for role in self.vehicle.session_roles:
             self.nodes[role.name].hardware.keys.set_holdings(issuer.holdings_for(role.name, Holdings()))

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
+from tests.hyundai import changed_in_five_ways
 from tests.support import cli, cli_json, message, write_vehicle
 
 DOOR = message("Door", 0x100, 8, "A", "B")
@@ -195,8 +196,22 @@ class TestDiff:
         return cli_json("diff", versions.old, versions.new)
 
     def test_of_the_same_vehicle(self, tmp_path):
-        assert not any(self.diff(tmp_path, DOOR + LOCK + LAMP).values())
-        assert self.text == "No ECU needs the new files.\n"
+        result = self.diff(tmp_path, DOOR + LOCK + LAMP)
+        old, new = result.pop("versions")
+        assert old == new and not any(result.values())
+        assert self.text == f"From version {old} to {new}\nNo ECU needs the new files.\n"
+
+    def test_the_timekeepers_come_before_a_new_ecu(self, tmp_path):
+        result = self.diff(tmp_path, DOOR + LOCK + LAMP.replace('"" E', '"" E,Aux'))
+        assert result["order"] == ["KeyService", "A", "B", "Aux"] and len(set(result["versions"])) == 2
+
+    def test_a_backup_sender_takes_nothing_down(self, tmp_path):
+        result = self.diff(tmp_path, DOOR + LOCK + LAMP + "BO_TX_BU_ 288 : D,C;\n")
+        assert (result["changed"], result["nodes"], result["down"]) == (
+            ["pt/Lamp"],
+            ["C", "D", "E", "KeyService"],
+            [],
+        )
 
     def test_a_new_receiver_concerns_only_itself_and_the_service(self, tmp_path):
         result = self.diff(tmp_path, DOOR.replace('"" B', '"" B,C') + LOCK + LAMP)
@@ -214,16 +229,7 @@ def test_the_hyundai_changes_in_five_ways(corpus, tmp_path):
     dbc = corpus / "dbc" / "hyundai_2015_ccan.dbc"
     cli("plan", dbc, "-o", old := tmp_path / "old"), cli("plan", dbc, "-o", tmp_path / "same", "--from", old)
     assert (old / "vehicle.toml").read_text() == (tmp_path / "same" / "vehicle.toml").read_text()
-    blocks = {
-        block.split()[2].rstrip(":"): block
-        for block in dbc.read_text().split("\n\n")
-        if block.startswith("BO_ ")
-    }
-    text = dbc.read_text().replace(blocks["ODS13"], message("Horn", 0x5FA, 8, "BCM", "CLU"))
-    text = text.replace(blocks["SAS11"], blocks["SAS11"].replace("(0.1,", "(0.2,"))
-    text = text.replace(blocks["EMS15"], blocks["EMS15"].rstrip() + ",HUD")
-    text = text.replace(blocks["EMS12"], blocks["EMS12"].replace("ACU,", "").replace(",ACU", ""))
-    (tmp_path / "next.dbc").write_text(text)
+    (tmp_path / "next.dbc").write_text(changed_in_five_ways(dbc))
     cli("plan", tmp_path / "next.dbc", "-o", tmp_path / "new", "--from", old)
     result = cli_json("diff", old, tmp_path / "new")
     names = {

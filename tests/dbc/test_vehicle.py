@@ -204,8 +204,9 @@ def test_a_slip_in_a_route_is_the_only_error(tmp_path):
 def routed(folder, action, far="", top='gateway.node = "G"'):
     """Door comes every 20 ms, and the far DBC lacks it."""
     (folder / "far.dbc").write_text(message("Other", 0x200))
-    toml = f'{DOOR}cycle_ms = 20\n[buses.far]\ndbc = "far.dbc"\n{far}' + route(
-        "pt", "far", action, 'messages = ["Door"]'
+    toml = (
+        f'{DOOR}cycle_ms = 20\n[buses.far]\ndbc = "far.dbc"\nmessages.Other.secured = false\n{far}'
+        + route("pt", "far", action, 'messages = ["Door"]')
     )
     return write_vehicle(folder, toml, top=f"{top}\n{SERVICE}")
 

@@ -31,7 +31,7 @@ class Admission:
         """Returns whether the proof is authentic and fresh. The node then has a new session, or a refusal."""
         if len(message) != 2 + messages.PROOF.size + messages.TAG_BYTES or now < peer.proof_after:
             return False
-        context, node_run, buffer_bytes, revocations, head = messages.PROOF.unpack_from(message, 2)
+        context, node_run, buffer_bytes, revocations, head, version = messages.PROOF.unpack_from(message, 2)
         nonce = context[:NONCE_BYTES]
         if not hmac.compare_digest(context, nonce + self._epoch(peer) + self._cookie(peer, nonce)):
             return False
@@ -52,7 +52,8 @@ class Admission:
         key = derive_join_key(self._store.session_hsm, device.mac, context)
         how = "" if peer.session is None else "again" if peer.session.run == node_run else "restarted"
         self._report(Event("joined", how, peer.name, reason="rejoined" if how == "again" else None))
-        peer.begin(Session(node_run, key, max(buffer_bytes, messages.LEAST_BUFFER_BYTES), revocations), route)
+        buffer_bytes = max(buffer_bytes, messages.LEAST_BUFFER_BYTES)
+        peer.begin(Session(node_run, key, buffer_bytes, revocations, version.hex()), route)
         return True
 
     def _cookie(self, peer: Peer, nonce: bytes) -> bytes:

@@ -35,6 +35,9 @@ _STOPPED = {
 
 
 class Owner(Protocol):
+    @property
+    def version(self) -> str: ...
+
     def keys_changed(self, now: float) -> None: ...
 
     def drop_runs(self, now: float) -> None: ...
@@ -139,7 +142,14 @@ class Agent:
             self._rest()  # the prompt was a replay or a forgery
             return True
         context, holdings = self._nonce + epoch + cookie, self._wallet.holdings
-        fields = messages.PROOF.pack(context, self._run, BUFFER_BYTES, holdings.revocations, holdings.head)
+        fields = messages.PROOF.pack(
+            context,
+            self._run,
+            BUFFER_BYTES,
+            holdings.revocations,
+            holdings.head,
+            bytes.fromhex(self._owner.version),
+        )
         proof = messages.seal(self._device.mac, Kind.PROOF, fields)
         key = derive_join_key(self._store.session_hsm, self._device.mac, context)
         if self._attempt:
@@ -208,7 +218,8 @@ class Agent:
             if any(wrapped for _, keys in entries for _, wrapped in keys):
                 self._report(Event("keys_received", f"{len(entries)} subjects"))
         elif order == Order.DIFFERENCES:
-            self.differences = [wallet.name(code) for (code,) in struct.iter_unpack(f"{CODE_BYTES}s", body)]
+            names = (wallet.name(code) for (code,) in struct.iter_unpack(f"{CODE_BYTES}s", body))
+            self.differences = list(dict.fromkeys(names))
             self._report(Event("mismatch", f"the service's files differ in {some(self.differences, 20)}"))
         else:
             if order == Order.STOP and body:

@@ -14,6 +14,7 @@ from keymgmt.events import Event, Report
 from keymgmt.records import KeyState, held_by
 from keymgmt.session.v2.derivation import subject_code
 from keymgmt.session.v2.issuer import Issuer
+from keymgmt.session.v2.needs import Needs
 from keymgmt.session.v2.peers import Peer
 
 VOLATILE_WAIT_S = 2.0
@@ -26,7 +27,7 @@ class Changes:
     def __init__(
         self, issuer: Issuer, peers: Mapping[str, Peer], fitted: set[str], report: Report, now: float
     ) -> None:
-        self._issuer, self._needs, self._store = issuer, issuer.needs, issuer.store
+        self._issuer, self._store = issuer, issuer.store
         self._peers, self._fitted, self._report = peers, fitted, report
         self._volatile: dict[str, KeyState] = {}
         self._given: dict[str, set[int]] = {subject: set() for subject in self._needs.volatile}
@@ -37,8 +38,11 @@ class Changes:
         self._forced: set[str] = set()
         self._starved = False
         self.complete = False  # whether every stored subject has a key
-        self.deadline = now
-        self._wanted |= dict.fromkeys(filter(self._has_lost_a_holder, self._needs.messages))
+        self.leave_removed_holders()
+
+    @property
+    def _needs(self) -> Needs:
+        return self._issuer.needs
 
     def state(self, subject: str) -> KeyState | None:
         return (self._volatile if subject in self._needs.volatile else self._store.ledger.keys).get(subject)
@@ -61,6 +65,14 @@ class Changes:
                 del self._volatile[subject]
                 self._wanted[subject] = None
         self.complete, self.deadline = False, -math.inf
+
+    def leave_removed_holders(self) -> None:
+        """Change each key that is known to a node which is no longer to hold it."""
+        messages = self._needs.messages
+        self._volatile = {subject: state for subject, state in self._volatile.items() if subject in messages}
+        wanted = (subject for subject in self._wanted if subject in messages)
+        self._wanted = dict.fromkeys((*wanted, *filter(self._has_lost_a_holder, messages)))
+        self.deadline = -math.inf
 
     def may_give_sender(self, subject: str, key_id: int) -> bool:
         """A sender is given a volatile key once. If it asks again, it has lost its counters with it."""
@@ -102,7 +114,10 @@ class Changes:
         self.deadline, ledger = math.inf, self._store.ledger
         changes, complete = ({}, True) if self.complete else self._issuer.complete()
         stale = {
-            node for subject in changes.keys() - ledger.keys.keys() for node in self._issuer.holders(subject)
+            node
+            for subject in changes
+            for node in self._issuer.holders(subject)
+            if subject not in ledger.keys or not held_by(ledger.keys[subject], node)
         }
         retired = {}
         for subject, state in self._changing():
@@ -181,7 +196,8 @@ class Changes:
 
     def _worth_waiting_for(self, node: str, subject: str, now: float) -> bool:
         """Just after the service's start, a node may be running and only not have joined yet."""
-        sender = self._peers[self._needs.messages[subject].sender or ""].session
+        (name,) = self._needs.messages[subject].senders
+        sender = self._peers[name].session
         listed = sender and sender.inventory is not None and sender.inventory.get(subject_code(subject))
         sender_is_mute = bool(listed and not listed.ids)
         just_started = now < self._started_at + VOLATILE_WAIT_S
@@ -199,9 +215,8 @@ class Changes:
         return [(subject, state) for subject, state in states if state and state.next]
 
     def _awaited(self, subject: str, state: KeyState) -> list[str]:
-        sender = self._needs.messages[subject].sender
-        holders = self._issuer.holders(subject)
-        due = [node for node in sorted(holders) if (node == sender) == state.switched]
+        grant = self._needs.messages[subject]
+        due = sorted(self._issuer.holders(subject) & (grant.senders if state.switched else grant.receivers))
         present = (node for node in due if node in self._fitted or self._peers[node].responsive)
         return [node for node in present if not self._has_next(node, subject, state)]
 
@@ -212,7 +227,10 @@ class Changes:
         if session.unstored and subject not in self._needs.volatile:
             return False
         item = session.inventory.get(subject_code(subject))
-        return item is None or state.next.id in item.ids  # its own files may lack the message
+        if item is None:  # its own files lack the message, and only a stored key is given all the same
+            return subject in self._needs.volatile
+        sends = state.switched and node in self._needs.messages[subject].senders
+        return state.next.id in (item.ids[:1] if sends else item.ids)
 
     def _has_lost_a_holder(self, subject: str) -> bool:
         state = self.state(subject)

@@ -1,6 +1,7 @@
 """How keys are named, and how one is derived from another."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import cache
 
 from dbc.model import Secured
@@ -8,12 +9,25 @@ from keymgmt.hsm import KEY_BYTES, Hsm, Key, Use
 
 NAME_BYTES = 8
 CODE_BYTES = 6
+AGREEMENT_BYTES = 4
 
-_MESSAGE = "message/"
+_STORED, _VOLATILE = "message/", "volatile/"
 
 
-def message_subject(message: Secured) -> str:
-    return f"{_MESSAGE}{message.layout.data_id}"
+def message_subject(message: Secured, sender: str) -> str:
+    """Senders share a stored key. A volatile one is for one sender, and only for files that agree."""
+    data_id = message.layout.data_id
+    if is_volatile(message):
+        return f"{_VOLATILE}{agreement_digest(message, [sender]).hex()}{data_id:04x}"
+    return f"{_STORED}{data_id}"
+
+
+def is_stored_message(subject: str) -> bool:
+    return subject.startswith(_STORED)
+
+
+def is_volatile_subject(subject: str) -> bool:
+    return subject.startswith(_VOLATILE)
 
 
 def sync_subject(bus: str) -> str:
@@ -33,10 +47,21 @@ def storage_subject(node: str) -> str:
 
 
 def subject_code(subject: str) -> bytes:
-    """A subject on the wire: a message's data id, or else a digest of its name."""
-    if subject.startswith(_MESSAGE):
-        return int(subject.removeprefix(_MESSAGE)).to_bytes(CODE_BYTES)
+    """A subject on the wire. A message's ends in its data id, and any other is a digest of its name."""
+    if is_stored_message(subject):
+        return int(subject.removeprefix(_STORED)).to_bytes(CODE_BYTES)
+    if is_volatile_subject(subject):
+        return bytes.fromhex(subject.removeprefix(_VOLATILE))
     return _digest(subject)[:CODE_BYTES]
+
+
+def stored_message_at(code: bytes) -> str | None:
+    return None if any(code[:AGREEMENT_BYTES]) else f"{_STORED}{int.from_bytes(code)}"
+
+
+def unknown_message_at(code: bytes) -> str:
+    """What a report calls a message that the files lack."""
+    return f"data id {int.from_bytes(code[AGREEMENT_BYTES:])}"
 
 
 def is_volatile(message: Secured) -> bool:
@@ -50,19 +75,14 @@ def name_code(name: str) -> bytes:
 
 
 def layout_digest(message: Secured) -> bytes:
-    """All that decides how a PDU is read, and nothing about one node or one bus."""
-    layout = message.layout
-    numbers = (
-        *(layout.data_id, layout.length, layout.dynamic, layout.header_bytes),
-        *(layout.mac_bits, layout.freshness_bits, layout.link_position, layout.link_bits),
-        *(layout.area_offset, layout.area_bytes, layout.addressed),
-    )
-    return _digest(" ".join((layout.algorithm, *(str(int(number)) for number in numbers))))[:NAME_BYTES]
+    """It says nothing about one node or one bus."""
+    return _digest(message.layout.text)[:NAME_BYTES]
 
 
-def agreement_digest(message: Secured) -> bytes:
-    """All that its sender, its receivers and the service must agree on."""
-    return _digest(f"{layout_digest(message).hex()} {message.home} {message.sender}")[:4]
+def agreement_digest(message: Secured, senders: Iterable[str]) -> bytes:
+    """All that its senders, its receivers and the service must agree on."""
+    words = layout_digest(message).hex(), message.home, *sorted(senders)
+    return _digest(" ".join(words))[:AGREEMENT_BYTES]
 
 
 def derive(hsm: Hsm, parent: Key, label: bytes, context: bytes, use: Use) -> Key:
@@ -79,8 +99,8 @@ def derive_join_key(hsm: Hsm, device_mac: Key, context: bytes) -> Key:
     return derive(hsm, device_mac, b"secoc join", context, Use.MAC)
 
 
-def derive_working_key(hsm: Hsm, base_key: Key, run: bytes, message: Secured) -> Key:
-    context = run + name_code(message.sender or "") + layout_digest(message)
+def derive_working_key(hsm: Hsm, base_key: Key, run: bytes, message: Secured, sender: str) -> Key:
+    context = run + name_code(sender) + layout_digest(message)
     return derive(hsm, base_key, b"secoc work", context, Use.AEAD if is_volatile(message) else Use.MAC)
 
 

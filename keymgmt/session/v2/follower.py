@@ -41,19 +41,24 @@ class Follower:
         self._join_keys: dict[str, deque[Key]] = defaultdict(lambda: deque(maxlen=_JOINS))
         self._storage_keys: dict[str, Key] = {}
         volatile = filter(derivation.is_volatile, vehicle.session_messages)
-        self._volatile = {derivation.subject_code(derivation.message_subject(m)): m for m in volatile}
+        subjects = {derivation.message_subject(m, sender): m.home for m in volatile for sender in m.senders}
+        self._volatile = {
+            derivation.subject_code(subject): (subject, bus) for subject, bus in subjects.items()
+        }
         self._overheard: dict[str, dict[int, Key]] = defaultdict(dict)
 
-    def keys_for(self, message: Secured) -> list[tuple[Key, HeldRun]]:
-        subject, found = derivation.message_subject(message), []
+    def keys_for(self, message: Secured, sender: str) -> list[tuple[Key, HeldRun]]:
+        subject, found = derivation.message_subject(message, sender), []
         for run, sync_key in self._runs[message.home]:
             # A key that a revocation has voided counts only in the runs from before that.
             stored = [
                 key for key in self._issued(subject) if key.until is None or key.until >= sync_key.since
             ]
-            found += [(self._keyring.working_key(message, key, run.id.code), run) for key in stored]
+            found += [(self._keyring.working_key(message, sender, key, run.id.code), run) for key in stored]
             for base_key in reversed(self._overheard[subject].values()):
-                key = derivation.derive_working_key(self._store.session_hsm, base_key, run.id.code, message)
+                key = derivation.derive_working_key(
+                    self._store.session_hsm, base_key, run.id.code, message, sender
+                )
                 found.append((key, run))
         return found
 
@@ -99,15 +104,15 @@ class Follower:
         elif order == Order.KEYS and node in self._storage_keys:
             for code, keys in messages.unpack_entries(body):
                 for key_id, wrapped in keys if code in self._volatile else ():
-                    self._overhear(self._volatile[code], key_id, self._storage_keys[node], wrapped)
+                    self._overhear(*self._volatile[code], key_id, self._storage_keys[node], wrapped)
 
-    def _overhear(self, message: Secured, key_id: int, storage_key: Key, wrapped: bytes) -> None:
-        known = self._overheard[derivation.message_subject(message)]
+    def _overhear(self, subject: str, bus: str, key_id: int, storage_key: Key, wrapped: bytes) -> None:
+        known = self._overheard[subject]
         if wrapped and key_id not in known:
             known[key_id] = storage_key.unwrap(wrapped, Use.MAC)
             if len(known) > _VOLATILE_KEYS:
                 known.pop(next(iter(known))).destroy()
-            self._on_change(message.home)
+            self._on_change(bus)
 
     def _beacon(self, bus: str, timekeeper: str, tail: bytes) -> None:
         subject = derivation.sync_subject(bus)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from dbc.errors import InputError
 from dbc.model import SERVICE
 from keymgmt.hsm import POOL_USE, Key
-from keymgmt.records import Holdings, IssuedKey, KeyState, Ledger, StoredKey
+from keymgmt.records import Holdings, IssuedKey, KeyState, Ledger, OpenUpdate, StoredKey
 from keymgmt.session.v2 import derivation
 from keymgmt.session.v2.keyring import Keyring
-from keymgmt.session.v2.needs import Need, Needs
+from keymgmt.session.v2.needs import Files, Need, Needs
 from keymgmt.store import KeyStore
 
 Draw = Callable[[int], list[Key] | None]  # so many new keys, or None while there are too few
@@ -31,22 +31,26 @@ def start_ledger(store: KeyStore, draw: Draw) -> None:
 
 
 def keys_to_hold(state: KeyState | None, need: Need) -> list[IssuedKey]:
-    """Receivers take a new key first, and the sender only once they all have it."""
+    """Receivers take a new key first, and a sender only once they all have it. It sends under its first."""
     if state is None:
         return []
-    if need.sends:
-        key = state.next if state.switched else state.current
-        return [key] if key else []
-    return state.keys
+    in_use = state.next if state.switched else state.current
+    to_send = [in_use] if in_use and need.sends else []
+    return to_send + [key for key in state.keys if need.receives and key not in to_send]
 
 
 class Issuer:
-    """`keyring` has the service's own keys for keeping time."""
+    """`keyring` has the service's own keys for keeping time. The next `save` records the files' version."""
 
-    def __init__(self, store: KeyStore, needs: Needs, draw: Draw, random: Callable[[int], bytes]) -> None:
-        self.store, self.needs = store, needs
-        self._draw, self._random = draw, random
+    def __init__(self, store: KeyStore, files: Files, draw: Draw, random: Callable[[int], bytes]) -> None:
+        self.store, self._draw, self._random = store, draw, random
+        update = store.ledger.taking(files.version).update
+        self.needs = Needs(files, update.kept if update else {})
         self.keyring = Keyring(store, SERVICE, lambda: store.ledger.storage_key, self._held)
+
+    @property
+    def update(self) -> OpenUpdate | None:
+        return self.store.ledger.taking(self.needs.files.version).update
 
     def holders(self, subject: str) -> frozenset[str]:
         return frozenset(self.needs.holders[subject] - self.store.contents.revoked)
@@ -122,10 +126,21 @@ class Issuer:
         )
 
     def save(self, changes: Mapping[str, KeyState], **others: object) -> None:
-        ledger = self.store.ledger
+        ledger = self.store.ledger.taking(self.needs.files.version)
         updated = replace(ledger, keys=ledger.keys | dict(changes), **others)
-        if updated != ledger:
+        if updated != self.store.ledger:
             self.store.set_ledger(updated)
+
+    def finish_update(self) -> None:
+        """Forget what only earlier files gave. The keys of removed messages stay, to read recordings."""
+        ledger, needs = self.store.ledger.taking(self.needs.files.version), Needs(self.needs.files, {})
+        removed = set(filter(derivation.is_stored_message, ledger.keys)) - needs.messages.keys()
+        retired = {
+            subject: ledger.retiring(subject, ledger.keys[subject].keys) for subject in sorted(removed)
+        }
+        keys = {subject: state for subject, state in ledger.keys.items() if subject not in removed}
+        self.store.set_ledger(replace(ledger, keys=keys, retired=ledger.retired | retired, update=None))
+        self.needs = needs
 
     def close(self) -> None:
         self.keyring.close()

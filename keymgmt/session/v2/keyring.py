@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from dbc.model import Secured
 from keymgmt.hsm import HsmError, Key, Use
 from keymgmt.records import StoredKey
 from keymgmt.session.v2 import derivation
 from keymgmt.store import KeyStore
+
+
+class _Purpose(NamedTuple):
+    node: str | None = None
+    run: bytes | None = None
 
 
 class Keyring:
@@ -24,7 +30,7 @@ class Keyring:
         self._wrapped_storage_key, self.held = storage_key, held
         self._storage_key: Key | None = None
         # By the stored key that each comes from, and then by what it is derived for.
-        self._open: dict[tuple[str, StoredKey], dict[object, Key]] = {}
+        self._open: dict[tuple[str, StoredKey], dict[_Purpose, Key]] = {}
 
     @property
     def storage_key(self) -> Key:
@@ -39,7 +45,9 @@ class Keyring:
         return self.opened(subject, held[0]) if held else None
 
     def opened(self, subject: str, stored: StoredKey) -> Key:
-        return self._once(subject, stored, None, lambda: self.storage_key.unwrap(stored.wrapped, Use.MAC))
+        return self._once(
+            subject, stored, _Purpose(), lambda: self.storage_key.unwrap(stored.wrapped, Use.MAC)
+        )
 
     def pair_key(self, bus: str, timekeeper: str, node: str) -> Key | None:
         """A node stores its own, and whoever holds the time key derives anyone's."""
@@ -50,22 +58,24 @@ class Keyring:
         return self._once(
             subject,
             self.held(subject)[0],
-            node,
+            _Purpose(node),
             lambda: derivation.derive_pair_key(self._hsm, time_key, node),
         )
 
-    def working_key(self, message: Secured, stored: StoredKey, run: bytes) -> Key:
-        subject = derivation.message_subject(message)
+    def working_key(self, message: Secured, sender: str, stored: StoredKey, run: bytes) -> Key:
+        subject = derivation.message_subject(message, sender)
 
         def derive() -> Key:
-            return derivation.derive_working_key(self._hsm, self.opened(subject, stored), run, message)
+            return derivation.derive_working_key(
+                self._hsm, self.opened(subject, stored), run, message, sender
+            )
 
-        return self._once(subject, stored, run, lambda: _OnFirstUse(derive))
+        return self._once(subject, stored, _Purpose(sender, run), lambda: _OnFirstUse(derive))
 
     def forget_runs(self, runs: Collection[bytes]) -> None:
         for keys in self._open.values():
-            for run in keys.keys() & runs:
-                keys.pop(run).destroy()
+            for purpose in [each for each in keys if each.run in runs]:
+                keys.pop(purpose).destroy()
 
     def tidy(self) -> None:
         for subject, stored in list(self._open):
@@ -80,7 +90,7 @@ class Keyring:
             key.destroy()
         self._storage_key, self._open = None, {}
 
-    def _once(self, subject: str, stored: StoredKey, purpose: object, make: Callable[[], Key]) -> Key:
+    def _once(self, subject: str, stored: StoredKey, purpose: _Purpose, make: Callable[[], Key]) -> Key:
         keys = self._open.setdefault((subject, stored), {})
         if purpose not in keys:
             keys[purpose] = make()

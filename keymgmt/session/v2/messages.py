@@ -6,9 +6,10 @@ from enum import IntEnum, IntFlag
 from hmac import compare_digest
 from typing import NamedTuple
 
+from dbc.version import VERSION_BYTES
 from keymgmt.hsm import WRAPPED_BYTES, Key
 from keymgmt.records import HEAD_BYTES
-from keymgmt.session.v2.derivation import CODE_BYTES
+from keymgmt.session.v2.derivation import AGREEMENT_BYTES, CODE_BYTES
 
 VERSION = 2
 TAG_BYTES = 16
@@ -50,7 +51,8 @@ class Flags(IntFlag):
 
 
 CHALLENGE = struct.Struct(">8s8s8s")  # the nonce's start, the service's epoch, cookie
-PROOF = struct.Struct(f">32s8sHI{HEAD_BYTES}s")  # context, node run, buffer, revocations, head
+# Context, node run, buffer, revocations, head, the version of its files
+PROOF = struct.Struct(f">32s8sHI{HEAD_BYTES}s{VERSION_BYTES}s")
 PAGE = struct.Struct(">IIB")  # number, generation, order
 REPLY = struct.Struct(">IB")  # the page's number, flags
 WELCOME = struct.Struct(
@@ -59,10 +61,10 @@ WELCOME = struct.Struct(
 LIST = struct.Struct(">I")  # how many items to skip
 REVOKE = struct.Struct(f">{HEAD_BYTES}sI{HEAD_BYTES}s")  # the node's head, revocations, new head
 KEY_ID = struct.Struct(">I")
-ITEM = struct.Struct(f">{CODE_BYTES}s4sII")
+ITEM = struct.Struct(f">{CODE_BYTES}s{AGREEMENT_BYTES}sII")
 PAGE_OVERHEAD = 2 + PAGE.size + TAG_BYTES
 REPLY_OVERHEAD = 2 + REPLY.size + TAG_BYTES
-NO_AGREEMENT = bytes(4)
+NO_AGREEMENT = bytes(AGREEMENT_BYTES)
 
 
 class Item(NamedTuple):

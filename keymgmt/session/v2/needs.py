@@ -1,10 +1,13 @@
-"""Which keys a vehicle needs, and who holds each. The files alone decide that."""
+"""Which keys a vehicle needs, and who holds each. The files decide; in an update, the earlier ones too."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from dbc.frames import priority
-from dbc.model import SERVICE, Role, Secured, TimeDomain, Vehicle
+from dbc.model import SERVICE, Role, TimeDomain, Vehicle
+from dbc.version import version_of
+from keymgmt.records import Grant, Version
 from keymgmt.session.v2 import derivation
 from keymgmt.session.v2.messages import NO_AGREEMENT
 
@@ -14,27 +17,27 @@ class Need(NamedTuple):
 
     subject: str
     source: str  # the service's subject: the same, or for a pair key its time key
-    message: Secured | None = None
+    label: str = ""  # of the message
     sends: bool = False
+    receives: bool = True
+    agreement: bytes = NO_AGREEMENT
 
     @property
     def volatile(self) -> bool:
-        return self.message is not None and derivation.is_volatile(self.message)
-
-    @property
-    def agreement(self) -> bytes:
-        return derivation.agreement_digest(self.message) if self.message else NO_AGREEMENT
+        return derivation.is_volatile_subject(self.subject)
 
 
 def needs_of(role: Role) -> list[Need]:
     """The most urgent first: without time no message flows, and then they go by CAN priority."""
-    messages = [(message, True) for message in role.sends if message.group]
-    messages += [(message, False) for message in role.receives if message.group]
+    ends = [(message, role.name) for message in role.sends]
+    ends += [(message, node) for message in role.receives for node in message.senders if node != role.name]
     needs = time_needs(role.name, role.domains)
-    for message, sends in sorted(messages, key=lambda each: priority(each[0].id)):
-        subject = derivation.message_subject(message)
-        needs.append(Need(subject, subject, message, sends))
-    return needs
+    for message, sender in sorted(ends, key=lambda end: priority(end[0].id)):
+        if message.group:
+            subject, sends = derivation.message_subject(message, sender), sender == role.name
+            agreement = derivation.agreement_digest(message, message.senders)
+            needs.append(Need(subject, subject, message.label, sends, not sends, agreement))
+    return _one_for_each_subject(needs)
 
 
 def time_needs(node: str, domains: Iterable[TimeDomain]) -> list[Need]:
@@ -50,19 +53,63 @@ def time_needs(node: str, domains: Iterable[TimeDomain]) -> list[Need]:
     return needs
 
 
-class Needs:
-    """Of the whole vehicle, as the service sees it."""
+class Files:
+    """What the service's own files ask for."""
 
     def __init__(self, vehicle: Vehicle) -> None:
         self.by_node = {role.name: needs_of(role) for role in vehicle.session_roles}
-        self.messages = {derivation.message_subject(message): message for message in vehicle.session_messages}
-        self.holders: dict[str, set[str]] = {
-            need.source: set() for need in time_needs(SERVICE, vehicle.domains)
-        }
+        self.of_service = time_needs(SERVICE, vehicle.domains)
+        self.version = Version(version_of(vehicle), _grants(self.by_node))
+
+
+class Needs:
+    """Of the whole vehicle, as the service sees it. `kept` is what earlier versions of the files gave."""
+
+    def __init__(self, files: Files, kept: Mapping[str, Grant]) -> None:
+        self.files = files
+        listed = defaultdict(list, {node: list(needs) for node, needs in files.by_node.items()})
+        for node, need in _as_needs(kept):
+            listed[node].append(need)
+        self.by_node = {node: _one_for_each_subject(needs) for node, needs in listed.items()}
+        self.messages = {subject: grant for subject, grant in _grants(self.by_node).items() if grant.label}
+        self.holders: dict[str, set[str]] = {need.source: set() for need in files.of_service}
         for node, needs in self.by_node.items():
             for source in (derivation.storage_subject(node), *(need.source for need in needs)):
                 self.holders.setdefault(source, set()).add(node)
-        self.volatile = {
-            subject for subject, message in self.messages.items() if derivation.is_volatile(message)
-        }
+        self.volatile = set(filter(derivation.is_volatile_subject, self.messages))
         self.stored = [subject for subject in self.holders if subject not in self.volatile]
+
+
+def _one_for_each_subject(needs: Iterable[Need]) -> list[Need]:
+    merged: dict[str, Need] = {}
+    for need in needs:
+        first = merged.setdefault(need.subject, need)
+        if first is not need:
+            merged[need.subject] = first._replace(
+                sends=first.sends or need.sends, receives=first.receives or need.receives
+            )
+    return list(merged.values())
+
+
+def _grants(by_node: Mapping[str, list[Need]]) -> dict[str, Grant]:
+    holders: dict[str, list[tuple[str, Need]]] = defaultdict(list)
+    for node, needs in by_node.items():
+        for need in needs:
+            holders[need.subject].append((node, need))
+    grants = {}
+    for subject, held in holders.items():
+        at_home = max((need for _, need in held), key=lambda need: need.sends)
+        grants[subject] = Grant(
+            senders=frozenset(node for node, need in held if need.sends),
+            receivers=frozenset(node for node, need in held if need.receives),
+            label=at_home.label,
+            source="" if at_home.source == subject else at_home.source,
+        )
+    return grants
+
+
+def _as_needs(grants: Mapping[str, Grant]) -> Iterator[tuple[str, Need]]:
+    for subject, grant in grants.items():
+        for node in sorted(grant.senders | grant.receivers):
+            sends, receives = node in grant.senders, node in grant.receivers
+            yield node, Need(subject, grant.source or subject, grant.label, sends, receives)

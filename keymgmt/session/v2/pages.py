@@ -7,13 +7,14 @@ from keymgmt.events import Event, Report
 from keymgmt.records import IssuedKey
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.changes import Changes
-from keymgmt.session.v2.derivation import storage_subject
+from keymgmt.session.v2.derivation import is_stored_message, storage_subject, subject_code, unknown_message_at
 from keymgmt.session.v2.issuer import Issuer, keys_to_hold
 from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item, Order
 from keymgmt.session.v2.needs import Need
 from keymgmt.session.v2.peers import Page, Peer, Session
 
 _MAX_ITEMS = 70_000  # every data id, and the time keys of every bus
+_UNLISTED = Item(NO_AGREEMENT, ())
 
 
 class Pages:
@@ -41,9 +42,7 @@ class Pages:
             return keys
         if not session.told_differences and (codes := self.differences(peer)):
             session.told_differences = True
-            self._report(
-                Event("mismatch", f"its files differ in {some(self.names(peer, codes), 20)}", peer.name)
-            )
+            self._report(Event("mismatch", f"its files differ in {some(self.names(codes), 20)}", peer.name))
             fitting = codes[: session.room // len(codes[0])]
             return page(Order.DIFFERENCES, b"".join(fitting), on_reply=_nothing)
         if session.generation < ledger.generation:
@@ -55,24 +54,21 @@ class Pages:
         inventory = peer.session.inventory if peer.session else None
         if inventory is None:
             return []
-        theirs = {code: item.agreement for code, item in inventory.items()}
-        codes = sorted(theirs.keys() | peer.agreements.keys())
-        return [
-            code
-            for code in codes
-            if theirs.get(code, NO_AGREEMENT) != peer.agreements.get(code, NO_AGREEMENT)
-        ]
+        theirs = {(code, item.agreement) for code, item in inventory.items()}
+        ours = {(code, need.agreement) for code, need in peer.needs.items()}
+        return sorted({code for code, agreement in theirs ^ ours if agreement != NO_AGREEMENT})
 
-    def names(self, peer: Peer, codes: list[bytes]) -> list[str]:
-        known = {code: need.message.label for code, need in peer.needs.items() if need.message}
-        return [known.get(code, f"data id {int.from_bytes(code)}") for code in codes]
+    def names(self, codes: list[bytes]) -> list[str]:
+        known = {subject_code(subject): grant.label for subject, grant in self._issuer.needs.messages.items()}
+        return list(dict.fromkeys(known.get(code) or unknown_message_at(code) for code in codes))
 
     def _welcomed(self, peer: Peer, session: Session, digest: bytes) -> None:
         """Most nodes hold just what they should, and need not list it."""
         expected = {}
         for code, need in peer.needs.items():
             keys = [] if need.volatile else keys_to_hold(self._changes.state(need.source), need)
-            expected[code] = Item(peer.agreements[code], tuple(key.id for key in keys))
+            if keys or need.agreement != NO_AGREEMENT or not need.label:
+                expected[code] = Item(need.agreement, tuple(key.id for key in keys))
         if digest == messages.inventory_digest(session.key, expected):
             session.inventory = expected
 
@@ -97,8 +93,10 @@ class Pages:
             (c, None, [], {}) for c in unneeded
         ]
         for code, need in peer.needs.items():
-            if item := inventory.get(code):
-                ids, lacking = self._target(need, item, agreed=item.agreement == peer.agreements[code])
+            # With the key of a message that its files lack, it can be updated or rolled back with no service.
+            if code in inventory or is_stored_message(need.subject):
+                item = inventory.get(code, _UNLISTED)
+                ids, lacking = self._target(need, item)
                 if tuple(ids) != item.ids:
                     due.append((code, need, ids, lacking))
         if not due:
@@ -114,11 +112,11 @@ class Pages:
                 if wanted and wanted.volatile and wanted.sends and lacking:
                     self._changes.note_given(wanted.source, ids[0])
                 body += packed
-                sent[code] = inventory[code]._replace(ids=tuple(ids))
+                sent[code] = inventory.get(code, _UNLISTED)._replace(ids=tuple(ids))
         generation = self._store.ledger.generation if len(sent) == len(due) else session.generation
         return Page(Order.KEYS, body, generation, lambda _: inventory.update(sent))
 
-    def _target(self, need: Need, item: Item, *, agreed: bool) -> tuple[list[int], dict[int, IssuedKey]]:
+    def _target(self, need: Need, item: Item) -> tuple[list[int], dict[int, IssuedKey]]:
         """The ids that the node is to hold, and the keys among them that it lacks."""
         state = self._changes.state(need.source)
         keys = keys_to_hold(state, need)
@@ -126,8 +124,6 @@ class Pages:
         ids = [key.id for key in keys]
         if not need.volatile:
             return ids, lacking
-        if not agreed:  # it might take itself for the sender
-            return [], {}
         if need.sends and lacking and not self._changes.may_give_sender(need.source, ids[0]):
             return list(item.ids), {}
         if state is None or state.current is None:  # it may be using a key from before the service's start

@@ -33,6 +33,7 @@ class Session:
     key: Key
     buffer_bytes: int
     revocations: int
+    version: str  # of the node's files
     pages: int = 0  # that are acknowledged
     page: Page | None = None  # that is under way
     inventory: Inventory | None = None  # None until it is known whole
@@ -49,8 +50,7 @@ class Session:
 class Peer:
     def __init__(self, name: str, needs: list[Need], channels: Channels) -> None:
         self.name, self._channels = name, channels
-        self.needs = {subject_code(need.subject): need for need in needs}
-        self.agreements = {code: need.agreement for code, need in self.needs.items()}
+        self.set_needs(needs)
         self.session: Session | None = None
         self.answered = 0  # challenges
         self.epoch = 0  # a node that has joined answers a prompt only if this has changed
@@ -69,6 +69,9 @@ class Peer:
     def gone(self) -> bool:
         """Whether it has left a page unanswered for more than seven seconds."""
         return self.session is not None and self.session.page is not None and self.tries > 4
+
+    def set_needs(self, needs: list[Need]) -> None:
+        self.needs = {subject_code(need.subject): need for need in needs}
 
     def send(self, route: int, message: bytes) -> None:
         self._channels.send(self.name, route, message)

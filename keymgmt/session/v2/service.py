@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from dbc.errors import InputError, SecocError, some
 from dbc.model import SERVICE, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError
@@ -12,9 +13,10 @@ from keymgmt.session.channels import Channels
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.admission import Admission
 from keymgmt.session.v2.changes import Changes
+from keymgmt.session.v2.countdown import Countdown
 from keymgmt.session.v2.issuer import Draw, Issuer
 from keymgmt.session.v2.messages import Kind, Order, Reason
-from keymgmt.session.v2.needs import Needs
+from keymgmt.session.v2.needs import Files
 from keymgmt.session.v2.pages import Pages
 from keymgmt.session.v2.peers import Page, Peer
 from keymgmt.store import KeyStore
@@ -37,15 +39,19 @@ class Service:
         now: float,
     ) -> None:
         self._store, self._report = store, report
-        needs = Needs(vehicle)
-        self.issuer = Issuer(store, needs, draw, random)
-        self.peers = {node: Peer(node, each, channels) for node, each in needs.by_node.items()}
+        self.issuer = Issuer(store, Files(vehicle), draw, random)
+        self.peers = {node: Peer(node, each, channels) for node, each in self.issuer.needs.by_node.items()}
+        self._in_files = self.issuer.needs.files.by_node.keys()  # the other peers are in earlier ones only
+        self._reachable = {node for bus in vehicle.buses.values() for node in bus.key_ids}
         self._fitted = set(filter(vehicle.fitted, self.peers))
         self.changes = Changes(self.issuer, self.peers, self._fitted, report, now)
         self._admission = Admission(store, random, report)
         self._pages = Pages(self.issuer, self.changes, report)
+        self._countdown = Countdown(self.issuer, vehicle.key_service.finish_update_after_s, now)
         self._rotation_begun = False
         self.deadline = now
+        if store.ledger.version not in (None, version := self.issuer.needs.files.version):
+            report(Event("update_opened", f"version {version.id}; earlier keys stay until it is finished"))
 
     @property
     def rotating(self) -> bool:
@@ -55,6 +61,20 @@ class Service:
         self.changes.rotate(force=force)
         self._report(Event("rotation_started", f"generation {self._store.ledger.generation}"))
         self._rotation_begun = True
+        self._review_all()
+
+    def finish_update(self, *, force: bool = False) -> None:
+        """Take away what only earlier files gave. Unless it is forced, no ECU may still depend on that."""
+        if self.issuer.update is None:
+            raise InputError("no update is open: the key service has had no other files since the last one")
+        if not force and (outdated := self._outdated()):
+            text = f"these have not joined with the new files: {some(outdated, 20)}"
+            raise SecocError(f"{text}; update and start them, or use --force")
+        self.issuer.finish_update()
+        for node, peer in self.peers.items():
+            peer.set_needs(self.issuer.needs.by_node.get(node, []))
+        self.changes.leave_removed_holders()
+        self._report(Event("update_finished", f"version {self.issuer.needs.files.version.id}"))
         self._review_all()
 
     def expel(self, node: str) -> None:
@@ -70,7 +90,9 @@ class Service:
 
     def receive(self, node: str, route: int, message: bytes, now: float) -> bool:
         """Returns whether the message was of any use."""
-        peer, kind = self.peers[node], messages.kind_of(message)
+        peer, kind = self.peers.get(node), messages.kind_of(message)
+        if peer is None:
+            return False
         if kind == Kind.HELLO:
             return self._admission.challenge(peer, route, message[2:], now)
         used = (kind == Kind.PROOF and self._admission.examine(peer, route, message, now)) or (
@@ -82,6 +104,8 @@ class Service:
 
     def tick(self, now: float, *, awake: bool) -> None:
         try:
+            if awake and self._countdown.has_run_out(now):
+                self.finish_update(force=True)
             if now >= self.changes.deadline and self.changes.step(now):
                 self._review_all()
         finally:  # a revocation goes out even if no new key can be made or stored
@@ -92,11 +116,13 @@ class Service:
             waiting = ", ".join(self.changes.waiting_for())
             rest = f"; some messages wait for {waiting}" if waiting else ""
             self._report(Event("rotated", f"generation {self._store.ledger.generation}{rest}"))
-        self.deadline = min(self.changes.deadline, min(deadlines, default=math.inf))
+        self.deadline = min(
+            self.changes.deadline, self._countdown.deadline if awake else math.inf, *deadlines
+        )
 
     def pending(self) -> list[str]:
         """The nodes that have yet to acknowledge all that they should hold."""
-        expected = (node for node in self.peers if node in self._fitted or self.peers[node].session)
+        expected = (node for node in self._in_files if node in self._fitted or self.peers[node].session)
         return [
             n
             for n in expected
@@ -104,11 +130,11 @@ class Service:
         ]
 
     def status(self) -> dict[str, Any]:
-        pending, revoked = self.pending(), self._store.contents.revoked
+        pending, revoked, update = self.pending(), self._store.contents.revoked, self.issuer.update
         unstored = {node for node, peer in self.peers.items() if peer.session and peer.session.unstored}
         differences = {node: self._pages.differences(peer) for node, peer in self.peers.items()}
-        removed = sorted(self._store.contents.devices.keys() - self.peers.keys() - revoked - {SERVICE})
-        states = {node: self._state_of(peer, node in pending) for node, peer in self.peers.items()}
+        removed = sorted(self._store.contents.devices.keys() - self._in_files - revoked - {SERVICE})
+        states = {node: self._state_of(self.peers[node], node in pending) for node in self._in_files}
         return {
             "generation": self._store.ledger.generation,
             "rotating": self.rotating,
@@ -116,9 +142,17 @@ class Service:
             "nodes": states | dict.fromkeys(removed, "not in the files, but not revoked"),
             "pending": pending,
             "waiting_for": self.changes.waiting_for(),
-            "cannot_start_alone": sorted((unstored | (self._store.ledger.stale & self._fitted)) - revoked),
-            "differences": {
-                n: self._pages.names(self.peers[n], codes) for n, codes in differences.items() if codes
+            "cannot_start_alone": sorted(
+                (unstored | (self._store.ledger.stale & self._fitted & self._in_files)) - revoked
+            ),
+            "differences": {node: self._pages.names(codes) for node, codes in differences.items() if codes},
+            "version": self.issuer.needs.files.version.id,
+            "versions": {node: peer.session.version for node, peer in self.peers.items() if peer.session},
+            "update": update
+            and {
+                "earlier": list(update.earlier),
+                "outdated": self._outdated(),
+                "finishes_in_s": round(self._countdown.left_s),
             },
         }
 
@@ -128,6 +162,16 @@ class Service:
         for peer in self.peers.values():
             peer.epoch += 1
             peer.end(None)
+
+    def _outdated(self) -> list[str]:
+        """The ECUs that may still depend on what only earlier files gave."""
+
+        def outdated(peer: Peer) -> bool:
+            if peer.session is None or peer.session.inventory is None:
+                return peer.name in self._fitted and peer.name not in self._store.contents.revoked
+            return bool(self._pages.differences(peer))
+
+        return [node for node in self._in_files if outdated(self.peers[node])]
 
     def _state_of(self, peer: Peer, pending: bool) -> str:
         contents = self._store.contents
@@ -145,7 +189,11 @@ class Service:
         """Returns when to look at the node again."""
         session, contents = peer.session, self._store.contents
         if session is None:
-            expected = peer.name in contents.devices and peer.name not in contents.revoked
+            expected = (
+                peer.name in self._reachable
+                and peer.name in contents.devices
+                and peer.name not in contents.revoked
+            )
             return peer.repeat(now) if awake and expected and not peer.stale_service else math.inf
         if session.page is None and not peer.reviewed:
             if page := self._pages.next_for(peer, session):

@@ -6,7 +6,12 @@ from msgspec.structs import replace
 
 from dbc.errors import SecocError
 from keymgmt.records import Holdings, StoredKey
-from keymgmt.session.v2.derivation import subject_code
+from keymgmt.session.v2.derivation import (
+    is_volatile_subject,
+    stored_message_at,
+    subject_code,
+    unknown_message_at,
+)
 from keymgmt.session.v2.keyring import Keyring
 from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item
 from keymgmt.session.v2.needs import Need
@@ -29,8 +34,7 @@ class Wallet:
         return replace(self.holdings, generation=0) != replace(self._store.holdings, generation=0)
 
     def held(self, subject: str) -> tuple[StoredKey, ...]:
-        need = self.needs.get(subject)
-        return (self._volatile if need and need.volatile else self.holdings.keys).get(subject, ())
+        return (self._volatile if is_volatile_subject(subject) else self.holdings.keys).get(subject, ())
 
     def lacking(self) -> list[Need]:
         return [need for need in self.needs.values() if not self.held(need.subject)]
@@ -45,7 +49,7 @@ class Wallet:
     def name(self, code: bytes) -> str:
         """Of the message with this code, for a report."""
         need = self.needs.get(self._subjects.get(code, ""))
-        return need.message.label if need and need.message else f"data id {int.from_bytes(code)}"
+        return need.label if need else unknown_message_at(code)
 
     def save(self, on_failure: Callable[[SecocError], None]) -> None:
         try:
@@ -63,17 +67,17 @@ class Wallet:
         self.holdings, self._volatile = replace(self.holdings, storage_key=wrapped, keys={}), {}
 
     def take(self, entries: Iterable[Entry]) -> None:
-        """Each entry lists all the keys that its subject is now to have."""
+        """Each entry lists all the keys that its subject is now to have, even if the files lack it."""
         stored = dict(self.holdings.keys)
         for code, listed in entries:
-            subject = self._subjects.get(code)
-            if subject is not None:
+            if subject := self._subjects.get(code) or stored_message_at(code):
+                self._subjects[code] = subject
                 held = {key.id: key for key in self.held(subject)}
                 keys = (
                     StoredKey(key_id, wrapped) if wrapped else held.get(key_id) for key_id, wrapped in listed
                 )
-                volatile = subject in self.needs and self.needs[subject].volatile
-                (self._volatile if volatile else stored)[subject] = tuple(filter(None, keys))[:MAX_KEYS]
+                place = self._volatile if is_volatile_subject(subject) else stored
+                place[subject] = tuple(filter(None, keys))[:MAX_KEYS]
         self.holdings = replace(self.holdings, keys=_only(stored, None))
         self.keyring.tidy()
 

@@ -42,6 +42,7 @@ class Sender(ABC):
         self.key: CountedKey | None = None
         self.lacking = NOT_JOINED  # the reason and the cause, while it has no key
         self.carry: Carry = self.carry_now
+        self._diverted = False
         self.sent = 0
         self.unsent: Counter[str] = Counter()
         self._port, self._report, self._on_failure = port, report, on_failure
@@ -64,7 +65,7 @@ class Sender(ABC):
 
     def divert(self, carry: Carry | None) -> None:
         """Give payloads to `carry` in place of the bus, until this is called with None."""
-        self.carry = carry or self.carry_now
+        self.carry, self._diverted = carry or self.carry_now, carry is not None
 
     @abstractmethod
     def _attach(self, timers: Timers) -> None: ...

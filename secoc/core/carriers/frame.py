@@ -17,6 +17,13 @@ class FrameSender(Sender):
         length = padded(max(layout.pdu_bytes, self._frame_bytes))
         self._padding, self._flags = bytes(length - layout.pdu_bytes), self._port.flags_for(length)
 
+    def send(self, can_id: int, data: bytes, flags: int, now: float) -> str | None:
+        if len(data) != self._usual_bytes or self._diverted:
+            return super().send(can_id, data, flags, now)
+        payload, trailer = self._seal(data, can_id)
+        dropped = self._port.transmit(can_id, payload + trailer + self._padding, flags or self._flags)
+        return dropped and self._dropped(dropped)
+
     def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
         payload, trailer = self._seal(payload, can_id)
         if len(payload) == self._usual_bytes:

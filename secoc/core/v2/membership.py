@@ -1,11 +1,12 @@
 """A node under key protocol 2: its wallet, its agent, and the time of each bus whose messages it uses."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from dbc.errors import SecocError, some
 from dbc.model import Role, TimeDomain, Vehicle
+from dbc.version import version_of
 from keymgmt.events import Report
 from keymgmt.session.v2.agent import Agent
 from keymgmt.session.v2.needs import needs_of
@@ -44,7 +45,7 @@ class Membership:
     ) -> None:
         self._vehicle, self._node, self._ends = vehicle, role.name, ends
         self._random, self._report, self._on_failure = random, report, on_failure
-        self._started_at = ends.timers.clock()
+        self._progress_at = ends.timers.clock()  # its start, or the latest change of its keys
         self.wallet = Wallet(store, role.name, needs_of(role))
         self._channels = KeyChannels(ends.ports, ends.timers, "node", [role.name], self._receive)
         self.agent = Agent(
@@ -55,30 +56,38 @@ class Membership:
         self.domains = {domain.bus: self._take_part(domain) for domain in role.domains}
         self._timer = ends.timers.timer(self._tick)
         self._retry = ends.timers.timer(self._try_again)
-        self._timer.set(self._started_at)
+        self._timer.set(self._progress_at)
         for domain in self.domains.values():
             domain.messages.hand_out(domain.time.runs)
             domain.messages.hold(sending=False)
 
+    @cached_property
+    def version(self) -> str:
+        return version_of(self._vehicle)
+
     @property
     def ready(self) -> bool:
-        in_step = all(domain.time.in_step for domain in self.domains.values())
-        return in_step and not (self._failure or self.stopped or self._lacking(volatile=False))
+        """A message that lacks its key is blocked alone, or an update could shut the whole node out."""
+        return self._working and all(domain.time.in_step for domain in self.domains.values())
 
     @property
     def settled(self) -> bool:
+        if not (self._working and any(domain.time.in_step for domain in self.domains.values())):
+            return False
         # No change of keys waits for a node that is not fitted, so its stored ones may be out of date.
         maybe_outdated = not (self._vehicle.fitted(self._node) or self.agent.served)
-        if not self.ready or not (maybe_outdated or self._lacking(volatile=True)):
-            return self.ready
-        wait_s = _KEYS_WAIT_S if self.agent.service_heard else _SERVICE_WAIT_S
-        return self._ends.timers.clock() >= self._started_at + wait_s
+        expected = {need.label for need in self.wallet.lacking()}.difference(self.agent.differences)
+        if self.ready and not (maybe_outdated or expected):
+            return True
+        wait_s = _KEYS_WAIT_S if self.agent.service_heard or not self.ready else _SERVICE_WAIT_S
+        return self._ends.timers.clock() >= self._progress_at + wait_s
 
     @property
     def cause(self) -> str:
         if self.agent.stopped or self._failure:
             return self.agent.stopped or self._failure
-        if lacking := self._lacking(volatile=False):
+        if any(not need.label for need in self.wallet.lacking()):
+            lacking = self._lacking(volatile=False)
             return f"it lacks the keys of {some(lacking)}; run `secoc provision`, or start the key service"
         for bus, domain in self.domains.items():
             if not domain.time.in_step:
@@ -108,6 +117,7 @@ class Membership:
             "period": max(time["period"] for time in times.values()),
             "time": times,
             "joined": self.agent.joined,
+            "version": self.version,
             "can_start_alone": not (self.wallet.unstored or self._lacking(volatile=False)),
             "lacking_keys": self._lacking(volatile=False) + self._lacking(volatile=True),
             "differences": self.agent.differences,
@@ -138,6 +148,7 @@ class Membership:
             self._rouse(domain, self._ends.timers.clock())
 
     def keys_changed(self, now: float) -> None:
+        self._progress_at = now
         for bus, domain in self.domains.items():
             domain.time.ended = self.stopped
             if domain.time.member.clock.unanswered:
@@ -149,8 +160,14 @@ class Membership:
         for domain in self.domains.values():
             domain.time.member.start_afresh(now)
 
+    @property
+    def _working(self) -> bool:
+        return not (self._failure or self.stopped)
+
     def _take_part(self, domain: TimeDomain) -> _Domain:
-        messages = Messages(domain.bus, self._ends, self.wallet.keyring, partial(self._held, domain.bus))
+        messages = Messages(
+            self._node, domain.bus, self._ends, self.wallet.keyring, partial(self._held, domain.bus)
+        )
         time = BusTime(
             self._vehicle,
             domain,
@@ -169,7 +186,7 @@ class Membership:
 
     def _lacking(self, *, volatile: bool) -> list[str]:
         needs = (need for need in self.wallet.lacking() if need.volatile == volatile)
-        return list(dict.fromkeys(need.message.label if need.message else "the time" for need in needs))
+        return list(dict.fromkeys(need.label or "the time" for need in needs))
 
     def _hand_out(self, bus: str, now: float) -> None:
         domain = self.domains[bus]

@@ -1,12 +1,13 @@
 """The messages that live in one bus's time: their working keys, and what waits while that time is unknown."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from dbc.model import Secured
+from keymgmt.records import StoredKey
 from keymgmt.session.v2.derivation import message_subject
 from keymgmt.session.v2.keyring import Keyring
 from keymgmt.session.v2.time.member import Traffic
@@ -35,13 +36,13 @@ class Messages:
     """
 
     def __init__(
-        self, home: str, ends: Ends, keyring: Keyring, on_held: Callable[[bool, float], None]
+        self, node: str, home: str, ends: Ends, keyring: Keyring, on_held: Callable[[bool, float], None]
     ) -> None:
         self._senders = {m: sender for m, sender in ends.senders.items() if m.group and m.home == home}
         self._receivers = {
             m: receiver for m, receiver in ends.receivers.items() if m.group and m.home == home
         }
-        self._ends, self._keyring, self._on_held = ends, keyring, on_held
+        self._node, self._ends, self._keyring, self._on_held = node, ends, keyring, on_held
         self._waiting: deque[_Held] = deque()
         self._diverted: list[tuple[Port, int, Handler]] = []
         self._timer = ends.timers.timer(self._expire)
@@ -68,13 +69,18 @@ class Messages:
             for counter in () if run.confirmed else run.counters.values():
                 counter.pinned = None  # or a transfer from before sleep could be finished after it
         for message, sender in self._senders.items():
-            sender.lacking = _NO_SYNC if self._keyring.held(message_subject(message)) else _NO_KEY
+            sender.lacking = _NO_SYNC if self._held(message, self._node) else _NO_KEY
             if runs.sending:
-                sender.key = next(iter(self._counted(message, runs.sending)), None)
+                sender.key = next(iter(self._counted(message, self._node, runs.sending)), None)
         for message, receiver in self._receivers.items():
-            verifier = receiver.verifier
-            verifier.lacking = NO_SYNC if self._keyring.held(message_subject(message)) else NO_KEY
-            verifier.keys = [counted for run in accepted for counted in self._counted(message, run)]
+            verifier, others = receiver.verifier, [node for node in message.senders if node != self._node]
+            verifier.lacking = NO_SYNC if any(self._held(message, node) for node in others) else NO_KEY
+            verifier.keys = [
+                counted
+                for run in accepted
+                for node in others
+                for counted in self._counted(message, node, run)
+            ]
 
     def listen(self) -> None:
         """What passed by before a node's first keys was not a rejection."""
@@ -102,11 +108,17 @@ class Messages:
         while self._waiting:
             self._waiting.popleft().release(now)
 
-    def _counted(self, message: Secured, run: HeldRun) -> list[CountedKey]:
-        if message not in run.counters:
-            run.counters[message] = session_counter(run, message)
-        held = self._keyring.held(message_subject(message))
-        return [(self._keyring.working_key(message, key, run.id.code), run.counters[message]) for key in held]
+    def _held(self, message: Secured, sender: str) -> Sequence[StoredKey]:
+        return self._keyring.held(message_subject(message, sender))
+
+    def _counted(self, message: Secured, sender: str, run: HeldRun) -> list[CountedKey]:
+        if (message, sender) not in run.counters:
+            run.counters[message, sender] = session_counter(run, message)
+        keys = (
+            self._keyring.working_key(message, sender, key, run.id.code)
+            for key in self._held(message, sender)
+        )
+        return [(key, run.counters[message, sender]) for key in keys]
 
     def _hold_frame(self, listener: Handler, can_id: int, data: bytes, flags: int, now: float) -> None:
         self._wait(partial(listener, can_id, data, flags), now)

@@ -15,8 +15,9 @@ def follow_recording(vehicle: Vehicle, store: KeyStore, ends: Ends) -> None:
         for message, receiver in ends.receivers.items():
             if message.group and message.home == home:
                 receiver.verifier.keys = [
-                    (key, run.counters.setdefault(message, session_counter(run, message)))
-                    for key, run in follower.keys_for(message)
+                    (key, run.counters.setdefault((message, sender), session_counter(run, message)))
+                    for sender in message.senders
+                    for key, run in follower.keys_for(message, sender)
                 ]
 
     def hear(

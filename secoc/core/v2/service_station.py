@@ -33,7 +33,7 @@ class ServiceStation:
         enrol: Enrol | None = None,
     ) -> None:
         self._timers, self._report, self._enrol = timers, report, enrol
-        nodes = [role.name for role in vehicle.session_roles]
+        nodes = sorted({node for port in ports.values() for node in port.bus.key_ids})
         self._channels = KeyChannels(ports, timers, "service", nodes, self._receive)
         self.service = Service(
             vehicle,
@@ -75,6 +75,10 @@ class ServiceStation:
 
     def rotate(self, *, force: bool = False) -> None:
         self.service.rotate(force=force)
+        self._wake_buses()
+
+    def finish_update(self, *, force: bool = False) -> None:
+        self.service.finish_update(force=force)
         self._wake_buses()
 
     def expel(self, node: str) -> None:

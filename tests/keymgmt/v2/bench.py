@@ -27,9 +27,9 @@ ECUS = "TUABC"
 
 
 class Bench:
-    def __init__(self, folder, running=ECUS, top="", toml=TOML, seed=0):
+    def __init__(self, folder, running=ECUS, top="", toml=TOML, seed=0, dbc=DBC):
         self.folder = folder
-        self.world = World(self.files(top, toml), seed)
+        self.world = World(self.files(top, toml, dbc), seed)
         self.wire, self.frames = self.world.wires["pt"], []
         self.wire.on_frame = self.frames.append
         self.time_ids = {speaker: can_id for (_, speaker), can_id in self.wire.bus.time_ids.items()}

@@ -108,7 +108,7 @@ class TestAdmission:
 
     def proof(self, now, life=b"one", buffer=4095, key=None, nonce=bytes(16)):
         assert self.admission.challenge(self.peer, 0, nonce, now)
-        fields = messages.PROOF.pack(nonce + self.sent[-1][10:], life, buffer, 0, bytes(16))
+        fields = messages.PROOF.pack(nonce + self.sent[-1][10:], life, buffer, 0, bytes(16), b"v1.0")
         return messages.seal(key or self.key, Kind.PROOF, fields)
 
     def join(self, now, **options):

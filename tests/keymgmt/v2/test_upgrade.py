@@ -8,6 +8,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.model import SERVICE
+from dbc.version import version_of
 from keymgmt.storage.folder import open_store
 from keymgmt.storage.upgrade import upgrade
 from tests.keymgmt.test_stores import PowerCut, failing_at
@@ -108,3 +109,6 @@ def test_files_of_format_2_open(tmp_path):
     ):
         assert arrives(a, b, frame(0x100, b"open"))
     assert contents(tmp_path, SERVICE).revoked == {"C"} and contents(tmp_path, "B").holdings.revocations == 1
+    ledger = contents(tmp_path, SERVICE).ledger
+    assert ledger.version.id == version_of(load_vehicle(tmp_path))  # or a new release would open an update
+    assert ledger.update.kept["message/1"].receivers == {"B", "C"}

@@ -1,0 +1,97 @@
+"""The key service inside a daemon: the operator's commands, and taking new files without a restart."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+from dbc.config.load import load_vehicle
+from dbc.errors import InputError, SecocError
+from dbc.model import SERVICE, Vehicle
+from dbc.version import version_of
+from gateway.daemons.control import Request
+from gateway.daemons.keyserver import NO_UPDATES, KeyServer
+from gateway.daemons.operator import outcome, session_node
+from keymgmt.events import Event, Report
+from keymgmt.storage.folder import hsm_settings, store_folder
+
+
+class HostedService:
+    """Any thread may call it."""
+
+    def __init__(self, vehicle: Vehicle, report: Report) -> None:
+        self._vehicle, self._report = vehicle, report
+        self._server = KeyServer(vehicle, report)
+        self._lock = threading.RLock()  # held while one server gives way to the next
+
+    def status(self) -> dict[str, Any]:
+        with self._lock:
+            return self._server.status()
+
+    def ping(self) -> None:
+        """Returns once its thread has answered."""
+        with self._lock:
+            self._server.loop.call(lambda: None).result()
+
+    def reload(self) -> None:
+        """Serve the files as they are now. If they are unusable, raises SecocError and serves the old.
+
+        Nodes lose nothing when the service starts again, so that is all that it takes.
+        """
+        with self._lock:
+            old, new = self._vehicle, load_vehicle(self._vehicle.path)
+            if 1 in (old.format, new.format):
+                raise InputError(NO_UPDATES)
+            if _host_settings(new) != _host_settings(old):
+                raise InputError(f"{new.path}: another store, HSM or entropy source takes a restart")
+            if new == old:
+                return
+            self._server.close()
+            try:
+                self._server, self._vehicle = KeyServer(new, self._report), new
+            except SecocError:
+                self._server = KeyServer(old, self._report)
+                raise
+            self._report(Event("reloaded", f"the key service has version {version_of(new)}"))
+
+    def command(self, request: Request, opened: Path | None) -> Any:
+        with self._lock:
+            if request.command == "rotate":
+                self._server.rotate(force=request.force)
+            elif request.command == "finish":
+                self._server.finish_update(force=request.force)
+            elif request.command == "reload":
+                self.reload()
+            elif request.command != "status":
+                return self._command_about_node(request, opened)
+            return self.status()
+
+    def close(self) -> None:
+        with self._lock:
+            self._server.close()
+
+    def _command_about_node(self, request: Request, opened: Path | None) -> Any:
+        server, vehicle = self._server, self._vehicle
+        node = session_node(vehicle, request.node, server.removable if request.command == "revoke" else ())
+        if request.command == "revoke":
+            server.revoke(node)
+        elif request.command == "admit":
+            server.admit(node, request.seconds)
+        else:
+            named = Path(request.folder) if request.folder else store_folder(vehicle, node)
+            try:
+                server.replace(node, opened or named)
+            except SecocError as error:
+                raise type(error)(str(error).replace(str(opened or named), str(named))) from None
+        return server.status() | {"outcome": outcome(vehicle, node, request.command)._asdict()}
+
+
+def _host_settings(vehicle: Vehicle) -> object:
+    """A mistake in these could show only later, and would then stop a gateway too."""
+    service = vehicle.key_service
+    entropy = (
+        service.entropy,
+        service.entropy_bits_per_byte,
+        service.entropy_stall_s,
+        service.on_entropy_failure,
+    )
+    return store_folder(vehicle, SERVICE).resolve(), hsm_settings(vehicle, SERVICE), entropy
