@@ -30,6 +30,7 @@ class Earlier:
             )
         self.document = document
         self.files = {name: beside(self.path, bus.dbc) for name, bus in document.buses.items()}
+        self.given: set[str] = set()  # the buses for which a DBC was given
         self.vehicle: Vehicle | None = None
         with suppress(InputError):
             self.vehicle = build_vehicle(source, document)
@@ -50,6 +51,7 @@ class Earlier:
             )
             if bus:
                 unclaimed.remove(bus)
+                self.given.add(bus)
                 located[bus] = file, buses[bus].cluster
             elif name in located:
                 raise InputError(f"{file}: another DBC has replaced the bus {name}; rename this one")

@@ -32,6 +32,7 @@ class Update:
         self.advice: list[str] = []
         self._news: dict[str, list[str]] = defaultdict(list)
         self._doubts: list[str] = []
+        self._changed: set[Place] = set()
         self._open: dict[str, list[str]] = defaultdict(list)
         self._retired = list(earlier.document.retired_data_ids)
         self._editor = self._start()
@@ -42,6 +43,7 @@ class Update:
         self._used = {*self._retired, *(draft.keys.get("data_id") for draft in self._drafts())}
         for draft in self._drafts():
             self._compare(draft)
+        self._note_one_sided_changes()
         self._add_what_is_new()
         self._note("moved, since a DBC now uses their ids", free_taken_ids(self._editor, self._resolved()))
         self._choose()
@@ -103,7 +105,7 @@ class Update:
         if not draft.secured or draft.origin:
             return
         if meaning is None:
-            self._doubts += [label] if draft.own else []
+            self._doubts += [label] if draft.own and draft.bus in self._earlier.given else []
         elif still_means(definition, meaning):
             if meaning.lower() != meaning_of(definition):
                 self._note("gained a signal in unused bits", [label])
@@ -113,7 +115,18 @@ class Update:
             self._retire(draft.keys.get("data_id"))
             self._editor.set((*draft.at, "data_id"), self._fresh_data_id(label, meaning_of(definition)))
             self._note("changed, and given a new data id", [label])
+            self._changed.add(draft.at)
             self._reopen_if_outgrown(draft)
+
+    def _note_one_sided_changes(self) -> None:
+        """A route carries a payload as it is, so the far DBC must change with the near one."""
+        for route in self._resolved().routes:
+            for near, far in route.pairs:
+                if near.at in self._changed and not still_means(near.definition, meaning_of(far.definition)):
+                    self._note(
+                        "changed at its source, but not in the DBC of the bus to which it is routed",
+                        [f"{far.bus}/{far.definition.name}"],
+                    )
 
     def _reopen_if_outgrown(self, draft: Draft) -> None:
         fd = self._earlier.document.buses[draft.bus].data_bitrate is not None

@@ -1,6 +1,7 @@
 """`plan --from`, `diff`, and what `check` says of a DBC that has moved on."""
 
 import difflib
+import re
 import shutil
 
 import pytest
@@ -156,6 +157,14 @@ def test_a_hand_written_file_keeps_the_ids_that_it_never_wrote_down(tmp_path):
     assert (result["added"], result["removed"]) == (["chassis/Horn"], ["chassis/VehicleSpeed"])
     assert load_vehicle(old).buses["chassis"].time_ids.items() <= new.buses["chassis"].time_ids.items()
     assert len(new.routes) == 5 and "# Diagnostics" in new.path.read_text()
+
+
+def test_a_signal_that_changes_on_only_one_side_of_a_route_is_pointed_out(tmp_path):
+    shutil.copytree(SAMPLE_TRUCK, old := tmp_path / "old")
+    head, name, rest = (old / "chassis.dbc").read_text().partition("BO_ 176 VehicleSpeed")
+    (tmp_path / "chassis.dbc").write_text(head + name + re.sub(r"\(.*?,", "(7,", rest, count=1))
+    remarks = cli_json("plan", tmp_path / "chassis.dbc", "-o", tmp_path / "new", "--from", old)["remarks"]
+    assert [remark.rpartition(": ")[2] for remark in remarks] == ["chassis/VehicleSpeed", "body/VehicleSpeed"]
 
 
 def test_a_new_dbc_becomes_a_new_bus_with_a_route(tmp_path):

@@ -32,8 +32,8 @@ def main(path, node, mark, *names):
                 with suppress(can.CanOperationError):  # it then counts as lost
                     link.send(can.Message(arbitration_id=message.id, data=data, is_extended_id=False))
             while got := link.recv(max(until - time.monotonic(), 0)):
-                name, data = known[got.arbitration_id].name, bytes(got.data)
-                print("got", name, data[:1].decode(), int.from_bytes(data[1:4]), flush=True)
+                if message := known.get(got.arbitration_id):
+                    print("got", message.name, chr(got.data[0]), int.from_bytes(got.data[1:4]), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from keymgmt.records import Ledger
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.service import Service
+from keymgmt.session.v2.changes import Changes
 from keymgmt.session.v2.time import frames as time_frames
 from keymgmt.session.v2.time.sleep import Sleep
 from keymgmt.session.v2.time.timekeeper import Timekeeper
@@ -138,6 +139,18 @@ def time_that_never_rests(patch):
     patch.setattr(Sleep, "timekeeper_rests_at", math.inf)
 
 
+def update_that_forgets_the_earlier_files(patch):
+    patch.setattr(Ledger, "taking", lambda self, version: replace(self, version=version))
+
+
+def finish_that_changes_no_key(patch):
+    patch.setattr(Changes, "_has_lost_a_holder", lambda self, subject: False)
+
+
+def working_key_for_any_layout(patch):
+    patch.setattr("keymgmt.session.v2.derivation.layout_digest", lambda message: bytes(8))
+
+
 @pytest.mark.parametrize(
     ("plant", "invariant"),
     [
@@ -146,6 +159,9 @@ def time_that_never_rests(patch):
         (sender_switches_first, 8),
         (revocation_that_keeps_keys, 1),
         (time_that_never_rests, 11),
+        (update_that_forgets_the_earlier_files, 9),
+        (finish_that_changes_no_key, 9),
+        (working_key_for_any_layout, 10),
     ],
 )
 @pytest.mark.slow

@@ -7,7 +7,7 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.session.channels import MAX_BACKOFF_S, MAX_PATIENCE_S, MAX_REQUEST_BYTES, Channels
 from keymgmt.session.v2 import messages
-from keymgmt.session.v2.derivation import CODE_BYTES, derive_join_key
+from keymgmt.session.v2.derivation import CODE_BYTES, data_id_at, derive_join_key, unknown_message_at
 from keymgmt.session.v2.messages import ID_BYTES, NONCE_BYTES, Flags, Kind, Order, Reason
 from keymgmt.session.v2.wallet import Wallet
 from keymgmt.store import KeyStore
@@ -37,6 +37,10 @@ _STOPPED = {
 class Owner(Protocol):
     @property
     def version(self) -> str: ...
+
+    @property
+    def labels(self) -> Mapping[int, str]:
+        """Of the messages in the node's files, by data id."""
 
     def keys_changed(self, now: float) -> None: ...
 
@@ -218,7 +222,11 @@ class Agent:
             if any(wrapped for _, keys in entries for _, wrapped in keys):
                 self._report(Event("keys_received", f"{len(entries)} subjects"))
         elif order == Order.DIFFERENCES:
-            names = (wallet.name(code) for (code,) in struct.iter_unpack(f"{CODE_BYTES}s", body))
+            labels = self._owner.labels
+            names = (
+                labels.get(data_id_at(code)) or unknown_message_at(code)
+                for (code,) in struct.iter_unpack(f"{CODE_BYTES}s", body)
+            )
             self.differences = list(dict.fromkeys(names))
             self._report(Event("mismatch", f"the service's files differ in {some(self.differences, 20)}"))
         else:

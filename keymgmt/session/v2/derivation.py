@@ -59,9 +59,13 @@ def stored_message_at(code: bytes) -> str | None:
     return None if any(code[:AGREEMENT_BYTES]) else f"{_STORED}{int.from_bytes(code)}"
 
 
+def data_id_at(code: bytes) -> int:
+    return int.from_bytes(code[AGREEMENT_BYTES:])
+
+
 def unknown_message_at(code: bytes) -> str:
     """What a report calls a message that the files lack."""
-    return f"data id {int.from_bytes(code[AGREEMENT_BYTES:])}"
+    return f"data id {data_id_at(code)}"
 
 
 def is_volatile(message: Secured) -> bool:

@@ -10,7 +10,6 @@ from keymgmt.session.v2.derivation import (
     is_volatile_subject,
     stored_message_at,
     subject_code,
-    unknown_message_at,
 )
 from keymgmt.session.v2.keyring import Keyring
 from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item
@@ -45,11 +44,6 @@ class Wallet:
             for code, subject in self._subjects.items()
             if (ids := tuple(key.id for key in self.held(subject))) or subject in self.needs
         }
-
-    def name(self, code: bytes) -> str:
-        """Of the message with this code, for a report."""
-        need = self.needs.get(self._subjects.get(code, ""))
-        return need.label if need else unknown_message_at(code)
 
     def save(self, on_failure: Callable[[SecocError], None]) -> None:
         try:

@@ -66,6 +66,10 @@ class Membership:
         return version_of(self._vehicle)
 
     @property
+    def labels(self) -> dict[int, str]:
+        return {message.layout.data_id: message.label for message in self._vehicle.session_messages}
+
+    @property
     def ready(self) -> bool:
         """A message that lacks its key is blocked alone, or an update could shut the whole node out."""
         return self._working and all(domain.time.in_step for domain in self.domains.values())

@@ -252,6 +252,7 @@ def test_both_ends_name_each_message_that_differs_and_the_service_each_version(r
         "D": ["pt/Narrower"],
     }
     assert sorted(r.status("B")["differences"]) == ["data id 50", "pt/Gone", "pt/Mute", "pt/Rescaled"]
+    assert "pt/Wider" in r.status("C")["differences"]  # which it does not receive yet
     assert (r.status("A")["version"], r.status("A")["differences"]) == (new, [])
 
 
