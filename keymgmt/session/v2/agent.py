@@ -109,9 +109,7 @@ class Agent:
         """Returns whether the message was of any use."""
         kind = None if self.stopped else messages.kind_of(message)
         if kind == Kind.PROMPT:
-            if not self._awaits_welcome and now >= self._hello_at + _PROMPT_SPACING_S:
-                self._route = route
-                self._hello(now)
+            self._prompted(route, now)
             return True
         if kind == Kind.CHALLENGE and len(message) == 2 + messages.CHALLENGE.size:
             return self._challenge(route, message[2:], now)
@@ -128,6 +126,15 @@ class Agent:
     @property
     def _awaits_welcome(self) -> bool:
         return self._attempt is not None and not self._nonce
+
+    def _prompted(self, route: int, now: float) -> None:
+        if self._awaits_welcome:
+            return
+        self._route = route
+        if now >= self._hello_at + _PROMPT_SPACING_S:
+            self._hello(now)
+        else:  # there may be no other prompt, if an earlier run of this node answers this one
+            self.deadline = min(self.deadline, self._hello_at + _PROMPT_SPACING_S)
 
     def _hello(self, now: float) -> None:
         self._nonce = self._nonce or self._random(NONCE_BYTES)

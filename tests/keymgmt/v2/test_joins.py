@@ -222,3 +222,11 @@ def test_a_node_fails_closed_with_its_hsm_and_keeps_its_counters(bench, fault):
     b["B"].hardware.hsm_failing = False
     b.wait(0.3)
     assert not b.inject(drive) and b.flows()
+
+
+def test_a_prompt_that_comes_too_soon_is_answered_later(bench):
+    b = bench("SA")
+    b.restart("A", seconds=0.1), b.restart("S", seconds=0.1)
+    b["S"].machine.service.peers["A"].send_at = 1000  # as when an earlier run of A has answered
+    b.wait(0.5)
+    assert b.status("S")["nodes"]["A"] == "joined"
