@@ -13,6 +13,7 @@ import msgspec
 from dbc.config import rules, schema
 from dbc.config.document import Source
 from dbc.config.drafts import PROFILES, Draft
+from dbc.config.drift import report_drift
 from dbc.config.ids import IdSpace
 from dbc.config.resolve import Resolver, RouteDraft
 from dbc.config.time_domains import with_time
@@ -61,7 +62,7 @@ class _Builder:
         self._audience: dict[Draft, set[str]] = defaultdict(lambda: set(self._resolved.monitors))
         for draft in drafts:
             self._audience[draft.origin or draft].update(draft.receivers)
-        used = {draft.keys.get("data_id") for draft in drafts}
+        used = {*(draft.keys.get("data_id") for draft in drafts), *document.retired_data_ids}
         self._free_data_ids = (number for number in count(1) if number not in used)
         self._spaces = {name: IdSpace(self._taken_ids(name)) for name in databases}
         self._timekeepers = {name: self._read_timekeepers(name) for name in databases}
@@ -88,6 +89,7 @@ class _Builder:
                 dict.fromkeys(r for database in self._databases.values() for r in database.repairs)
             ),
         )
+        report_drift(self._source, resolved, vehicle, frozenset(document.retired_data_ids))
         if document.format == 1:
             return vehicle
         return with_time(vehicle, self._timekeepers, document.buses, self._spaces)
@@ -133,8 +135,8 @@ class _Builder:
             "name": definition.name,
             "id": _id(draft),
             "length": keys.get("length_bytes", definition.length),
-            "sender": draft.sender,
-            "receivers": tuple(sorted({*draft.receivers, *self._resolved.monitors} - {draft.sender})),
+            "senders": tuple(draft.senders),
+            "receivers": draft.receivers_among([*draft.receivers, *self._resolved.monitors]),
             "cycle_ms": cycle_ms,
             "timeout_ms": keys.get("timeout_ms", cycle_ms and max(3 * cycle_ms, 100)),
             "by_pgn": "source_address" in keys and bool(definition.id & EXTENDED),
@@ -145,7 +147,7 @@ class _Builder:
         if not draft.secured:
             return Message(**plain)
         origin = self._messages[draft.origin] if draft.origin else None
-        audience = tuple(sorted(self._audience[draft.origin or draft] - {draft.sender}))
+        audience = draft.receivers_among(self._audience[draft.origin or draft])
         if isinstance(origin, Secured):
             carrier, layout = origin.carrier, origin.layout
         else:
@@ -170,7 +172,7 @@ class _Builder:
             scheme=keys["scheme"],
             options=keys.get("profile_options", {}),
             key=None if session else keys.get("key", ""),
-            group=Group(draft.sender or "", audience, layout.algorithm) if session else None,
+            group=Group(next(iter(draft.senders), ""), audience, layout.algorithm) if session else None,
             companion_id=self._second_id(draft, "companion_id") if carrier == "companion" else None,
             flow_control_id=self._second_id(draft, "flow_control_id") if answers else None,
             home=origin.bus if origin else draft.bus,
@@ -221,7 +223,7 @@ class _Builder:
         nodes, keyed = {*self._databases[name].nodes, *resolved.monitors}, set()
         for message in messages:
             forwarded = isinstance(message, Secured) and message.forwarded
-            present = {*message.receivers, *([] if forwarded or not message.sender else [message.sender])}
+            present = {*message.receivers, *(() if forwarded else message.senders)}
             nodes |= present
             if isinstance(message, Secured) and message.group:
                 keyed |= present
@@ -236,6 +238,8 @@ class _Builder:
         key_sync_id = None
         if keyed and self._document.format == 1:
             key_sync_id = space.urgent() if table.key_sync_id is None else self._given_id(table.key_sync_id)
+        if keyed and self._document.format > 1:  # during an update, it may still run the earlier files
+            keyed.update(filter(None, written))
         key_ids = {}
         for can_id in table.time_ids.values():
             self._given_id(can_id)

@@ -7,7 +7,7 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.session.channels import MAX_BACKOFF_S, MAX_PATIENCE_S, MAX_REQUEST_BYTES, Channels
 from keymgmt.session.v2 import messages
-from keymgmt.session.v2.derivation import CODE_BYTES, derive_join_key
+from keymgmt.session.v2.derivation import CODE_BYTES, data_id_at, derive_join_key, unknown_message_at
 from keymgmt.session.v2.messages import ID_BYTES, NONCE_BYTES, Flags, Kind, Order, Reason
 from keymgmt.session.v2.wallet import Wallet
 from keymgmt.store import KeyStore
@@ -35,6 +35,13 @@ _STOPPED = {
 
 
 class Owner(Protocol):
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def labels(self) -> Mapping[int, str]:
+        """Of the messages in the node's files, by data id."""
+
     def keys_changed(self, now: float) -> None: ...
 
     def drop_runs(self, now: float) -> None: ...
@@ -102,9 +109,7 @@ class Agent:
         """Returns whether the message was of any use."""
         kind = None if self.stopped else messages.kind_of(message)
         if kind == Kind.PROMPT:
-            if not self._awaits_welcome and now >= self._hello_at + _PROMPT_SPACING_S:
-                self._route = route
-                self._hello(now)
+            self._prompted(route, now)
             return True
         if kind == Kind.CHALLENGE and len(message) == 2 + messages.CHALLENGE.size:
             return self._challenge(route, message[2:], now)
@@ -121,6 +126,15 @@ class Agent:
     @property
     def _awaits_welcome(self) -> bool:
         return self._attempt is not None and not self._nonce
+
+    def _prompted(self, route: int, now: float) -> None:
+        if self._awaits_welcome:
+            return
+        self._route = route
+        if now >= self._hello_at + _PROMPT_SPACING_S:
+            self._hello(now)
+        else:  # there may be no other prompt, if an earlier run of this node answers this one
+            self.deadline = min(self.deadline, self._hello_at + _PROMPT_SPACING_S)
 
     def _hello(self, now: float) -> None:
         self._nonce = self._nonce or self._random(NONCE_BYTES)
@@ -139,7 +153,14 @@ class Agent:
             self._rest()  # the prompt was a replay or a forgery
             return True
         context, holdings = self._nonce + epoch + cookie, self._wallet.holdings
-        fields = messages.PROOF.pack(context, self._run, BUFFER_BYTES, holdings.revocations, holdings.head)
+        fields = messages.PROOF.pack(
+            context,
+            self._run,
+            BUFFER_BYTES,
+            holdings.revocations,
+            holdings.head,
+            bytes.fromhex(self._owner.version),
+        )
         proof = messages.seal(self._device.mac, Kind.PROOF, fields)
         key = derive_join_key(self._store.session_hsm, self._device.mac, context)
         if self._attempt:
@@ -208,7 +229,12 @@ class Agent:
             if any(wrapped for _, keys in entries for _, wrapped in keys):
                 self._report(Event("keys_received", f"{len(entries)} subjects"))
         elif order == Order.DIFFERENCES:
-            self.differences = [wallet.name(code) for (code,) in struct.iter_unpack(f"{CODE_BYTES}s", body)]
+            labels = self._owner.labels
+            names = (
+                labels.get(data_id_at(code)) or unknown_message_at(code)
+                for (code,) in struct.iter_unpack(f"{CODE_BYTES}s", body)
+            )
+            self.differences = list(dict.fromkeys(names))
             self._report(Event("mismatch", f"the service's files differ in {some(self.differences, 20)}"))
         else:
             if order == Order.STOP and body:
