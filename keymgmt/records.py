@@ -84,6 +84,7 @@ class Ledger(Struct, frozen=True):
     chain: tuple[bytes, ...] = ()  # the head after each revocation
     generation: int = 1
     stale: frozenset[str] = frozenset()  # nodes whose stores lack a key that is in use
+    due: frozenset[str] = frozenset()  # subjects whose rotation is ordered, and has yet to begin
     version: Version | None = None
     update: OpenUpdate | None = None
 

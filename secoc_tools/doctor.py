@@ -15,6 +15,7 @@ from dbc.model import SERVICE, Bus, Role, Vehicle
 from keymgmt.entropy.sources import KERNEL, Conditioner, open_sources
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.v2.needs import needs_of
+from keymgmt.session.v2.wallet import Wallet
 from keymgmt.storage.folder import (
     COUNTER_FILE,
     STORE_FILE,
@@ -181,4 +182,4 @@ def _store(vehicle: Vehicle, owner: str) -> Finding:
 
 
 def _lacking_keys(store: KeyStore, role: Role) -> int:
-    return sum(not need.volatile and need.subject not in store.holdings.keys for need in needs_of(role))
+    return sum(not need.volatile for need in Wallet(store, role.name, needs_of(role)).lacking())

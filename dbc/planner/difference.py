@@ -35,6 +35,7 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
         "added": added,
         "removed": removed,
         "changed": sorted(changed),
+        "reused_data_ids": _reused_data_ids(old, new),
         "nodes": sorted(order),
         "order": order,
         "down": [
@@ -45,6 +46,12 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
 
 def _by_label(vehicle: Vehicle) -> dict[str, Message]:
     return {message.label: message for bus in vehicle.buses.values() for message in bus.messages.values()}
+
+
+def _reused_data_ids(old: Vehicle, new: Vehicle) -> list[str]:
+    """The messages that have taken another's data id, and with it the key that the other's holders know."""
+    owners = {message.layout.data_id: message.label for message in old.session_messages}
+    return [m.label for m in new.session_messages if owners.get(m.layout.data_id, m.label) != m.label]
 
 
 def _on_the_wire(message: Message) -> object:

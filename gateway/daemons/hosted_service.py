@@ -1,6 +1,7 @@
 """The key service inside a daemon: the operator's commands, and taking new files without a restart."""
 
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ from dbc.errors import InputError, SecocError
 from dbc.model import SERVICE, Vehicle
 from dbc.version import version_of
 from gateway.daemons.control import Request
-from gateway.daemons.keyserver import NO_UPDATES, KeyServer
+from gateway.daemons.keyserver import NO_UPDATES, KeyServer, check_needed
 from gateway.daemons.operator import outcome, session_node
 from keymgmt.events import Event, Report
-from keymgmt.storage.folder import hsm_settings, store_folder
+from keymgmt.storage.folder import hsm_settings, open_store, store_folder
 
 
 class HostedService:
@@ -20,7 +21,11 @@ class HostedService:
 
     def __init__(self, vehicle: Vehicle, report: Report) -> None:
         self._vehicle, self._report = vehicle, report
-        self._server = KeyServer(vehicle, report)
+        check_needed(vehicle)
+        with ExitStack() as cleanup:
+            self._store = cleanup.enter_context(open_store(vehicle, SERVICE))  # and so locked, throughout
+            self._server = KeyServer(vehicle, report, store=self._store)
+            cleanup.pop_all()
         self._lock = threading.RLock()  # held while one server gives way to the next
 
     def status(self) -> dict[str, Any]:
@@ -41,15 +46,15 @@ class HostedService:
             old, new = self._vehicle, load_vehicle(self._vehicle.path)
             if 1 in (old.format, new.format):
                 raise InputError(NO_UPDATES)
-            if _host_settings(new) != _host_settings(old):
-                raise InputError(f"{new.path}: another store, HSM or entropy source takes a restart")
+            if _host_settings(new, old) != _host_settings(old, new):
+                raise InputError(f"{new.path}: another store, HSM, entropy source or channel takes a restart")
             if new == old:
                 return
             self._server.close()
             try:
-                self._server, self._vehicle = KeyServer(new, self._report), new
-            except SecocError:
-                self._server = KeyServer(old, self._report)
+                self._server, self._vehicle = KeyServer(new, self._report, store=self._store), new
+            except Exception:
+                self._server = KeyServer(old, self._report, store=self._store)
                 raise
             self._report(Event("reloaded", f"the key service has version {version_of(new)}"))
 
@@ -66,7 +71,7 @@ class HostedService:
             return self.status()
 
     def close(self) -> None:
-        with self._lock:
+        with self._lock, self._store:
             self._server.close()
 
     def _command_about_node(self, request: Request, opened: Path | None) -> Any:
@@ -85,8 +90,9 @@ class HostedService:
         return server.status() | {"outcome": outcome(vehicle, node, request.command)._asdict()}
 
 
-def _host_settings(vehicle: Vehicle) -> object:
+def _host_settings(vehicle: Vehicle, other: Vehicle) -> object:
     """A mistake in these could show only later, and would then stop a gateway too."""
+    links = {name: (bus.interface, bus.channel) for name, bus in vehicle.buses.items() if name in other.buses}
     service = vehicle.key_service
     entropy = (
         service.entropy,
@@ -94,4 +100,4 @@ def _host_settings(vehicle: Vehicle) -> object:
         service.entropy_stall_s,
         service.on_entropy_failure,
     )
-    return store_folder(vehicle, SERVICE).resolve(), hsm_settings(vehicle, SERVICE), entropy
+    return store_folder(vehicle, SERVICE).resolve(), hsm_settings(vehicle, SERVICE), entropy, links

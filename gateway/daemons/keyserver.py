@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from keymgmt.entropy.sources import Conditioner, open_sources
 from keymgmt.events import Event, Report
 from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import replace_device
-from keymgmt.store import Identity
+from keymgmt.store import Identity, KeyStore
 from secoc.core.service_station import service_station_for
 from secoc.core.v2 import service_station as protocol_2
 from secoc.runtime.attachment import Attachment
@@ -33,20 +33,26 @@ _JUNK_SPACING_S = 3600
 _NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow", "asleep", "awake", "following"}
 
 
+def check_needed(vehicle: Vehicle) -> None:
+    if not vehicle.groups:
+        raise InputError(f"{vehicle.path} uses no session keys, so it needs no key service")
+
+
 class KeyServer:
     """Serves keys until it is closed. If it is `patient`, it waits for interfaces that are down.
 
-    Commands take a node's name exactly as the vehicle has it.
+    Commands take a node's name exactly as the vehicle has it. A `store` that is given stays open.
     """
 
-    def __init__(self, vehicle: Vehicle, report: Report, *, patient: bool = True) -> None:
-        if not vehicle.groups:
-            raise InputError(f"{vehicle.path} uses no session keys, so it needs no key service")
+    def __init__(
+        self, vehicle: Vehicle, report: Report, *, patient: bool = True, store: KeyStore | None = None
+    ) -> None:
+        check_needed(vehicle)
         self._vehicle, self._outer_report = vehicle, report
         self._audit_after: dict[object, float] = {}
         settings = vehicle.key_service
         with ExitStack() as cleanup:
-            self._store = store = cleanup.enter_context(open_store(vehicle, SERVICE))
+            self._store = store = store or cleanup.enter_context(open_store(vehicle, SERVICE))
             audit = AuditLog(store_folder(vehicle, SERVICE) / AUDIT_FILE)
             cleanup.callback(audit.close)
             self._audit = EventLog(audit.write)
@@ -83,6 +89,8 @@ class KeyServer:
                 report=self._report,
                 enrol=self._registrar.receive,
             )
+            if isinstance(self._station, protocol_2.ServiceStation):
+                cleanup.callback(_destroy_handles, self._station)
             self._watchman = self.loop.timers.timer(self._watch)
             self._watchman.set(time.monotonic())
             cleanup.callback(self.loop.close)
@@ -174,3 +182,8 @@ class KeyServer:
             if event.reason in _ANYONE_CAN_CAUSE:
                 self._audit_after[subject] = now + _JUNK_SPACING_S
         self._outer_report(event)
+
+
+def _destroy_handles(station: protocol_2.ServiceStation) -> None:
+    with suppress(SecocError):  # a token that is gone has lost them anyway
+        station.service.close()

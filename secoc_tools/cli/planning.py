@@ -175,6 +175,8 @@ def diff(old: Path, new: Path, as_json: bool) -> None:
     for what in ("added", "removed", "changed"):
         for label in result[what]:
             click.echo(f"{what:8} {label}")
+    for label in result["reused_data_ids"]:
+        click.echo(f"warning: {label} has the data id, and so the key, of another message; use `plan --from`")
     order = ", ".join(result["order"])
     click.echo(f"Update these ECUs, best in this order: {order}" if order else "No ECU needs the new files.")
     for outage in result["down"]:

@@ -113,6 +113,10 @@ def service_status(status: dict[str, Any]) -> Group:
     lines += _time_lines(status) + _version_lines(status)
     lines += [f"waiting for {node}: {some(names)}" for node, names in status.get("waiting_for", {}).items()]
     lines += [
+        f"{node} is removed, but its keys are still in use for: {some(names)}"
+        for node, names in status.get("removed_holders", {}).items()
+    ]
+    lines += [
         f"the files of {node} differ in: {some(names)}"
         for node, names in status.get("differences", {}).items()
     ]

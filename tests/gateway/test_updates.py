@@ -55,6 +55,7 @@ def test_sighup_opens_an_update_and_bad_files_change_nothing(tmp_path, open_bus,
         good.replace(SERVICE, f'{SERVICE}\nkey_service.entropy = ["/absent"]'): "takes a restart",
         good.replace(SERVICE, f'{SERVICE}\nhsm.backend = "pycryptodome"'): "takes a restart",
         good.replace("messages.Door.data_id = 1", ""): "no session keys",
+        good + '\nchannel = "tp"': "takes a restart",
         good.replace("format = 2", "format = 1"): "format 1",
     }.items():
         path.write_text(bad)

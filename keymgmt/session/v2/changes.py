@@ -34,7 +34,7 @@ class Changes:
         self._step_began: dict[str, float] = {}
         self._switched_at: dict[str, float] = {}
         self._started_at = now
-        self._wanted = dict.fromkeys(self._needs.volatile)
+        self._wanted = dict.fromkeys(sorted(self._needs.volatile | self._store.ledger.due))
         self._forced: set[str] = set()
         self._starved = False
         self.complete = False  # whether every stored subject has a key
@@ -53,7 +53,8 @@ class Changes:
 
     def rotate(self, *, force: bool) -> None:
         """A message that is still changing finishes that first. With `force`, nobody absent is waited for."""
-        self._issuer.save({}, generation=self._store.ledger.generation + 1)
+        due = frozenset(self._needs.messages.keys() - self._needs.volatile)
+        self._issuer.save({}, generation=self._store.ledger.generation + 1, due=due)
         self._wanted |= dict.fromkeys(self._needs.messages)
         self._forced |= self._needs.messages.keys() if force else set()
         self.deadline = -math.inf
@@ -97,6 +98,20 @@ class Changes:
         return dict(sorted(waiting.items()))
 
     @property
+    def forcing(self) -> bool:
+        return not self._forced.isdisjoint(self._needs.messages)
+
+    def removed_holders(self) -> dict[str, list[str]]:
+        """Each node that is no longer to hold a key which is still in use, and of which messages."""
+        removed: dict[str, list[str]] = {}
+        for subject, grant in self._needs.messages.items():
+            state = self.state(subject)
+            holders = {node for key in (state.keys if state else ()) for node in key.holders}
+            for node in holders - self._needs.holders[subject]:
+                removed.setdefault(node, []).append(grant.label)
+        return dict(sorted(removed.items()))
+
+    @property
     def rotating(self) -> bool:
         """Whether a sender is still to switch, unless it waits for a node that does not answer or store."""
         stuck, switching = set(), False
@@ -131,6 +146,7 @@ class Changes:
             {subject: state for subject, state in changes.items() if subject not in self._needs.volatile},
             retired=ledger.retired | retired,
             stale=ledger.stale | stale,
+            due=ledger.due.intersection(self._wanted).difference(begun),
         )
         self._commit(changes, begun, now)
         was_complete, self.complete = self.complete, complete

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from functools import cache
 
+from dbc.errors import folded
 from dbc.model import Secured
 from keymgmt.hsm import KEY_BYTES, Hsm, Key, Use
 
@@ -11,7 +12,7 @@ NAME_BYTES = 8
 CODE_BYTES = 6
 AGREEMENT_BYTES = 4
 
-_STORED, _VOLATILE = "message/", "volatile/"
+_STORED, _VOLATILE, _UNNAMED = "message/", "volatile/", "code/"
 
 
 def message_subject(message: Secured, sender: str) -> str:
@@ -50,13 +51,14 @@ def subject_code(subject: str) -> bytes:
     """A subject on the wire. A message's ends in its data id, and any other is a digest of its name."""
     if is_stored_message(subject):
         return int(subject.removeprefix(_STORED)).to_bytes(CODE_BYTES)
-    if is_volatile_subject(subject):
-        return bytes.fromhex(subject.removeprefix(_VOLATILE))
+    if subject.startswith((_VOLATILE, _UNNAMED)):
+        return bytes.fromhex(subject.partition("/")[2])
     return _digest(subject)[:CODE_BYTES]
 
 
-def stored_message_at(code: bytes) -> str | None:
-    return None if any(code[:AGREEMENT_BYTES]) else f"{_STORED}{int.from_bytes(code)}"
+def stored_subject_at(code: bytes) -> str:
+    """What a node files a key under that its files do not name."""
+    return f"{_UNNAMED}{code.hex()}" if any(code[:AGREEMENT_BYTES]) else f"{_STORED}{int.from_bytes(code)}"
 
 
 def data_id_at(code: bytes) -> int:
@@ -79,8 +81,8 @@ def name_code(name: str) -> bytes:
 
 
 def layout_digest(message: Secured) -> bytes:
-    """It says nothing about one node or one bus."""
-    return _digest(message.layout.text)[:NAME_BYTES]
+    """With the name in it, no data id that an edit has moved lets one message pass for another."""
+    return _digest(f"{message.layout.text} {folded(message.name)}")[:NAME_BYTES]
 
 
 def agreement_digest(message: Secured, senders: Iterable[str]) -> bytes:

@@ -113,9 +113,10 @@ class Issuer:
     def holdings_for(self, node: str, earlier: Holdings) -> Holdings:
         """A node's stored keys with those added that it lacks, as if it had joined."""
         ledger, keys = self.store.ledger, dict(earlier.keys)
+        codes = set(map(derivation.subject_code, keys))
         with self.wrapping_for(node) as wrap:
             for need in self.needs.by_node[node]:
-                if not need.volatile and need.subject not in keys:
+                if not need.volatile and derivation.subject_code(need.subject) not in codes:
                     issued = keys_to_hold(ledger.keys.get(need.source), need)
                     keys[need.subject] = tuple(StoredKey(key.id, wrap(need, key)) for key in issued)
         if earlier.storage_key:

@@ -65,12 +65,13 @@ ITEM = struct.Struct(f">{CODE_BYTES}s{AGREEMENT_BYTES}sII")
 PAGE_OVERHEAD = 2 + PAGE.size + TAG_BYTES
 REPLY_OVERHEAD = 2 + REPLY.size + TAG_BYTES
 NO_AGREEMENT = bytes(AGREEMENT_BYTES)
+TIME_AGREEMENT = b"time"
 
 
 class Item(NamedTuple):
     """One line of a node's inventory."""
 
-    agreement: bytes  # for a message in its files, else NO_AGREEMENT
+    agreement: bytes  # NO_AGREEMENT if its files lack the subject
     ids: tuple[int, ...]
 
 

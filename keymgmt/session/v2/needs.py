@@ -9,7 +9,7 @@ from dbc.model import SERVICE, Role, TimeDomain, Vehicle
 from dbc.version import version_of
 from keymgmt.records import Grant, Version
 from keymgmt.session.v2 import derivation
-from keymgmt.session.v2.messages import NO_AGREEMENT
+from keymgmt.session.v2.messages import NO_AGREEMENT, TIME_AGREEMENT
 
 
 class Need(NamedTuple):
@@ -44,12 +44,11 @@ def time_needs(node: str, domains: Iterable[TimeDomain]) -> list[Need]:
     needs = []
     for domain in domains:
         sync = derivation.sync_subject(domain.bus)
-        needs.append(Need(sync, sync))
+        needs.append(Need(sync, sync, agreement=TIME_AGREEMENT))
         for timekeeper in domain.timekeepers:
             time = derivation.time_subject(domain.bus, timekeeper)
-            needs.append(
-                Need(time if timekeeper == node else derivation.pair_subject(domain.bus, timekeeper), time)
-            )
+            subject = time if timekeeper == node else derivation.pair_subject(domain.bus, timekeeper)
+            needs.append(Need(subject, time, agreement=TIME_AGREEMENT))
     return needs
 
 

@@ -7,9 +7,9 @@ from keymgmt.events import Event, Report
 from keymgmt.records import IssuedKey
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.changes import Changes
-from keymgmt.session.v2.derivation import is_stored_message, storage_subject, subject_code, unknown_message_at
+from keymgmt.session.v2.derivation import storage_subject, subject_code, unknown_message_at
 from keymgmt.session.v2.issuer import Issuer, keys_to_hold
-from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item, Order
+from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, TIME_AGREEMENT, Entry, Inventory, Item, Order
 from keymgmt.session.v2.needs import Need
 from keymgmt.session.v2.peers import Page, Peer, Session
 
@@ -51,12 +51,7 @@ class Pages:
 
     def differences(self, peer: Peer) -> list[bytes]:
         """The messages on which the node's files and the service's do not agree."""
-        inventory = peer.session.inventory if peer.session else None
-        if inventory is None:
-            return []
-        theirs = {(code, item.agreement) for code, item in inventory.items()}
-        ours = {(code, need.agreement) for code, need in peer.needs.items()}
-        return sorted({code for code, agreement in theirs ^ ours if agreement != NO_AGREEMENT})
+        return sorted({code for code, agreement in peer.disagreements() if agreement != TIME_AGREEMENT})
 
     def names(self, codes: list[bytes]) -> list[str]:
         known = {subject_code(subject): grant.label for subject, grant in self._issuer.needs.messages.items()}
@@ -67,7 +62,7 @@ class Pages:
         expected = {}
         for code, need in peer.needs.items():
             keys = [] if need.volatile else keys_to_hold(self._changes.state(need.source), need)
-            if keys or need.agreement != NO_AGREEMENT or not need.label:
+            if keys or need.agreement != NO_AGREEMENT:
                 expected[code] = Item(need.agreement, tuple(key.id for key in keys))
         if digest == messages.inventory_digest(session.key, expected):
             session.inventory = expected
@@ -93,8 +88,8 @@ class Pages:
             (c, None, [], {}) for c in unneeded
         ]
         for code, need in peer.needs.items():
-            # With the key of a message that its files lack, it can be updated or rolled back with no service.
-            if code in inventory or is_stored_message(need.subject):
+            # With the keys that its files do not ask for, it can be updated or rolled back with no service.
+            if code in inventory or not need.volatile:
                 item = inventory.get(code, _UNLISTED)
                 ids, lacking = self._target(need, item)
                 if tuple(ids) != item.ids:

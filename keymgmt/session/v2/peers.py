@@ -10,7 +10,7 @@ from keymgmt.hsm import Key
 from keymgmt.session.channels import MAX_PATIENCE_S, Channels
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.derivation import subject_code
-from keymgmt.session.v2.messages import Flags, Inventory, Kind, Order, Reason
+from keymgmt.session.v2.messages import NO_AGREEMENT, Flags, Inventory, Kind, Order, Reason
 from keymgmt.session.v2.needs import Need
 
 _FIRST_RETRY_S = 0.5
@@ -72,6 +72,14 @@ class Peer:
 
     def set_needs(self, needs: list[Need]) -> None:
         self.needs = {subject_code(need.subject): need for need in needs}
+
+    def disagreements(self) -> set[tuple[bytes, bytes]]:
+        """Each subject's code and agreement that only its files have, or only the service's."""
+        if self.session is None or self.session.inventory is None:
+            return set()
+        theirs = {(code, item.agreement) for code, item in self.session.inventory.items()}
+        ours = {(code, need.agreement) for code, need in self.needs.items()}
+        return {(code, agreement) for code, agreement in theirs ^ ours if agreement != NO_AGREEMENT}
 
     def send(self, route: int, message: bytes) -> None:
         self._channels.send(self.name, route, message)

@@ -142,6 +142,7 @@ class Service:
             "nodes": states | dict.fromkeys(removed, "not in the files, but not revoked"),
             "pending": pending,
             "waiting_for": self.changes.waiting_for(),
+            "removed_holders": self.changes.removed_holders(),
             "cannot_start_alone": sorted(
                 (unstored | (self._store.ledger.stale & self._fitted & self._in_files)) - revoked
             ),
@@ -169,7 +170,7 @@ class Service:
         def outdated(peer: Peer) -> bool:
             if peer.session is None or peer.session.inventory is None:
                 return peer.name in self._fitted and peer.name not in self._store.contents.revoked
-            return bool(self._pages.differences(peer))
+            return bool(peer.disagreements())
 
         return [node for node in self._in_files if outdated(self.peers[node])]
 
@@ -205,7 +206,9 @@ class Service:
                 return peer.send_at
             peer.reviewed = False
             peer.start_page(Page(Order.KEYS, b"", session.generation, lambda _: None), now)
-        return peer.repeat(now) if session.page and (awake or not peer.tries) else math.inf
+        # A forced rotation must find out that a node is off, even if the bus falls asleep over that.
+        insists = awake or not peer.tries or (self.changes.forcing and not peer.gone)
+        return peer.repeat(now) if session.page and insists else math.inf
 
     def _up_to_date(self, peer: Peer) -> bool:
         session = peer.session

@@ -8,7 +8,7 @@ from dbc.errors import SecocError
 from keymgmt.records import Holdings, StoredKey
 from keymgmt.session.v2.derivation import (
     is_volatile_subject,
-    stored_message_at,
+    stored_subject_at,
     subject_code,
 )
 from keymgmt.session.v2.keyring import Keyring
@@ -25,6 +25,8 @@ class Wallet:
         self.holdings = store.holdings
         self._volatile: dict[str, tuple[StoredKey, ...]] = {}
         self._subjects = {subject_code(subject): subject for subject in (*self.holdings.keys, *self.needs)}
+        # A key that came ahead of the files which name it stays under its code, since a start writes nothing.
+        self._filed_as = {self._subjects[subject_code(subject)]: subject for subject in self.holdings.keys}
         self.keyring = Keyring(store, node, lambda: self.holdings.storage_key, self.held)
 
     @property
@@ -33,7 +35,9 @@ class Wallet:
         return replace(self.holdings, generation=0) != replace(self._store.holdings, generation=0)
 
     def held(self, subject: str) -> tuple[StoredKey, ...]:
-        return (self._volatile if is_volatile_subject(subject) else self.holdings.keys).get(subject, ())
+        return (self._volatile if is_volatile_subject(subject) else self.holdings.keys).get(
+            self._filed_as.get(subject, subject), ()
+        )
 
     def lacking(self) -> list[Need]:
         return [need for need in self.needs.values() if not self.held(need.subject)]
@@ -64,14 +68,11 @@ class Wallet:
         """Each entry lists all the keys that its subject is now to have, even if the files lack it."""
         stored = dict(self.holdings.keys)
         for code, listed in entries:
-            if subject := self._subjects.get(code) or stored_message_at(code):
-                self._subjects[code] = subject
-                held = {key.id: key for key in self.held(subject)}
-                keys = (
-                    StoredKey(key_id, wrapped) if wrapped else held.get(key_id) for key_id, wrapped in listed
-                )
-                place = self._volatile if is_volatile_subject(subject) else stored
-                place[subject] = tuple(filter(None, keys))[:MAX_KEYS]
+            subject = self._subjects.setdefault(code, stored_subject_at(code))
+            held = {key.id: key for key in self.held(subject)}
+            keys = (StoredKey(key_id, wrapped) if wrapped else held.get(key_id) for key_id, wrapped in listed)
+            place = self._volatile if is_volatile_subject(subject) else stored
+            place[self._filed_as.get(subject, subject)] = tuple(filter(None, keys))[:MAX_KEYS]
         self.holdings = replace(self.holdings, keys=_only(stored, None))
         self.keyring.tidy()
 

@@ -89,7 +89,7 @@ def test_a_pdu_is_under_the_working_key(bench):
     b = bench()
     layout, period = b.wire.bus.messages["Door"].layout, b.time("A")["period"]
     (pdu,) = [data for can_id, data, _ in b.send(seconds=0.001) if can_id == 0x100]
-    digest = code(f"cmac {layout.data_id} 4 0 0 96 {layout.freshness_bits} 0 0 0 4 0")
+    digest = code(f"cmac {layout.data_id} 4 0 0 96 {layout.freshness_bits} 0 0 0 4 0 door")
     base_key = stored_key(b, "B", f"message/{layout.data_id}")
     working_key = kdf(base_key, b"secoc work", run_code(b) + code("A") + digest)
     freshness = (period << 32 | 1 << 2 | period & 3).to_bytes(8)

@@ -5,6 +5,7 @@ from itertools import count, permutations
 import pytest
 
 from dbc.errors import SecocError
+from dbc.planner.difference import difference
 from dbc.version import version_of
 from tests.keymgmt.v2.bench import Bench
 from tests.support import message
@@ -318,3 +319,44 @@ def test_power_is_cut_at_every_write_of_an_update(road, victim):
         r.power_cycle()
         assert r.heard(*UNCHANGED) == UNCHANGED
     assert cut > 2
+
+
+def test_a_data_id_that_an_edit_has_moved_lets_no_message_pass_for_another(road):
+    moved = OLD_TOML.replace("Same = { data_id = 1", "Same = { data_id = 2").replace(
+        "Wider = { data_id = 2", "Wider = { data_id = 1"
+    )
+    r = road(new=(moved, OLD_DBC))
+    r.update("SB")
+    (same,) = (frame for frame in r.send("Same") if frame[0] == 0x100)
+    assert not r.inject([(0x120, *same[1:])])
+    assert difference(r.world.vehicle, r.world.next_version)["reused_data_ids"] == ["pt/Same", "pt/Wider"]
+
+
+def test_a_removed_holder_is_named_until_its_key_is_out_of_use(road):
+    r = road()
+    r.update("STUAC"), r.stop("B"), r.finish(force=True), r.wait(12)
+    assert r.status("S")["removed_holders"] == {"C": ["pt/Narrower"], "D": ["pt/Narrower"]}
+    r.rotate(force=True), r.wait(12)
+    assert r.status("S")["removed_holders"] == {}
+
+
+def test_new_timekeepers_get_their_keys_ahead_and_the_old_ones_keep_theirs(road):
+    r = road(new=(OLD_TOML.replace('["T", "U"]', '["C"]'), OLD_DBC))
+    r.update("S")
+    with pytest.raises(SecocError, match="A, B, C, D"):
+        r.finish()
+    r.stop(ECUS + "S"), r.update("ABCD")
+    writes = r["A"].hardware.store_writes
+    r.start("ABCD", seconds=1)
+    assert r.heard(*UNCHANGED) == UNCHANGED and r["A"].hardware.store_writes == writes
+    r.start("S", seconds=2), r.finish(), r.wait(1), r.revoke("D"), r.wait(3)
+    r.stop("SD"), r.restart("ABC", seconds=1)
+    assert r.heard(*UNCHANGED) == UNCHANGED and len(r.stored("B").keys) == 3 + 5
+
+
+def test_a_rotation_that_has_yet_to_begin_outlasts_the_service(road):
+    r = road()
+    r.stop("B"), r.rotate(), r.wait(1)
+    first = r.ledger.keys["message/1"].next.id
+    r.rotate(), r.restart("S"), r.start("B", seconds=8)
+    assert len(r.key_ids("A", 1) - {first}) == 1 and not r.ledger.due
