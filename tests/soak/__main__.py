@@ -19,7 +19,7 @@ with tempfile.TemporaryDirectory() as scratch:
     os.environ |= {"SECOC_RUNTIME_DIR": scratch, "SECOC_SOFTCAN": f"{scratch}/hub"}
     hub = Process(["bus"], Path(scratch, "bus")).expect("listening")
     try:
-        passed = soak(Path(scratch), int(sys.argv[2]))
+        passed = soak(Path(scratch), *map(int, sys.argv[2:]))
     finally:
         hub.kill()
 sys.exit(not passed)

@@ -116,7 +116,8 @@ class Drive:
             self.schedule.run(0.02 + (self.schedule.now - since) / 2)
 
 
-def restarts(folder, number):
+def restarts(folder, number, first_seed=0):
+    """Runs with other first seeds can share the work."""
     vehicles = {"mixed": load_vehicle(MIXED_2)}
     for dbc in sorted(Path(os.environ["SECOC_CORPUS"], "dbc").glob("*.dbc")):
         cli("plan", dbc, "-o", folder / dbc.stem, status=None)
@@ -125,18 +126,18 @@ def restarts(folder, number):
     costs = {name: FIXED_COST + len(vehicle.secured) for name, vehicle in vehicles.items()}
     costs["mixed"] /= len(vehicles) - 1
     gc.freeze(), gc.set_threshold(100_000)
-    for seed in count():
+    for seed in count(first_seed):
         name = min(vehicles, key=lambda name: counted[name] * costs[name])
         world = Drive(vehicles[name], seed).run()
         counted[name] += world.restarts
         delivered += world.observer.delivered
-        if seed % 100 == 99:
+        if seed % 20 == 19:
             print(f"{counted.total():,} restarts so far", flush=True)
         if world.observer.violations:
             broken += 1
             print(*world.observer.trace, f"{name}, seed {seed}: {world.observer.violations}", sep="\n")
         if broken > MAX_REPORTS or counted.total() >= number:
             break
-    print(f"{counted.total():,} restarts, {delivered:,} deliveries, {broken} broken seeds of {seed + 1}")
+    print(f"{counted.total():,} restarts, {delivered:,} deliveries, {broken} broken seeds of {seed + 1 - first_seed}")
     print(dict(counted))
     return not broken
