@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dbc.errors import InputError, suggest
+from dbc.errors import InputError, readable, suggest
 from dbc.frames import EXTENDED, ID_MASK
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class Signal:
     is_selector: bool = False
     selector: str | None = None
     selected_by: list[int] | None = None
+    comment: str = ""
 
     @property
     def byte_span(self) -> range:
@@ -54,7 +55,9 @@ class Signal:
         from cantools.database.conversion import BaseConversion
         from cantools.database.namedsignalvalue import NamedSignalValue
 
-        choices: Any = self.choices and {n: NamedSignalValue(n, text) for n, text in self.choices.items()}
+        choices: Any = self.choices and {
+            n: NamedSignalValue(n, readable(text)) for n, text in self.choices.items()
+        }
         return Signal(
             self.name,
             self.start,
@@ -64,12 +67,22 @@ class Signal:
             conversion=BaseConversion.factory(self.scale, self.offset, choices or None, self.floating),
             minimum=self.minimum,
             maximum=self.maximum,
-            unit=self.unit or None,
+            unit=readable(self.unit) or None,
             receivers=list(self.receivers),
             is_multiplexer=self.is_selector,
             multiplexer_ids=self.selected_by,
             multiplexer_signal=self.selector,
         )
+
+
+class Annotation(NamedTuple):
+    """A statement that secoc only carries into an export, cut at the names that may be spelled anew there."""
+
+    head: str
+    tail: str
+    attribute: str = ""
+    node: str = ""
+    signals: tuple[Signal, ...] = ()
 
 
 @dataclass(eq=False)
@@ -80,14 +93,19 @@ class Definition:
     id: int
     length: int
     line: int = 0
-    fd: bool = False
+    fd: bool = False  # the file says so, or its length does
+    marked_fd: bool = False  # the file says so
+    brs: bool = True  # as an FD frame, it switches to the data bit rate
     j1939: bool = False
+    marked_j1939: bool = False  # by its own frame format, which is all that format 1 goes by
+    service: str = ""  # diagnostics, network management or XCP, where the file marks it as one
     senders: tuple[str, ...] = ()
     receivers: tuple[str, ...] = ()
     cycle_ms: float | None = None
     comment: str = ""
     signals: dict[str, Signal] = field(default_factory=dict)
     security: dict[str, Any] = field(default_factory=dict)
+    annotations: list[Annotation] = field(default_factory=list)
 
     @cached_property
     def codec(self) -> cantools.Message:
@@ -124,7 +142,7 @@ class Definition:
         if signal.byte_span.stop > self.length:
             raise ValueError(f"{name} lies beyond the message's {self.length} bytes; correct the DBC")
         if not isinstance(value, int | float):
-            labels = {text: number for number, text in (signal.choices or {}).items()}
+            labels = {readable(text): number for number, text in (signal.choices or {}).items()}
             if str(value) not in labels:
                 raise ValueError(f"{name} has no value {value!r}{suggest(str(value), labels)}")
             return labels[str(value)]
@@ -146,3 +164,18 @@ class Database:
     messages: dict[str, Definition]
     nodes: tuple[str, ...]
     repairs: tuple[Repair, ...]
+    bitrate: int | None = None
+    data_bitrate: int | None = None
+    marked_fd: bool = False
+    addresses: Mapping[str, int] = field(default_factory=dict)  # J1939, by node
+    annotations: tuple[Annotation, ...] = ()
+
+    @cached_property
+    def j1939(self) -> bool:
+        return any(message.j1939 for message in self.messages.values())
+
+
+class Location(NamedTuple):
+    path: Path
+    cluster: str | None = None  # in an ARXML file
+    encoding: str | None = None  # of a DBC

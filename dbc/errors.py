@@ -62,6 +62,11 @@ def spelled(name: str, known: Iterable[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
+def readable(text: str) -> str:
+    """A DBC's text keeps the bytes that did not decode, for the export. People get U+FFFD in their place."""
+    return text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def folded(name: str) -> str:
     """Without letter case, surrounding spaces, or Unicode's choice of how to write a letter."""
     return unicodedata.normalize("NFKC", name).strip().casefold()

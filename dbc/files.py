@@ -16,11 +16,15 @@ _ADVICE = {
 }
 
 
-def read_text(path: Path, limit: int) -> str:
-    """UTF-8 with any line ending. Other bytes become U+FFFD, for the caller to judge."""
+def read_text(path: Path, limit: int, encoding: str = "utf-8-sig", errors: str = "replace") -> str:
+    """With any line ending. Bytes that do not decode become U+FFFD, for the caller to judge."""
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with path.open(encoding=encoding, errors=errors) as file:
             text = file.read(limit + 1)
+    except LookupError:
+        raise InputError(f"{path}: {encoding!r} is no text encoding; try utf-8, cp1252 or gbk") from None
+    except UnicodeError:
+        raise InputError(f"{path}: is not {encoding} text; name its encoding") from None
     except (OSError, ValueError) as error:
         raise InputError(cannot("read", path, error)) from None
     if len(text) > limit:

@@ -11,9 +11,12 @@ ID_MASK = 0x1FFF_FFFF
 MAX_STANDARD_ID = 0x7FF
 J1939_PRIORITY = 0x1C00_0000
 J1939_DESTINATION = 0x0000_FF00
+J1939_NO_ADDRESS = 254  # DBCs write it for an address that they do not know
+J1939_EVERYONE = 255
 _J1939_FIRST_BROADCAST = 240  # from this PDU format on, the destination's byte is part of the PGN
 
 BIT_RATE_SWITCH = 0x01
+ERROR_PASSIVE = 0x02  # the error state indicator
 FD = 0x04
 FD_FLAGS = FD | BIT_RATE_SWITCH
 
@@ -71,6 +74,10 @@ def j1939_free_bits(can_id: int) -> int:
     """The bits of a J1939 id that are neither its PGN nor its source address."""
     pdu_format = (can_id >> 16) & 0xFF
     return J1939_PRIORITY | J1939_DESTINATION if pdu_format < _J1939_FIRST_BROADCAST else J1939_PRIORITY
+
+
+def j1939_pgn(can_id: int) -> int:
+    return (can_id & ID_MASK & ~j1939_free_bits(can_id)) >> 8
 
 
 def with_flag(number: int) -> int:

@@ -8,6 +8,7 @@ MAX_TOML_MARKS = 500_000  # of = . [ and {, each of which can cost a table
 MAX_SECRET_BYTES = 4096
 MAX_STORE_BYTES = 64 << 20
 MAX_LOG_LINE_CHARS = 140_000  # the longest PDU, in hex
+MAX_BLF_BLOCK_BYTES = 16 << 20  # Vector's tools write 128 KiB
 MAX_BUSES = 64
 MAX_MESSAGES = 10_000  # per bus
 MAX_SIGNALS = 200_000  # in a vehicle
@@ -22,5 +23,6 @@ MAX_NAME_CHARS = 200
 MAX_PDU_BYTES = 65_535
 MAX_NESTING = 16
 
+MIN_BITRATE, MAX_BITRATE = 5_000, 20_000_000
 MIN_CMAC_BITS = 24
 MIN_GMAC_BITS = 96

@@ -9,64 +9,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dbc import transport
 from dbc.config import schema
-from dbc.database import Definition, Repair
+from dbc.database import Annotation, Definition, Repair
 from dbc.errors import InputError, Problem, spelled, suggest
-from dbc.frames import FD_FLAGS, J1939_DESTINATION, J1939_PRIORITY, REMOTE, j1939_free_bits, padded, segments
+from dbc.frames import (
+    FD,
+    FD_FLAGS,
+    J1939_DESTINATION,
+    J1939_PRIORITY,
+    REMOTE,
+    j1939_free_bits,
+    padded,
+    segments,
+)
+from dbc.layout import Layout
 
 # Freshness schemes. Any other name is a plug-in's.
 SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
 SERVICE = "@service"  # stands for a node's name; no node's folder can have it
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A secured PDU: [length header] | payload | low freshness bits | high MAC bits | [link]."""
-
-    data_id: int
-    length: int  # of the payload; the greatest, if `dynamic`
-    mac_bits: int
-    freshness_bits: int
-    freshness_full_bits: int = 64
-    algorithm: str = "cmac"
-    header_bytes: int = 0
-    dynamic: bool = False
-    area_offset: int = 0
-    area_length: int | None = None
-    link_position: int = 0
-    link_bits: int = 0
-    addressed: bool = False  # the J1939 destination is under the MAC
-
-    @property
-    def trailer_bytes(self) -> int:
-        return (self.freshness_bits + self.mac_bits + self.link_bits + 7) // 8
-
-    @property
-    def area_bytes(self) -> int:
-        return self.length - self.area_offset if self.area_length is None else self.area_length
-
-    @property
-    def lengths(self) -> range:
-        """Every length that a payload may have."""
-        if not self.dynamic:
-            return range(self.length, self.length + 1)
-        area_end = self.area_offset + (self.area_length or 0)
-        link_end = (self.link_position + self.link_bits + 7) // 8
-        return range(max(area_end, link_end), self.length + 1)
-
-    @property
-    def pdu_bytes(self) -> int:
-        return self.header_bytes + self.length + self.trailer_bytes
-
-    @cached_property
-    def text(self) -> str:
-        """All that decides how a PDU is read, as docs/protocol.md spells it for the layout digest."""
-        numbers = (
-            *(self.data_id, self.length, self.dynamic, self.header_bytes),
-            *(self.mac_bits, self.freshness_bits, self.link_position, self.link_bits),
-            *(self.area_offset, self.area_bytes, self.addressed),
-        )
-        return " ".join((self.algorithm, *(str(int(number)) for number in numbers)))
 
 
 class Counters(NamedTuple):
@@ -99,6 +60,7 @@ class Message:
     id: int
     length: int  # as programs see it: the payload, with an inline trailer
     fd: bool
+    brs: bool = True  # in FD frames, it switches to the data bit rate
     senders: tuple[str, ...]
     receivers: tuple[str, ...]  # one of several senders may receive from the others
     cycle_ms: float | None = field(compare=False)
@@ -117,7 +79,16 @@ class Message:
 
     @property
     def flags(self) -> int:
-        return FD_FLAGS if self.fd else 0
+        return self.fd_flags if self.fd else 0
+
+    @property
+    def fd_flags(self) -> int:
+        return FD_FLAGS if self.brs else FD
+
+    @property
+    def by_transport(self) -> bool:
+        """Whether it travels in J1939's transport protocol."""
+        return self.by_pgn and self.length > 8 and not self.fd
 
     @cached_property
     def label(self) -> str:
@@ -138,11 +109,13 @@ class Message:
     def encode(self, signals: Mapping[str, Any]) -> bytes:
         return self.definition.encode(signals)[: self.length].ljust(self.length, b"\0")
 
-    def frames(self) -> list[tuple[int, int, bool]]:
-        """The id, length and FD format of each frame that one transmission takes."""
+    def frames(self) -> list[tuple[int, int, int]]:
+        """The id, length and flags of each frame that one transmission takes."""
+        if self.by_pgn and self.length > 8 and not self.fd:
+            return [(can_id, 8, 0) for can_id in transport.frame_ids(self.id, self.length)]
         if self.length > (64 if self.fd else 8):
-            return [(self.id, size, self.fd) for size in segments(self.length, self.fd)]
-        return [(self.id, padded(self.length), self.fd)]
+            return [(self.id, size, self.flags) for size in segments(self.length, self.fd)]
+        return [(self.id, padded(self.length), self.flags)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +131,8 @@ class Secured(Message):
     flow_control_id: int | None  # None: segments go out with no flow control
     home: str  # the bus of its sender
     observe: bool = field(compare=False)
+    refuses_other_sources: bool = False  # J1939: of its PGN
+    reserve_frames: int | None = None  # how far a single counter is stored ahead
 
     __hash__ = Message.__hash__
 
@@ -166,13 +141,23 @@ class Secured(Message):
         """Whether this is the copy on a forward route's far bus."""
         return self.home != self.bus
 
-    def frames(self) -> list[tuple[int, int, bool]]:
+    @property
+    def by_transport(self) -> bool:
+        return self.carrier == "j1939"
+
+    @property
+    def segmented(self) -> bool:
+        return self.carrier in ("isotp", "j1939")
+
+    def frames(self) -> list[tuple[int, int, int]]:
         layout = self.layout
+        if self.by_transport:
+            return [(can_id, 8, 0) for can_id in transport.frame_ids(self.id, layout.pdu_bytes)]
         if self.carrier == "isotp":
-            sizes = segments(layout.pdu_bytes, self.bus_is_fd)
-            frames = [(self.id, size, self.bus_is_fd) for size in sizes]
+            sizes, flags = segments(layout.pdu_bytes, self.bus_is_fd), self.fd_flags if self.bus_is_fd else 0
+            frames = [(self.id, size, flags) for size in sizes]
             if self.flow_control_id is not None:
-                frames += [(self.flow_control_id, 8, self.bus_is_fd)] * blocks(len(sizes), BLOCK_FRAMES)
+                frames += [(self.flow_control_id, 8, flags)] * blocks(len(sizes), BLOCK_FRAMES)
             return frames
         parts = [(self.id, layout.pdu_bytes)]
         if self.companion_id is not None:
@@ -180,7 +165,7 @@ class Secured(Message):
                 (self.id, layout.header_bytes + layout.length),
                 (self.companion_id, layout.trailer_bytes),
             ]
-        return [(can_id, padded(size), self.fd or size > 8) for can_id, size in parts]
+        return [(can_id, padded(size), self.fd_flags if self.fd or size > 8 else 0) for can_id, size in parts]
 
 
 BLOCK_FRAMES = 8  # ISO-TP block size for data; more overruns a kernel receiver's default buffer
@@ -240,6 +225,10 @@ class Bus:
     other_traffic: tuple[schema.Traffic, ...] = ()
     max_load_percent: float = 70
     max_pdu_bytes: int = 4095
+    brs: bool = True  # for our own FD frames
+    addresses: Mapping[str, int] = field(default_factory=dict)  # J1939, by node
+    encoding: str | None = field(default=None, compare=False)
+    annotations: tuple[Annotation, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def fd(self) -> bool:
@@ -397,7 +386,7 @@ class Vehicle:
 
     def is_segmented(self, can_id: int) -> bool:
         messages = (bus.message_at(can_id) for bus in self.buses.values())
-        return any(isinstance(message, Secured) and message.carrier == "isotp" for message in messages)
+        return any(isinstance(message, Secured) and message.segmented for message in messages)
 
     @cached_property
     def groups(self) -> list[Group]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 from contextlib import closing
 
@@ -11,7 +12,8 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.frames import EXTENDED, worst_case_bits
-from dbc.model import Layout
+from dbc.layout import Layout
+from dbc.transport import frame_id
 from gateway.daemons.keyserver import KeyServer
 from secoc.core.pdu import Codec
 from secoc.links.socketcan import SocketcanLink
@@ -203,3 +205,32 @@ def test_frame_lengths_are_those_of_canbusload(spawn, can_id, length):
         link.write(can_id, bytes(length), 0)
     bits = until(lambda: re.search(r"vcan3@\S+ +1 +(\d+)", meter.out))[1]
     assert int(bits) == worst_case_bits(can_id, length, False).nominal
+
+
+def kernel_j1939(address):
+    subprocess.run(["modprobe", "can-j1939"], check=False)
+    end = socket.socket(socket.AF_CAN, socket.SOCK_DGRAM, socket.CAN_J1939)
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+    end.settimeout(PATIENCE_S)
+    end.bind(("vcan0", socket.J1939_NO_NAME, socket.J1939_NO_PGN, address))
+    return end
+
+
+@pytest.mark.parametrize(
+    ("pgn", "destination", "length"), [(0xFECA, 0xFF, 18), (0xEF00, 0x21, 300)], ids=["BAM", "RTS"]
+)
+def test_j1939_transfers_to_and_from_the_kernel(tmp_path, pgn, destination, length):
+    can_id, payload = frame_id(pgn, 3, destination, priority=6), bytes(n % 251 for n in range(length))
+    dbc = message("Long", can_id, length) + 'BA_ "ProtocolType" "J1939";\nBA_ "NmStationAddress" BU_ B 33;\n'
+    keys = "messages.Long = { data_id = 7, mac_bits = 64, freshness_bits = 8 }"
+    path = write_vehicle(tmp_path, VCAN + STATIC + keys, dbc, format=2)
+    (tmp_path / "k").write_text(KEY.hex()), cli("keys", "import", path, "k", tmp_path / "k")
+    pdu = b"".join(Codec(Layout(7, length, 64, 8)).seal(key(), payload, 1))
+    with kernel_j1939(0x21) as kernel, secure(path, "A") as ours:
+        ours.send(frame(can_id, payload))
+        data, (_, _, got_pgn, source) = kernel.recvfrom(2000)
+        assert (data, got_pgn, source) == (pdu, pgn, 3)
+    with kernel_j1939(3) as kernel, secure(path, "B") as ours:
+        kernel.sendto(pdu, ("vcan0", socket.J1939_NO_NAME, pgn, destination))
+        got = ours.recv(PATIENCE_S)
+        assert (got.arbitration_id, bytes(got.data)) == (can_id & ~EXTENDED, payload)

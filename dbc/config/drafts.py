@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from dbc import transport
 from dbc.config.document import Place
 from dbc.database import Definition
+from dbc.layout import Dialect, Layout
 from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
-from dbc.model import MULTIPLE, NONE, SESSION, SINGLE, Layout
+from dbc.model import MULTIPLE, NONE, SESSION, SINGLE
 
 _SYNC = {"period_ms": 1000, "flag_bits": 2, "reserve_resets": 4}
 PROFILES: dict[str, dict[str, Any]] = {
@@ -47,6 +49,8 @@ class Draft:
     receivers: list[str]
     origin: Draft | None = None  # where a forwarded message was secured
     forwarded_to: int = 0
+    on_j1939: bool = False  # by the rules of format 2
+    source_address: int | None = None  # J1939: it is matched by its PGN from this address
 
     @property
     def profile(self) -> str:
@@ -79,13 +83,20 @@ class Draft:
             "append": room - header - length,
             "companion": room if header + length <= room else 0,
             "isotp": 64,
+            "j1939": 64,
         }
         carrier = keys.get("carrier") or next(name for name in spare if spare[name] >= min(shortest, 64))
+        if carrier == "isotp" and "carrier" not in keys and self.on_j1939:
+            carrier = "j1939"
         bits = spare.get(carrier, 4) * 8 - link  # an inline trailer is 4 bytes unless the file says more
         freshness = keys.get("freshness_bits", 16 if bits >= keys.get("mac_bits", 48) + 16 else 8)
         mac = keys.get("mac_bits", max(least, min(usual, bits - freshness)))
         if carrier == "inline" and "length_bytes" not in keys:
             length -= header + (freshness + mac + 7) // 8
+        if (
+            carrier == "j1939" and "length_bytes" not in keys
+        ):  # DBCs give the protocol's limit for "any length"
+            length = min(length, transport.MAX_BYTES - header - (freshness + mac + 7) // 8)
         return carrier, Layout(
             data_id=data_id,
             length=length,
@@ -94,9 +105,10 @@ class Draft:
             freshness_full_bits=full_bits or keys.get("freshness_full_bits", 64),
             algorithm=algorithm,
             header_bytes=header,
-            dynamic=keys.get("dynamic_length", header > 0 and carrier != "inline"),
+            dynamic=keys.get("dynamic_length", carrier == "j1939" or (header > 0 and carrier != "inline")),
             area_offset=keys.get("area_offset_bytes", 0),
             area_length=keys.get("area_length_bytes"),
             link_position=keys.get("link_position_bits", 0),
             link_bits=link,
+            dialect=Dialect(**{key: keys[key] for key in Dialect._fields if key in keys}),
         )

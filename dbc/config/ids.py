@@ -1,22 +1,39 @@
 """Give out free CAN ids. The result depends on the files alone, so every node finds the same."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from dbc.errors import InputError
-from dbc.frames import EXTENDED, ID_MASK, J1939_PRIORITY, MAX_STANDARD_ID
+from dbc.frames import EXTENDED, ID_MASK, J1939_NO_ADDRESS, J1939_PRIORITY, MAX_STANDARD_ID, j1939_pgn
 
 _DIAGNOSTICS = range(0x700, 0x800)  # UDS and OBD ids seldom appear in a DBC, so these go last
 _OBD = range(0x7DF, 0x7F0)
 _J1939_PROPRIETARY = EXTENDED | 0x00FF_0000  # the PGNs of proprietary B
+_J1939_TIME_PRIORITY, _J1939_LAST_PRIORITY = 2, 7
+_J1939_SELF_CONFIGURED = range(247, 127, -1)  # the addresses that no fixed function has
+
+
+class NoFreeIdError(InputError):
+    pass
 
 
 class IdSpace:
-    def __init__(self, taken: Iterable[int]) -> None:
+    """With `addresses`, its own frames get J1939 ids: a proprietary B PGN from their sender's address.
+
+    No PGN of the `foreign` ids is given out, from any address.
+    """
+
+    def __init__(
+        self, taken: Iterable[int], addresses: Mapping[str, int] | None = None, foreign: Iterable[int] = ()
+    ) -> None:
         self._taken = set(taken)
+        self._addresses = None if addresses is None else dict(addresses)
+        self._reserved = {j1939_pgn(can_id) for can_id in foreign if can_id & EXTENDED}
 
     def after(self, can_id: int, j1939: bool = False) -> int:
         """The nearest id that loses arbitration to `can_id`."""
+        if j1939 and self._addresses is not None:
+            return self._proprietary(can_id & 0xFF, (can_id & J1939_PRIORITY) >> 26, above=can_id)
         if j1939:  # the next id up would be another ECU's source address
             groups = (_J1939_PROPRIETARY | group << 8 | can_id & 0xFF for group in range(255, -1, -1))
             used = {taken & ~J1939_PRIORITY for taken in self._taken}
@@ -29,11 +46,36 @@ class IdSpace:
         same_base = range(EXTENDED | can_id << 18 | 0x800, (EXTENDED | ID_MASK) + 1)
         return self._first(chain(range(can_id + 1, end), same_base))
 
-    def urgent(self) -> int:
+    def urgent(self, sender: str = "", *, first: bool = True) -> int:
+        if self._addresses is not None:
+            return self._proprietary(self._address_of(sender), _J1939_TIME_PRIORITY + (not first))
         return self._first(chain(range(0x010, _DIAGNOSTICS.start), self._last_extended()))
 
-    def unhurried(self) -> int:
+    def unhurried(self, sender: str) -> int:
+        if self._addresses is not None:
+            return self._proprietary(self._address_of(sender), _J1939_LAST_PRIORITY)
         return self._first(chain(range(_DIAGNOSTICS.start - 1, 0x3FF, -1), self._last_extended()))
+
+    def _address_of(self, node: str) -> int:
+        """A node whose address the files do not give gets one that nothing in them uses."""
+        assert self._addresses is not None
+        if node not in self._addresses:
+            used = {
+                *self._addresses.values(),
+                *(can_id & 0xFF for can_id in self._taken if can_id & EXTENDED),
+            }
+            spare = (address for address in _J1939_SELF_CONFIGURED if address not in used)
+            self._addresses[node] = next(spare, J1939_NO_ADDRESS)
+        return self._addresses[node]
+
+    def _proprietary(self, address: int, priority: int, above: int = 0) -> int:
+        """A PGN that this address does not use at any priority, and that the files give to no other."""
+        used = {can_id & ~J1939_PRIORITY for can_id in self._taken}
+        pgns = (pgn for page in (0, 0x10000) for pgn in range(page | 0xFFFF, page | 0xFEFF, -1))
+        own = [EXTENDED | pgn << 8 | address for pgn in pgns if pgn not in self._reserved]
+        free = [can_id for can_id in own if can_id not in used]
+        ids = (can_id | level << 26 for level in range(priority, 8) for can_id in free)
+        return self._first(can_id for can_id in ids if can_id > above)
 
     @staticmethod
     def _last_extended() -> Iterable[int]:
@@ -44,4 +86,4 @@ class IdSpace:
             if can_id not in self._taken and can_id not in _OBD:
                 self._taken.add(can_id)
                 return can_id
-        raise InputError("no CAN id of lower priority is free; set companion_id or flow_control_id")
+        raise NoFreeIdError("no CAN id of lower priority is free")

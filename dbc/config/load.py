@@ -14,11 +14,11 @@ from dbc.config import rules, schema
 from dbc.config.document import Source
 from dbc.config.drafts import PROFILES, Draft
 from dbc.config.drift import report_drift
-from dbc.config.ids import IdSpace
+from dbc.config.ids import IdSpace, NoFreeIdError
 from dbc.config.resolve import Resolver, RouteDraft
 from dbc.config.time_domains import with_time
-from dbc.database import Database
-from dbc.errors import VehicleError, check_limit, suggest
+from dbc.database import Database, Location
+from dbc.errors import InputError, VehicleError, check_limit, suggest
 from dbc.files import read_text
 from dbc.formats.databases import read_databases
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
@@ -44,7 +44,10 @@ def build_vehicle(
 ) -> Vehicle:
     if document is None:
         raise VehicleError(source.problems)
-    files = {name: (beside(source.path, bus.dbc), bus.cluster) for name, bus in document.buses.items()}
+    files = {
+        name: Location(beside(source.path, bus.dbc), bus.cluster, bus.encoding)
+        for name, bus in document.buses.items()
+    }
     vehicle = _Builder(source, document, databases or read_databases(files)).vehicle()
     lengths = [message.length for bus in vehicle.buses.values() for message in bus.messages.values()]
     check_limit(source.path, sum(lengths), MAX_VEHICLE_PAYLOAD_BYTES, "bytes in all messages together")
@@ -64,7 +67,7 @@ class _Builder:
             self._audience[draft.origin or draft].update(draft.receivers)
         used = {*(draft.keys.get("data_id") for draft in drafts), *document.retired_data_ids}
         self._free_data_ids = (number for number in count(1) if number not in used)
-        self._spaces = {name: IdSpace(self._taken_ids(name)) for name in databases}
+        self._spaces = {name: self._id_space(name) for name in databases}
         self._timekeepers = {name: self._read_timekeepers(name) for name in databases}
         self._syncs = {name: self._sync(name) for name in databases}
         self._messages: dict[Draft, Message] = {}
@@ -103,6 +106,13 @@ class _Builder:
             self._source.report(at, f"{nodes[0]} is named twice; remove one")
         return list(dict.fromkeys(nodes))
 
+    def _id_space(self, bus: str) -> IdSpace:
+        drafts = self._resolved.drafts[bus].values()
+        if not any(draft.on_j1939 for draft in drafts):
+            return IdSpace(self._taken_ids(bus))
+        others = [with_flag(frame.id) for frame in self._document.buses[bus].other_traffic]
+        return IdSpace(self._taken_ids(bus), self._resolved.addresses[bus], [*map(_id, drafts), *others])
+
     def _taken_ids(self, bus: str) -> set[int]:
         table, drafts = self._document.buses[bus], self._resolved.drafts[bus].values()
         written = [table.key_sync_id, table.sync.id, *(frame.id for frame in table.other_traffic)]
@@ -122,8 +132,10 @@ class _Builder:
             return None
         keys = {"key": first.keys.get("key", "")} | PROFILES[first.profile]["sync"]
         keys |= schema.given(self._document.buses[bus].sync, schema.Sync)
-        keys["id"] = self._given_id(keys.get("id")) if "id" in keys else self._spaces[bus].urgent()
         keys["master"] = self._resolved.node(keys.get("master"), ("buses", bus, "sync", "master"))
+        keys["id"] = (
+            self._given_id(keys["id"]) if "id" in keys else self._spaces[bus].urgent(keys["master"] or "")
+        )
         return StaticSync(**{"data_id": keys["id"] & 0xFFFF} | keys)
 
     def _message(self, draft: Draft) -> Message:
@@ -139,11 +151,12 @@ class _Builder:
             "receivers": draft.receivers_among([*draft.receivers, *self._resolved.monitors]),
             "cycle_ms": cycle_ms,
             "timeout_ms": keys.get("timeout_ms", cycle_ms and max(3 * cycle_ms, 100)),
-            "by_pgn": "source_address" in keys and bool(definition.id & EXTENDED),
+            "by_pgn": draft.source_address is not None,
+            "brs": keys.get("brs", definition.brs),
             "definition": definition,
             "where": self._source.where(draft.at),
         }
-        plain["fd"] = bus_is_fd and (definition.fd or plain["length"] > 8)
+        plain["fd"] = bus_is_fd and (keys.get("fd", definition.fd) or plain["length"] > 8)
         if not draft.secured:
             return Message(**plain)
         origin = self._messages[draft.origin] if draft.origin else None
@@ -159,6 +172,8 @@ class _Builder:
                 layout = replace(layout, addressed=bool(j1939_free_bits(plain["id"]) & J1939_DESTINATION))
         if carrier == "inline":
             plain["length"] = definition.length
+        if carrier == "j1939":
+            plain |= {"length": layout.length, "fd": False}
         # A monitor may be unplugged at any time, so a sender never waits for one.
         listeners = len(set(audience) - set(self._resolved.monitors))
         one_listener = listeners == 1 or (not listeners and "flow_control_id" in keys)
@@ -177,6 +192,8 @@ class _Builder:
             flow_control_id=self._second_id(draft, "flow_control_id") if answers else None,
             home=origin.bus if origin else draft.bus,
             observe=keys.get("mode") == "observe",
+            refuses_other_sources=keys.get("other_sources") == "refuse",
+            reserve_frames=keys.get("reserve_frames"),
         )
 
     def _check_profile(self, draft: Draft, full_bits: int | None) -> None:
@@ -198,6 +215,8 @@ class _Builder:
             self._source.report(draft.at, f"{text}; set the widths in the bus's sync table")
 
     def _data_id(self, draft: Draft) -> int:
+        if draft.keys.get("data_id_bytes") == 0 and draft.profile != "session":
+            return 0
         if "data_id" in draft.keys:
             return int(draft.keys["data_id"])
         if draft.profile == "toyota" and draft.definition.id & ID_MASK <= 0xFFFF:
@@ -209,7 +228,12 @@ class _Builder:
     def _second_id(self, draft: Draft, key: str) -> int:
         if key in draft.keys:
             return self._given_id(draft.keys[key])
-        return self._spaces[draft.bus].after(_id(draft), draft.definition.j1939)
+        try:
+            return self._spaces[draft.bus].after(_id(draft), draft.on_j1939 or draft.definition.marked_j1939)
+        except NoFreeIdError as error:
+            name = draft.definition.name
+            advice = f"set its {key}, or leave it unsecured, as `plan --except {name}` does"
+            raise InputError(f"{self._source.where(draft.at)}: {name}: {error}; {advice}") from None
 
     def _given_id(self, number: Any) -> int:
         can_id = with_flag(number)
@@ -244,14 +268,14 @@ class _Builder:
         for can_id in table.time_ids.values():
             self._given_id(can_id)
         for node in sorted(keyed):
-            up, down = written.get(node) or (space.unhurried(), space.unhurried())
+            up, down = written.get(node) or (space.unhurried(node), space.unhurried(resolved.service or ""))
             key_ids[node] = self._given_id(up), self._given_id(down)
         return Bus(
             name=name,
             interface=table.interface.lower(),
             channel=name if table.channel is None else str(table.channel),
             options=table.options,
-            bitrate=table.bitrate,
+            bitrate=self._bitrate(name),
             data_bitrate=table.data_bitrate,
             messages={message.name: message for message in messages},
             nodes=frozenset(nodes),
@@ -263,7 +287,26 @@ class _Builder:
             other_traffic=tuple(table.other_traffic),
             max_load_percent=table.max_load_percent,
             max_pdu_bytes=table.max_pdu_bytes,
+            brs=table.brs is not False,
+            addresses=resolved.addresses[name],
+            encoding=table.encoding,
+            annotations=self._databases[name].annotations,
         )
+
+    def _bitrate(self, bus: str) -> int:
+        """Version 0.1 did not read the DBC's, and its nodes may have opened their links by its default."""
+        table, database = self._document.buses[bus], self._databases[bus]
+        drawn = database.bitrate if self._document.format > 1 else None
+        bitrate = table.bitrate or drawn or schema.USUAL_BITRATE
+        rates = {
+            "bitrate": (bitrate, database.bitrate),
+            "data_bitrate": (table.data_bitrate, database.data_bitrate),
+        }
+        for key, (ours, theirs) in rates.items():
+            if ours and theirs and ours != theirs:
+                text = f"{bus} is planned with a {key} of {ours:,}, but {database.path.name} says {theirs:,}"
+                self._source.report(("buses", bus, key), text, "warning")
+        return bitrate
 
     def _route(self, route: RouteDraft) -> Route:
         table, where = route.table, self._source.where(route.at)
@@ -277,9 +320,7 @@ class _Builder:
 
 def _id(draft: Draft) -> int:
     can_id = draft.definition.id
-    if "source_address" in draft.keys and can_id & EXTENDED:
-        return can_id & ~0xFF | int(draft.keys["source_address"])
-    return can_id
+    return can_id if draft.source_address is None else can_id & ~0xFF | draft.source_address
 
 
 def _pattern(route: schema.Route) -> tuple[int, int] | None:

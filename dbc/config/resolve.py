@@ -5,14 +5,27 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dbc.config import schema
+from dbc.config.addresses import match_by_pgn
 from dbc.config.document import Place, Source
 from dbc.config.drafts import Draft
 from dbc.database import Database, Definition
 from dbc.errors import check_limit, folded, spelled
 from dbc.limits import MAX_MESSAGES, MAX_NODES, MAX_SENDERS
 
-_OWN_TO_A_BUS = {"secured", "sender", "senders", "receivers", "mode", "companion_id", "source_address"}
+_OWN_TO_A_BUS = {
+    "secured",
+    "sender",
+    "senders",
+    "receivers",
+    "mode",
+    "companion_id",
+    "source_address",
+    "other_sources",
+    "fd",
+    "brs",
+}
 _SENDER_KEYS = {"sender", "senders"}
+_LENT = ("fd", "marked_fd", "brs", "j1939", "marked_j1939", "signals")
 _TIMING = {"cycle_ms", "timeout_ms"}
 
 
@@ -61,6 +74,7 @@ class Resolver:
                 self._apply(route, near, far)
         self._settle_forwards()
         self._lend_cycles()
+        self.addresses = {bus: self._addresses(bus, database) for bus, database in databases.items()}
 
     def node(self, name: str | None, at: Place) -> str | None:
         """A name that no DBC has is a new node, unless it looks like a slip of the pen."""
@@ -74,6 +88,12 @@ class Resolver:
         self._new_nodes.add(name.strip())
         check_limit(self._source.where(at), len(self._nodes | self._new_nodes), MAX_NODES, "nodes")
         return name.strip()
+
+    def _addresses(self, bus: str, database: Database) -> dict[str, int]:
+        table, known = self._document.buses[bus].addresses, dict(database.addresses)
+        for name, address in table.items():
+            known[self.node(name, ("buses", bus, "addresses", name)) or name] = address
+        return match_by_pgn(self.drafts[bus].values(), known, self._document.format)
 
     def _node_list(self, names: Iterable[str], at: Place) -> list[str]:
         return [node for name in names if (node := self.node(name, at))]
@@ -107,11 +127,8 @@ class Resolver:
                 for name in filter(None, map(near.spelled, route.table.messages)):
                     if not far.spelled(name):
                         lent = near.by_name[name]
-                        far.add(
-                            Definition(
-                                name, lent.id, lent.length, fd=lent.fd, j1939=lent.j1939, signals=lent.signals
-                            )
-                        )
+                        shape = {key: getattr(lent, key) for key in _LENT}
+                        far.add(Definition(name, lent.id, lent.length, **shape))
 
     def _bus_drafts(self, bus: str) -> dict[str, Draft]:
         table, definitions = self._document.buses[bus], self._definitions[bus].by_name

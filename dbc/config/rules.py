@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from dbc import transport
 from dbc.config import route_rules
 from dbc.errors import Problem
-from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, padded, priority
+from dbc.frames import J1939_DESTINATION, J1939_NO_ADDRESS, J1939_PRIORITY, id_text, padded, priority
+from dbc.layout import AUTOSAR
 from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
 from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, SINGLE, Bus, Secured, Vehicle
 
@@ -59,6 +61,10 @@ def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield f"its {message.length} bytes cannot hold an inline trailer of {layout.trailer_bytes}"
     elif layout.area_offset + (layout.area_length or 0) > layout.length:
         yield "the secured area reaches past the payload"
+    if layout.dialect != AUTOSAR and message.group:
+        yield "only a static key takes another maker's data id, freshness or MAC format"
+    if layout.data_id >> 8 * max(layout.dialect.data_id_bytes, 2):
+        yield f"data_id {layout.data_id} does not fit 16 bits; with a static key, data_id_bytes can be 4"
     if layout.link_bits and message.carrier != "companion":
         yield "only the companion carrier has a message link"
     if layout.link_bits and layout.link_position + layout.link_bits > 8 * layout.length:
@@ -69,6 +75,15 @@ def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
 
 def _carrier_errors(message: Secured, bus: Bus) -> Iterator[str]:
     layout = message.layout
+    if message.by_transport:
+        shortest = layout.pdu_bytes - layout.length + min(layout.lengths, default=0)
+        if not message.by_pgn:
+            yield "the j1939 carrier needs a 29-bit id and a source_address"
+        if shortest < transport.MIN_BYTES or layout.pdu_bytes > transport.MAX_BYTES:
+            yield f"J1939 takes {transport.MIN_BYTES} to {transport.MAX_BYTES} bytes, trailer included"
+        if message.observe:
+            yield "observe cannot tell a plain transfer from a secured one; migrate it under a new PGN"
+        return
     if message.carrier == "isotp":
         if layout.pdu_bytes > bus.max_pdu_bytes:
             yield f"its PDU of {layout.pdu_bytes} bytes is above max_pdu_bytes ({bus.max_pdu_bytes})"
@@ -98,6 +113,9 @@ def _weaknesses(message: Secured) -> Iterator[Problem]:
         f"no node receives it; set `receivers` in [buses.{message.bus}.messages.{message.name}]": unheard,
         "bytes outside its secured area can be changed unnoticed": bool(layout.area_offset)
         or layout.area_length not in (None, layout.length),
+        "it is not protected yet, since its address is unknown; set source_address, or plan with --log": (
+            message.definition.j1939 and message.id & 0xFF >= J1939_NO_ADDRESS
+        ),
         "its companion wins arbitration and may arrive first": message.companion_id is not None
         and priority(message.companion_id) < priority(message.id),
     }
@@ -156,10 +174,12 @@ def _data_id_clashes(vehicle: Vehicle) -> Iterator[Problem]:
             yield Problem("error", bus.where, f"{text}; change one")
     for message in vehicle.secured:
         if not message.forwarded:
-            name, data_id = f"{message.name} on {message.bus}", message.layout.data_id
+            name, data_id = f"{message.name} on {message.bus}", int.from_bytes(message.layout.data_id_field)
             names_the_key = vehicle.format > 1 and message.group
             space = None if names_the_key else message.group or message.key
             if (other := users.setdefault((space, data_id), name)) != name:
                 shared = "like" if names_the_key else "under the same key as"
                 text = f"{name} has data_id {data_id} {shared} {other}; change one"
+                if not message.layout.data_id_field:
+                    text = f"{name} has no data id, so it could pass for {other}; give it a key of its own"
                 yield Problem("error", message.where, text)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from dbc.limits import (
+    MAX_BITRATE,
     MAX_BUSES,
     MAX_MESSAGES,
     MAX_NAME_CHARS,
@@ -12,32 +13,35 @@ from dbc.limits import (
     MAX_PDU_BYTES,
     MAX_ROUTES,
     MAX_SENDERS,
+    MIN_BITRATE,
 )
 
 FORMAT = 2  # the newest; it also names the key protocol
 MAX_TIMEKEEPERS = 2
+USUAL_BITRATE, USUAL_DATA_BITRATE = 500_000, 2_000_000
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z")]
 Nodes = Annotated[tuple[Name, ...], Meta(max_length=MAX_NODES)]
 File = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]+\Z")]
 CanId = Annotated[int, Meta(ge=0, le=0x9FFF_FFFF)]
 DataId = Annotated[int, Meta(ge=0, le=0xFFFF)]
+Address = Annotated[int, Meta(ge=0, le=253)]
 Length = Annotated[int, Meta(ge=0, le=MAX_PDU_BYTES)]
 Width = Annotated[int, Meta(ge=0, le=512)]
 CounterWidth = Annotated[int, Meta(ge=1, le=48)]
 MacWidth = Annotated[int, Meta(ge=1, le=128)]
-Bitrate = Annotated[int, Meta(ge=5_000, le=20_000_000)]
+Bitrate = Annotated[int, Meta(ge=MIN_BITRATE, le=MAX_BITRATE)]
 Duration = Annotated[float, Meta(ge=0.01, le=1e9)]
 Count = Annotated[int, Meta(ge=1, le=100_000)]
 
 
 class MessageKeys(Struct, frozen=True, kw_only=True):
     secured: bool | None = None
-    data_id: DataId | None = None
+    data_id: Annotated[int, Meta(ge=0, le=0xFFFF_FFFF)] | None = None
     sender: Name | None = None
     senders: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=MAX_SENDERS)] | None = None
     receivers: Nodes | None = None
-    carrier: Literal["inline", "append", "companion", "isotp"] | None = None
+    carrier: Literal["inline", "append", "companion", "isotp", "j1939"] | None = None
     algorithm: Literal["cmac", "gmac", "gcm"] | None = None
     mode: Literal["enforce", "observe"] | None = None
     profile: Name | None = None
@@ -55,7 +59,16 @@ class MessageKeys(Struct, frozen=True, kw_only=True):
     area_length_bytes: Length | None = None
     link_position_bits: Width | None = None
     link_bits: Width | None = None
-    source_address: Annotated[int, Meta(ge=0, le=253)] | None = None
+    source_address: Address | None = None
+    other_sources: Literal["deliver", "refuse"] | None = None
+    fd: bool | None = None
+    brs: bool | None = None
+    data_id_bytes: Literal[0, 1, 2, 4] | None = None
+    data_id_byte_order: Literal["big", "little"] | None = None
+    freshness_align: Literal["left", "right"] | None = None
+    freshness_byte_order: Literal["big", "little"] | None = None
+    mac_truncation: Literal["high", "low"] | None = None
+    reserve_frames: Count | None = None
     cycle_ms: Duration | None = None
     timeout_ms: Duration | None = None
 
@@ -94,7 +107,8 @@ class Bus(MessageKeys, frozen=True, kw_only=True):
     interface: Name = "softcan"
     channel: Name | int | None = None
     options: dict[str, Any] = {}
-    bitrate: Bitrate = 500_000
+    encoding: Name | None = None
+    bitrate: Bitrate | None = None
     data_bitrate: Bitrate | None = None
     max_load_percent: Annotated[float, Meta(gt=0, le=100)] = 70
     max_pdu_bytes: Length = 4095
@@ -102,6 +116,7 @@ class Bus(MessageKeys, frozen=True, kw_only=True):
     key_ids: dict[Name, tuple[CanId, CanId]] = {}
     timekeepers: Annotated[tuple[Name, ...], Meta(max_length=MAX_TIMEKEEPERS)] = ()
     time_ids: dict[str, CanId] = {}
+    addresses: Annotated[dict[Name, Address], Meta(max_length=MAX_NODES)] = {}
     sync: Sync = Sync()
     other_traffic: Annotated[list[Traffic], Meta(max_length=MAX_MESSAGES)] = []
     messages: Annotated[dict[Name, Message], Meta(max_length=MAX_MESSAGES)] = {}
@@ -166,7 +181,7 @@ class Stores(Struct, frozen=True, kw_only=True):
 class Document(Struct, frozen=True, kw_only=True):
     format: int
     buses: Annotated[dict[Name, Bus], Meta(min_length=1, max_length=MAX_BUSES)]
-    retired_data_ids: tuple[DataId, ...] = ()
+    retired_data_ids: tuple[Annotated[int, Meta(ge=0, le=0xFFFF_FFFF)], ...] = ()
     routes: Annotated[list[Route], Meta(max_length=MAX_ROUTES)] = []
     key_service: KeyService = KeyService()
     gateway: Gateway = Gateway()

@@ -36,6 +36,14 @@ def with_time(
     domains = [_domain(vehicle, bus, timekeepers[bus]) for bus in vehicle.buses if bus in homes]
     ids: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
 
+    def free_id(bus: str, home: str, speaker: str) -> int:
+        domain = next(domain for domain in domains if domain.bus == home)
+        sender = vehicle.key_service.node if speaker == SERVICE else speaker
+        relayed = domain.members.get(speaker, home) != bus
+        return spaces[bus].urgent(
+            (vehicle.gateway.node if relayed else sender) or "", first=speaker in domain.timekeepers
+        )
+
     def time_id(bus: str, home: str, speaker: str) -> int:
         if (home, speaker) not in ids[bus]:
             table = tables[bus]
@@ -43,7 +51,7 @@ def with_time(
             written = table.time_ids[label] if label else None
             if (home, speaker) == (bus, SERVICE):
                 written = table.key_sync_id
-            ids[bus][home, speaker] = spaces[bus].urgent() if written is None else with_flag(written)
+            ids[bus][home, speaker] = free_id(bus, home, speaker) if written is None else with_flag(written)
         return ids[bus][home, speaker]
 
     for domain in domains:  # timekeepers first, so that their answers win the bus over further requests

@@ -1,4 +1,4 @@
-"""A DBC's attributes: cycle times, frame formats, long names, and SC_* and SCP_* for security.
+"""A DBC's attributes: bit rates, cycle times, frame formats, long names, and SC_* and SCP_* for security.
 
 A fault in an ordinary attribute is a repair. A fault in a security attribute is an error, since
 passing over it would leave a message open.
@@ -9,10 +9,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from dbc.database import Definition
 from dbc.formats.statements import Statement, unquote
-from dbc.frames import EXTENDED
+from dbc.frames import EXTENDED, J1939_NO_ADDRESS
+from dbc.limits import MAX_BITRATE, MIN_BITRATE
+from dbc.services import DIAGNOSTICS, NETWORK_MANAGEMENT
 
 SECURITY_NAME = re.compile(r"\b(?:SC_Message|SC_Verification|SCP_\w)", re.IGNORECASE)
 
@@ -25,6 +28,11 @@ _WIDTHS = {  # attribute: vehicle.toml's key, largest value
 }
 _SECURITY = {"sc_message", "sc_verification", "scp_freshnessvalueid", *_WIDTHS}
 _ANSWERS = {"no": False, "0": False, "false": False, "yes": True, "1": True, "true": True}
+_J1939_PROTOCOLS = ("j1939", "iso11783", "iso 11783", "isobus")
+_SERVICES = {
+    **dict.fromkeys(("diagrequest", "diagresponse", "diagstate", "diaguudtresponse"), DIAGNOSTICS),
+    **dict.fromkeys(("nmmessage", "nmasrmessage", "nmhmessage"), NETWORK_MANAGEMENT),
+}
 _FRAME_FORMATS = {"3": "j1939pg", "14": "standardcan_fd", "15": "extendedcan_fd"}
 
 
@@ -41,10 +49,16 @@ class Attributes:
         self._values: dict[Definition, dict[str, Statement]] = defaultdict(dict)
         self._verification: dict[Definition, list[Statement]] = defaultdict(list)
         self._long_nodes: dict[str, str] = {}
+        self._of_network: dict[str, Statement] = {}
+        self._addresses: dict[str, Statement] = {}
         self._faulted: set[int] = set()
 
     def take(self, statement: Statement) -> None:
         fields = statement.fields
+        if statement.keyword == "BS_":  # the old place for the bit rate
+            if fields["rate"].strip("0"):
+                self._of_network["bs_"] = statement._replace(fields={"name": "BS_", "value": fields["rate"]})
+            return
         name = fields["name"].strip().lower()
         if name not in _SECURITY and name.startswith("sc") and (like := _resembles(name)):
             self._error(statement.line, f"unknown attribute {fields['name']!r}; did you mean {like}?")
@@ -62,8 +76,12 @@ class Attributes:
             message.cycle_ms = self._number(cycle) or None
         if found := values.get("vframeformat"):
             frame_format = _FRAME_FORMATS.get(text := self._text(found).lower(), text)
-            message.fd |= frame_format.endswith("_fd")
-            message.j1939 = frame_format == "j1939pg" and bool(message.id & EXTENDED)
+            message.marked_fd = frame_format.endswith("_fd")
+            message.marked_j1939 = frame_format == "j1939pg" and bool(message.id & EXTENDED)
+        message.fd |= message.marked_fd
+        message.j1939 = message.marked_j1939 or (bool(message.id & EXTENDED) and self._is_j1939)
+        message.brs = "canfd_brs" not in values or self._is_set(values["canfd_brs"])
+        message.service = next((kind for name, kind in _SERVICES.items() if self._is_set(own.get(name))), "")
         if (long_name := own.get("systemmessagelongsymbol")) and self._text(long_name).isidentifier():
             message.name = self._text(long_name)
         secured = "sc_message" in values and self._answer(values["sc_message"])
@@ -76,9 +94,52 @@ class Attributes:
             message.receivers = verifiers
         message.senders = tuple(map(self.node_name, message.senders))
         message.receivers = tuple(map(self.node_name, message.receivers))
+        for signal in message.signals.values() if self._long_nodes else ():
+            signal.receivers = tuple(map(self.node_name, signal.receivers))
+        message.annotations = [each._replace(node=self.node_name(each.node)) for each in message.annotations]
+
+    def network(self) -> dict[str, Any]:
+        """What the file says of its whole bus, as fields of a `Database`."""
+        values = self._defaults | self._of_network
+        addresses = {self.node_name(node): self._number(found) for node, found in self._addresses.items()}
+        rate = self._of_network.get("baudrate") or self._of_network.get("bs_") or values.get("baudrate")
+        return {
+            "bitrate": self._bitrate(rate),
+            "data_bitrate": self._bitrate(values.get("baudratecanfd")),
+            "marked_fd": "fd" in self._network_text("bustype"),
+            "addresses": {
+                node: int(address)
+                for node, address in addresses.items()
+                if address is not None and address < J1939_NO_ADDRESS
+            },
+        }
 
     def node_name(self, short: str) -> str:
         return self._long_nodes.get(short, short)
+
+    @property
+    def _is_j1939(self) -> bool:
+        return any(name in self._network_text("protocoltype") for name in _J1939_PROTOCOLS)
+
+    def _network_text(self, name: str) -> str:
+        found = self._of_network.get(name) or self._defaults.get(name)
+        return self._text(found).lower() if found else ""
+
+    def _bitrate(self, statement: Statement | None) -> int | None:
+        rate = statement and self._number(statement)
+        if not (statement and rate):
+            return None
+        name = statement.fields["name"]
+        if MIN_BITRATE <= rate <= MAX_BITRATE:
+            return round(rate)
+        if MIN_BITRATE <= 1000 * rate < 1000 * MIN_BITRATE:
+            self._repair(statement.line, "bitrate", f"read {name} {rate:g} as kbit/s")
+            return round(1000 * rate)
+        self._repair(statement.line, "left_out", f"left out {name} {rate:g}, which is no bit rate of CAN")
+        return None
+
+    def _is_set(self, statement: Statement | None) -> bool:
+        return statement is not None and _ANSWERS.get(self._text(statement).lower(), False)
 
     def _assign(self, name: str, statement: Statement) -> None:
         fields, line = statement.fields, statement.line
@@ -98,6 +159,10 @@ class Attributes:
             self._repair(line, "left_out", f"left out {fields['name']!r}, which names no message")
         elif message and statement.keyword == "BA_" and fields["id"]:
             self._values[message][name] = statement
+        elif not (number or fields["node"] or fields.get("variable")):
+            self._of_network[name] = statement
+        elif name == "nmstationaddress":
+            self._addresses[fields["node"]] = statement
         elif (long_name := self._text(statement)).isidentifier():
             if name == "systemnodelongsymbol":
                 self._long_nodes[fields["node"]] = long_name

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dbc.database import Definition, Signal
+from dbc.database import Annotation, Definition, Signal
+from dbc.formats.annotations import quoted
 from dbc.frames import EXTENDED, padded
+from dbc.limits import MAX_BITRATE
 from dbc.model import SERVICE, Bus, Message, Secured, Vehicle
 
 _NO_NODE = "Vector__XXX"
@@ -14,6 +16,7 @@ _FRAME_FORMATS += ["StandardCAN_FD", "ExtendedCAN_FD"]
 _ATTRIBUTES = {  # name: type, default
     "GenMsgCycleTime": ("INT 0 1000000000", "0"),
     "VFrameFormat": ("ENUM " + ",".join(f'"{name}"' for name in _FRAME_FORMATS), '"StandardCAN"'),
+    "CANFD_BRS": ('ENUM "0","1"', '"1"'),
     "SC_Message": ('ENUM "No","Yes"', '"No"'),
     "SCP_DataId": ("INT 0 65535", "0"),
     "SCP_AuthInfoTxLength": ("INT 0 512", "0"),
@@ -21,14 +24,46 @@ _ATTRIBUTES = {  # name: type, default
     "SCP_FreshnessValueTxLength": ("INT 0 512", "0"),
     "SecOC_PayloadLength": ("INT 0 65535", "0"),
 }
+# We write these ourselves, and long names in full.
+_REPLACED = {
+    *map(str.lower, (*_ATTRIBUTES, "Baudrate", "BaudrateCANFD")),
+    *(f"system{kind}longsymbol" for kind in ("node", "message", "signal")),
+}
+_ORDER = [
+    *("VAL_TABLE_", "BO_TX_BU_", "EV_", "ENVVAR_DATA_", "CM_", "BA_DEF_", "BA_DEF_REL_", "BA_DEF_DEF_"),
+    *("BA_DEF_DEF_REL_", "BA_", "BA_REL_", "VAL_", "SIG_GROUP_", "SIG_VALTYPE_", "SG_MUL_VAL_"),
+]
 
 
-def export_dbc(vehicle: Vehicle, bus: Bus) -> str:
+def export_dbc(vehicle: Vehicle, bus: Bus) -> bytes:
+    """In the bus's `encoding`, or else in Windows-1252 as DBC tools expect, unless that lacks a letter."""
+    text = "\n".join(_statements(vehicle, bus))
+    try:
+        return text.encode(bus.encoding or "cp1252", errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogateescape")
+
+
+def _statements(vehicle: Vehicle, bus: Bus) -> list[str]:
     frames = {frame.id: frame for frame in _frames(vehicle, bus)}  # a companion replaces its drawing
-    nodes = sorted({_word(node) for frame in frames.values() for node in frame.senders + frame.receivers})
-    body = ['VERSION ""', "", "NS_ :", "", "BS_:", "", f"BU_: {' '.join(nodes)}"]
-    senders, comments, values = [], [], []
-    tail: list[str] = []
+    nodes = {node for frame in frames.values() for node in frame.senders + frame.receivers} | bus.nodes
+    nodes.update(
+        node for frame in frames.values() for each in frame.signals.values() for node in each.receivers
+    )
+    body = ['VERSION ""', "", "NS_ :", "", "BS_:", "", f"BU_: {' '.join(sorted(set(map(_word, nodes))))}"]
+    defined = {
+        each.attribute for each in bus.annotations if each.head.startswith(("BA_DEF_ ", "BA_DEF_REL_"))
+    }
+    carried = {name for name in defined if name.strip().lower() not in _REPLACED} | {""}
+    rest = [
+        " ".join(filter(None, (each.head, each.node and _word(each.node), each.tail))) + ";"
+        for each in bus.annotations
+        if each.attribute in carried and (not each.node or each.node in nodes)
+    ]
+    for name, (kind, default) in _ATTRIBUTES.items():
+        rest += [f'BA_DEF_ BO_ "{name}" {kind};', f'BA_DEF_DEF_ "{name}" {default};']
+    for name, rate in {"Baudrate": bus.bitrate, "BaudrateCANFD": bus.data_bitrate}.items():
+        rest += [f'BA_DEF_ "{name}" INT 0 {MAX_BITRATE};', f'BA_ "{name}" {rate};'] if rate else []
     names: set[str] = set()
     for frame in frames.values():
         sender = _word(frame.senders[0]) if frame.senders else _NO_NODE
@@ -37,21 +72,38 @@ def export_dbc(vehicle: Vehicle, bus: Bus) -> str:
         words = {name: _unique(name, signal_names) for name in frame.signals}
         for signal in frame.signals.values():
             body.append(_signal_line(signal, words[signal.name], frame))
-            tail += _signal_details(signal, words, frame)
-        if len(frame.senders) > 1:
-            senders.append(f"BO_TX_BU_ {frame.id} : {','.join(map(_word, frame.senders))};")
-        if frame.comment:
-            comments.append(f"CM_ BO_ {frame.id} {_text(frame.comment)};")
-        frame_format = 3 if frame.j1939 and not frame.fd else 14 * frame.fd + bool(frame.id & EXTENDED)
-        attributes = {
-            "VFrameFormat": frame_format,
-            "GenMsgCycleTime": round(frame.cycle_ms or 0),
-        } | frame.security
-        values += [f'BA_ "{name}" BO_ {frame.id} {value};' for name, value in attributes.items()]
-    definitions = [f'BA_DEF_ BO_ "{name}" {kind};' for name, (kind, _) in _ATTRIBUTES.items()]
-    defaults = [f'BA_DEF_DEF_ "{name}" {default};' for name, (_, default) in _ATTRIBUTES.items()]
-    tail.sort(key=lambda line: ("VAL_", "SIG_", "SG_M").index(line[:4]))
-    return "\n".join([*body, "", *senders, *comments, *definitions, *defaults, *values, *tail, ""])
+            rest += _signal_details(signal, words, frame)
+        rest += _frame_details(frame)
+        rest += [
+            _about(frame, each, words)
+            for each in frame.annotations
+            if each.attribute in carried and all(signal.name in words for signal in each.signals)
+        ]
+    rest.sort(key=lambda line: _ORDER.index(line.partition(" ")[0]))
+    tables = [line for line in rest if line.startswith("VAL_TABLE_")]
+    return [*body[:7], *tables, *body[7:], "", *rest[len(tables) :], ""]
+
+
+def _frame_details(frame: Definition) -> Iterator[str]:
+    if len(frame.senders) > 1:
+        yield f"BO_TX_BU_ {frame.id} : {','.join(map(_word, frame.senders))};"
+    if frame.comment:
+        yield f"CM_ BO_ {frame.id} {quoted(frame.comment)};"
+    frame_format = 3 if frame.j1939 and not frame.fd else 14 * frame.fd + bool(frame.id & EXTENDED)
+    attributes = {"VFrameFormat": frame_format, "GenMsgCycleTime": round(frame.cycle_ms or 0)}
+    attributes |= {} if frame.brs else {"CANFD_BRS": 0}
+    yield from (
+        f'BA_ "{name}" BO_ {frame.id} {value};' for name, value in (attributes | frame.security).items()
+    )
+
+
+def _about(frame: Definition, annotation: Annotation, words: dict[str, str]) -> str:
+    signals = " ".join(words[signal.name] for signal in annotation.signals)
+    if annotation.head == "SIG_GROUP_":
+        return f"SIG_GROUP_ {frame.id} {annotation.tail} {signals};"
+    subject = f"SG_ {frame.id} {signals}" if signals else f"{'' if annotation.node else 'BO_ '}{frame.id}"
+    node = f" {_word(annotation.node)}" if annotation.node else ""
+    return f"{annotation.head}{node} {subject} {annotation.tail};"
 
 
 def _frames(vehicle: Vehicle, bus: Bus) -> Iterator[Definition]:
@@ -100,9 +152,11 @@ def _secured_frames(message: Secured) -> Iterator[Definition]:
         signals |= _fields(8 * start, **widths)
     if layout.header_bytes and message.carrier in ("append", "companion"):
         signals |= _fields(0, **{f"{name}_Length": 8 * layout.header_bytes})
-    length = message.length if message.carrier == "inline" else message.frames()[0][1]
+    length = {"inline": message.length, "j1939": layout.pdu_bytes}.get(
+        message.carrier, message.frames()[0][1]
+    )
     frame = _as_sent(message, message.id, length, signals)
-    frame.fd = message.frames()[0][2]
+    frame.fd = bool(message.frames()[0][2])
     frame.comment = f"{frame.comment} Secured: {layout.algorithm}, {message.carrier}.".strip()
     frame.security = {
         "SC_Message": 1,
@@ -115,17 +169,22 @@ def _secured_frames(message: Secured) -> Iterator[Definition]:
     yield frame
     if message.companion_id is not None:
         trailer = _as_sent(message, message.companion_id, layout.trailer_bytes, _fields(0, **widths))
-        yield replace(trailer, name=f"{name}_Trailer", comment=f"The trailer of {name}.")
+        yield replace(trailer, name=f"{name}_Trailer", annotations=[], comment=f"The trailer of {name}.")
     if message.flow_control_id is not None:
         yield Definition(f"{name}_FlowControl", message.flow_control_id, 8, fd=message.bus_is_fd)
 
 
 def _as_sent(message: Message, can_id: int, length: int, signals: dict[str, Signal]) -> Definition:
+    """A signal keeps its own receivers, unless the vehicle's file has named others for the message."""
+    as_drawn = set(message.receivers) == set(message.definition.receivers) - {message.sender}
+    kept = message.definition.signals if as_drawn else {}
+    signals = {n: s if n in kept else replace(s, receivers=message.receivers) for n, s in signals.items()}
     return replace(
         message.definition,
         id=can_id,
-        length=padded(length),
-        fd=message.fd or length > 8,
+        length=length if message.by_transport else padded(length),
+        fd=message.fd or (length > 8 and not message.by_transport),
+        brs=message.brs,
         senders=message.senders,
         receivers=message.receivers,
         cycle_ms=message.cycle_ms,
@@ -149,12 +208,14 @@ def _signal_line(signal: Signal, word: str, frame: Definition) -> str:
     mark = (f"m{signal.selected_by[0]}" if signal.selected_by else "") + "M" * signal.is_selector
     layout = f"{signal.start}|{signal.length}@{int(not signal.big_endian)}{'-' if signal.signed else '+'}"
     scaling = f"({signal.scale},{signal.offset}) [{signal.minimum or 0}|{signal.maximum or 0}]"
-    receivers = ",".join(map(_word, frame.receivers)) or _NO_NODE
+    receivers = ",".join(map(_word, signal.receivers)) or _NO_NODE
     return f" SG_ {f'{word} {mark}'.strip()} : {layout} {scaling} {_text(signal.unit)} {receivers}"
 
 
 def _signal_details(signal: Signal, words: dict[str, str], frame: Definition) -> Iterator[str]:
     subject = f"{frame.id} {words[signal.name]}"
+    if signal.comment:
+        yield f"CM_ SG_ {subject} {quoted(signal.comment)};"
     if signal.choices:
         yield f"VAL_ {subject} {' '.join(f'{n} {_text(label)}' for n, label in signal.choices.items())} ;"
     if signal.floating:
@@ -178,5 +239,5 @@ def _unique(name: str, taken: set[str]) -> str:
 
 
 def _text(text: str) -> str:
-    """DBC tools agree on no escape, so nothing that could end the string stays in it."""
-    return '"' + " ".join(text.replace('"', "'").replace("\\", "/").split()) + '"'
+    """A unit or a label, which has one line."""
+    return quoted(" ".join(text.splitlines()))

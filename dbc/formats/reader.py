@@ -5,8 +5,9 @@ from itertools import islice
 from pathlib import Path
 
 from dbc.database import Database, Definition, Repair, Signal
-from dbc.errors import InputError, Problem, VehicleError, check_limit
+from dbc.errors import InputError, Problem, VehicleError, check_limit, readable
 from dbc.files import read_text
+from dbc.formats.annotations import Annotations
 from dbc.formats.attributes import SECURITY_NAME, Attributes
 from dbc.formats.statements import Statement, integer, real, statements, unquote
 from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, id_text, with_flag
@@ -28,12 +29,13 @@ _MULTIPLEX = re.compile(r"(?<=\s)(?:m([0-9]{1,9})(M?)|[Mm])$")
 _MAX_SELECTED_VALUES = 1024
 
 
-def read_dbc(path: Path) -> Database:
-    return parse_dbc(path, read_text(path, MAX_DATABASE_BYTES))
+def read_dbc(path: Path, encoding: str | None = None) -> Database:
+    text = read_text(path, MAX_DATABASE_BYTES, encoding or "utf-8", errors="surrogateescape")
+    return parse_dbc(path, text.removeprefix("\ufeff"), encoding or "UTF-8")
 
 
-def parse_dbc(path: Path, text: str) -> Database:
-    reader = _Reader(path)
+def parse_dbc(path: Path, text: str, encoding: str = "UTF-8") -> Database:
+    reader = _Reader(path, encoding)
     for number, statement in enumerate(statements(text), 1):
         check_limit(f"{path}:{statement.line}", number, MAX_STATEMENTS, "statements")
         reader.take(statement)
@@ -41,8 +43,8 @@ def parse_dbc(path: Path, text: str) -> Database:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, encoding: str) -> None:
+        self._path, self._encoding = path, encoding
         self._repairs: list[Repair] = []
         self._problems: list[Problem] = []
         self._nodes: dict[str, None] = {}
@@ -57,8 +59,11 @@ class _Reader:
             return self._leave_out(statement, "cannot be read")
         if statement.fields.get("semicolon") == "":
             self._repair(statement.line, "semicolon", "added the missing semicolon")
-        if "\ufffd" in statement.text:
-            self._repair(statement.line, "encoding", "replaced characters that are not UTF-8")
+        if "\ufffd" in readable(statement.text):
+            advice = 'set `encoding` on the bus or `plan --encoding`; Vector\'s editor saves "cp1252"'
+            self._repair(
+                statement.line, "encoding", f"replaced characters that are not {self._encoding}; {advice}"
+            )
         if statement.keyword == "BU_":
             self._node_names(statement.fields["names"], statement.line)
         elif statement.keyword == "BO_":
@@ -72,9 +77,14 @@ class _Reader:
         if not self._messages and not self._problems:
             raise InputError(f"{self._path}: defines no message (no BO_ line); is it a DBC file?")
         attributes = Attributes(self._find, self._repair, self._error)
+        annotations = Annotations(self._find)
+        for statement in self._later:
+            annotations.take(statement)
         for statement in sorted(self._later, key=lambda each: each.keyword.startswith("BA_")):  # these rename
-            if statement.keyword.startswith("BA_"):
+            if statement.keyword.startswith("BA_") or statement.keyword == "BS_":
                 attributes.take(statement)
+            elif statement.fields.get("signal_id"):
+                self._comment_on_signal(statement)
             elif statement.fields.get("id"):
                 self._annotate(statement)
         by_name: dict[str, Definition] = {}
@@ -90,7 +100,11 @@ class _Reader:
         if self._problems:
             raise VehicleError(self._problems)
         nodes = tuple(attributes.node_name(node) for node in self._nodes)
-        return Database(self._path, by_name, nodes, tuple(sorted(self._repairs)))
+        network = attributes.network()
+        others = tuple(each._replace(node=attributes.node_name(each.node)) for each in annotations.others)
+        return Database(
+            self._path, by_name, nodes, tuple(sorted(self._repairs)), annotations=others, **network
+        )
 
     def _message(self, statement: Statement) -> None:
         fields, line = statement.fields, statement.line
@@ -175,11 +189,16 @@ class _Reader:
             signal.selector = fields["selector"]
             signal.selected_by = [value for values in ranges for value in values]
 
+    def _comment_on_signal(self, statement: Statement) -> None:
+        message = self._find(statement.fields["signal_id"])
+        if message and (signal := message.signals.get(statement.fields["signal"])):
+            signal.comment = unquote(statement.fields["text"])
+
     def _find(self, number: str) -> Definition | None:
         return self._messages.get(_normal_id(integer(number)))
 
     def _name(self, text: str, line: int) -> str:
-        name = text.strip()
+        name = readable(text).strip()
         if len(name) > MAX_NAME_CHARS:
             raise InputError(
                 f"{self._path}:{line}: a name is longer than {MAX_NAME_CHARS} characters; shorten it"
@@ -198,7 +217,7 @@ class _Reader:
         return tuple(nodes)
 
     def _leave_out(self, statement: Statement, why: str) -> None:
-        shown = repr(statement.text.partition("\n")[0].strip()[:70])
+        shown = repr(readable(statement.text).partition("\n")[0].strip()[:70])
         comment = statement.keyword == "CM_"
         if statement.keyword == "BO_" or (not comment and _MESSAGE_HEADER.search(statement.text)):
             self._error(statement.line, f"{shown} {why}; a message is `BO_ ID NAME: LENGTH SENDER`")
@@ -208,11 +227,11 @@ class _Reader:
             self._repair(statement.line, "left_out", f"left out {shown}, which {why}")
 
     def _repair(self, line: int, kind: str, text: str) -> None:
-        self._repairs.append(Repair(str(self._path), line, kind, text))
+        self._repairs.append(Repair(str(self._path), line, kind, readable(text)))
         self._stop_if_hopeless(line)
 
     def _error(self, line: int, text: str) -> None:
-        self._problems.append(Problem("error", f"{self._path}:{line}", text))
+        self._problems.append(Problem("error", f"{self._path}:{line}", readable(text)))
         self._stop_if_hopeless(line)
 
     def _stop_if_hopeless(self, line: int) -> None:

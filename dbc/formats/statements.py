@@ -23,29 +23,30 @@ _PARTS = {
 _GRAMMAR = {
     "VERSION": r"[^\n]*",
     "NS_": r"~:?(?: [A-Z_]++(?=[^\S\n]*+\n|(?:[^\S\n]++[A-Z_]++)++~\n))*",
-    "BS_": r"[^\n]*",
+    "BS_": r"~:?~(?P<rate>[0-9]{0,9})[^\n]*",
     "BU_": r"~:?(?P<names>[^\n]*(?:\n[^\S\n]++(?![A-Z]++_\s)\w++~(?=\n))*)",
     "BO_": r" (?P<id><id>)~(?P<name>[^:\n]*+):~(?P<length><id>)(?P<senders>[^\n]*?)(?=\sSG_\s|\n|\Z)",
     "SG_": r" (?P<name>[^:\n]++):~(?P<start><int>)~\|~(?P<length><int>)~@~(?P<order>[01])~(?P<sign>[-+])"
     r"~\(~(?P<scale><real>)~,~(?P<offset><real>)~\)~(?:\[~(?P<low><real>)~\|~(?P<high><real>)~\])?"
     r"~(?P<unit><line>)?(?P<receivers>[^\n\"\[]*+)(?=\n|\Z)",
     "BO_TX_BU_": r" (?P<id><id>) :(?P<senders>[^;\n]*+)<end>",
-    "CM_": r" (?:BO_ (?P<id><id>)|SG_ <id> <name>|(?:BU|EV)_ <name>)? "
+    "CM_": r" (?:BO_ (?P<id><id>)|SG_ (?P<signal_id><id>) (?P<signal><name>)"
+    r"|BU_ (?P<node><name>)|EV_ <name>)? "
     r"(?P<text><line>|<text>(?=\s*+;))<end>",
     "VAL_": r" (?P<id><id>)? (?P<name><name>)(?P<pairs>(?: <real> <line>)*+)<end>",
     "SIG_VALTYPE_": r" (?P<id><id>) (?P<name><name>) :? (?P<type>[012])<end>",
     "SG_MUL_VAL_": r" (?P<id><id>) (?P<name><name>) (?P<selector><name>)"
     r"(?P<ranges>(?: <int> - <int>~,?)++)<end>",
-    "BA_DEF_": r' (?:(?:BO|SG|BU|EV)_)? "(?P<name>[^"\n]*+)" (?P<type>[a-z]++)'
+    "BA_DEF_": r' (?P<scope>(?:BO|SG|BU|EV)_)? "(?P<name>[^"\n]*+)" (?P<type>[a-z]++)'
     r"(?P<labels>(?: <line>(?: ,)?)*+)[^;\n\"]*+<end>",
-    "BA_DEF_REL_": r' (?:BU_\w++)? "(?P<name>[^"\n]*+)" (?P<type>[a-z]++)'
+    "BA_DEF_REL_": r' (?P<scope>BU_\w++)? "(?P<name>[^"\n]*+)" (?P<type>[a-z]++)'
     r"(?P<labels>(?: <line>(?: ,)?)*+)[^;\n\"]*+<end>",
     "BA_DEF_DEF_": r' "(?P<name>[^"\n]*+)"~(?P<value><value>)<end>',
     "BA_DEF_DEF_REL_": r' "(?P<name>[^"\n]*+)"~(?P<value><value>)<end>',
     "BA_": r' "(?P<name>[^"\n]*+)" (?:BO_ (?P<id><id>)|SG_ (?P<signal_id><id>) (?P<signal><name>)'
-    r"|BU_ (?P<node><name>)|EV_ <name>)?+~(?P<value><value>)<end>",
-    "BA_REL_": r' "(?P<name>[^"\n]*+)" BU_\w++ (?P<node><name>) '
-    r"(?:SG_ (?P<id><id>) <name>|<name>)~(?P<value><value>)<end>",
+    r"|BU_ (?P<node><name>)|EV_ (?P<variable><name>))?+~(?P<value><value>)<end>",
+    "BA_REL_": r' "(?P<name>[^"\n]*+)" (?P<relation>BU_\w++) (?P<node><name>) '
+    r"(?:SG_ (?P<id><id>) (?P<signal><name>)|(?P<subject><name>))~(?P<value><value>)<end>",
     **dict.fromkeys(
         ("VAL_TABLE_", "EV_", "ENVVAR_DATA_", "SIG_GROUP_", "SGTYPE_", "SIG_TYPE_REF_", "CAT_DEF_", "CAT_"),
         r'(?:<line>|[^;\n"])*+<end>',

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dbc.errors import Problem, some
+from dbc.errors import Problem, readable, some
 from dbc.frames import id_text, priority
 from dbc.model import (
     COMPANION_PAYLOADS,
@@ -84,7 +84,7 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
         row = {
             "name": message.name,
             "id": id_text(message.id),
-            "comment": message.definition.comment,
+            "comment": readable(message.definition.comment),
             "sender": message.sender,
             "senders": list(message.senders),
             "secured": isinstance(message, Secured),
@@ -105,6 +105,7 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
         "max_load_percent": bus.max_load_percent,
         "load_before_percent": _rounded(total_load_percent(bus, before)),
         "load_after_percent": _rounded(total_load_percent(bus, after)),
+        "load_known": any(message.cycle_ms for message in bus.messages.values()),
         "unknown_rate": [stream.name for stream in unrated],
         "late_before": late(bus, before),
         "late": late(bus, after),
@@ -152,7 +153,10 @@ def _budget_problems(bus: Bus, figures: dict[str, Any]) -> Iterator[Problem]:
             )
         else:
             yield Problem("finding", bus.where, text)
-    if names := figures["unknown_rate"]:
+    if not figures["load_known"]:
+        text = f"no message of {bus.name} has a known rate, so its load and its ECUs' CPU load are unknown"
+        yield Problem("warning", bus.where, f"{text}; set cycle_ms, or use a --log that has them")
+    elif names := figures["unknown_rate"]:
         text = f"the load of {bus.name} leaves out messages with no known rate: {some(names)}"
         yield Problem("warning", bus.where, f"{text}; set cycle_ms, or use a --log that has them")
 

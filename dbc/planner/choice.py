@@ -49,7 +49,8 @@ class Chooser:
         bus, floor = self._bus, self._at(self._least_bits)
         before = streams(self._vehicle, bus, secured=False)
         hints = []
-        for rate in (rate for rate in _DATA_BITRATES if rate > (bus.data_bitrate or 0)):
+        switching = not bus.fd or any(message.brs for message in bus.messages.values())
+        for rate in (rate for rate in _DATA_BITRATES if switching and rate > (bus.data_bitrate or 0)):
             messages = {
                 name: replace(m, bus_is_fd=True) if isinstance(m, Secured) else m
                 for name, m in bus.messages.items()
@@ -87,7 +88,7 @@ class Chooser:
             if mac_bits >= self._least_bits:
                 if carrier == "companion" and companion_id is None:
                     companion_id = message.companion_id or self._ids.after(
-                        message.id, message.definition.j1939
+                        message.id, message.definition.marked_j1939 or message.by_pgn
                     )
                 layout = replace(message.layout, mac_bits=mac_bits, freshness_bits=8 * freshness)
                 yield replace(

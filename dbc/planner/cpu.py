@@ -8,8 +8,9 @@ import msgspec
 
 from dbc.errors import InputError
 from dbc.files import read_text
+from dbc.layout import Layout
 from dbc.limits import MAX_TOML_BYTES
-from dbc.model import Layout, Role
+from dbc.model import Role
 
 PROFILE_FORMAT = 1
 BUDGET_PERCENT = 5  # a truck maker's, in Folkemark and Rydberg's study

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from dbc.config.document import Source
 from dbc.config.load import build_vehicle, vehicle_file
-from dbc.database import Database
+from dbc.database import Location
 from dbc.errors import InputError, VehicleError, folded, spelled
 from dbc.files import read_text
-from dbc.formats.databases import read_databases
+from dbc.formats.databases import read_database
 from dbc.limits import MAX_TOML_BYTES
 from dbc.model import Vehicle, beside
 
@@ -36,41 +36,47 @@ class Earlier:
             self.vehicle = build_vehicle(source, document)
 
     def adopt(
-        self, files: Mapping[str, Path], channels: Mapping[str, str]
-    ) -> tuple[dict[str, Database], dict[str, str]]:
-        """Every bus's database and channel. A given DBC replaces its forerunner, or else is a new bus."""
+        self, given: Mapping[str, Location], channels: Mapping[str, str]
+    ) -> tuple[dict[str, Location], dict[str, str]]:
+        """Every bus's file and channel. A given DBC replaces its forerunner, or else is a new bus."""
         buses = self.document.buses
-        located = {name: (self.files[name], bus.cluster) for name, bus in buses.items()}
+        located = {name: Location(self.files[name], bus.cluster, bus.encoding) for name, bus in buses.items()}
         all_channels = {
             name: name if bus.channel is None else str(bus.channel) for name, bus in buses.items()
         }
         unclaimed = list(buses)
-        for name, file in files.items():
-            bus = self._named(name, file, channels[name], unclaimed, all_channels) or self._alike(
-                file, unclaimed
+        for name, location in given.items():
+            bus = self._named(name, location, channels[name], unclaimed, all_channels) or self._alike(
+                location, unclaimed
             )
             if bus:
                 unclaimed.remove(bus)
                 self.given.add(bus)
-                located[bus] = file, buses[bus].cluster
+                located[bus] = location._replace(encoding=location.encoding or buses[bus].encoding)
             elif name in located:
-                raise InputError(f"{file}: another DBC has replaced the bus {name}; rename this one")
+                raise InputError(f"{location.path}: another DBC has replaced the bus {name}; rename this one")
             else:
-                located[name], all_channels[name] = (file, None), channels[name]
-        return read_databases(located), all_channels
+                located[name], all_channels[name] = location, channels[name]
+        return located, all_channels
 
     def _named(
-        self, name: str, file: Path, channel: str, buses: list[str], channels: Mapping[str, str]
+        self, name: str, location: Location, channel: str, buses: list[str], channels: Mapping[str, str]
     ) -> str | None:
+        tables = self.document.buses
         by_channel = (bus for bus in buses if channels[bus] == channel)
-        by_file = (bus for bus in buses if folded(self.files[bus].name) == folded(file.name))
+        by_file = (
+            bus
+            for bus in buses
+            if folded(self.files[bus].name) == folded(location.path.name)
+            and tables[bus].cluster in (None, location.cluster)
+        )
         return (
             next(by_channel, None) or spelled(channel, buses) or spelled(name, buses) or next(by_file, None)
         )
 
-    def _alike(self, file: Path, buses: list[str]) -> str | None:
+    def _alike(self, location: Location, buses: list[str]) -> str | None:
         """A bus of which the DBC has at least half of the listed messages."""
-        names = set(map(folded, read_databases({"": (file, None)})[""].messages))
+        names = set(map(folded, read_database(*location).messages))
 
         def share(bus: str) -> float:
             listed = self.document.buses[bus].messages

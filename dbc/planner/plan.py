@@ -14,17 +14,19 @@ from dbc.config import schema
 from dbc.config.document import Source
 from dbc.config.load import build_vehicle
 from dbc.config.time_domains import written_time_ids
-from dbc.database import Database, Definition
+from dbc.database import Database, Definition, Location
 from dbc.errors import InputError, some, suggest
-from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits, padded
+from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits
 from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
 from dbc.meaning import meaning_of
 from dbc.model import Secured, Vehicle
 from dbc.planner.choice import Chooser
-from dbc.planner.observed import Observed
+from dbc.planner.observed import Observed, measured
 from dbc.planner.timekeepers import WHY as WHY_TIMEKEEPERS
 from dbc.planner.timekeepers import choose_timekeepers
 from dbc.planner.toml_text import Hex, toml_text
+from dbc.planner.wiring import Asked, wiring
+from dbc.services import service_of
 
 PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}
 UNCHOSEN = {"carrier": "isotp", "mac_bits": 64, "freshness_bits": 16}  # a format that fits any message
@@ -44,11 +46,12 @@ class Request:
     databases: Mapping[str, Database]
     channels: Mapping[str, str]
     observed: Mapping[str, Observed] = field(default_factory=dict)
+    locations: Mapping[str, Location] = field(default_factory=dict)
     format: int = schema.FORMAT
     static: bool = False
     fd: bool = False
-    bitrate: int = 500_000
-    data_bitrate: int = 2_000_000
+    bitrate: int | None = None
+    data_bitrate: int | None = None
     interface: str = "softcan"
     max_load_percent: float = 70
     least_mac_bits: int = MIN_CMAC_BITS
@@ -68,6 +71,8 @@ class Plan:
         self.open_names: dict[str, list[str]] = defaultdict(list)
         self._data_ids: set[int] = set()
         self._drawn: list[str] = []
+        self._wiring_remarks: list[str] = []
+        self._left_out: dict[Definition, str] = {}  # and which service each is
         self._placeholders: Counter[str] = Counter()
         given = {d.security.get("data_id") for db in request.databases.values() for d in db.messages.values()}
         self._free_data_ids = (number for number in count(1) if number not in given)
@@ -85,7 +90,7 @@ class Plan:
 
     @property
     def remarks(self) -> list[str]:
-        remarks = [
+        remarks = self._wiring_remarks + [
             f"{number} messages name no {what}; {PLACEHOLDERS[what]} stands in, marked PLACEHOLDER"
             for what, number in self._placeholders.items()
         ]
@@ -96,6 +101,18 @@ class Plan:
             "most there; the file says how to choose better"
             for domain in self.vehicle.domains
         ]
+        for service in dict.fromkeys(self._left_out.values()):
+            names = [definition.name for definition, each in self._left_out.items() if each == service]
+            remarks.append(
+                f"{len(names)} messages are left unsecured as {service}, since the other end has no key "
+                f"({some(names, 8)}); name any that you want with --secure"
+            )
+        for bus in (bus for bus in self.vehicle.buses.values() if self._is_j1939(bus.name)):
+            if nodes := sorted({*bus.key_ids, self._hub} - bus.addresses.keys()) if bus.key_ids else []:
+                remarks.append(
+                    f"no J1939 address is known for {some(nodes)}, so their key and time frames come from "
+                    f"spare ones; see [buses.{bus.name}.addresses]"
+                )
         if self._drawn:
             remarks.append(
                 f"the signals of {len(self._drawn)} messages already draw a SecOC trailer "
@@ -120,7 +137,16 @@ class Plan:
             return found
 
         marked = {d for d in everything if d.security.get("secured") or not self._request.secure}
-        return (marked | matching(self._request.secure)) - matching(self._request.leave_out)
+        selected = (marked | matching(self._request.secure)) - matching(self._request.leave_out)
+        patterns = [part.strip().lower() for each in self._request.secure for part in each.split(",")]
+        for definition in (d for d in everything if d in selected and self._request.format > 1):
+            named = any(fnmatchcase(definition.name.lower(), each) for each in patterns if each.strip("*"))
+            if (service := service_of(definition)) and not (named or definition.security.get("secured")):
+                self._left_out[definition] = service
+        return selected - self._left_out.keys()
+
+    def _is_j1939(self, bus: str) -> bool:
+        return self._request.format > 1 and self._request.databases[bus].j1939
 
     def _gateway_name(self) -> str:
         nodes = Counter(node for database in self._request.databases.values() for node in database.nodes)
@@ -191,16 +217,15 @@ class Plan:
         database, observed = request.databases[name], request.observed.get(name, Observed())
         definitions = database.messages.values()
         table: dict[str, Any] = {"dbc": path_from(request.path.parent, database.path)}
-        table |= {
-            "interface": request.interface,
-            "channel": request.channels[name],
-            "bitrate": request.bitrate,
-        }
+        location = request.locations.get(name, Location(database.path))
+        table |= {key: value for key in ("cluster", "encoding") if (value := getattr(location, key))}
+        asked = Asked(request.format, request.fd, request.bitrate, request.data_bitrate)
+        wired, remarks = wiring(name, database, observed, asked)
+        table |= {"interface": request.interface, "channel": request.channels[name]} | wired
+        self._wiring_remarks += remarks
         self.notes["buses", name, "interface"] += [
             'On a real bus: interface = "socketcan" and channel = "can0".'
         ]
-        if request.fd or observed.fd_ids or any(definition.fd for definition in definitions):
-            table["data_bitrate"] = request.data_bitrate
         table["max_load_percent"] = request.max_load_percent
         if (longest := max(definition.length for definition in definitions) + 18) > 4095:
             table["max_pdu_bytes"] = min(longest, MAX_PDU_BYTES)
@@ -211,18 +236,25 @@ class Plan:
         # Where the DBC has a message for each destination of a PGN, the log's frames are shared out by that.
         destinations = Counter(pgn for pgn, _ in {(_pgn(d), d.id & J1939_DESTINATION) for d in definitions})
         for definition in definitions:
-            ids = observed.ids_of(definition, any_destination=destinations[_pgn(definition)] == 1)
+            by_pgn = definition.j1939 if request.format > 1 else definition.marked_j1939
+            ids = observed.ids_of(
+                definition, by_pgn=by_pgn, any_destination=destinations[_pgn(definition)] == 1
+            )
             if ids and ids[0] & 0xFF != definition.id & 0xFF:
                 address = (definition.id & ~(J1939_PRIORITY | 0xFF)) | (ids[0] & 0xFF)
                 ids = [] if address in taken else ids  # another message of the DBC has that source address
                 taken.add(address)
             known.update(ids)
-            keys = self._measured(name, definition, observed, ids)
+            notes = self.notes["buses", name, "messages", definition.name]
+            keys = measured(definition, observed, ids, table, notes, format=request.format)
+            if definition in self._left_out:
+                notes.append(f"Left unsecured as {self._left_out[definition]}.")
             if definition in self._selected:
                 messages[definition.name] = (
                     self._secure(name, definition, (name, definition.name) in routed, keys) | keys
                 )
             elif keys or definition.security.get("secured") or request.format > 1:
+                keys.pop("carrier", None)
                 messages[definition.name] = {"secured": False} | keys
         if strangers := sorted(observed.lengths.keys() - known):
             self.notes["buses", name, "other_traffic"] += [
@@ -236,31 +268,8 @@ class Plan:
             ]
         return table | {"key_ids": {}, "messages": messages}
 
-    def _measured(
-        self, bus: str, definition: Definition, observed: Observed, ids: list[int]
-    ) -> dict[str, Any]:
-        """What the log knows better than the DBC."""
-        keys: dict[str, Any] = {}
-        notes = self.notes["buses", bus, "messages", definition.name]
-        cycle_ms = observed.cycle_ms(ids)
-        if cycle_ms and abs(cycle_ms - (definition.cycle_ms or 0)) > cycle_ms / 100:
-            keys["cycle_ms"] = cycle_ms
-        if definition.j1939 and ids:
-            keys["source_address"] = ids[0] & 0xFF
-        elif definition.j1939:
-            notes.append("J1939: set source_address to match it by PGN, whatever its priority.")
-        lengths = {length for can_id in ids for length in observed.lengths[can_id]}
-        if lengths - {definition.length, padded(definition.length)} and not definition.security.get(
-            "secured"
-        ):
-            notes.append(f"The DBC gives {definition.length} bytes, the log {sorted(lengths)}.")
-            keys["length_bytes"] = max(lengths)
-            if len(lengths) > 1:
-                keys |= {"dynamic_length": True} | ({"header_bytes": 1} if max(lengths) > 8 else {})
-        return keys
-
     def _secure(
-        self, bus: str, definition: Definition, routed: bool, measured: dict[str, Any]
+        self, bus: str, definition: Definition, routed: bool, logged: dict[str, Any]
     ) -> dict[str, Any]:
         at = ("buses", bus, "messages", definition.name)
         notes, given = self.notes[at], definition.security
@@ -292,8 +301,11 @@ class Plan:
                 "key": "vehicle",
             }
         keys |= UNCHOSEN
+        if logged.get("carrier") == "j1939":
+            notes[0] += " Too long for one frame, so it goes by J1939's transport protocol."
+            return keys
         keys |= {"freshness_full_bits": 64} if "freshness_full_bits" in given else {}
-        if not measured.get("dynamic_length"):
+        if not logged.get("dynamic_length"):
             self.open_names[bus].append(definition.name)
         if any(_MAC_SIGNAL.fullmatch(s.name) and s.length >= 16 for s in definition.signals.values()):
             self._drawn.append(definition.name)
@@ -343,6 +355,11 @@ class Plan:
             if time_ids := written_time_ids(bus):
                 table["time_ids"] = {label: Hex.of_frame(can_id) for label, can_id in time_ids.items()}
                 self.notes["buses", name, "time_ids"] += ["Where each node asks for the time, or tells it."]
+            if self._is_j1939(name):
+                table["addresses"] = {node: Hex(address) for node, address in sorted(bus.addresses.items())}
+                self.notes["buses", name, "addresses"] += [
+                    "Each node's J1939 address, from the DBC and the log."
+                ]
             table["messages"] = table.pop("messages")
             for message in bus.secured:
                 table["messages"][message.name] |= second_ids(message)

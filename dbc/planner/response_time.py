@@ -67,7 +67,7 @@ def _response_time(bus: Bus, stream: Stream, others: Demand, blocking: float) ->
     for instance in range(max(1, math.ceil(busy / period - _ROUNDING))):
         waiting = _settle(blocking + (instance + 1) * own - last, others, 1 / bus.bitrate, waiting)
         worst = max(worst, waiting + last - (instance and instance * period))
-    return worst
+    return worst + stream.pauses_s
 
 
 def _settle(fixed: float, demand: Demand, margin: float, window: float) -> float:

@@ -63,7 +63,7 @@ def _start_s(vehicle: Vehicle, domain: TimeDomain) -> float | None:
         return None
     asking_s = sum(
         _FRAMES_TO_START
-        * frame_seconds(vehicle.buses[bus], vehicle.buses[bus].time_ids[domain.bus, node], SYNC_BYTES, False)
+        * frame_seconds(vehicle.buses[bus], vehicle.buses[bus].time_ids[domain.bus, node], SYNC_BYTES, 0)
         for node, bus in domain.members.items()
     )
     return FIRST_PATIENCE_S + asking_s

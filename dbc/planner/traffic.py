@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dbc.frames import segments, with_flag, worst_case_bits
+from dbc.frames import BIT_RATE_SWITCH, FD, FD_FLAGS, J1939_EVERYONE, segments, with_flag, worst_case_bits
 from dbc.model import KEY_BLOCK_FRAMES, Bus, Message, Secured, Vehicle, blocks
+from dbc.transport import BAM_GAP_S, ends_of, is_transport
 
 # The key protocol's sizes, which a test holds against the protocol itself
 SYNC_BYTES, KEYS_BYTES, KEY_ENTRY_BYTES, ACK_BYTES = 8, 35, 31, 23
@@ -12,10 +13,11 @@ SYNC_BYTES, KEYS_BYTES, KEY_ENTRY_BYTES, ACK_BYTES = 8, 35, 31, 23
 
 class Stream(NamedTuple):
     name: str
-    frames: tuple[tuple[int, int, bool], ...]  # id, length, FD
+    frames: tuple[tuple[int, int, int], ...]  # id, length, flags
     period_s: float | None
     segmented: bool = False
     has_deadline: bool = True
+    pauses_s: float = 0  # that its protocol demands between its frames
 
     def seconds(self, bus: Bus) -> float:
         return sum(frame_seconds(bus, *frame) for frame in self.frames)
@@ -24,8 +26,9 @@ class Stream(NamedTuple):
         return self.period_s and load_percent(self.seconds(bus), self.period_s)
 
 
-def frame_seconds(bus: Bus, can_id: int, length: int, fd: bool) -> float:
-    return worst_case_bits(can_id, length, fd).seconds(bus.bitrate, bus.data_bitrate)
+def frame_seconds(bus: Bus, can_id: int, length: int, flags: int) -> float:
+    data_bitrate = bus.data_bitrate if flags & BIT_RATE_SWITCH else None
+    return worst_case_bits(can_id, length, bool(flags)).seconds(bus.bitrate, data_bitrate)
 
 
 def load_percent(busy_s: float, period_s: float) -> float:
@@ -39,8 +42,16 @@ def total_load_percent(bus: Bus, streams: Iterable[Stream]) -> float:
 
 def message_stream(message: Message, *, secured: bool = True) -> Stream:
     frames = message.frames() if secured else Message.frames(message)
-    segmented = message.carrier == "isotp" if secured and isinstance(message, Secured) else len(frames) > 1
-    return Stream(message.name, tuple(frames), message.cycle_ms and message.cycle_ms / 1000, segmented)
+    segmented = message.segmented if secured and isinstance(message, Secured) else len(frames) > 1
+    announced = len(frames) > 1 and is_transport(frames[0][0]) and ends_of(message.id)[1] == J1939_EVERYONE
+    pauses_s = BAM_GAP_S * (len(frames) - 1) if announced else 0
+    return Stream(
+        message.name,
+        tuple(frames),
+        message.cycle_ms and message.cycle_ms / 1000,
+        segmented,
+        pauses_s=pauses_s,
+    )
 
 
 def streams(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> list[Stream]:
@@ -52,25 +63,27 @@ def streams(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> list[Stream]
 def background(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> Iterator[Stream]:
     """Frames that the DBC does not know, syncs, and the key traffic of rotations."""
     for frame in bus.other_traffic:
-        frames = ((with_flag(frame.id), frame.length_bytes, frame.fd or frame.length_bytes > 8),)
+        frames = ((with_flag(frame.id), frame.length_bytes, _flags(bus, frame.fd or frame.length_bytes > 8)),)
         yield Stream(
             f"id {frame.id:#x}", frames, frame.cycle_ms and frame.cycle_ms / 1000, has_deadline=False
         )
     if not secured:
         return
     if (sync := bus.sync) and not any(m.id == sync.id and m.cycle_ms for m in bus.messages.values()):
-        yield Stream("static sync", ((sync.id, sync.length, sync.length > 8),), sync.period_ms / 1000)
+        yield Stream(
+            "static sync", ((sync.id, sync.length, _flags(bus, sync.length > 8)),), sync.period_ms / 1000
+        )
     service = vehicle.key_service
     if vehicle.format > 1:
         yield from _time_streams(vehicle, bus)
         return
     if bus.key_sync_id is not None:
-        yield Stream("key sync", ((bus.key_sync_id, SYNC_BYTES, False),), service.sync_period_ms / 1000)
+        yield Stream("key sync", ((bus.key_sync_id, SYNC_BYTES, 0),), service.sync_period_ms / 1000)
     for role in vehicle.session_roles:
         if next(each for each in role.buses if role.name in each.key_ids).name == bus.name:
             up, down = bus.key_ids[role.name]
-            keys = _transfer(down, up, KEYS_BYTES + KEY_ENTRY_BYTES * len(role.groups), bus.fd)
-            rotation = (*keys, *_transfer(up, down, ACK_BYTES, bus.fd))
+            keys = _transfer(down, up, KEYS_BYTES + KEY_ENTRY_BYTES * len(role.groups), _flags(bus, bus.fd))
+            rotation = (*keys, *_transfer(up, down, ACK_BYTES, _flags(bus, bus.fd)))
             yield Stream(f"keys for {role.name}", rotation, service.rotate_after_s, True, has_deadline=False)
 
 
@@ -80,13 +93,17 @@ def _time_streams(vehicle: Vehicle, bus: Bus) -> Iterator[Stream]:
         can_id = bus.time_ids.get((domain.bus, domain.timekeepers[0]))
         if can_id is not None:
             period_s = vehicle.key_service.sync_period_ms / 1000
-            yield Stream(f"time of {domain.bus}", ((can_id, SYNC_BYTES, False),) * 3, period_s)
+            yield Stream(f"time of {domain.bus}", ((can_id, SYNC_BYTES, 0),) * 3, period_s)
         if can_id is not None and domain.bus == bus.name:
-            yield Stream("awake", ((can_id, 1, False),), 1, has_deadline=False)
+            yield Stream("awake", ((can_id, 1, 0),), 1, has_deadline=False)
 
 
-def _transfer(can_id: int, answer_id: int, length: int, fd: bool) -> list[tuple[int, int, bool]]:
-    sizes = segments(length, fd)
-    return [(can_id, size, fd) for size in sizes] + [(answer_id, 8, fd)] * blocks(
+def _flags(bus: Bus, fd: bool) -> int:
+    return (FD_FLAGS if bus.brs else FD) if fd else 0
+
+
+def _transfer(can_id: int, answer_id: int, length: int, flags: int) -> list[tuple[int, int, int]]:
+    sizes = segments(length, bool(flags))
+    return [(can_id, size, flags) for size in sizes] + [(answer_id, 8, flags)] * blocks(
         len(sizes), KEY_BLOCK_FRAMES
     )

@@ -72,6 +72,8 @@ class Update:
             file = self._request.databases[bus].path
             if (folder / table.dbc).resolve() != file.resolve():
                 editor.set(("buses", bus, "dbc"), path_from(folder, file))
+            if (encoding := self._request.locations[bus].encoding) != table.encoding:
+                editor.set(("buses", bus, "encoding"), encoding)
         return editor
 
     def _replaced_buses(self) -> list[str]:
@@ -136,11 +138,14 @@ class Update:
             return
         if "companion_id" in draft.own:
             self._editor.remove((*draft.at, "companion_id"))
-        if layout.algorithm == "cmac":
+        if layout.algorithm == "cmac" and not draft.on_j1939:
             self._set_all(draft.at, UNCHOSEN)
             self._open[draft.bus].append(draft.definition.name)
         else:
-            self._editor.set((*draft.at, "carrier"), "isotp")
+            self._set_all(
+                draft.at,
+                {"carrier": "j1939", "freshness_bits": 16} if draft.on_j1939 else {"carrier": "isotp"},
+            )
 
     def _add_what_is_new(self) -> None:
         earlier, databases = self._earlier.document, self._request.databases

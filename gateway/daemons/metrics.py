@@ -21,6 +21,13 @@ _COUNTERS = (  # name, section, field, labels, help; a field that is a table add
     ("verified", "messages", "verified", _MESSAGE, "PDUs verified"),
     ("unverified", "messages", "unverified", _MESSAGE, "PDUs delivered unverified in observe mode"),
     ("rejected", "messages", "rejected", _MESSAGE, "PDUs that failed verification"),
+    (
+        "other_sources",
+        "messages",
+        "other_sources",
+        _MESSAGE,
+        "Frames of a secured PGN from an unlisted address",
+    ),
     ("route_forwarded", "routes", "forwarded", _ROUTE, "Frames or PDUs that a route carried"),
     ("route_dropped", "routes", "dropped", _ROUTE, "Frames or PDUs that a route dropped"),
     ("bus_received", "buses", "received", ("bus",), "Frames received"),

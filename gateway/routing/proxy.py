@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 
 from dbc.errors import InputError, suggest
 from dbc.model import Bus, Message, Role, Route, Secured, Vehicle
+from dbc.services import DIAGNOSTIC_IDS, DIAGNOSTICS, service_of
 
 
 def proxy_routes(
@@ -48,8 +49,16 @@ def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
     for copy in plain.messages.values():
         message = bus.messages[copy.name]
         unsecured = not isinstance(message, Secured) and message.id not in bus.security_ids
-        if message in receives or (unsecured and message.senders != (role.name,)):
+        if unsecured and any(message.id & mask == value for value, mask in DIAGNOSTIC_IDS):
+            continue  # the patterns below carry it
+        # A DBC often names no sender for these, or one for all ECUs.
+        either_way = not message.senders or service_of(message.definition) == DIAGNOSTICS
+        if message in receives or (unsecured and (either_way or message.senders != (role.name,))):
             routes.append(Route(bus.name, plain.name, "pass" if unsecured else "strip", ((message, copy),)))
-        if message in sends or (unsecured and (role.name in message.senders or not message.senders)):
+        if message in sends or (unsecured and (either_way or role.name in message.senders)):
             routes.append(Route(plain.name, bus.name, "pass" if unsecured else "sign", ((copy, message),)))
+    for pattern in DIAGNOSTIC_IDS:  # most DBCs leave them out
+        routes += [
+            Route(*ends, "pass", (), pattern) for ends in ((bus.name, plain.name), (plain.name, bus.name))
+        ]
     return routes

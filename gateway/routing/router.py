@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dbc.errors import InputError
-from dbc.frames import FD_FLAGS, J1939_DESTINATION, padded
+from dbc.frames import J1939_DESTINATION, padded
 from dbc.model import Bus, Secured
 from gateway.routing.table import Hop, Table
 from secoc.core.freshness import SendError
@@ -198,10 +198,14 @@ def _under_own_name(hop: Hop, bus: Bus, send: Emit) -> Emit:
         if hop.far:
             foreign = message not in (None, hop.far)
         else:
-            foreign = isinstance(message, Secured) or message in hop.taken
+            foreign = bus.security_use(can_id) is not None or message in hop.taken
         return "other_message" if foreign else send(can_id, data, flags, now)
 
-    return checked if any(message.by_pgn for message in bus.messages.values()) else send
+    value, mask = hop.route.pattern or (1, 0)
+    reaches_secured_ids = any(can_id & mask == value for can_id in bus.security_ids)  # only a proxy's can
+    return (
+        checked if reaches_secured_ids or any(message.by_pgn for message in bus.messages.values()) else send
+    )
 
 
 def _relay(port: Port, far_flags: int) -> Emit:
@@ -211,7 +215,7 @@ def _relay(port: Port, far_flags: int) -> Emit:
         if len(data) > 8:
             if not fd:
                 return "unfit"
-            data, flags = data.ljust(padded(len(data)), b"\0"), flags or FD_FLAGS
+            data, flags = data.ljust(padded(len(data)), b"\0"), flags or far_flags or port.fd_flags
         return port.transmit(can_id, data, (flags or far_flags) if fd else 0)
 
     return relay

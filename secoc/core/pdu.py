@@ -8,7 +8,7 @@ GCM nonce = data id | full freshness | 16 zero bits
 from hmac import compare_digest
 
 from dbc.frames import J1939_DESTINATION, padded
-from dbc.model import Layout
+from dbc.layout import AUTOSAR, Layout
 from keymgmt.hsm import Key
 
 
@@ -17,11 +17,11 @@ class Codec:
         self.layout = layout
         self.trailer_bytes = layout.trailer_bytes
         self._algorithm = layout.algorithm
-        self._data_id = layout.data_id.to_bytes(2)
+        self._data_id = layout.data_id_field
         area_end = None if layout.area_length is None else layout.area_offset + layout.area_length
         self._area = slice(layout.area_offset, area_end)
         self._full_bytes = (layout.freshness_full_bits + 7) // 8
-        self._full_shift = -layout.freshness_full_bits % 8
+        self._full_shift = -layout.freshness_full_bits % 8 if layout.dialect.freshness_align == "left" else 0
         self._sent_mask = (1 << layout.freshness_bits) - 1
         self.sent_shift = 8 * self.trailer_bytes - layout.freshness_bits
         self._tag_bytes, self._tag_spare = (layout.mac_bits + 7) // 8, -layout.mac_bits % 8
@@ -32,13 +32,20 @@ class Codec:
         # The usual layout, CMAC over the whole payload with every field in whole bytes, needs only slices.
         sent_bytes, odd_bits = divmod(layout.freshness_bits, 8)
         self._usual = (layout.algorithm, self._area) == ("cmac", slice(0, None)) and not (
-            odd_bits or self._full_shift or self._tag_spare or layout.link_bits or layout.addressed
+            odd_bits
+            or self._full_shift
+            or self._tag_spare
+            or layout.link_bits
+            or layout.addressed
+            or layout.dialect != AUTOSAR
         )
         self._low_freshness = slice(self._full_bytes - sent_bytes, None)
         self._high_mac, self._mac_in_trailer = slice(self._tag_bytes), slice(sent_bytes, None)
 
     def mac_input(self, payload: bytes, freshness: int, can_id: int = 0) -> bytes:
-        full = (freshness << self._full_shift).to_bytes(self._full_bytes)
+        full = (freshness << self._full_shift).to_bytes(
+            self._full_bytes, self.layout.dialect.freshness_byte_order
+        )
         return self._data_id + self._destination(can_id) + payload[self._area] + full
 
     def seal(self, key: Key, payload: bytes, freshness: int, can_id: int = 0) -> tuple[bytes, bytes]:
@@ -108,6 +115,8 @@ class Codec:
         return key.cmac(data) if self._algorithm == "cmac" else key.encrypt(self._nonce(freshness), data, b"")
 
     def _truncated(self, mac: bytes) -> int:
+        if self.layout.dialect.mac_truncation == "low":
+            return _low_bits(int.from_bytes(mac), self.layout.mac_bits)
         return int.from_bytes(mac[self._high_mac]) >> self._tag_spare
 
     def _nonce(self, freshness: int) -> bytes:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from dbc.frames import FD_FLAGS, worst_case_bits
+from dbc.frames import EXTENDED, FD, FD_FLAGS, ID_MASK, j1939_pgn, worst_case_bits
 from dbc.model import Bus
 from keymgmt.events import Event, Report
 
@@ -38,8 +38,10 @@ class Port:
         self, bus: Bus, transmit: Transmit, report: Report, backlog: Callable[[int], int] | None = None
     ) -> None:
         self.bus, self.transmit, self.backlog = bus, transmit, backlog
+        self.fd_flags = FD_FLAGS if bus.brs else FD  # of frames that are no message's
         self.handlers: dict[int, Handler] = {}
         self.fallback: Handler = ignore  # for the ids that security has no use for
+        self.by_pgn: dict[int, Handler] = {}  # J1939: these come before the fallback
         self.rejected: Counter[str] = Counter()  # sync and key traffic
         self._listeners: dict[int, Handler] = {}
         self._taps: Mapping[int, Handler] = {}
@@ -64,7 +66,7 @@ class Port:
         self.handlers.clear()
         self.handlers |= self._listeners
         for can_id, handler in taps.items():
-            self.handlers[can_id] = each([handler, self._listeners.get(can_id, fallback)])
+            self.handlers[can_id] = each([handler, self._listeners.get(can_id) or self._unclaimed(can_id)])
 
         def transmit_and_show(can_id: int, data: bytes, flags: int) -> str | None:
             assert on_sent
@@ -75,17 +77,24 @@ class Port:
         self.transmit = transmit_and_show if on_sent else self._to_bus
 
     def handler(self, can_id: int) -> Handler:
-        return self.handlers.get(can_id) or self.handlers.get(self.bus.listed(can_id), self.fallback)
+        return (
+            self.handlers.get(can_id) or self.handlers.get(self.bus.listed(can_id)) or self._unclaimed(can_id)
+        )
+
+    def _unclaimed(self, can_id: int) -> Handler:
+        if self.by_pgn and can_id & ~ID_MASK == EXTENDED:
+            return self.by_pgn.get(j1939_pgn(can_id), self.fallback)
+        return self.fallback
 
     def receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.handler(can_id)(can_id, data, flags, now)
 
     def flags_for(self, length: int) -> int:
-        return FD_FLAGS if length > 8 else 0
+        return self.fd_flags if length > 8 else 0
 
     def full_frame_s(self, can_id: int) -> float:
         bits = worst_case_bits(can_id, 64 if self.bus.fd else 8, self.bus.fd)
-        return bits.seconds(self.bus.bitrate, self.bus.data_bitrate)
+        return bits.seconds(self.bus.bitrate, self.bus.data_bitrate if self.bus.brs else None)
 
     def reject(self, what: str, reason: str) -> None:
         self.rejected[what] += 1

@@ -42,7 +42,7 @@ class StaticKeys:
 
     def counted(self, message: Secured, *, sending: bool) -> CountedKey:
         assert message.key
-        subject = self._subject(message.key, message.layout.data_id)
+        subject = self._subject(message.key, _as_under_the_mac(message))
         if not sending:
             refuse_rereading(self._store, subject, message)
         return self.key(message.key), self._freshness(message, subject, sending)
@@ -87,7 +87,7 @@ class StaticKeys:
         if message.scheme == NONE:
             return NoFreshness()
         if message.scheme == SINGLE:
-            return self._singles.open(subject, layout, sending=sending)
+            return self._singles.open(subject, layout, sending=sending, block=message.reserve_frames)
         if message.scheme == MULTIPLE:
             clock = self.clocks[message.bus]
             return PeriodCounter(clock, clock.sync.counters, layout.freshness_bits, clock.reserve)
@@ -108,10 +108,10 @@ class StaticKeys:
         held, messages = self._role.static_keys, []
         for message in bus.secured:
             if message.scheme == MULTIPLE and message.key in held:
-                messages.append(self._subject(message.key, message.layout.data_id))
+                messages.append(self._subject(message.key, _as_under_the_mac(message)))
             elif message.scheme == MULTIPLE and bus.sync.master == self._role.name:
                 # A master must carry on for others' keys too, of which it knows only the name.
-                messages.append(f"@{message.key}/{message.layout.data_id}")
+                messages.append(f"@{message.key}/{_as_under_the_mac(message)}")
         return PeriodSubjects(
             self._subject(bus.sync.key, bus.sync.data_id), messages, bus.sync.counters.period_bits
         )
@@ -122,3 +122,7 @@ class StaticKeys:
     def _take_fingerprint(self, key: str) -> str:
         """Counters are filed under the key's value, so a renamed key goes on and a new one starts afresh."""
         return hashlib.sha256(self.key(key).cmac(b"")).hexdigest()[:16]
+
+
+def _as_under_the_mac(message: Secured) -> int:
+    return int.from_bytes(message.layout.data_id_field)

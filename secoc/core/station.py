@@ -15,7 +15,9 @@ from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.store import KeyStore
 from secoc.core.carriers import SENDERS, make_receiver
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
+from secoc.core.carriers.transport import TransportSender
 from secoc.core.counters import CounterStore
+from secoc.core.j1939.guard import Guard
 from secoc.core.membership import Ends, Membership
 from secoc.core.port import Port, ignore
 from secoc.core.static_keys import StaticKeys
@@ -68,6 +70,14 @@ class Station:
         }
         for port in ports.values():
             self._refuse_lookalikes(port)
+        self.guards = {
+            name: Guard(port, timers, self.receivers, None if passive else role.name, report)
+            for name, port in ports.items()
+            if any(message.by_pgn for message in port.bus.secured)
+        }
+        for message, sender in self.senders.items():
+            if isinstance(sender, TransportSender):
+                sender.line = self.guards[message.bus].line
         self._take_static_keys(lambda message: True)
         self._ends = Ends(self.senders, self.receivers, ports, timers)
 
@@ -114,6 +124,8 @@ class Station:
         ]
         for message, receiver in self.receivers.items():
             rows.append({"bus": message.bus, "message": message.name} | receiver.verifier.counts())
+            if message.by_pgn:
+                rows[-1]["other_sources"] = self.guards[message.bus].other_sources[message]
         return rows
 
     def close(self) -> None:

@@ -9,7 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 from dbc.errors import InputError, SecocError
-from dbc.model import NONE, Layout, Secured
+from dbc.layout import Layout
+from dbc.model import NONE, Secured
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.timers import Timers
@@ -25,13 +26,17 @@ def refuse_rereading(store: CounterStore, subject: str, message: Secured) -> Non
     longest = layout.area_bytes + freshness_bytes
     shortest = freshness_bytes if layout.dynamic else longest
     prefix, reading = f"{subject}/read_as/", f"{message.scheme} {freshness_bytes}"
+    if layout.dialect.freshness_align == "right" and layout.freshness_full_bits % 8:
+        reading += " right"
+    if layout.dialect.freshness_byte_order == "little" and freshness_bytes > 1:
+        reading += " little"
     for name in store.values:
         if name.startswith(prefix) and message.scheme != NONE:
             earlier, least, most = name.removeprefix(prefix).split("/")
             if earlier != reading and shortest <= int(most) and int(least) <= longest:
                 raise InputError(
                     f"{message.where}: {message.name} has run under this key and data_id with another "
-                    "profile or freshness length, so old frames could pass; change its data_id or its key"
+                    "profile or freshness format, so old frames could pass; change its data_id or its key"
                 )
     store.note(f"{prefix}{reading}/{shortest}/{longest}", 1)
 
@@ -48,15 +53,16 @@ class SingleCounters:
         self._has_written = False
         self._checkpoint = timers.timer(self._save_receivers)
 
-    def open(self, subject: str, layout: Layout, *, sending: bool) -> SingleCounter:
+    def open(self, subject: str, layout: Layout, *, sending: bool, block: int | None = None) -> SingleCounter:
         name = f"{subject}/{'sent' if sending else 'received'}"
         full_bits = layout.freshness_full_bits
+        spare_bits = -full_bits % 8 if layout.dialect.freshness_align == "left" else 0
         # Both ends count, since an edit may have made the sender a receiver, or the reverse.
-        stored = max(self._load(f"{subject}/{end}", full_bits) for end in ("sent", "received"))
-        if full_bits % 8 or f"{name}_spare_bits" in self._store.values:
-            self._spare_bits[name] = -full_bits % 8
+        stored = max(self._load(f"{subject}/{end}", spare_bits) for end in ("sent", "received"))
+        if spare_bits or f"{name}_spare_bits" in self._store.values:
+            self._spare_bits[name] = spare_bits
         counter = SingleCounter(
-            stored, full_bits, layout.freshness_bits, self._renew, partial(self._permit, name)
+            stored, full_bits, layout.freshness_bits, self._renew, partial(self._permit, name), block
         )
         if sending:
             self._senders[counter] = name
@@ -69,9 +75,8 @@ class SingleCounters:
         """What to store at an orderly stop."""
         return self._values(self._senders | self._receivers)
 
-    def _load(self, name: str, full_bits: int) -> int:
+    def _load(self, name: str, spare_bits: int) -> int:
         """Freshness is left-aligned under the MAC, so with more bits an old frame reads as a later one."""
-        spare_bits = -full_bits % 8
         gained_bits = self._store.values.get(f"{name}_spare_bits", spare_bits) - spare_bits
         return self._store.values.get(name, 0) << max(0, gained_bits)
 
@@ -83,9 +88,14 @@ class SingleCounters:
         return {f"{name}_spare_bits": self._spare_bits[name] for name in names if name in self._spare_bits}
 
     def _renew(self) -> None:
-        wanted = _highest((name, counter.wanted) for counter, name in self._senders.items())
-        self._store.save(wanted | self._widths_of(wanted))
-        for counter in self._senders:
+        """One write serves all that are in use. An idle one would skip further with each power cut."""
+        used = {counter: name for counter, name in self._senders.items() if counter.in_use}
+        wanted = _highest((name, counter.wanted) for counter, name in used.items())
+        self._store.save(
+            {name: max(value, self._store.values.get(name, 0)) for name, value in wanted.items()}
+            | self._widths_of(wanted)
+        )
+        for counter in used:
             counter.reserved = counter.wanted
 
     def _permit(self, name: str, value: int) -> None:

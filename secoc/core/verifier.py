@@ -36,6 +36,7 @@ class Rejected(NamedTuple):
 Verdict = Verified | Rejected
 
 _BAD_MAC, _REPLAY, _UNAVAILABLE = Rejected("bad_mac"), Rejected("replay"), Rejected("unavailable")
+_REORDERED, _RESYNC = Rejected("reordered"), Rejected("resync")
 NO_KEY, NO_SYNC = Rejected("no_key"), Rejected("no_sync")
 
 
@@ -75,10 +76,16 @@ class Verifier:
             return NO_SYNC
         return _BAD_MAC
 
-    def give_up(self, verdict: Rejected, payload: bytes, trailer: bytes, now: float) -> None:
+    def give_up(self, verdict: Rejected, payload: bytes, trailer: bytes, now: float, can_id: int = 0) -> None:
         """Count the rejection of a PDU that will not be tried again. A single counter searches ahead here."""
-        far_ahead = verdict is _BAD_MAC and self._search(payload, trailer, now)
-        self.reject("resync" if far_ahead else verdict.reason)
+        try:
+            if verdict is _BAD_MAC and self._was_overtaken(payload, trailer, can_id):
+                verdict = _REORDERED
+            elif verdict is _BAD_MAC and self._search(payload, trailer, now):
+                verdict = _RESYNC
+        except SecocError as error:
+            self._on_failure(error)
+        self.reject(verdict.reason)
 
     def reject(self, reason: str) -> None:
         if self.listening:
@@ -99,14 +106,19 @@ class Verifier:
             if isinstance(freshness, PeriodCounter):
                 freshness.pinned = freshness.clock.period
 
+    def _was_overtaken(self, payload: bytes, trailer: bytes, can_id: int) -> bool:
+        sent, _ = self.codec.read_trailer(trailer)
+        return any(
+            self.codec.open(key, payload, trailer, value, can_id) is not None
+            for key, freshness in self.keys
+            if isinstance(freshness, PeriodCounter | SingleCounter)
+            for value in freshness.overtaken(sent)
+        )
+
     def _search(self, payload: bytes, trailer: bytes, now: float) -> bool:
         key, freshness = self.keys[0]
         if type(freshness) is not SingleCounter:
             return False
         sent, _ = self.codec.read_trailer(trailer)
         opens = partial(self.codec.open, key, payload, trailer)
-        try:
-            return freshness.search(sent, lambda value: opens(value) is not None, now)
-        except SecocError as error:
-            self._on_failure(error)
-            return False
+        return freshness.search(sent, lambda value: opens(value) is not None, now)

@@ -2,7 +2,7 @@
 
 import can
 
-from dbc.frames import BIT_RATE_SWITCH, ERROR, EXTENDED, FD, ID_MASK, REMOTE, padded
+from dbc.frames import BIT_RATE_SWITCH, ERROR, ERROR_PASSIVE, EXTENDED, FD, ID_MASK, REMOTE, padded
 from secoc.links.link import Frame
 
 
@@ -17,7 +17,8 @@ def to_frame(message: can.Message) -> Frame:
     if message.is_remote_frame:
         return can_id | REMOTE, bytes(min(message.dlc, 8)), 0
     if message.is_fd:
-        return can_id, data.ljust(padded(len(data)), b"\0"), FD | BIT_RATE_SWITCH * message.bitrate_switch
+        flags = FD | BIT_RATE_SWITCH * message.bitrate_switch | ERROR_PASSIVE * message.error_state_indicator
+        return can_id, data.ljust(padded(len(data)), b"\0"), flags
     return can_id, data, 0
 
 
@@ -35,4 +36,5 @@ def to_message(
         data=data,
         is_fd=bool(flags & FD),
         bitrate_switch=bool(flags & BIT_RATE_SWITCH),
+        error_state_indicator=bool(flags & ERROR_PASSIVE),
     )

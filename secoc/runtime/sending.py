@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from dbc.errors import InputError
-from dbc.frames import ERROR, EXTENDED, fault, id_text, padded, priority
+from dbc.frames import ERROR, EXTENDED, ID_MASK, fault, id_text, padded, priority
 from dbc.model import Secured
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
@@ -21,9 +21,11 @@ def send_frame(station: Station, attachment: Attachment, can_id: int, data: byte
         raise InputError("only a controller sends error frames")
     _check_room(attachment, can_id)
     message = bus.message_at(can_id)
-    segmented = isinstance(message, Secured) and message.carrier == "isotp"
+    segmented = isinstance(message, Secured) and message.segmented
     if flags and not (bus.fd or segmented):
         raise InputError(f"{bus.name} is no CAN FD bus; send a classic frame, or set data_bitrate")
+    if message and (flags or (isinstance(message, Secured) and message.fd)):
+        flags = message.fd_flags  # as it was planned; python-can leaves the bit rate switch off by default
     if isinstance(message, Secured):
         if message not in station.senders:
             raise not_its_sender(message, station.role.name)
@@ -39,6 +41,8 @@ def send_frame(station: Station, attachment: Attachment, can_id: int, data: byte
         data = data.ljust(padded(len(data)), b"\0")
     if why := fault(can_id, len(data), flags):
         raise InputError(why)
+    if can_id & ~ID_MASK == EXTENDED and (guard := station.guards.get(bus.name)):
+        guard.check_own(can_id, data, time.monotonic())
     attachment.port.transmit(can_id, data, flags)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ from secoc_tools.cli.common import (
     print_json,
     vehicle_argument,
 )
-from secoc_tools.recording.logs import LogReader, log_writer
-from secoc_tools.recording.playback import LogKeys
+from secoc_tools.recording.logs import LogReader, keeps_date, log_writer
+from secoc_tools.recording.playback import LogKeys, open_log
 from secoc_tools.recording.verify import Verification
 
 _REJECTIONS_SHOWN = 10
@@ -65,10 +66,10 @@ def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], a
     """
     from secoc_tools.recording.protect import Protection
 
-    reader = LogReader(log, vehicle.is_segmented)
+    reader = open_log(vehicle, log, plain=True)
     with ExitStack() as cleanup:
         held = LogKeys(vehicle, keys, cleanup)
-        result = Protection(vehicle, held, cleanup.enter_context(log_writer(output, log))).run(reader)
+        result = Protection(vehicle, held, cleanup.enter_context(log_writer(output, reader))).run(reader)
     text = "{protected:,} protected, {unsecured:,} unsecured; {frames:,} frames written".format(**result)
     _conclude(result, text, reader, as_json, output)
 
@@ -88,7 +89,7 @@ def verify(vehicle: Vehicle, log: Path, output: Path | None, keys: dict[str, byt
     Example:
       secoc verify vehicle/vehicle.toml secured.log -o plain.log
     """
-    reader, shown = LogReader(log), count()
+    reader, shown = open_log(vehicle, log), count()
 
     def report(event: Event) -> None:
         if next(shown) < _REJECTIONS_SHOWN:
@@ -96,12 +97,18 @@ def verify(vehicle: Vehicle, log: Path, output: Path | None, keys: dict[str, byt
 
     with ExitStack() as cleanup:
         held = LogKeys(vehicle, keys, cleanup)
-        write = cleanup.enter_context(log_writer(output, log)) if output else None
+        write = cleanup.enter_context(log_writer(output, reader)) if output else None
         result = Verification(vehicle, held, write, report).run(reader)
     text = (
         f"{result['verified']:,} verified, {result['rejected']:,} rejected, {result['unsecured']:,} unsecured"
     )
     text += "".join(f"\n  {reason}: {number:,}" for reason, number in result["reasons"].items())
+    if result["other_sources"]:
+        text += f"\n{result['other_sources']:,} have a secured PGN, but an unlisted source address"
+    if result["unfinished"]:
+        text += (
+            f"\n{result['unfinished']:,} could not be checked, since the log begins or ends in their middle"
+        )
     if result["rejected"]:
         text += "\nTo see why, run `secoc explain` with --log and --line."
     _conclude(result, text, reader, as_json, output)
@@ -145,10 +152,11 @@ def explain(
         raise click.UsageError("give either frames, or --log with --line")
     with ExitStack() as cleanup:
         check = Verification(vehicle, LogKeys(vehicle, keys, cleanup), None, lambda event: None)
-        if reader := log and LogReader(log):
+        if reader := log and open_log(vehicle, log):
             for name, _, can_id, data, flags in check.time.play(reader):
                 if reader.position == line:
-                    bus, parsed = name, [(can_id, data, flags)]
+                    frames_of_it = reader.transfer.frames if reader.transfer else [(can_id, data)]
+                    bus, parsed = name, [(each_id, each_data, flags) for each_id, each_data in frames_of_it]
                     break
                 check.ports[name].receive(can_id, data, flags, check.time.now)
         if not parsed:
@@ -191,5 +199,10 @@ def _conclude(
 ) -> None:
     err = str(output) == "-"  # stdout carries the frames
     print_json(result, err=err) if as_json else click.echo(text, err=err)
+    if reader.source.dropped:
+        note(f"warning: {reader.path} says that its logger has dropped {reader.source.dropped:,} frames")
+    if reader.source.began_s and output and not keeps_date(output):
+        date = datetime.fromtimestamp(reader.source.began_s, UTC).replace(tzinfo=None)
+        note(f"note: the times count from {date}, for which the output has no place")
     if reader.cut_off:
         raise reader.cut_off

@@ -12,12 +12,13 @@ import click
 
 from dbc.config import schema
 from dbc.config.load import load_vehicle
-from dbc.database import Repair
+from dbc.database import Database, Location, Repair
 from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
 from dbc.files import write_bytes
-from dbc.formats.databases import read_databases
+from dbc.formats.databases import locations_in, read_databases
 from dbc.formats.export import export_dbc as exported
-from dbc.limits import MAX_BUSES, MIN_CMAC_BITS
+from dbc.frames import j1939_pgn
+from dbc.limits import MAX_BITRATE, MAX_BUSES, MIN_BITRATE, MIN_CMAC_BITS
 from dbc.model import Vehicle
 from dbc.planner import cpu
 from dbc.planner.assessment import assess
@@ -36,11 +37,13 @@ from secoc_tools.cli.common import (
     print_json,
     vehicle_argument,
 )
-from secoc_tools.recording.logs import LogReader, bus_of
+from secoc_tools.recording.formats.records import Source
+from secoc_tools.recording.logs import bus_of, ids_by_name
+from secoc_tools.recording.transfers import TransferReader
 from secoc_tools.report import terminal
 from secoc_tools.report.page import render_page
 
-_BITRATE = click.IntRange(5_000, 20_000_000)
+_BITRATE = click.IntRange(MIN_BITRATE, MAX_BITRATE)
 _cpu_option = click.option(
     "--cpu",
     "processors",
@@ -63,8 +66,14 @@ _cpu_option = click.option(
 )
 @click.option("--fd", is_flag=True, help="Make every bus CAN FD.")
 @click.option("--static", is_flag=True, help="One static key and AUTOSAR profile 1, with no key service.")
-@click.option("--bitrate", type=_BITRATE, default=500_000, metavar="BIT/S")
-@click.option("--data-bitrate", type=_BITRATE, default=2_000_000, metavar="BIT/S", help="Of CAN FD buses.")
+@click.option("--bitrate", type=_BITRATE, metavar="BIT/S", help="[default: the file's, or 500000]")
+@click.option(
+    "--data-bitrate",
+    type=_BITRATE,
+    metavar="BIT/S",
+    help="Of CAN FD buses.  [default: the file's, or 2000000]",
+)
+@click.option("--encoding", help="Of the DBCs; Vector's editor saves cp1252.  [default: UTF-8]")
 @click.option("--interface", default="softcan", help="socketcan, softcan or any python-can interface.")
 @click.option(
     "--max-load", "max_load_percent", type=Number(0, 100, min_open=True), default=70, metavar="PERCENT"
@@ -87,15 +96,16 @@ def plan(
     output: Path,
     old: Path | None,
     log: Path | None,
+    encoding: str | None,
     processors: Sequence[str],
     as_json: bool,
     **options: Any,
 ) -> None:
     """Write a vehicle.toml that runs, and a report of what it costs.
 
-    Each DBC or ARXML file becomes a bus, on the channel given or else on one of its own name. Exits 1
-    if no choice fits, and says what would. With --from, each DBC replaces that of its bus, and only what
-    has changed is planned.
+    Each DBC, and each cluster of an ARXML file, becomes a bus, on the channel given or else on one of its
+    own name. Exits 1 if no choice fits, and says what would. With --from, each DBC replaces that of its
+    bus, and only what has changed is planned.
 
     \b
     Examples:
@@ -103,14 +113,13 @@ def plan(
       secoc plan new/chassis.dbc -o next --from vehicle
     """
     check_limit("plan", len(dbcs), MAX_BUSES, "buses")
-    files, channels = _name_buses(dbcs)
+    locations, channels = _name_buses(dbcs, encoding)
     earlier = Earlier(old) if old else None
     if earlier:
-        databases, channels = earlier.adopt(files, channels)
-    else:
-        databases = read_databases({name: (file, None) for name, file in files.items()})
-    path, observed = output / "vehicle.toml", _observe(log, channels) if log else {}
-    request = Request(path, databases, channels, observed, **options)
+        locations, channels = earlier.adopt(locations, channels)
+    path, databases = output / "vehicle.toml", read_databases(locations)
+    observed = _observe(log, channels, databases, transfers=options["format"] > 1) if log else {}
+    request = Request(path, databases, channels, observed, locations, **options)
     result = Update(earlier, request) if earlier else Plan(request)
     report, shown = _assess(result.vehicle, processors)
     report |= {"advice": result.advice, "remarks": result.remarks}
@@ -225,7 +234,7 @@ def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
     ):
         raise InputError(f"{path} is a source DBC, which is never rewritten; name another place")
     for path, each in paths.items():
-        content = exported(vehicle, each).encode("cp1252", errors="replace")  # what DBC tools expect
+        content = exported(vehicle, each)
         if str(path) == "-":
             click.echo(content, nl=False)
         else:
@@ -234,27 +243,54 @@ def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
             click.echo(f"Wrote {path}")
 
 
-def _name_buses(arguments: Sequence[Path]) -> tuple[dict[str, Path], dict[str, str]]:
-    """Each bus's file and channel, by a name made from the file's."""
-    files: dict[str, Path] = {}
+def _name_buses(
+    arguments: Sequence[Path], encoding: str | None
+) -> tuple[dict[str, Location], dict[str, str]]:
+    """Each bus's file and channel, by a name made from the file's, or with several clusters from theirs."""
+    locations: dict[str, Location] = {}
     channels = {}
     for argument in arguments:
         channel, _, rest = str(argument).partition("=")
         channel, file = (channel, Path(rest)) if rest and not argument.exists() else ("", argument)
-        stem = "".join(c if c.isprintable() else "_" for c in file.stem).strip().replace(" ", "_")[:190]
-        names = (f"{stem or 'bus'}_{n}" if n > 1 else stem or "bus" for n in count(1))
-        name = next(name for name in names if name not in files)
-        files[name], channels[name] = file, channel or name
-    return files, channels
+        found = locations_in(file, encoding)
+        if channel and len(found) > 1:
+            raise InputError(
+                f"{file} has several buses; leave out {channel}=, and set their channels afterwards"
+            )
+        for location in found:
+            stem = location.cluster if location.cluster and len(found) > 1 else file.stem
+            stem = "".join(c if c.isprintable() else "_" for c in stem).strip().replace(" ", "_")[:190]
+            names = (f"{stem or 'bus'}_{n}" if n > 1 else stem or "bus" for n in count(1))
+            name = next(name for name in names if name not in locations)
+            locations[name], channels[name] = location, channel or name
+    check_limit("plan", len(locations), MAX_BUSES, "buses")
+    return locations, channels
 
 
-def _observe(path: Path, channels: dict[str, str]) -> dict[str, Observed]:
+def _observe(
+    path: Path, channels: dict[str, str], databases: dict[str, Database], *, transfers: bool
+) -> dict[str, Observed]:
+    """With `transfers`, a J1939 transfer of a DBC's PGN counts as one long frame."""
     observed: dict[str, Observed] = defaultdict(Observed)
-    log = LogReader(path)
+    messages = {bus: database.messages for bus, database in databases.items()}
+    pgns = {
+        bus: {j1939_pgn(each.id) for each in known.values() if each.j1939} for bus, known in messages.items()
+    }
+
+    def wanted(channel: str, can_id: int) -> int | None:
+        return (
+            can_id if transfers and j1939_pgn(can_id) in pgns[bus_of(channel, channels, str(path))] else None
+        )
+
+    log = TransferReader(path, Source(id_named=ids_by_name(channels, messages)), wanted, singles=False)
     seconds, previous = 0.0, None
-    for timestamp, channel, can_id, data, flags in log:
+    for timestamp, channel, can_id, data, flags, _ in log:
         seconds, previous = seconds + (max(0, timestamp - previous) if previous is not None else 0), timestamp
-        observed[bus_of(channel, channels, log.where)].add(can_id, len(data), flags)
+        bus = observed[bus_of(channel, channels, log.where)]
+        if not log.transfer:
+            bus.add(can_id, len(data), flags, seconds)
+        elif (can_id, data) == log.transfer.frames[0] and (whole := log.transfer.pdu):
+            bus.add(log.transfer.can_id, len(whole), 0, seconds)
     if log.cut_off:
         note(log.cut_off)
     for each in observed.values():

@@ -6,8 +6,10 @@ from hmac import compare_digest
 from itertools import product
 from typing import Any
 
+from dbc import transport
 from dbc.errors import InputError
-from dbc.frames import ID_MASK, id_text
+from dbc.frames import ID_MASK, id_text, j1939_pgn
+from dbc.layout import ByteOrder
 from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, Counters, Secured
 from keymgmt.hsm import Key
 from secoc.core.pdu import Codec
@@ -16,6 +18,7 @@ from secoc_tools.recording.verify import Verification
 
 _FAR_STEPS = 1 << 16
 _NEAR_STEPS = 8
+_BYTE_ORDERS: tuple[ByteOrder, ...] = ("big", "little")
 _SYNC_FAILS = "the sync does not verify: the key differs, or the sync's data id or widths do"
 
 
@@ -49,6 +52,7 @@ def explain(
     can_id, port = frames[-1][0], check.ports[bus]
     if port.bus.sync and can_id == port.bus.sync.id:
         return _explain_sync(check, bus, frames)
+    can_id = _announced_id(frames) if transport.is_transport(can_id) else can_id
     message = next((m for m in port.bus.secured if port.bus.listed(can_id) in (*m.ids, m.companion_id)), None)
     if message is None:
         raise InputError(
@@ -97,6 +101,15 @@ def explain(
     return result if attempt.verified else result | _find_cause(check, message, attempt, result["verdict"])
 
 
+def _announced_id(frames: list[tuple[int, bytes, int]]) -> int:
+    """Of the PGN that these frames of a J1939 transfer carry."""
+    for can_id, data, _ in reversed(frames):
+        control = transport.Control.read(data) if j1939_pgn(can_id) == transport.CONTROL_PGN else None
+        if control and control.begins:
+            return transport.frame_id(control.pgn & 0x3FFFF, *transport.ends_of(can_id))
+    raise InputError("a J1939 transfer takes several frames; give them all, from its BAM or RTS on")
+
+
 def _explain_sync(check: Verification, bus: str, frames: list[tuple[int, bytes, int]]) -> dict[str, Any]:
     for frame in frames[:-1]:
         check.ports[bus].receive(*frame, check.time.now)
@@ -143,6 +156,8 @@ def _find_cause(check: Verification, message: Secured, attempt: _Attempt, verdic
         if check.station.vehicle.format > 1 and message.layout.algorithm == "cmac":
             return {"cause": "its key depends on the run; give a --log that has a beacon before this frame"}
         return {"cause": "its key comes with its nodes' joins; give a --log that starts before they do"}
+    if verdict == "reordered":
+        return {"cause": "it is genuine, but behind: a later frame has overtaken it, or it is a replay"}
     if verdict == "no_sync":
         failed = check.ports[message.bus].rejected["sync"]
         return {"cause": _SYNC_FAILS if failed else "the receiver has no sync yet; give its sync frame first"}
@@ -178,10 +193,14 @@ def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Ite
                     yield how, _leads_with(key.cmac(prefix + area + suffix), tag, layout.mac_bits)
             mac = int.from_bytes(key.cmac(codec.mac_input(attempt.payload, value, attempt.can_id)))
             low = ((mac % (1 << layout.mac_bits)) << (128 - layout.mac_bits)).to_bytes(16)
-            yield "with the MAC's low bits sent, not its high bits", _leads_with(low, tag, layout.mac_bits)
+            yield (
+                'with the MAC\'s low bits sent (mac_truncation = "low")',
+                _leads_with(low, tag, layout.mac_bits),
+            )
         for value, data_id in product(candidates if steps == _FAR_STEPS else (), range(0x10000)):
             whole = key.cmac(
-                data_id.to_bytes(2) + codec.mac_input(attempt.payload, value, attempt.can_id)[2:]
+                data_id.to_bytes(2)
+                + codec.mac_input(attempt.payload, value, attempt.can_id)[len(layout.data_id_field) :]
             )
             yield (
                 f"with another data id: data_id = {data_id} ({data_id:#x})",
@@ -212,16 +231,26 @@ def _values(
 
 
 def _data_ids(message: Secured) -> list[tuple[str, bytes]]:
-    data_id, can_id = message.layout.data_id, message.id & ID_MASK
+    data_id, can_id = message.layout.data_id & 0xFFFF, message.id & ID_MASK
     forms = [
-        ("", data_id.to_bytes(2)),
-        ("with the data id's byte order swapped (little-endian)", data_id.to_bytes(2, "little")),
+        ("", message.layout.data_id_field),
+        (
+            'with the data id as AUTOSAR has it (data_id_bytes = 2, data_id_byte_order = "big")',
+            data_id.to_bytes(2),
+        ),
+        (
+            'with the data id\'s byte order swapped (data_id_byte_order = "little")',
+            data_id.to_bytes(2, "little"),
+        ),
         (f"with the CAN id as data id (data_id = {can_id & 0xFFFF:#x})", (can_id & 0xFFFF).to_bytes(2)),
-        ("with the CAN id as data id, in little-endian byte order", (can_id & 0xFFFF).to_bytes(2, "little")),
-        ("with the 32-bit CAN id as data id", can_id.to_bytes(4)),
-        ("with a 32-bit data id", data_id.to_bytes(4)),
-        ("with an 8-bit data id", bytes([data_id & 0xFF])),
-        ("with no data id in the MAC input", b""),
+        (
+            f'with the CAN id as data id (data_id = {can_id & 0xFFFF:#x}, data_id_byte_order = "little")',
+            (can_id & 0xFFFF).to_bytes(2, "little"),
+        ),
+        (f"with the 32-bit CAN id as data id (data_id = {can_id:#x}, data_id_bytes = 4)", can_id.to_bytes(4)),
+        ("with a 32-bit data id (data_id_bytes = 4)", data_id.to_bytes(4)),
+        ("with an 8-bit data id (data_id_bytes = 1)", bytes([data_id & 0xFF])),
+        ("with no data id in the MAC input (data_id_bytes = 0)", b""),
     ]
     return [forms[0], *(form for form in forms if form[1] != forms[0][1])]
 
@@ -229,10 +258,14 @@ def _data_ids(message: Secured) -> list[tuple[str, bytes]]:
 def _freshness_forms(message: Secured, value: int) -> Iterator[tuple[str, bytes]]:
     layout = message.layout
     size = (layout.freshness_full_bits + 7) // 8
-    usual = (value << -layout.freshness_full_bits % 8).to_bytes(size)
+    aligned = {"left": value << -layout.freshness_full_bits % 8, "right": value}
+    usual = aligned[layout.dialect.freshness_align].to_bytes(size, layout.dialect.freshness_byte_order)
     yield "", usual
-    forms = {value.to_bytes(size): "with the freshness right-aligned in the MAC input, not left-aligned"}
-    forms.setdefault(value.to_bytes(size, "little"), "with the freshness in little-endian byte order")
+    forms = {usual: ""}
+    for order, (side, number) in product(_BYTE_ORDERS, aligned.items()):
+        keys = f'freshness_align = "{side}", freshness_byte_order = "{order}"'
+        how = f"{side}-aligned" if order == "big" else "in little-endian byte order"
+        forms.setdefault(number.to_bytes(size, order), f"with the freshness {how} in the MAC input ({keys})")
     for bits in sorted(range(layout.freshness_bits, 65), key=lambda bits: bits % 8 > 0):
         form = (value % (1 << bits) << -bits % 8).to_bytes((bits + 7) // 8)
         forms.setdefault(form, f"with a freshness width of {bits} bits (freshness_full_bits = {bits})")

@@ -2,17 +2,37 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 
 from dbc.errors import InputError
-from dbc.model import SERVICE, Vehicle
+from dbc.frames import J1939_PRIORITY
+from dbc.model import SERVICE, Secured, Vehicle
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.storage.folder import has_store, open_store
 from keymgmt.store import KeyStore
 from secoc.core.timers import Timers
-from secoc_tools.recording.logs import LogReader, bus_of
+from secoc_tools.recording.formats.records import Source
+from secoc_tools.recording.logs import LogReader, bus_of, ids_by_name
+from secoc_tools.recording.transfers import TransferReader
 
 _LONGEST_GAP_S = 60.0
+
+
+def open_log(vehicle: Vehicle, path: Path, *, plain: bool = False) -> LogReader:
+    channels = {name: bus.channel for name, bus in vehicle.buses.items()}
+    named = ids_by_name(channels, {name: bus.messages for name, bus in vehicle.buses.items()})
+    source = Source(vehicle.is_segmented if plain else None, named)
+
+    def wanted(channel: str, can_id: int) -> int | None:
+        message = vehicle.buses[bus_of(channel, channels, str(path))].message_at(can_id)
+        if isinstance(message, Secured) and message.by_transport:
+            return can_id & ~J1939_PRIORITY | message.id & J1939_PRIORITY
+        return None
+
+    if any(message.by_transport for message in vehicle.secured):
+        return TransferReader(path, source, wanted, singles=plain)
+    return LogReader(path, source)
 
 
 class LogTime:
@@ -20,6 +40,7 @@ class LogTime:
 
     def __init__(self, vehicle: Vehicle) -> None:
         self.now = self.timestamp = 0.0
+        self.direction = ""  # of the latest frame
         self.timers = Timers(lambda: self.now, lambda: self.timestamp)
         self._channels = {name: bus.channel for name, bus in vehicle.buses.items()}
 
@@ -27,12 +48,12 @@ class LogTime:
         """Each frame with its bus and channel, after the timers that were due before it."""
         buses: dict[str, str] = {}
         timers, previous = self.timers, None
-        for timestamp, channel, can_id, data, flags in log:
+        for timestamp, channel, can_id, data, flags, direction in log:
             step = 0 if previous is None else timestamp - previous
             until = self.now + (step if 0 <= step <= _LONGEST_GAP_S else 0 if step < 0 else _LONGEST_GAP_S)
             if timers.next <= until:
                 self.run_until(until)
-            self.now, self.timestamp, previous = until, timestamp, timestamp
+            self.now, self.timestamp, self.direction, previous = until, timestamp, direction, timestamp
             bus = buses.get(channel)
             if bus is None:
                 buses = buses if len(buses) < 1000 else {}

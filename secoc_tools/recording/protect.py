@@ -1,5 +1,6 @@
 """Secure a recording: every sender, and the key service, on buses that take no time."""
 
+import math
 import os
 from collections import defaultdict, deque
 from contextlib import closing
@@ -16,13 +17,16 @@ from keymgmt.session.v2.needs import Files
 from keymgmt.storage.first_keys import draw_directly
 from keymgmt.store import KeyStore
 from secoc.core.carriers.ends import Sender
+from secoc.core.carriers.transport import TransportSender
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.periods import NO_PERIOD
 from secoc.core.port import Port, ignore
 from secoc.core.service_station import service_station_for
 from secoc.core.station import Station
-from secoc_tools.recording.logs import LogReader, Write
+from secoc_tools.recording.formats.records import Write
+from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.playback import LogKeys, LogTime
+from secoc_tools.recording.transfers import Transfer
 
 _JOIN_S = 0.25  # the joins are dated so long before the first frame
 
@@ -40,6 +44,7 @@ class Protection:
         self._senders: dict[Secured, Sender] = {}
         self._forwarding: tuple[Secured, Secured, int] | None = None
         self._counts = {"protected": 0, "unsecured": 0, "frames": 0}
+        self._earliest = -math.inf
         self._pump = self._time.timers.timer(self._dispatch)
         self._leaders = {name: self._time.timers.timer(partial(self._lead, name)) for name in vehicle.buses}
         static = tuple(m for m in vehicle.secured if m.key and not m.forwarded)
@@ -58,7 +63,9 @@ class Protection:
                 started = True
                 self._join()
             try:
-                if isinstance(message := vehicle.buses[bus].message_at(can_id), Secured):
+                if log.transfer:
+                    self._retell(bus, log.transfer)
+                elif isinstance(message := vehicle.buses[bus].message_at(can_id), Secured):
                     self._send(message, can_id, data, flags)
                 elif (sync := vehicle.buses[bus].sync) and can_id == sync.id:
                     self._adopt_sync(bus, data)
@@ -113,6 +120,7 @@ class Protection:
         store = self._keys.service()
         stores = self._stores(store)
         first, time.timestamp = time.timestamp, time.timestamp - _JOIN_S
+        self._earliest = min(first, 0)  # not every format has times below zero
         ports = self._ports(Role("", tuple(vehicle.buses.values()), (), ()))
         service_station_for(vehicle)(
             vehicle,
@@ -130,7 +138,7 @@ class Protection:
             assert station.membership
             station.membership.wake()
         time.run_until(time.now + _JOIN_S)
-        time.timestamp = first
+        time.timestamp, self._earliest = first, -math.inf
         for station in stations:
             if station.membership and not station.ready:
                 raise SecocError(f"{station.role.name} cannot join: {station.membership.cause}")
@@ -158,9 +166,7 @@ class Protection:
             self._listen({route.source: near})
 
     def _send(self, message: Secured, can_id: int, data: bytes, flags: int) -> None:
-        clock = self._static.static.clocks.get(message.bus)
-        if clock and clock.period == NO_PERIOD:
-            self._lead(message.bus, self._time.now)
+        self._start_sync(message.bus)
         if message.forwarded:  # secured by its origin's sender, and recorded on this bus
             identity = (message.group, message.key, message.layout.data_id)
             origin = next(m for m in self._senders if (m.group, m.key, m.layout.data_id) == identity)
@@ -170,6 +176,27 @@ class Protection:
         self._forwarding = None
         self._counts["protected"] += 1
         self._dispatch(self._time.now)
+
+    def _retell(self, bus: str, transfer: Transfer) -> None:
+        """The secured transfer takes the plain one's times. One with packets missing stays as it is."""
+        if not transfer.retold and (payload := transfer.pdu) is not None:
+            message = self._vehicle.buses[bus].message_at(transfer.can_id)
+            assert isinstance(message, Secured)
+            sender = self._senders[message]
+            assert isinstance(sender, TransportSender)
+            self._start_sync(bus)
+            transfer.retell(sender.pdu(sender.fitted(payload), transfer.can_id))
+            self._counts["protected"] += 1
+        elif not transfer.retold:
+            transfer.retold.extend([frame] for frame in transfer.frames)
+            self._counts["unsecured"] += len(transfer.frames)
+        for can_id, data in transfer.retold.popleft():
+            self._record(bus, can_id, data, 0)
+
+    def _start_sync(self, bus: str) -> None:
+        clock = self._static.static.clocks.get(bus)
+        if clock and clock.period == NO_PERIOD:
+            self._lead(bus, self._time.now)
 
     def _lead(self, bus: str, now: float) -> None:
         clock = self._static.static.clocks[bus]
@@ -215,7 +242,10 @@ class Protection:
 
     def _record(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
         self._counts["frames"] += 1
-        self._write(max(0, self._time.timestamp), self._channels[bus], can_id, data, flags)
+        time = self._time
+        self._write(
+            max(self._earliest, time.timestamp), self._channels[bus], can_id, data, flags, time.direction
+        )
 
 
 def _session_part(role: Role) -> Role:

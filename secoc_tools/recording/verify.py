@@ -6,14 +6,20 @@ from typing import Any
 
 from dbc.frames import ERROR, padded
 from dbc.model import Role, Secured, Vehicle
-from keymgmt.events import Report
+from keymgmt.events import Event, Report
+from secoc.core.carriers.companion import COMPANION_WAIT_S
 from secoc.core.carriers.segments import TIMEOUT_S
+from secoc.core.carriers.transport import TransportReceiver
 from secoc.core.counters import CounterStore
 from secoc.core.port import Port
 from secoc.core.station import Station
 from secoc.core.verifier import Verified
-from secoc_tools.recording.logs import LogReader, Write
+from secoc_tools.recording.formats.records import Write
+from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.playback import LogKeys, LogTime
+from secoc_tools.recording.transfers import Transfer
+
+_EDGE_S = 0.025  # a payload and its companion lie closer together than this
 
 
 class Verification:
@@ -22,7 +28,9 @@ class Verification:
     def __init__(self, vehicle: Vehicle, keys: LogKeys, write: Write | None, report: Report) -> None:
         self.time = LogTime(vehicle)
         self.ports = {name: Port(bus, lambda *_: None, report) for name, bus in vehicle.buses.items()}
-        self._write, self._unsecured = write, 0
+        self._write, self._report, self._unsecured = write, report, 0
+        self._excused: Counter[tuple[str | None, ...]] = Counter()
+        self._past_end = False
         self._channels = {name: bus.channel for name, bus in vehicle.buses.items()}
         role = Role("", tuple(vehicle.buses.values()), (), tuple(vehicle.secured))
         timers = self.time.timers
@@ -34,7 +42,7 @@ class Verification:
             static_key=keys.static,
             counters=CounterStore(),
             deliver=self._deliver,
-            report=report,
+            report=self._judge,
             passive=True,
         )
         if vehicle.groups:
@@ -46,14 +54,21 @@ class Verification:
         time, ports, channels = self.time, self.ports, self._channels
         for bus, channel, can_id, data, flags in time.play(log):
             channels[bus], port = channel, ports[bus]
-            port.handlers.get(can_id, port.receive)(can_id, data, flags, time.now)
-        time.run_until(time.now + TIMEOUT_S)  # whatever still waits for a frame is now a rejection
-        rows = [row for row in self.station.counts() if row["verified"] or row["rejected"]]
+            if log.transfer:
+                self._retell(bus, log.transfer)
+            else:
+                port.handlers.get(can_id, port.receive)(can_id, data, flags, time.now)
+        time.run_until(time.now + COMPANION_WAIT_S - _EDGE_S)
+        self._past_end = True
+        time.run_until(time.now + TIMEOUT_S)
+        rows = self._rows()
         reasons = sum((Counter(row["rejected"]) for row in rows), Counter[str]())
         return {
             "verified": sum(row["verified"] for row in rows),
             "rejected": reasons.total(),
             "unsecured": self._unsecured,
+            "other_sources": sum(row.get("other_sources", 0) for row in rows),
+            "unfinished": self._excused.total(),
             "reasons": dict(reasons),
             "control_rejected": dict(sum((port.rejected for port in ports.values()), Counter[str]())),
             "messages": rows,
@@ -65,9 +80,51 @@ class Verification:
         if self._write:
             if len(data) > 8 and not message.layout.dynamic:
                 data = data.ljust(padded(len(data)), b"\0")
-            self._write(self.time.timestamp, self._channels[message.bus], can_id, data, flags)
+            self._record(message.bus, can_id, data, flags)
+
+    def _retell(self, bus: str, transfer: Transfer) -> None:
+        """The plain transfer takes the secured one's times."""
+        if not transfer.retold:
+            message = self.ports[bus].bus.message_at(transfer.can_id)
+            assert isinstance(message, Secured)
+            receiver, pdu = self.station.receivers[message], transfer.pdu
+            assert isinstance(receiver, TransportReceiver)
+            transfer.retell(pdu and receiver.open(pdu, transfer.can_id, self.time.now))
+            if pdu is None and transfer.at_the_end:
+                self._excused[bus, message.name, None] += 1
+            elif pdu is None:
+                receiver.verifier.reject("bad_transfer")
+        for can_id, data in transfer.retold.popleft():
+            self._record(bus, can_id, data, 0)
 
     def _pass(self, bus: str, can_id: int, data: bytes, flags: int, now: float) -> None:
         self._unsecured += not can_id & ERROR
+        self._record(bus, can_id, data, flags)
+
+    def _record(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
         if self._write:
-            self._write(self.time.timestamp, self._channels[bus], can_id, data, flags)
+            self._write(self.time.timestamp, self._channels[bus], can_id, data, flags, self.time.direction)
+
+    def _judge(self, event: Event) -> None:
+        """Half of a PDU at either end of the log is no forgery."""
+        at_start = event.reason == "no_payload" and self.time.now <= COMPANION_WAIT_S + _EDGE_S
+        if event.kind == "other_source":  # the summary has their number
+            return
+        if event.kind in ("rejected", "unverified") and (
+            self._past_end or (at_start and self._is_first(event))
+        ):
+            self._excused[event.bus, event.message, event.reason] += 1
+        else:
+            self._report(event)
+
+    def _is_first(self, event: Event) -> bool:
+        return not self._excused[event.bus, event.message, event.reason]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows = self.station.counts()
+        for row in rows:
+            excused = {
+                reason: self._excused[row["bus"], row["message"], reason] for reason in row["rejected"]
+            }
+            row["rejected"] = dict(Counter(row["rejected"]) - Counter(excused))
+        return [row for row in rows if row["verified"] or row["rejected"] or row.get("other_sources")]

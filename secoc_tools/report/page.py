@@ -8,7 +8,7 @@ from typing import Any
 
 from dbc.errors import some
 from dbc.planner import cpu
-from secoc_tools.report.units import duration, percent, start_time
+from secoc_tools.report.units import cpu_load, duration, has_a_rate, percent, start_time
 
 Cell = str | tuple[str, float | None]  # text, and for a number what it sorts by
 Bar = tuple[str, float, float, float, str]  # label, first value, second value, limit, caption
@@ -27,11 +27,8 @@ def render_page(report: dict[str, Any], profiles: Sequence[str] = ()) -> str:
 
 
 def _body(report: dict[str, Any], profiles: Sequence[str]) -> Iterator[str]:
-    verdict = "Everything with a known rate fits." if report["ok"] else "It does not pass."
-    yield _text(
-        f"{report['secured']} of {report['messages']} messages secured. {verdict}",
-        "good" if report["ok"] else "bad",
-    )
+    verdict, style = _verdict(report)
+    yield _text(f"{report['secured']} of {report['messages']} messages secured. {verdict}", style)
     for problem in report["problems"]:
         yield _text(problem["text"], "soft" if problem["severity"] == "warning" else "bad")
     yield from map(_text, report.get("advice", []))
@@ -73,7 +70,7 @@ def _body(report: dict[str, Any], profiles: Sequence[str]) -> Iterator[str]:
                 name,
                 _number(node["unknown_rate"]),
                 _share(node["hsm_offload_percent"]),
-                *(_share(node["cpu_percent"][each]) for each in names),
+                *((cpu_load(node, each), node["cpu_percent"][each]) for each in names),
             ]
             for name, node in report["nodes"].items()
         ),
@@ -86,9 +83,19 @@ def _body(report: dict[str, Any], profiles: Sequence[str]) -> Iterator[str]:
         yield _table(("File", "Line", "Repair"), cells)
 
 
+def _verdict(report: dict[str, Any]) -> tuple[str, str]:
+    if not report["ok"]:
+        return "It does not pass.", "bad"
+    if unknown := [name for name, bus in report["buses"].items() if not bus["load_known"]]:
+        return f"The load of {some(unknown)} is unknown, since no message there has a known rate.", "soft"
+    if unrated := sum(len(bus["unknown_rate"]) for bus in report["buses"].values()):
+        return f"What has a known rate fits, but {unrated} messages have none.", "soft"
+    return "Everything fits.", "good"
+
+
 def _load_chart(report: dict[str, Any]) -> str:
     bars = []
-    for name, bus in report["buses"].items():
+    for name, bus in (item for item in report["buses"].items() if item[1]["load_known"]):
         before, after = bus["load_before_percent"], bus["load_after_percent"]
         caption = f"{'≥ ' * bool(bus['unknown_rate'])}{before:.1f} → {after:.1f}%"
         bars.append((name, before, after, bus["max_load_percent"], caption))
@@ -122,6 +129,7 @@ def _cpu_chart(report: dict[str, Any], profiles: Sequence[str]) -> str:
     loads = (
         (name, node["cpu_percent"][first], node["cpu_percent"][second])
         for name, node in report["nodes"].items()
+        if has_a_rate(node)
     )
     bars = sorted(
         ((n, a, b, cpu.BUDGET_PERCENT, f"{a:.2f} / {b:.2f}%") for n, a, b in loads), key=lambda bar: -bar[1]

@@ -12,7 +12,7 @@ from rich.text import Text
 from dbc.errors import some
 from dbc.model import SERVICE
 from dbc.planner import cpu
-from secoc_tools.report.units import duration, percent, start_time
+from secoc_tools.report.units import cpu_load, duration, percent, start_time
 
 _BUSIEST_NODES = 5
 
@@ -62,7 +62,7 @@ def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
     ]
     if nodes and nodes[0][1]["cpu_percent"][shown[0]]:
         columns = ("Busiest ECUs, CPU", *(f">{name} ({report['cpu_profiles'][name]})" for name in shown))
-        rows = ((name, *(percent(node["cpu_percent"][each], 2) for each in shown)) for name, node in nodes)
+        rows = ((name, *(cpu_load(node, each) for each in shown)) for name, node in nodes)
         parts += [Text(), table(columns, rows)]
     keyed = sorted(
         (item for item in report["nodes"].items() if item[1].get("keys")), key=lambda item: -item[1]["keys"]
@@ -79,7 +79,7 @@ def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
 def _bus_row(name: str, bus: dict[str, Any]) -> tuple[object, ...]:
     secured = [row for row in bus["messages"] if row["secured"]]
     bits = sorted({row["mac_bits"] for row in secured})
-    known = len(bus["unknown_rate"]) < len(bus["messages"])
+    known = bus["load_known"]
     at_least = "≥ " * bool(bus["unknown_rate"])
     over = bus["load_after_percent"] > bus["max_load_percent"]
     return (
@@ -89,7 +89,7 @@ def _bus_row(name: str, bus: dict[str, Any]) -> tuple[object, ...]:
         counts(Counter(row["carrier"] for row in secured)),
         "-".join(map(str, sorted({*bits[:1], *bits[-1:]}))),
         at_least + percent(bus["load_before_percent"]) if known else "unknown",
-        Text(at_least + percent(bus["load_after_percent"]), "red" if over else "green")
+        Text(at_least + percent(bus["load_after_percent"]), "red" if over else "" if at_least else "green")
         if known
         else "unknown",
         len(bus["late"]),

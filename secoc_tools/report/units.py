@@ -1,5 +1,7 @@
 """Figures in the unit that a person would choose."""
 
+from typing import Any
+
 _UNITS = (("years", 365.25 * 86_400), ("days", 86_400), ("hours", 3600), ("minutes", 60))
 
 
@@ -15,3 +17,13 @@ def percent(number: float | None, digits: int = 1) -> str:
 
 def start_time(milliseconds: float | None) -> str:
     return "needs the service" if milliseconds is None else f"{milliseconds:.0f} ms"
+
+
+def has_a_rate(node: dict[str, Any]) -> bool:
+    return bool(node["unknown_rate"] < node["sends"] + node["receives"] or not node["unknown_rate"])
+
+
+def cpu_load(node: dict[str, Any], profile: str) -> str:
+    if not has_a_rate(node):
+        return percent(None)
+    return "≥ " * bool(node["unknown_rate"]) + percent(node["cpu_percent"][profile], 2)

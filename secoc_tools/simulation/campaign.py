@@ -140,7 +140,8 @@ def _sleep_and_wake(world: World) -> None:
     if sources:
         first, since = schedule.random.choice(sources), schedule.now
         world.send(first)
-        schedule.run(_START_S + message_stream(first).seconds(vehicle.buses[first.bus]))
+        stream = message_stream(first)
+        schedule.run(_START_S + stream.seconds(vehicle.buses[first.bus]) + stream.pauses_s)
         if silent := _silent(world, since, partial(_starts_alone, vehicle), [first]):
             world.observer.violated(11, f"the first frame after sleep is lost: {some(silent)}")
 

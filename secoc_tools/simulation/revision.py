@@ -43,7 +43,7 @@ def _new_layouts(message: Secured, data_id: int) -> Iterator[Secured]:
 
 
 def _new_holders(vehicle: Vehicle, message: Secured, random: Random) -> Iterator[Secured]:
-    if message.carrier == "isotp":  # its flow control depends on who they are
+    if message.segmented:  # its flow control depends on who they are
         return
     (members,) = (domain.members for domain in vehicle.domains if domain.bus == message.bus)
     holders = message.senders + message.receivers

@@ -113,7 +113,7 @@ class Wire:
             controller, frame = winner
             shape = (frame[0], len(frame[1]), frame[2] & FD)
             if shape not in self._seconds:
-                self._seconds[shape] = frame_seconds(self.bus, shape[0], shape[1], bool(shape[2]))
+                self._seconds[shape] = frame_seconds(self.bus, shape[0], shape[1], shape[2])
             if not (self.repeat and self.schedule.random.random() < self.repeat):
                 controller.outbox.pop()
             self.schedule.at(now + self._seconds[shape], self._deliver, controller, frame)

@@ -96,7 +96,8 @@ class World(Stage):
         for name, bus in self.vehicle.buses.items():
             own = [message for message in sources if message.bus == name]
             floor = even_cycle_s and max(
-                even_cycle_s, sum(message_stream(m).seconds(bus) for m in own) / _MOST_LOAD
+                even_cycle_s,
+                sum(each.seconds(bus) / _MOST_LOAD + 2 * each.pauses_s for each in map(message_stream, own)),
             )
             for message in own:
                 cycle_s = floor or (message.cycle_ms or 100) / 1000

@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbc.model import Layout
+from dbc.layout import Layout
 from secoc.core.pdu import Codec
 from tests.rig import key
 from tests.support import KEY

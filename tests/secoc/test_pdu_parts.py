@@ -2,7 +2,7 @@
 
 import pytest
 
-from dbc.model import Layout
+from dbc.layout import Layout
 from secoc.core.pdu import Codec
 from tests.rig import key
 

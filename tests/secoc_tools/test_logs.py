@@ -8,7 +8,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.frames import frame_text, padded, parse_frame
-from dbc.model import Layout
+from dbc.layout import Layout
 from secoc.core.pdu import Codec
 from tests.rig import key
 from tests.support import KEY, STATIC, both_formats, cli, cli_json, format_2, message, write_vehicle
@@ -195,7 +195,7 @@ def test_logs_and_keys_as_people_save_them(door, tmp_path):
     clean = door("protect", "-", "-o", "-", stdin=PLAIN).stdout
     (tmp_path / "k.hex").write_bytes(b"\xef\xbb\xbf 0x" + KEY.hex(" ").upper().encode() + b"\r\n\r\n")
     loose = "\ufeff" + PLAIN.lower().replace("\n", " R \r\n\r\n").replace(" can0", "\t can0")
-    assert door("protect", "-", "-o", "-", stdin=loose.encode()).stdout == clean
+    assert door("protect", "-", "-o", "-", stdin=loose.encode()).stdout == clean.replace("\n", " R\n")
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,8 @@ def restarts(folder, number, first_seed=0):
             print(*world.observer.trace, f"{name}, seed {seed}: {world.observer.violations}", sep="\n")
         if broken > MAX_REPORTS or counted.total() >= number:
             break
-    print(f"{counted.total():,} restarts, {delivered:,} deliveries, {broken} broken seeds of {seed + 1 - first_seed}")
+    print(
+        f"{counted.total():,} restarts, {delivered:,} deliveries, {broken} broken seeds of {seed + 1 - first_seed}"
+    )
     print(dict(counted))
     return not broken

@@ -4,6 +4,7 @@ from secoc.core.carriers.companion import CompanionReceiver, CompanionSender
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.carriers.frame import FrameReceiver, FrameSender
 from secoc.core.carriers.isotp import SegmentedReceiver, SegmentedSender, SegmentListener
+from secoc.core.carriers.transport import TransportReceiver, TransportSender
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Verifier
@@ -13,6 +14,7 @@ SENDERS: dict[str, type[Sender]] = {
     "append": FrameSender,
     "companion": CompanionSender,
     "isotp": SegmentedSender,
+    "j1939": TransportSender,
 }
 
 
@@ -20,5 +22,9 @@ def make_receiver(
     verifier: Verifier, port: Port, timers: Timers, deliver: Deliver, *, passive: bool
 ) -> Receiver:
     segmented = SegmentListener if passive else SegmentedReceiver
-    kinds: dict[str, type[Receiver]] = {"companion": CompanionReceiver, "isotp": segmented}
+    kinds: dict[str, type[Receiver]] = {
+        "companion": CompanionReceiver,
+        "isotp": segmented,
+        "j1939": TransportReceiver,
+    }
     return kinds.get(verifier.message.carrier, FrameReceiver)(verifier, port, timers, deliver)

@@ -83,7 +83,7 @@ class CompanionReceiver(Receiver):
         suspect = self._payloads[-1] if self._payloads else None
         if suspect and not suspect.counted:
             suspect.counted = True
-            self.verifier.give_up(failures[0], suspect.data, trailer, now)
+            self.verifier.give_up(failures[0], suspect.data, trailer, now, suspect.can_id)
             if self.verifier.observe:
                 self._release(suspect, now)
             return

@@ -75,7 +75,10 @@ class Sender(ABC):
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
         length = padded(len(data))
-        return self._port.transmit(can_id, data.ljust(length, b"\0"), flags or self._port.flags_for(length))
+        return self._port.transmit(can_id, data.ljust(length, b"\0"), flags or self._flags_for(length))
+
+    def _flags_for(self, length: int) -> int:
+        return self.message.fd_flags if length > 8 else 0
 
     def _payload_in(self, frame: bytes) -> bytes:
         message, layout = self.message, self.message.layout

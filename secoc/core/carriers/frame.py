@@ -1,6 +1,6 @@
 """`inline` and `append`: the whole PDU in one frame."""
 
-from dbc.frames import FD_FLAGS, padded
+from dbc.frames import ERROR_PASSIVE, FD_FLAGS, padded
 from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.port import Port
 from secoc.core.timers import Timers
@@ -15,7 +15,7 @@ class FrameSender(Sender):
         # Nearly every payload has one length, and its frame one shape.
         self._usual_bytes = -1 if layout.header_bytes else layout.length
         length = padded(max(layout.pdu_bytes, self._frame_bytes))
-        self._padding, self._flags = bytes(length - layout.pdu_bytes), self._port.flags_for(length)
+        self._padding, self._flags = bytes(length - layout.pdu_bytes), self._flags_for(length)
 
     def send(self, can_id: int, data: bytes, flags: int, now: float) -> str | None:
         if len(data) != self._usual_bytes or self._diverted:
@@ -39,7 +39,7 @@ class FrameReceiver(Receiver):
         message, layout = self.message, self.message.layout
         self._inline = message.carrier == "inline"
         self._frame_bytes = message.length if self._inline else 0
-        self._kept_flags = FD_FLAGS if self._inline or message.fd else 0
+        self._kept_flags = FD_FLAGS | ERROR_PASSIVE if self._inline or message.fd else 0
 
         # Nearly every frame has one fixed shape, and is cut without asking the codec.
         fixed = not (layout.header_bytes or layout.dynamic or self._frame_bytes > layout.pdu_bytes)
@@ -65,7 +65,7 @@ class FrameReceiver(Receiver):
                 data = verdict
             self.deliver(self.message, verdict, can_id, data, flags & self._kept_flags, now)
             return
-        self.verifier.give_up(verdict, payload, trailer, now)
+        self.verifier.give_up(verdict, payload, trailer, now, can_id)
         if self.verifier.observe:
             whole = self._inline or len(data) == padded(self.message.length)
             self._deliver_unverified(can_id, data if whole else payload, flags & self._kept_flags, now)

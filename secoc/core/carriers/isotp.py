@@ -1,6 +1,5 @@
 """`isotp`: the PDU in ISO-TP segments."""
 
-from dbc.frames import FD_FLAGS
 from dbc.model import BLOCK_FRAMES
 from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.carriers.segments import Reassembler, Segmenter
@@ -17,7 +16,13 @@ class SegmentedSender(Sender):
         flow_control_id = self.message.flow_control_id
         self._error: SendError | None = None
         self._segmenter = Segmenter(
-            self._port, timers, self.message.id, _QUEUED_PDUS, self._aborted, flow=flow_control_id is not None
+            self._port,
+            timers,
+            self.message.id,
+            _QUEUED_PDUS,
+            self._aborted,
+            flow=flow_control_id is not None,
+            fd_flags=self.message.fd_flags,
         )
         if flow_control_id is not None:
             self._port.listen(flow_control_id, self._segmenter.flow_control)
@@ -72,8 +77,8 @@ class SegmentedReceiver(Receiver):
             return self.verifier.reject("bad_length")
         verdict = self.verifier.verify(*parts, can_id)
         if not isinstance(verdict, Verified):
-            return self.verifier.give_up(verdict, *parts, now)
-        flags = FD_FLAGS if len(verdict) > 8 else self.message.flags
+            return self.verifier.give_up(verdict, *parts, now, can_id)
+        flags = self.message.fd_flags if len(verdict) > 8 else self.message.flags
         self.deliver(self.message, verdict, can_id, verdict, flags, now)
 
 

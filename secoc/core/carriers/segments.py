@@ -9,7 +9,6 @@ from typing import Any
 
 import isotp
 
-from dbc.frames import FD_FLAGS
 from dbc.model import BLOCK_FRAMES, SEGMENT_POLL_S
 from secoc.core.port import Port
 from secoc.core.timers import Timers
@@ -69,11 +68,12 @@ class Segmenter:
         flow: bool,
         timeout_s: float = TIMEOUT_S,
         longest_separation_s: float = math.inf,
+        fd_flags: int = 0,
     ) -> None:
         self._port, self._id, self._flow = port, can_id, flow
         self._timeout_s, self._longest_separation_s = timeout_s, longest_separation_s
         self._capacity, self._on_abort = capacity, on_abort
-        self._flags = FD_FLAGS if port.bus.fd else 0
+        self._flags = (fd_flags or port.fd_flags) if port.bus.fd else 0
         self._frame_s = port.full_frame_s(can_id) if port.backlog else 0
         self._queue: deque[tuple[int, Callable[[], bytes | None]]] = deque()
         self._timer = timers.timer(self._pump)
@@ -202,7 +202,9 @@ class Reassembler:
             self._on_spoiled()
         while logic.sent:
             assert self._answer_id is not None
-            self._port.transmit(self._answer_id, logic.sent.popleft(), FD_FLAGS if self._port.bus.fd else 0)
+            self._port.transmit(
+                self._answer_id, logic.sent.popleft(), self._port.fd_flags if self._port.bus.fd else 0
+            )
         if self.busy:
             self.heard_at = now
             self._timer.set(now + self._timeout_s)

@@ -9,6 +9,8 @@ from typing import Any
 from dbc.errors import SecocError
 from dbc.model import MAX_PLUGIN_CANDIDATES
 
+OVERTAKEN_BY = 32  # frames; one that comes later still is not told from a forgery
+
 
 class SendError(SecocError):
     """Nothing was sent. `reason` is the name under which that is counted."""

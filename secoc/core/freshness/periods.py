@@ -10,7 +10,7 @@ from functools import cache
 from typing import Protocol
 
 from dbc.model import Counters
-from secoc.core.freshness import Freshness, SendError
+from secoc.core.freshness import OVERTAKEN_BY, Freshness, SendError
 
 NO_PERIOD = -3  # before the first sync: too far from period 0 to give a candidate
 
@@ -37,6 +37,7 @@ class PeriodCounter(Freshness):
         self.pinned: int | None = None  # the clock's period at a segmented PDU's first frame
         self._period = NO_PERIOD
         self.value = self._period_end = -1  # the last one sent or accepted, and the first of the next period
+        self._before = -1  # the last one accepted in an earlier period
         self._flag_mask, self._step = (1 << widths.flag_bits) - 1, 1 << widths.flag_bits
         self._period_shift = widths.counter_bits + widths.flag_bits
         self._last_period = (1 << widths.period_bits) - 1
@@ -75,11 +76,26 @@ class PeriodCounter(Freshness):
                 values.append(value)
         return values
 
+    def overtaken(self, sent: int) -> list[int]:
+        """Values just behind the last one accepted, in its period or at the end of the one before."""
+        reach = OVERTAKEN_BY * self._step
+        start = self._period << self._period_shift
+        if self._period == NO_PERIOD:
+            return []
+        if (sent ^ self.value) & self._flag_mask == 0:
+            value = self.value - ((self.value - sent) & self._sent_mask)
+            return [value] if max(start, self.value - reach) <= value < self.value else []
+        if self.value - start > reach or self._period <= self.clock.floor:
+            return []
+        used = max(self._before, start - (1 << self._period_shift) - 1)
+        return [used + 1 + ((sent - used - 1) & self._sent_mask)]
+
     def accept(self, value: int) -> None:
         period = value >> self._period_shift
         if period != self._period:
             if self._reserve:
                 self._reserve(period)
+            self._before = self.value
             self._enter(period)
         self.value = value
 

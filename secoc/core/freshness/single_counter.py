@@ -9,7 +9,7 @@ forger who gets lucky in the search still has to guess a whole MAC.
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from secoc.core.freshness import Freshness, SendError
+from secoc.core.freshness import OVERTAKEN_BY, Freshness, SendError
 
 BLOCK = 4096
 SEARCH_PER_FRAME = 32
@@ -32,11 +32,15 @@ class SingleCounter(Freshness):
         sent_bits: int,
         renew: Callable[[], None],
         permit: Callable[[int], None] = lambda value: None,
+        block: int | None = None,
     ) -> None:
-        self.value = self.reserved = stored
+        self.value = self.reserved = self._first = stored
+        self.in_use = False  # it has been asked for a value since the start
         self._renew, self._permit = renew, permit
         self._last = (1 << full_bits) - 1
-        self._block = min(BLOCK, max(1, self._last >> 6))
+        # Half of what the bits sent can span, so that a receiver which never searches follows a restart.
+        spanned = 1 << sent_bits >> 1 if sent_bits < full_bits else BLOCK
+        self._block = block or max(1, min(BLOCK, spanned, self._last >> 6))
         self._step = 1 << sent_bits
         self._lead, self._lead_frames = 0, 0
         self._sweep: Iterator[int] | None = None
@@ -50,6 +54,7 @@ class SingleCounter(Freshness):
         if self.value >= self.reserved:
             if self.value >= self._last:
                 raise SendError("counter_spent", "the counter is spent; import a new key")
+            self.in_use = True
             self._renew()
         self.value += 1
         return self.value
@@ -64,6 +69,10 @@ class SingleCounter(Freshness):
         self._permit(value)
         self.value = value
         self._lead_frames, self._sweep = 0, None
+
+    def overtaken(self, sent: int) -> list[int]:
+        value = self._after(self.value, sent) - self._step
+        return [value] if max(self._first, self.value - OVERTAKEN_BY) < value < self.value else []
 
     def search(self, sent: int, verifies: Callable[[int], bool], now: float) -> bool:
         """Called for a frame that failed. Returns whether it is genuine but far ahead."""

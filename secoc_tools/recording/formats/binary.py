@@ -1,0 +1,147 @@
+"""BLF, MF4 and whatever else python-can reads. A BLF's blocks are checked before python-can sees them."""
+
+import io
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any, cast
+
+import can
+
+from dbc.frames import ERROR, FD_FLAGS
+from dbc.limits import MAX_BLF_BLOCK_BYTES
+from secoc.links.messages import to_frame, to_message
+from secoc_tools.recording.formats import records
+from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, Record, Source
+
+_FILE_HEAD = struct.Struct("<4sL8xQ")  # signature, the header's size, the file's size
+_OBJECT_HEAD = struct.Struct(
+    "<4sHHLL"
+)  # signature, the header's size and version, the object's size and type
+_BLOCK_HEAD = struct.Struct("<H6xL4x")  # compression, size without it
+_BLOCK, _STORED, _DEFLATED = 10, 0, 2
+_LEAST_HEAD_BYTES, _LEAST_OBJECT_BYTES = 72, 32
+_DAMAGED = "the file is damaged after this frame"
+
+
+def read_blf(file: IO[bytes]) -> Iterator[Record]:
+    head = file.read(_FILE_HEAD.size).ljust(_FILE_HEAD.size, b"\0")
+    signature, head_bytes, file_bytes = _FILE_HEAD.unpack(head)
+    if signature != b"LOGG" or not _LEAST_HEAD_BYTES <= head_bytes <= MAX_BLF_BLOCK_BYTES:
+        raise BadRecord("it does not begin as a BLF file does")
+    head += file.read(head_bytes - len(head))
+    for objects in _whole_objects(_blocks(file, file_bytes - head_bytes)):
+        size = _OBJECT_HEAD.size + _BLOCK_HEAD.size + len(objects)
+        block = _OBJECT_HEAD.pack(b"LOBJ", _OBJECT_HEAD.size, 1, size, _BLOCK) + _BLOCK_HEAD.pack(
+            _STORED, len(objects)
+        )
+        yield from _records(can.BLFReader(io.BytesIO(head + block + objects)))
+
+
+def _blocks(file: IO[bytes], promised_bytes: int) -> Iterator[bytes]:
+    """A logger writes the file's size as it closes the file, so any other size means that it never did."""
+    while head := file.read(_OBJECT_HEAD.size):
+        if len(head) < _OBJECT_HEAD.size:
+            raise CutOff
+        signature, _, _, size, kind = _OBJECT_HEAD.unpack(head)
+        if signature != b"LOBJ" or size < _LEAST_OBJECT_BYTES:
+            raise BadRecord(_DAMAGED)
+        _check_size(size)
+        body = file.read(size - len(head))
+        promised_bytes -= len(head) + len(body) + len(file.read(size % 4))
+        if kind != _BLOCK:
+            yield head + body + bytes(size % 4)
+        elif len(body) >= _BLOCK_HEAD.size:
+            yield _unpacked(body)
+        if len(head) + len(body) < size:
+            raise CutOff
+    if promised_bytes:
+        raise CutOff
+
+
+def _unpacked(block: bytes) -> bytes:
+    (method, _), packed = _BLOCK_HEAD.unpack_from(block), block[_BLOCK_HEAD.size :]
+    if method not in (_STORED, _DEFLATED):
+        raise BadRecord(f"a block is compressed by the unknown method {method}")
+    try:
+        data = (
+            packed if method == _STORED else zlib.decompressobj().decompress(packed, MAX_BLF_BLOCK_BYTES + 1)
+        )
+    except zlib.error:
+        raise BadRecord(_DAMAGED) from None
+    _check_size(len(data))
+    return data
+
+
+def _whole_objects(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """An object may reach from one block into the next, and up to three zeros follow it."""
+    rest = b""
+    for block in blocks:
+        rest, end = rest + block, 0
+        while (start := rest.find(b"LOBJ", end, end + 8)) >= 0 and start + _OBJECT_HEAD.size <= len(rest):
+            _, _, version, size, _ = _OBJECT_HEAD.unpack_from(rest, start)
+            if size < _OBJECT_HEAD.size or version not in (1, 2):
+                raise BadRecord(_DAMAGED)
+            _check_size(size)
+            if start + size > len(rest):
+                break
+            end = start + size
+        yield rest[:end]
+        rest = rest[end:]
+        if start < 0 and len(rest) >= 8:
+            raise BadRecord(_DAMAGED)
+    if rest.strip(b"\0"):
+        raise CutOff
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BLF_BLOCK_BYTES:
+        raise BadRecord(f"a block is larger than the limit of {MAX_BLF_BLOCK_BYTES:,} bytes")
+
+
+def read_other(path: Path, suffix: str) -> Iterator[Record]:
+    if suffix == ".mf4" and not find_spec("asammdf"):
+        raise BadRecord("reading MF4 takes an extra; install secoc with `pip install '.[mf4]'`")
+    try:
+        yield from _records(can.LogReader(path))
+    except BadRecord:
+        raise
+    except Exception:  # each reader has errors of its own, and none that a user could act on
+        raise BadRecord(
+            f"it is damaged, or {suffix} names no format of logs; use .log, .asc, .blf, .csv, .trc or .mf4"
+        ) from None
+
+
+def _records(messages: Iterable[can.Message]) -> Iterator[Record]:
+    for message in messages:
+        try:
+            can_id, data, flags = to_frame(message)
+        except ValueError as error:
+            raise BadRecord(error) from None
+        channel = message.channel if isinstance(message.channel, str) else f"can{message.channel or 0}"
+        direction = "" if message.is_rx or can_id & ERROR else SENT
+        flags = flags or (FD_FLAGS if len(data) > 8 else 0)
+        yield records.checked(round(message.timestamp, 6), channel, can_id, data, flags, direction)
+
+
+class BlfWriter:
+    def __init__(self, file: IO[bytes], source: Source) -> None:
+        self._logger, self._source = can.BLFWriter(cast(Any, file)), source
+        self._channels = records.ChannelNumbers()
+
+    def write(self, time: float, channel: str, can_id: int, data: bytes, flags: int, direction: str) -> None:
+        time, logger = time + self._source.began_s, self._logger
+        if logger.start_timestamp is None:  # python-can would store no start before 1990, and so shift all
+            logger.start_timestamp = time // 1 if time >= records.FIRST_DATE_S else 0
+        if not logger.start_timestamp <= time < records.LAST_DATE_S:
+            raise records.Unwritable("lose a time that lies before the log's start")
+        if can_id & ERROR and direction == SENT:
+            raise records.Unwritable("lose an error frame's direction")
+        message = to_message(can_id, data, flags, time, f"can{self._channels.of(channel) - 1}")
+        message.is_rx = direction != SENT
+        logger(message)
+
+    def close(self) -> None:
+        self._logger.stop()
