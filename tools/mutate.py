@@ -32,19 +32,19 @@ PROTOCOL = tests_in(
     "keymgmt", "join", "sync", "rotation", "restart", "revocation", "patience", "follower", "transcript"
 )
 CARRIERS = tests_in("secoc", "carriers", "senders")
-STATIC = tests_in("secoc", "stored_counters", "single_counter", "static_sync")
+STATIC = tests_in("secoc", "stored_counters", "single_counter", "static_sync", "other_makers")
 FOLDERS = tests_in("keymgmt", "folders") + tests_in("keymgmt/v2", "provision")
 ENROLMENT = tests_in("keymgmt", "enrolment")
 ROUTING = tests_in("gateway", "hops")
 TARGETS = {
-    "secoc/core/pdu.py": tests_in("secoc", "pdu", "pdu_parts"),
-    "secoc/core/freshness/periods.py": tests_in("secoc", "periods"),
+    "secoc/core/pdu.py": tests_in("secoc", "pdu", "pdu_parts", "other_makers"),
+    "secoc/core/freshness/periods.py": tests_in("secoc", "periods", "other_makers"),
     "secoc/core/freshness/single_counter.py": STATIC,
     "secoc/core/freshness/static_sync.py": tests_in("secoc", "static_sync"),
     "secoc/core/verifier.py": STATIC + CARRIERS,
     "secoc/core/static_keys.py": STATIC,
     "secoc/core/stored_counters.py": STATIC,
-    "secoc/core/station.py": tests_in("secoc", "station", "recordings") + STATIC + CARRIERS,
+    "secoc/core/station.py": tests_in("secoc", "station", "recordings", "j1939") + STATIC + CARRIERS,
     **{f"secoc/core/carriers/{name}.py": CARRIERS for name in ("ends", "frame", "companion", "isotp")},
     "secoc/core/key_channels.py": tests_in("secoc", "key_channels", "key_transfers"),
     "gateway/routing/router.py": ROUTING,

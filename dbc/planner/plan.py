@@ -104,11 +104,12 @@ class Plan:
         for service in dict.fromkeys(self._left_out.values()):
             names = [definition.name for definition, each in self._left_out.items() if each == service]
             remarks.append(
-                f"{len(names)} messages are left unsecured as {service}, since the other end has no key "
-                f"({some(names, 8)}); name any that you want with --secure"
+                f"left unsecured as {service}, since the other end has no key: {some(names, 8)}; "
+                "to secure any, remove its `secured = false`"
             )
         for bus in (bus for bus in self.vehicle.buses.values() if self._is_j1939(bus.name)):
-            if nodes := sorted({*bus.key_ids, self._hub} - bus.addresses.keys()) if bus.key_ids else []:
+            nodes = sorted({*bus.key_ids, self._hub} - {*bus.addresses, *PLACEHOLDERS.values()})
+            if nodes and bus.key_ids:
                 remarks.append(
                     f"no J1939 address is known for {some(nodes)}, so their key and time frames come from "
                     f"spare ones; see [buses.{bus.name}.addresses]"
@@ -140,7 +141,7 @@ class Plan:
         selected = (marked | matching(self._request.secure)) - matching(self._request.leave_out)
         patterns = [part.strip().lower() for each in self._request.secure for part in each.split(",")]
         for definition in (d for d in everything if d in selected and self._request.format > 1):
-            named = any(fnmatchcase(definition.name.lower(), each) for each in patterns if each.strip("*"))
+            named = any(fnmatchcase(definition.name.lower(), each) for each in patterns)
             if (service := service_of(definition)) and not (named or definition.security.get("secured")):
                 self._left_out[definition] = service
         return selected - self._left_out.keys()

@@ -116,8 +116,9 @@ def _middles(routes: Sequence[Route]) -> Iterator[str]:
     for onward in routes:
         # A proxy has a route each way for some messages, and must not send a frame back where it came from.
         by_name = any(sent_from[near] - {onward.target} for near, _ in onward.pairs)
+        firsts = (first for first in arriving[onward.source] if first.source != onward.target)
         # The gateway's own node may keep the time that it relays, or ask for it.
-        if by_name or onward.time_ids or any(_share_ids(first, onward) for first in arriving[onward.source]):
+        if by_name or onward.time_ids or any(_share_ids(first, onward) for first in firsts):
             yield onward.source
 
 

@@ -66,12 +66,19 @@ _cpu_option = click.option(
 )
 @click.option("--fd", is_flag=True, help="Make every bus CAN FD.")
 @click.option("--static", is_flag=True, help="One static key and AUTOSAR profile 1, with no key service.")
-@click.option("--bitrate", type=_BITRATE, metavar="BIT/S", help="[default: the file's, or 500000]")
+@click.option(
+    "--bitrate",
+    type=_BITRATE,
+    default=schema.USUAL_BITRATE,
+    metavar="BIT/S",
+    help="By default the file's own comes first.",
+)
 @click.option(
     "--data-bitrate",
     type=_BITRATE,
+    default=schema.USUAL_DATA_BITRATE,
     metavar="BIT/S",
-    help="Of CAN FD buses.  [default: the file's, or 2000000]",
+    help="The same, of CAN FD buses.",
 )
 @click.option("--encoding", help="Of the DBCs; Vector's editor saves cp1252.  [default: UTF-8]")
 @click.option("--interface", default="softcan", help="socketcan, softcan or any python-can interface.")
@@ -113,6 +120,9 @@ def plan(
       secoc plan new/chassis.dbc -o next --from vehicle
     """
     check_limit("plan", len(dbcs), MAX_BUSES, "buses")
+    for rate in ("bitrate", "data_bitrate"):
+        if click.get_current_context().get_parameter_source(rate) == click.core.ParameterSource.DEFAULT:
+            options[rate] = None
     locations, channels = _name_buses(dbcs, encoding)
     earlier = Earlier(old) if old else None
     if earlier:

@@ -4,6 +4,7 @@ from collections import deque
 from functools import partial
 
 from dbc.frames import FD_FLAGS, padded
+from dbc.model import Bus
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.protocol import ID_BYTES, Kind
 from keymgmt.session.v2.time.frames import Kind as TimeKind
@@ -24,7 +25,7 @@ class Injector:
     def __init__(self, world: World) -> None:
         self._world, self._random = world, world.schedule.random
         self._timers = Timers(lambda: world.schedule.now)
-        self._ids = {name: list(wire.bus.security_ids) for name, wire in world.wires.items()}
+        self._ids = {name: _ids_of(wire.bus) for name, wire in world.wires.items()}
         self._recorded: dict[str, deque[Frame]] = {
             name: deque(maxlen=_RECORDED_FRAMES) for name in world.wires
         }
@@ -158,3 +159,8 @@ class Injector:
             data = data.ljust(padded(len(data)), b"\0")[: 64 if mouth.wire.bus.fd else 8]
             when = schedule.now + number * mouth.port.full_frame_s(can_id)
             schedule.at(when, mouth.transmit, can_id, data, FD_FLAGS if len(data) > 8 else 0)
+
+
+def _ids_of(bus: Bus) -> list[int]:
+    transfers = (frame[0] for message in bus.secured if message.by_transport for frame in message.frames())
+    return list(dict.fromkeys((*bus.security_ids, *transfers)))

@@ -9,7 +9,7 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from dbc.frames import FD, frame_text, priority
+from dbc.frames import frame_text, priority
 from dbc.model import Bus
 from dbc.planner.traffic import frame_seconds
 from keymgmt.events import Report
@@ -111,7 +111,7 @@ class Wire:
         self._busy = winner is not None
         if winner:
             controller, frame = winner
-            shape = (frame[0], len(frame[1]), frame[2] & FD)
+            shape = (frame[0], len(frame[1]), frame[2])
             if shape not in self._seconds:
                 self._seconds[shape] = frame_seconds(self.bus, shape[0], shape[1], shape[2])
             if not (self.repeat and self.schedule.random.random() < self.repeat):
@@ -123,9 +123,8 @@ class Wire:
         schedule.trace.append((schedule.now, sender.name, frame))
         if self.on_frame:
             self.on_frame(frame)
-        listed = self.bus.listed(can_id)
         for other in self.controllers:
-            if other.port.handlers.get(listed, other.port.fallback) is ignore or other is sender:
+            if other is sender or other.port.handler(can_id) is ignore:
                 continue
             if other.off or (other.side != sender.side and not sender.hostile) or can_id in other.deaf_to:
                 continue

@@ -5,7 +5,7 @@ import cantools
 import pytest
 
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
-from dbc.frames import EXTENDED, FD, Bits, parse_frame, worst_case_bits
+from dbc.frames import EXTENDED, Bits, parse_frame, worst_case_bits
 from dbc.model import Bus
 from dbc.planner import cpu
 from dbc.planner.response_time import response_times
@@ -200,7 +200,14 @@ def test_a_measured_profile_feeds_the_planner(tmp_path):
 )
 def test_every_corpus_dbc_plans_checks_and_exports(corpus, tmp_path, name, count):
     report = cli_json("plan", corpus / "dbc" / f"{name}.dbc", "-o", tmp_path)
-    assert (report["messages"], report["secured"], cli_json("check", tmp_path)["ok"]) == (count, count, True)
+    secured = count - {"vw_mqbevo": 6, "ford_lincoln_base_pt": 39}.get(
+        name, 0
+    )  # diagnostics, and network management
+    assert (report["messages"], report["secured"], cli_json("check", tmp_path)["ok"]) == (
+        count,
+        secured,
+        True,
+    )
     assert any("already draw" in remark for remark in report["remarks"]) == (name == "toyota_secoc_pt")
     assert (
         len(cantools.database.load_string(cli("export-dbc", tmp_path).stdout, strict=False).messages) > count
@@ -218,7 +225,5 @@ def test_predicted_load_is_that_of_the_protected_drive(corpus, tmp_path, options
     frames = (
         parse_frame(line.split()[2]) for line in cli("protect", tmp_path, log, "-o", "-").stdout.splitlines()
     )
-    counted = load_percent(
-        sum(frame_seconds(bus, i, len(data), bool(flags & FD)) for i, data, flags in frames), 60
-    )
+    counted = load_percent(sum(frame_seconds(bus, i, len(data), flags) for i, data, flags in frames), 60)
     assert report["buses"][bus.name]["load_after_percent"] == pytest.approx(counted, rel=0.02)

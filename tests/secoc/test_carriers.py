@@ -39,7 +39,7 @@ def test_round_trip(tmp_path, can_id, carrier, length, bus, sizes):
     assert rig.hear(*rig.send(payload)) == [payload]
     frames, planned = rig.heard, rig.vehicle.secured[0].frames()
     assert [len(data) for _, data, _ in frames] == sizes
-    assert sorted((i, len(data), bool(flags)) for i, data, flags in frames) == sorted(planned)
+    assert sorted((i, len(data), flags) for i, data, flags in frames) == sorted(planned)
     assert (rig.last, rig.delivered[0][1]) == ((can_id, FD_FLAGS if length > 8 else 0), True)
     assert rig.hear(*frames) == []
     rig.wait(2)

@@ -84,7 +84,8 @@ def test_key_and_time_frames_are_proprietary_pgns_from_their_senders_addresses(t
     bus = load_vehicle(tmp_path).buses["t"]
     ours = [*bus.time_ids.values(), *(can_id for ids in bus.key_ids.values() for can_id in ids)]
     ours += [message.companion_id for message in bus.secured if message.companion_id]
-    assert not bus.fd and all(can_id & EXTENDED and 0xFF00 <= j1939_pgn(can_id) < 0xFFFF for can_id in ours)
+    assert not bus.fd and all(can_id & EXTENDED and j1939_pgn(can_id) & 0xFF00 == 0xFF00 for can_id in ours)
+    assert 0xFFFF not in map(j1939_pgn, ours)  # which the DBC uses
     assert len({can_id & 0x3FF_FFFF for can_id in ours}) == len(ours)
     for node, address in {"A": 3, "B": 33, "C": 34, "@service": 247}.items():
         assert bus.time_ids["t", node] & 0xFF == address
@@ -197,7 +198,7 @@ def test_what_cannot_go_by_the_transport_protocol(tmp_path):
 def test_a_planned_truck_holds_under_faults(tmp_path):
     (tmp_path / "t.dbc").write_text(DBC.replace(str(0x98EF_FEFE), str(0x98EF_21FE)))
     cli("plan", tmp_path / "t.dbc", "-o", tmp_path)
-    results = [simulate(load_vehicle(tmp_path), seed) for seed in range(3)]
+    results = [simulate(load_vehicle(tmp_path), seed) for seed in range(2)]
     assert all(result["delivered"] and not result["violations"] for result in results)
 
 

@@ -59,14 +59,16 @@ def test_replay_and_forgery_are_named(rig):
 def test_one_write_per_block_for_all_messages(tmp_path):
     rig = Rig(tmp_path, DOOR + "[buses.pt.messages.Lock]\ndata_id = 8\n", message() + message("Lock", 0x200))
     rig.restart("A", disk := Disk())
-    for _ in range(BLOCK):
+    for _ in range(128):
         rig.send(b"data"), rig.send(b"data", "Lock")
-    assert (disk.writes, list(disk.values.values())) == (1, [BLOCK, BLOCK])
-    rig.send(b"data")
-    assert disk.writes == 2
+    assert (disk.writes, list(disk.values.values())) == (2, [129, 128])
+    for _ in range(128):
+        rig.send(b"data"), rig.send(b"data", "Lock")
+    assert disk.writes == 3
 
 
-def test_power_cut_of_the_sender_reuses_nothing_and_costs_one_frame(rig):
+def test_power_cut_of_the_sender_reuses_nothing_and_a_long_skip_costs_one_frame(tmp_path):
+    rig = Rig(tmp_path, f"{DOOR}reserve_frames = {BLOCK}\n")
     rig.hear(*rig.send(b"data"))
     rig.restart("A")
     assert sender_counter(rig).value == BLOCK

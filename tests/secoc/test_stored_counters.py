@@ -7,7 +7,6 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from secoc.core.freshness import Freshness, SendError
-from secoc.core.freshness.single_counter import BLOCK
 from tests.bench import Disk, Ecu
 from tests.rig import key
 from tests.support import STATIC, flipped, message, write_vehicle
@@ -38,7 +37,7 @@ class TestSingleCounter:
     def test_it_is_filed_under_the_keys_fingerprint_and_the_data_id(self, vehicle):
         a = Ecu(vehicle(SINGLE), "A")
         a.send()
-        assert a.disk.values == {f"{fingerprint('k')}/7/sent": BLOCK}
+        assert a.disk.values == {f"{fingerprint('k')}/7/sent": 128}
 
     def test_it_goes_on_under_a_renamed_key(self, vehicle):
         a = Ecu(vehicle(SINGLE), "A")
@@ -365,7 +364,7 @@ class TestRereading:
         ],
     )
     def test_payload_bytes_cannot_become_freshness(self, vehicle, before, after):
-        with pytest.raises(InputError, match="another profile or freshness length"):
+        with pytest.raises(InputError, match="another profile or freshness format"):
             self.restarted(vehicle, self.split(*before), self.split(*after))
 
     @pytest.mark.parametrize(

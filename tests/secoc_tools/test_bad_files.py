@@ -95,7 +95,7 @@ TOO_MUCH = {
     "a.log:1: the line is longer": lambda: {"a.log": "x" * 1_000_000},
     "a.log.gz:1: the line is longer": lambda: {"a.log.gz": gzip.compress(b"x" * (1 << 24)) * 100},
     "a.asc:1: the line is longer": lambda: {"a.asc": "x" * 1_000_000},
-    "a.blf:0: out of memory": lambda: {"a.blf": blf_with_a_huge_block()},
+    "a.blf:0: a block is larger than the limit": lambda: {"a.blf": blf_with_a_huge_block()},
     "store.json: damaged": lambda: {"keys/A/store.json": '{"format": 1, "content": ' + "[" * 1_000_000},
 }
 

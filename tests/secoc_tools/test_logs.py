@@ -35,7 +35,9 @@ def door(tmp_path):
     )
 
 
-@pytest.mark.parametrize("options", [("--static",), (), ("--fd",)])
+@pytest.mark.parametrize(
+    "options", [(), *(pytest.param((each,), marks=pytest.mark.slow) for each in ("--static", "--fd"))]
+)
 def test_the_rav4_drive(corpus, tmp_path, options):
     plain, secured = corpus / "logs" / "rav4-powertrain-60s.log", tmp_path / "secured.log"
     cli("plan", corpus / "dbc" / "toyota_new_mc_pt_generated.dbc", "--log", plain, "-o", tmp_path, *options)

@@ -160,6 +160,7 @@ def in_one_run(one, other):
     return sending[0] and sending[0] == sending[1]
 
 
+@pytest.mark.slow
 def test_no_frame_is_lost_to_the_service_to_age_or_to_a_rotation(hyundai):
     car = Car(replace(hyundai, key_service=msgspec.structs.replace(hyundai.key_service, rotate_after_s=5)))
     service = car.drive().world.service

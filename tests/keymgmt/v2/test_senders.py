@@ -132,7 +132,8 @@ def test_the_exported_dbc_names_them_all(tmp_path):
 
 
 def test_all_37_of_fords_verify_from_each_of_their_senders(corpus, tmp_path):
-    cli("plan", corpus / "dbc" / "ford_lincoln_base_pt.dbc", "-o", tmp_path, status=None)
+    with_services = ("--secure", "*")
+    cli("plan", corpus / "dbc" / "ford_lincoln_base_pt.dbc", "-o", tmp_path, *with_services, status=None)
     world = World(load_vehicle(tmp_path))
     messages = [message for message in world.vehicle.secured if len(message.senders) > 1]
     for host in world.nodes.values():
