@@ -50,6 +50,10 @@ class Source:
             line = re.search(r"at line (\d+)", str(error))
             raise InputError(f"{self.path}{f':{line[1]}' if line else ''}: not valid TOML: {error}") from None
         number = data.get(spelled("format", data) or "")
+        if isinstance(number, str):
+            raise InputError(
+                f"{self.where(('format',))}: format is a number; write it without quotation marks"
+            )
         if type(number) is not int:
             raise InputError(f"{self.path}: not a vehicle file; its first key is `format = {schema.FORMAT}`")
         if not 1 <= number <= schema.FORMAT:

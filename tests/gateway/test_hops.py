@@ -419,11 +419,20 @@ class TestChains:
         assert across(plain(), "pass", plain(), BY_ID).carry(DATA, DATA) == [DATA, DATA]
 
     @pytest.mark.parametrize(
-        ("first", "second"), [((BY_ID,), ("id = 0x101",)), ((), ("id = 0x101",)), (("id = 0x101",), ())]
+        ("first", "second"),
+        [
+            ((BY_ID,), ("id = 0x101",)),
+            ((), ("id = 0x101",)),
+            (("id = 0x101",), ()),
+            ((), ('messages = ["Lamp"]',)),
+        ],
     )
     def test_routes_that_share_no_id_form_none(self, tmp_path, first, second):
         vehicle = routed(
-            tmp_path, [plain()] * 3, route("a", "b", "pass", *first), route("b", "c", "pass", *second)
+            tmp_path,
+            [plain(dbc=message("Lamp", 0x300))] * 3,
+            route("a", "b", "pass", *first),
+            route("b", "c", "pass", *second),
         )
         assert build_table(vehicle.routes).middles == set()
 

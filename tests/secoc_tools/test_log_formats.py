@@ -184,6 +184,7 @@ def test_trc(tmp_path, lines, record):
     [
         "Time Stamp,ID,Extended,Dir,Bus,LEN,D1,D2,D3,D4,D5,D6,D7,D8\n1500000,00000123,false,Rx,0,2,01,0A,\n",
         "My drive\n\nTime Stamp;ID;Extended;Bus;LEN;D1;D2\n1500000;123;FALSE;0;2;1;0A\n;;;\n",
+        "D2,D1,LEN,Bus,Extended,ID,Time Stamp\n0A,01,2.0,0,false,123,1500000\n",
         "sep=;\ntimestamp;arbitration_id;extended;remote;error;dlc;data\n1,5;0x123;0;0;0;2;AQo=\n",
     ],
 )

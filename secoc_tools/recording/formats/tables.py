@@ -3,6 +3,7 @@
 import base64
 import binascii
 import csv
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import IO
@@ -11,8 +12,9 @@ from dbc.frames import ERROR, EXTENDED, FD_FLAGS, ID_MASK, REMOTE
 from secoc_tools.recording.formats import records
 from secoc_tools.recording.formats.records import SENT, BadRecord, Lines, Record, Source
 
-_PYTHON_CAN = ("timestamp", "arbitration_id", "extended", "remote", "error", "dlc", "data")
-_SAVVYCAN = ("time stamp", "id", "extended", "bus", "len", "d1")
+_HEADINGS = "timestamp,arbitration_id,extended,remote,error,dlc,data"
+_PYTHON_CAN = _HEADINGS.replace("_", "").split(",")
+_SAVVYCAN = ("timestamp", "id", "extended", "bus", "len", "d1")
 _ANSWERS = {"1": True, "true": True, "0": False, "false": False}
 _TITLE_LINES = 20
 
@@ -22,13 +24,13 @@ def read(lines: Lines, source: Source) -> Iterator[Record]:
     python_can = set(_PYTHON_CAN) <= set(names)
     try:
         for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
-            cells = [cell.strip() for cell in cells]
-            if not any(cells) or list(map(str.lower, cells)) == names:
+            cells = [cell.strip().removesuffix(".0") for cell in cells]  # as pandas writes whole numbers
+            if not any(cells) or list(map(_heading, cells)) == names:
                 continue
             row = dict(zip(names, cells, strict=False))
             if not row.keys() >= set(_PYTHON_CAN if python_can else _SAVVYCAN[:-1]):
                 raise BadRecord(f"it has {len(cells)} cells under {len(names)} headings")
-            yield _python_can(row) if python_can else _savvycan(row, cells[names.index("d1") :])
+            yield _python_can(row) if python_can else _savvycan(row, cells[len(names) :])
     except csv.Error:
         raise BadRecord("a quotation mark is not closed") from None
 
@@ -36,18 +38,21 @@ def read(lines: Lines, source: Source) -> Iterator[Record]:
 def _headings(lines: Lines) -> tuple[str, list[str]]:
     for line in islice(lines, _TITLE_LINES):
         delimiter = max(",;\t", key=line.count)
-        names = [name.strip().strip('"').strip().lower() for name in line.split(delimiter)]
+        names = list(map(_heading, line.split(delimiter)))
         if set(_PYTHON_CAN) <= set(names) or set(_SAVVYCAN) <= set(names):
             return delimiter, names
     raise BadRecord(
-        f"no line names python-can's columns ({', '.join(_PYTHON_CAN)}) "
-        f"or SavvyCAN's ({', '.join(_SAVVYCAN)})"
+        f"no line names python-can's columns ({_HEADINGS}) or SavvyCAN's ({', '.join(_SAVVYCAN)})"
     )
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r'[\s"_]', "", cell).lower()
 
 
 def _python_can(row: dict[str, str]) -> Record:
     remote, length = _answer(row, "remote"), records.whole(row["dlc"], "length")
-    number = records.whole(row["arbitration_id"], "id", 16)
+    number = records.whole(row["arbitrationid"], "id", 16)
     can_id = records.frame_id(number, extended=_answer(row, "extended"), remote=remote)
     try:
         data = bytes(min(length, 8)) if remote else base64.b64decode(row["data"], validate=True)
@@ -60,11 +65,13 @@ def _python_can(row: dict[str, str]) -> Record:
     return records.checked(records.decimal(row["timestamp"]), "can0", can_id, data, _flags(data), "")
 
 
-def _savvycan(row: dict[str, str], cells: list[str]) -> Record:
+def _savvycan(row: dict[str, str], beyond: list[str]) -> Record:
+    """An FD frame's row goes on `beyond` the last heading."""
+    cells = [row[name] for number in range(1, 65) if (name := f"d{number}") in row] + beyond
     can_id = records.frame_id(records.whole(row["id"], "id", 16), extended=_answer(row, "extended"))
     # A spreadsheet drops a byte's leading zero.
     data = records.data_bytes(cells, records.whole(row["len"], "length"), digits=1)
-    time, channel = records.decimal(row["time stamp"]) / 1e6, f"can{records.whole(row['bus'], 'bus')}"
+    time, channel = records.decimal(row["timestamp"]) / 1e6, f"can{records.whole(row['bus'], 'bus')}"
     return records.checked(
         time, channel, can_id, data, _flags(data), records.direction_of(row.get("dir", ""))
     )
@@ -84,7 +91,7 @@ def _flags(data: bytes) -> int:
 class Writer:
     def __init__(self, file: IO[str], source: Source) -> None:
         self._file, self._channel = file, ""
-        file.write(",".join(_PYTHON_CAN) + "\n")
+        file.write(_HEADINGS + "\n")
 
     def write(self, time: float, channel: str, can_id: int, data: bytes, flags: int, direction: str) -> None:
         self._channel = self._channel or channel
