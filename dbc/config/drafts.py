@@ -91,12 +91,12 @@ class Draft:
         bits = spare.get(carrier, 4) * 8 - link  # an inline trailer is 4 bytes unless the file says more
         freshness = keys.get("freshness_bits", 16 if bits >= keys.get("mac_bits", 48) + 16 else 8)
         mac = keys.get("mac_bits", max(least, min(usual, bits - freshness)))
+        overhead = header + (freshness + mac + 7) // 8
         if carrier == "inline" and "length_bytes" not in keys:
-            length -= header + (freshness + mac + 7) // 8
-        if (
-            carrier == "j1939" and "length_bytes" not in keys
-        ):  # DBCs give the protocol's limit for "any length"
-            length = min(length, transport.MAX_BYTES - header - (freshness + mac + 7) // 8)
+            length -= overhead
+        if carrier == "j1939" and "length_bytes" not in keys:  # DBCs give the limit for "any length"
+            length = min(length, transport.MAX_BYTES - overhead)
+        varies = overhead >= transport.MIN_BYTES if carrier == "j1939" else header > 0 and carrier != "inline"
         return carrier, Layout(
             data_id=data_id,
             length=length,
@@ -105,7 +105,7 @@ class Draft:
             freshness_full_bits=full_bits or keys.get("freshness_full_bits", 64),
             algorithm=algorithm,
             header_bytes=header,
-            dynamic=keys.get("dynamic_length", carrier == "j1939" or (header > 0 and carrier != "inline")),
+            dynamic=keys.get("dynamic_length", varies),
             area_offset=keys.get("area_offset_bytes", 0),
             area_length=keys.get("area_length_bytes"),
             link_position=keys.get("link_position_bits", 0),

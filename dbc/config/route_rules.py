@@ -9,7 +9,6 @@ from dbc.errors import Problem
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, id_text, padded
 from dbc.limits import MIN_CMAC_BITS
 from dbc.model import NONE, Message, Route, Secured, Vehicle
-from dbc.transport import is_transport
 
 _ENDS = {  # is the message secured where it comes from, and where it goes?
     "resign": (True, True),
@@ -96,8 +95,6 @@ def _pair_errors(
         yield f"its J1939 destination is under the MAC; on {far.bus}, set source_address and keep its PGN"
     if route.action == "forward" and near.by_transport:
         yield "a J1939 transfer shares its ids with other PGNs, so it cannot be forwarded; use resign"
-    if is_transport(near.id) and any(message.by_transport for message in vehicle.buses[near.bus].secured):
-        yield f"it would carry the secured transfers of {near.bus} too; pass by `id` and `mask` instead"
     segmented = route.action == "forward" and isinstance(near, Secured) and near.carrier == "isotp"
     if segmented and vehicle.buses[near.bus].fd != vehicle.buses[far.bus].fd:
         yield "ISO-TP frames cannot be forwarded between classic CAN and CAN FD; use resign"

@@ -20,6 +20,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
             if not message.forwarded:
                 yield from _weaknesses(message)
     yield from _data_id_clashes(vehicle)
+    yield from _mixed_data_id_widths(vehicle)
     yield from route_rules.problems(vehicle)
     yield from _timekeeping(vehicle)
     service, where = vehicle.key_service, str(vehicle.path)
@@ -61,6 +62,8 @@ def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield f"its {message.length} bytes cannot hold an inline trailer of {layout.trailer_bytes}"
     elif layout.area_offset + (layout.area_length or 0) > layout.length:
         yield "the secured area reaches past the payload"
+    if message.by_pgn and transport.is_transport(message.id):
+        yield "all long PGNs share the frames of the transport protocol; secure those PGNs instead"
     if layout.dialect != AUTOSAR and message.group:
         yield "only a static key takes another maker's data id, freshness or MAC format"
     if layout.data_id >> 8 * max(layout.dialect.data_id_bytes, 2):
@@ -183,3 +186,13 @@ def _data_id_clashes(vehicle: Vehicle) -> Iterator[Problem]:
                 if not message.layout.data_id_field:
                     text = f"{name} has no data id, so it could pass for {other}; give it a key of its own"
                 yield Problem("error", message.where, text)
+
+
+def _mixed_data_id_widths(vehicle: Vehicle) -> Iterator[Problem]:
+    """Otherwise the start of one message's payload could stand for the rest of another's data id."""
+    widths = {bus.sync.key: 2 for bus in vehicle.buses.values() if bus.sync}
+    for message in vehicle.secured:
+        width = message.layout.dialect.data_id_bytes
+        if message.key and widths.setdefault(message.key, width) != width:
+            text = f"{message.name} shares its key with data ids of another width; give it a key of its own"
+            yield Problem("error", message.where, text)

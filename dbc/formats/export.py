@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dbc.database import Annotation, Definition, Signal
-from dbc.formats.annotations import quoted
+from dbc.formats.statements import quoted
 from dbc.frames import EXTENDED, padded
 from dbc.limits import MAX_BITRATE
 from dbc.model import SERVICE, Bus, Message, Secured, Vehicle

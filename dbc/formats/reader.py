@@ -78,8 +78,7 @@ class _Reader:
             raise InputError(f"{self._path}: defines no message (no BO_ line); is it a DBC file?")
         attributes = Attributes(self._find, self._repair, self._error)
         annotations = Annotations(self._find)
-        for statement in self._later:
-            annotations.take(statement)
+        annotations.take_all(self._later)
         for statement in sorted(self._later, key=lambda each: each.keyword.startswith("BA_")):  # these rename
             if statement.keyword.startswith("BA_") or statement.keyword == "BS_":
                 attributes.take(statement)

@@ -15,7 +15,7 @@ _PARTS = {
     "<name>": r'[^\s:;,"]++',
     "<text>": r'"(?:\\"|[^"])*+"',
     "<line>": r'"(?:\\"|[^"\n])*+"',
-    "<value>": r'(?:"[^"]*+"|[^\s;"]++)',
+    "<value>": r'(?:"(?:\\"|[^"\n])*+"(?=\s*+;)|"[^"]*+"|[^\s;"]++)',
     "<end>": r"(?:\s*+(?P<semicolon>;)|(?=[^\S\n]*+(?:\n|\Z)))",
     "~": r"[^\S\n]*+",
     " ": r"\s*+",
@@ -100,3 +100,9 @@ def real(text: str) -> float:
 
 def unquote(text: str) -> str:
     return text[1:-1].replace('\\"', '"') if text.startswith('"') else text
+
+
+def quoted(text: str) -> str:
+    """A backslash at the end would escape the closing quotation mark, so a space follows it."""
+    escaped = re.sub(r'\\*"', r'\\"', text)
+    return f'"{escaped} "' if escaped.endswith("\\") else f'"{escaped}"'

@@ -41,7 +41,7 @@ class Port:
         self.fd_flags = FD_FLAGS if bus.brs else FD  # of frames that are no message's
         self.handlers: dict[int, Handler] = {}
         self.fallback: Handler = ignore  # for the ids that security has no use for
-        self.by_pgn: dict[int, Handler] = {}  # J1939: these come before the fallback
+        self.by_pgn: dict[int, Handler] = {}  # J1939: these come before taps and the fallback
         self.rejected: Counter[str] = Counter()  # sync and key traffic
         self._listeners: dict[int, Handler] = {}
         self._taps: Mapping[int, Handler] = {}
@@ -66,7 +66,8 @@ class Port:
         self.handlers.clear()
         self.handlers |= self._listeners
         for can_id, handler in taps.items():
-            self.handlers[can_id] = each([handler, self._listeners.get(can_id) or self._unclaimed(can_id)])
+            if can_id in self._listeners or not self._guard_of(can_id):
+                self.handlers[can_id] = each([handler, self._listeners.get(can_id, fallback)])
 
         def transmit_and_show(can_id: int, data: bytes, flags: int) -> str | None:
             assert on_sent
@@ -77,14 +78,16 @@ class Port:
         self.transmit = transmit_and_show if on_sent else self._to_bus
 
     def handler(self, can_id: int) -> Handler:
-        return (
-            self.handlers.get(can_id) or self.handlers.get(self.bus.listed(can_id)) or self._unclaimed(can_id)
-        )
+        handler = self.handlers.get(can_id) or self.handlers.get(self.bus.listed(can_id))
+        return handler or self._guard_of(can_id) or self.fallback
 
-    def _unclaimed(self, can_id: int) -> Handler:
-        if self.by_pgn and can_id & ~ID_MASK == EXTENDED:
-            return self.by_pgn.get(j1939_pgn(can_id), self.fallback)
-        return self.fallback
+    def pass_on(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        """A frame that a handler in `by_pgn` has let through."""
+        self._taps.get(self.bus.listed(can_id), ignore)(can_id, data, flags, now)
+        self.fallback(can_id, data, flags, now)
+
+    def _guard_of(self, can_id: int) -> Handler | None:
+        return self.by_pgn.get(j1939_pgn(can_id)) if self.by_pgn and can_id & ~ID_MASK == EXTENDED else None
 
     def receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.handler(can_id)(can_id, data, flags, now)

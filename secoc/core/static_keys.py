@@ -15,7 +15,13 @@ from secoc.core.freshness import Freshness, FreshnessContext, NoFreshness, Plugi
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.static_sync import SyncClock
 from secoc.core.port import Port
-from secoc.core.stored_counters import Periods, PeriodSubjects, SingleCounters, refuse_rereading
+from secoc.core.stored_counters import (
+    Periods,
+    PeriodSubjects,
+    SingleCounters,
+    refuse_other_dialect,
+    refuse_rereading,
+)
 from secoc.core.timers import Timers
 from secoc.core.verifier import CountedKey
 
@@ -45,6 +51,7 @@ class StaticKeys:
         subject = self._subject(message.key, _as_under_the_mac(message))
         if not sending:
             refuse_rereading(self._store, subject, message)
+            refuse_other_dialect(self._store, subject, message)
         return self.key(message.key), self._freshness(message, subject, sending)
 
     def attach(self, port: Port, on_wrap: Callable[[], None], *, master: bool) -> None:

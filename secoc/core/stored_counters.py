@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dbc.errors import InputError, SecocError
-from dbc.layout import Layout
+from dbc.layout import AUTOSAR, Layout
 from dbc.model import NONE, Secured
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.single_counter import SingleCounter
@@ -26,19 +26,37 @@ def refuse_rereading(store: CounterStore, subject: str, message: Secured) -> Non
     longest = layout.area_bytes + freshness_bytes
     shortest = freshness_bytes if layout.dynamic else longest
     prefix, reading = f"{subject}/read_as/", f"{message.scheme} {freshness_bytes}"
-    if layout.dialect.freshness_align == "right" and layout.freshness_full_bits % 8:
-        reading += " right"
-    if layout.dialect.freshness_byte_order == "little" and freshness_bytes > 1:
-        reading += " little"
     for name in store.values:
         if name.startswith(prefix) and message.scheme != NONE:
             earlier, least, most = name.removeprefix(prefix).split("/")
             if earlier != reading and shortest <= int(most) and int(least) <= longest:
                 raise InputError(
                     f"{message.where}: {message.name} has run under this key and data_id with another "
-                    "profile or freshness format, so old frames could pass; change its data_id or its key"
+                    "profile or freshness length, so old frames could pass; change its data_id or its key"
                 )
     store.note(f"{prefix}{reading}/{shortest}/{longest}", 1)
+
+
+def refuse_other_dialect(store: CounterStore, subject: str, message: Secured) -> None:
+    """Until a frame has been accepted under a key, an integrator may try one dialect after another."""
+    dialect, key = message.layout.dialect, _key_of(subject)
+    form = (dialect.freshness_align == "right") + 2 * (dialect.freshness_byte_order == "little")
+    settings = {
+        key: ("data_id_bytes", dialect.data_id_bytes, AUTOSAR.data_id_bytes),
+        subject: ("form", form, 0),
+    }
+    for scope, (setting, value, usual) in settings.items():
+        if store.values.get(f"{scope}/{setting}", usual) == value:
+            continue
+        counters = (
+            name for name in store.values if name.startswith(f"{scope}/") and name.endswith("/received")
+        )
+        if any(store.values[name] for name in counters):
+            raise InputError(
+                f"{message.where}: {message.name} has run under this key with another data id width or "
+                "freshness format, so old frames could pass; change its key"
+            )
+        store.note(f"{scope}/{setting}", value)
 
 
 class SingleCounters:

@@ -6,12 +6,14 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, cast
 
 from dbc.errors import InputError, spelled, suggest
 from dbc.files import cannot, replacing
 from dbc.frames import ERROR_PASSIVE, FD_FLAGS, fault
+from dbc.limits import MAX_MESSAGES
 from secoc_tools.recording.formats import asc, candump, tables, trc
 from secoc_tools.recording.formats.records import BadRecord, CutOff, Lines, Record, Source, Unwritable, Write
 
@@ -169,6 +171,7 @@ def ids_by_name(
 ) -> Callable[[str, str], int | None]:
     """For a log that gives names. `messages` has each bus's."""
 
+    @lru_cache(maxsize=MAX_MESSAGES)
     def id_named(channel: str, name: str) -> int | None:
         known = messages[bus_of(channel, channels, "the log")]
         found = spelled(name, known) if name not in known else name

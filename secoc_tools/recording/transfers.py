@@ -36,7 +36,7 @@ class Transfer:
             return self.frames[0][1]
         if len(self.packets) < self.control.packets:
             return None
-        return b"".join(data for _, data in sorted(self.packets.items()))[: self.control.size]
+        return b"".join(self.packets.values())[: self.control.size]
 
     def retell(self, pdu: bytes | None) -> None:
         """Fill `retold` with what stands in each frame's place. With None, nothing does."""
@@ -160,7 +160,7 @@ class TransferReader(LogReader):
         self._held.append((record, self.position, transfer if wanted_too else None))
         transfer.frames.append((can_id, data))
         transfer.heard_at = time
-        if control is None:
+        if control is None and data[0] == len(transfer.packets) + 1:  # as a node takes them
             transfer.packets[data[0]] = data[1:]
         whole = line[2] == J1939_EVERYONE and len(transfer.packets) == transfer.control.packets
         if (

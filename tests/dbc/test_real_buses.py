@@ -248,3 +248,22 @@ def test_so_does_an_export_of_the_corpus(corpus, tmp_path, name):
     repaired = " ".join(repair.text for repair in load_vehicle(tmp_path).repairs)
     lost = {fact for fact in source - ours if fact[0] not in segmented | {"XXX", "Vector__XXX"}}
     assert {fact for fact in lost if f"{fact[1]} reaches past" not in repaired} == set()
+
+
+LOOSE = {
+    'BA_DEF_ "P" STRING;\nBA_DEF_DEF_ "P" "C:\\dir\\";\nBA_DEF_ ";BO_ 9 Evil: 8 A //" INT 0 1;': 'BA_DEF_DEF_ "P" "C:\\dir\\ ";',
+    'BA_DEF_ "P" STRING;\nBA_ "P" "a \\"b\\"";': 'BA_ "P" "a \\"b\\"";',
+    'ba_ "P" CAN\nba_def_ "P" string': 'BA_ "P" "CAN";',
+    'BA_DEF_ BO_ "E" ENUM "a","b";\nBA_ "E" BO_ 256 "b";': 'BA_ "E" BO_ 256 1;',
+    'BA_DEF_ BO_ "E" ENUM "a","b";\nBA_DEF_DEF_ "E" 1;\nBA_ "E" BO_ 256 7;': 'BA_DEF_DEF_ "E" "b";',
+    'BA_DEF_ BO_ "H" HEX 0 0xFF;\nBA_DEF_DEF_ "H" "";\nBA_ "H" BO_ 256 0x10;': 'BA_ "H" BO_ 256 16;',
+    'VAL_TABLE_ T 1 "on" 0 // a note': 'VAL_TABLE_ T 1 "on" ;',
+    'EV_ Short: 0;\nEV_ Whole: 0 [0|1] "" 0 1 DUMMY_NODE_VECTOR0 Vector__XXX;': "EV_ Whole: 0",
+}
+
+
+@pytest.mark.parametrize(("text", "exported"), LOOSE.items(), ids=range(len(LOOSE)))
+def test_loose_statements_are_exported_strictly_and_text_stays_text(tmp_path, text, exported):
+    result = cli("export-dbc", write_vehicle(tmp_path, dbc=f"{message()}{text}\n")).stdout
+    assert exported in result
+    assert [each.name for each in cantools.database.load_string(result, "dbc").messages] == ["Door"]

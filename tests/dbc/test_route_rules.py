@@ -5,7 +5,6 @@ import pytest
 from dbc.errors import VehicleError
 from dbc.frames import EXTENDED
 from tests.gateway.layouts import INLINE, ISOTP, J1939, plain, route, routed, secured
-from tests.support import message
 
 SESSION = 'profile = "session"'
 OBSERVE = 'mode = "observe"'
@@ -240,10 +239,6 @@ def test_in_format_2_laundering_is_an_error(said, format, severity):
 
 
 def test_a_j1939_transfer_is_resigned_and_never_relayed(said):
-    management = message("Transport", EXTENDED | 0x1CECFF0B, 8)
-    side = secured(J1939, 'carrier = "j1939"', "mac_bits = 64", can_id=TORQUE, length=20, dbc=management)
+    side = secured(J1939, 'carrier = "j1939"', "mac_bits = 64", can_id=TORQUE, length=20)
     assert said([side, side], route("a", "b", "resign")) == []
     assert any("cannot be forwarded" in text for text in said([side, side], route("a", "b", "forward")))
-    by_name = route("a", "b", "pass", 'messages = ["Transport"]')
-    assert any("would carry the secured transfers of a" in text for text in said([side, side], by_name))
-    assert said([secured(dbc=management)] * 2, by_name) == []

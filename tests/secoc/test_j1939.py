@@ -8,6 +8,9 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError, VehicleError
 from dbc.frames import EXTENDED, frame_text, j1939_pgn, parse_frame
+from gateway.routing.proxy import proxy_routes
+from gateway.routing.router import Router
+from gateway.routing.table import build_table
 from secoc.core.freshness import SendError
 from secoc_tools.simulation.campaign import simulate
 from tests.bench import Ecu
@@ -189,7 +192,7 @@ def test_other_transfers_are_the_programs_and_take_turns_with_ours(truck):
 def test_what_cannot_go_by_the_transport_protocol(tmp_path):
     for keys, text in {
         'messages.Faults = { data_id = 2, mode = "observe" }': "observe cannot",
-        "messages.Faults = { data_id = 2, mac_bits = 24 }": "9 to 1785 bytes",
+        "messages.Faults = { data_id = 2, dynamic_length = true }": "9 to 1785 bytes",
     }.items():
         with pytest.raises(VehicleError, match=text):
             load_vehicle(write_vehicle(tmp_path, STATIC + keys, DBC, format=2))
@@ -254,3 +257,35 @@ def test_the_corpus_log_round_trips_with_its_long_pgns_secured(corpus, tmp_path)
         "EC1": 7,
     }
     assert (tmp_path / "p.log").read_text() == plain.read_text()
+
+
+def test_a_short_announcement_is_dropped(truck):
+    truck.b.hear(parse_frame("1CECFF03#20120003FFCAFE"))
+    assert truck.b.plain == []
+
+
+def test_a_message_goes_to_one_destination_at_a_time(truck):
+    frames = truck.a.send(bytes(70), "Order", can_id=TO_B)
+    with pytest.raises(SendError, match="under way"):
+        truck.a.send(b"short", "Order", can_id=0x98EF_2203)
+    assert truck.run(frames)["B"] == [bytes(70)]
+    assert truck.run(truck.a.send(b"short", "Order", can_id=0x98EF_2203))["C"] == [b"short"]
+
+
+def test_a_route_for_the_transport_frames_carries_no_transfer_of_a_secured_pgn(tmp_path):
+    dbc = DBC + message("Control", 0x9CEC_FFFE, 8) + message("Packet", 0x9CEB_FFFE, 8)
+    vehicle = load_vehicle(write_vehicle(tmp_path, STATIC + MESSAGES, dbc, format=2))
+    role, routes = proxy_routes(vehicle, vehicle.role("B"), {"pt": "inner"}, None)
+    proxy = Ecu(vehicle, "B", role=role)
+    Router(lambda: 0).load(build_table(routes), proxy.station)
+    for pgn, passed in (("CAFE", 0), ("E3FE", 3)):
+        proxy.hear(*map(parse_frame, [f"1CECFF03#200E0002FF{pgn}00", *PACKETS]), bus="pt")
+        assert len(proxy.take("pt (plain)")) == passed
+    with pytest.raises(VehicleError, match="secure those PGNs instead"):
+        load_vehicle(write_vehicle(tmp_path, STATIC + "messages.Control.data_id = 9", dbc, format=2))
+
+
+def test_a_forged_packet_before_the_genuine_one_spoils_a_logged_transfer_too(logged):
+    genuine = "(1.050000) can0 1CEBFF03#0143FFD403097E90\n"
+    logged.write_text(logged.read_text().replace(genuine, genuine.replace("43FF", "0000") + genuine))
+    assert cli_json("verify", logged.parent, logged, status=1)["reasons"] == {"bad_mac": 1}

@@ -1,11 +1,17 @@
 """ECUs that are not ours: their MAC inputs, their receivers, and frames that overtake each other."""
 
+from itertools import permutations
+from types import SimpleNamespace
+
 import pytest
 from Crypto.Cipher import AES
 from Crypto.Hash import CMAC
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError, VehicleError
+from dbc.model import SESSION_COUNTERS
+from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.freshness.single_counter import SingleCounter
 from tests.bench import Disk, Ecu
 from tests.keymgmt.v2.bench import Bench
 from tests.support import STATIC, cli, message, write_vehicle
@@ -61,10 +67,30 @@ def test_settings_that_would_let_one_frame_pass_for_another_are_refused(vehicle,
         )
     with pytest.raises(VehicleError, match="only a static key"):
         load_vehicle(write_vehicle(tmp_path, "messages.Door.data_id_bytes = 0", top='key_service.node = "S"'))
-    left, disk = "data_id = 1\nfreshness_full_bits = 46\n", Disk()
-    assert Ecu(vehicle(left), "B", disk).hear(*Ecu(vehicle(left), "A").send())
+    with pytest.raises(VehicleError, match="of another width"):
+        vehicle("data_id = 1\ndata_id_bytes = 1\n[buses.pt.messages.Lock]\ndata_id = 0x102", two)
+
+
+FORMS = [
+    "",
+    'freshness_align = "right"',
+    'freshness_byte_order = "little"',
+    'freshness_align = "right"\nfreshness_byte_order = "little"',
+    "data_id_bytes = 0",
+]
+
+
+@pytest.mark.parametrize(("before", "after"), list(permutations(FORMS, 2)))
+def test_a_dialect_can_be_changed_only_until_a_frame_has_been_accepted(vehicle, before, after):
+    old, new = (vehicle(f"data_id = 1\nfreshness_full_bits = 46\n{keys}") for keys in (before, after))
+    disk, other_key = Disk(), Disk()
+    Ecu(new, "B", disk).station.close()
+    for each in (disk, other_key):
+        assert Ecu(old, "B", each).hear(*Ecu(old, "A").send())
     with pytest.raises(InputError, match="old frames could pass"):
-        Ecu(vehicle(left + 'freshness_align = "right"'), "B", disk)
+        Ecu(new, "B", disk)
+    assert Ecu(new, "B", other_key, keys={"k": "new"}).hear(*Ecu(new, "A", keys={"k": "new"}).send())
+    assert Ecu(old, "B", disk).hear(*Ecu(old, "A").send()) == []
 
 
 class PlainReceiver:
@@ -120,3 +146,34 @@ def test_so_it_is_under_session_keys(tmp_path, gap_s):
     assert next(row for row in b["B"].machine.counts() if row["message"] == "Door")["rejected"] == {
         "reordered": 1
     }
+
+
+def value(period, counter):
+    return period << 32 | counter << 2 | period % 4
+
+
+@pytest.mark.parametrize(
+    ("accepted", "floor", "late", "told"),
+    [
+        ([], 0, (3, 5), False),
+        ([(5, 40)], 0, (5, 8), True),
+        ([(5, 40)], 0, (5, 7), False),
+        ([(5, 40)], 0, (5, 40), False),
+        ([(5, 1)], 0, (4, 0), True),
+        ([(5, 1)], 5, (4, 1), False),
+        ([(4, 900), (5, 31)], 4, (4, 901), True),
+        ([(4, 900), (5, 32)], 4, (4, 901), True),
+        ([(4, 900), (5, 33)], 4, (4, 901), False),
+    ],
+)
+def test_how_far_behind_an_overtaken_frame_is_looked_for(accepted, floor, late, told):
+    counter = PeriodCounter(SimpleNamespace(period=5, floor=floor), SESSION_COUNTERS, 10)
+    for each in accepted:
+        counter.accept(value(*each))
+    assert counter.overtaken(value(*late) % 1024) == [value(*late)] * told
+
+
+def test_no_frame_has_overtaken_itself():
+    counter = SingleCounter(0, 64, 4, lambda: None)
+    counter.accept(5)
+    assert (counter.overtaken(4), counter.overtaken(5)) == ([4], [])

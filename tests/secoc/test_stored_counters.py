@@ -364,7 +364,7 @@ class TestRereading:
         ],
     )
     def test_payload_bytes_cannot_become_freshness(self, vehicle, before, after):
-        with pytest.raises(InputError, match="another profile or freshness format"):
+        with pytest.raises(InputError, match="another profile or freshness length"):
             self.restarted(vehicle, self.split(*before), self.split(*after))
 
     @pytest.mark.parametrize(

@@ -142,6 +142,8 @@ ASC = {
     "-0.5 1 123 Rx d 1 01": "-0.500000 can0 123#01",
     "0,5 2 123x TX D 1 01  Length = 0 BitCount = 0 ID = 291x": "0.500000 can1 00000123#01 T",
     "1.0 1 Door Rx d 1 01": "1.000000 can0 100#01",
+    "1.0 1 EEC1 Rx d 0": "1.000000 can0 200#",
+    "1.0 1 A1 Rx d 0": "1.000000 can0 0A1#",
     "1.0 1 FACE Rx d 1 01 Length = 1 ID = 7": "1.000000 can0 007#01",
     "1.0 1 123 Rx r": "1.000000 can0 123#R",
     "1.0 1 123 Rx d F 01 02 03 04 05 06 07 08": "1.000000 can0 123#0102030405060708",
@@ -159,9 +161,9 @@ ASC = {
 
 @pytest.mark.parametrize(("lines", "record"), ASC.items())
 def test_asc(tmp_path, lines, record):
-    assert read(tmp_path, "x.asc", lines + "\n", id_named=lambda _, name: {"Door": 0x100}.get(name)) == [
-        record
-    ]
+    assert read(
+        tmp_path, "x.asc", lines + "\n", id_named=lambda _, name: {"Door": 0x100, "EEC1": 0x200}.get(name)
+    ) == [record]
 
 
 TRC = {
@@ -207,6 +209,8 @@ def test_tables(tmp_path, text):
         ("x.asc", "1.0 1 900 Rx d 0\n", "does not fit 11 bits"),
         ("x.trc", "1) 1.0 0123 2 01\n2) 2.0 0123 0\n", "x.trc:1: it has less data"),
         ("x.trc", ";$FILEVERSION=2.1\n1 1.0 DT 1 0123 Rx - 0\n", "COLUMNS"),
+        ("x.trc", ";$COLUMNS=N,O,D,I,L\n1 1.0 00\n", "COLUMNS"),
+        ("x.trc", "1) 1.0 0123 9 01 02 03 04 05 06 07 08 09\n", "more data"),
         ("x.csv", "a,b\n1,2\n", "SavvyCAN"),
         ("x.csv", "Time Stamp;ID;Extended;Bus;LEN;D1\n1;1,00E+05;false;0;0\n", "x.csv:2: the id '1,00E"),
         ("x.blf", "junk\n", "does not begin as a BLF"),
@@ -251,6 +255,15 @@ def test_a_blf_block_is_bounded(tmp_path, content, cause):
     block = b"LOBJ" + struct.pack("<HHLLH6xL4x", 16, 1, 32 + len(packed), 10, 2, 1) + packed
     with pytest.raises(InputError, match=cause):
         read(tmp_path, "x.blf", write(tmp_path / "whole.blf", DRIVE).read_bytes()[:144] + block)
+
+
+def test_a_request_in_a_blf_is_no_frame(tmp_path):
+    with can.BLFWriter(tmp_path / "plain.blf", compression_level=0) as logger:
+        for data in (b"request", b"sent"):
+            logger(can.Message(arbitration_id=0x123, is_extended_id=False, data=data, channel=0, is_rx=False))
+    content = bytearray((tmp_path / "plain.blf").read_bytes())
+    content[content.index(b"request") - 6] = 2
+    assert read(tmp_path, "x.blf", bytes(content)) == ["0.000000 can0 123#73656E74 T"]
 
 
 def test_a_long_blf_reaches_across_its_blocks(tmp_path):

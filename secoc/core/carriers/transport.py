@@ -36,10 +36,10 @@ class TransportSender(Sender):
     def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
         line, self._error = self.line(transport.ends_of(can_id)), None
         self._used.add(line)
-        idle = not line.busy
-        if not line.send(
-            Outgoing(j1939_pgn(can_id), partial(self._made, payload, can_id), self._aborted), now
-        ):
+        idle, pgn = not line.busy, j1939_pgn(can_id)
+        # One to another destination could overtake this, and receivers would then take this for old.
+        crossing = any(other.carries(pgn) for other in self._used - {line})
+        if crossing or not line.send(Outgoing(pgn, partial(self._made, payload, can_id), self._aborted), now):
             raise self._refusal("queue_full", "earlier transfers are still under way; send less often")
         if idle and self._error:
             raise self._error

@@ -77,18 +77,15 @@ class PeriodCounter(Freshness):
         return values
 
     def overtaken(self, sent: int) -> list[int]:
-        """Values just behind the last one accepted, in its period or at the end of the one before."""
-        reach = OVERTAKEN_BY * self._step
-        start = self._period << self._period_shift
-        if self._period == NO_PERIOD:
+        """A value just behind the last one accepted, in its period or at the end of the one before."""
+        period, counter = divmod(self.value, 1 << self._period_shift)
+        behind = (self.value - sent) & self._sent_mask
+        if period >= 0 and behind % self._step == 0:
+            return [self.value - behind] if 0 < behind <= min(counter, OVERTAKEN_BY * self._step) else []
+        if period <= self.clock.floor or counter // self._step > OVERTAKEN_BY:
             return []
-        if (sent ^ self.value) & self._flag_mask == 0:
-            value = self.value - ((self.value - sent) & self._sent_mask)
-            return [value] if max(start, self.value - reach) <= value < self.value else []
-        if self.value - start > reach or self._period <= self.clock.floor:
-            return []
-        used = max(self._before, start - (1 << self._period_shift) - 1)
-        return [used + 1 + ((sent - used - 1) & self._sent_mask)]
+        unused = max(self._before + 1, (period - 1) << self._period_shift)
+        return [unused + ((sent - unused) & self._sent_mask)]
 
     def accept(self, value: int) -> None:
         period = value >> self._period_shift

@@ -39,8 +39,7 @@ class SingleCounter(Freshness):
         self._renew, self._permit = renew, permit
         self._last = (1 << full_bits) - 1
         # Half of what the bits sent can span, so that a receiver which never searches follows a restart.
-        spanned = 1 << sent_bits >> 1 if sent_bits < full_bits else BLOCK
-        self._block = block or max(1, min(BLOCK, spanned, self._last >> 6))
+        self._block = block or max(1, min(BLOCK, 2**sent_bits // 2, self._last >> 6))
         self._step = 1 << sent_bits
         self._lead, self._lead_frames = 0, 0
         self._sweep: Iterator[int] | None = None

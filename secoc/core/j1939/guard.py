@@ -22,7 +22,7 @@ _PGN_BITS = 0x3FFFF
 
 
 class Guard:
-    """What concerns no secured PGN goes on to the port's fallback. With no `node`, it never answers."""
+    """What concerns no secured PGN is passed on. With no `node`, it never answers."""
 
     def __init__(
         self,
@@ -54,7 +54,11 @@ class Guard:
 
     def check_own(self, can_id: int, data: bytes, now: float) -> None:
         """A program sends this frame as it is. Raises if that gets round security or spoils a transfer."""
-        ends, pgn, control = transport.ends_of(can_id), j1939_pgn(can_id), Control.read(data[:8])
+        ends, pgn, control = (
+            transport.ends_of(can_id),
+            j1939_pgn(can_id),
+            Control.read(data[:8].ljust(8, b"\0")),
+        )
         if pgn == transport.DATA_PGN and ends in self._lines:
             self._lines[ends].note_lent_packet(now)
         if pgn == transport.CONTROL_PGN and control and control.begins:
@@ -87,12 +91,12 @@ class Guard:
 
     def _hear_frame(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         if self._admits(can_id):
-            self._port.fallback(can_id, data, flags, now)
+            self._port.pass_on(can_id, data, flags, now)
 
     def _hear_control(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         control, ends = Control.read(data[:8]), transport.ends_of(can_id)
-        if control is None:
-            passes = True
+        if control is None:  # too short, and a stack might read a secured PGN into it
+            passes = False
         elif j1939_pgn(can_id) == _EXTENDED_CONTROL_PGN:
             passes = control.kind != _EXTENDED_RTS or self._announced(control, ends, now, ours=False)
         elif control.begins:
@@ -102,7 +106,7 @@ class Guard:
         else:
             passes = self._answered(control, ends, now)
         if passes:
-            self._port.fallback(can_id, data, flags, now)
+            self._port.pass_on(can_id, data, flags, now)
 
     def _announced(self, control: Control, ends: tuple[int, int], now: float, *, ours: bool) -> bool:
         """Returns whether the transfer is the program's affair. `ours` is whether we speak its protocol."""
@@ -144,7 +148,7 @@ class Guard:
     def _hear_packet(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         ends = transport.ends_of(can_id)
         if ends not in self._arriving:
-            self._port.fallback(can_id, data, flags, now)
+            self._port.pass_on(can_id, data, flags, now)
         elif self._arriving[ends].feed(data, now):
             self._arriving.pop(ends, None)
 

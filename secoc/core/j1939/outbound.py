@@ -40,6 +40,9 @@ class Line:
     def busy(self) -> bool:
         return bool(self._current or self._queue)
 
+    def carries(self, pgn: int) -> bool:
+        return any(each and each.pgn == pgn for each in (self._current, *self._queue))
+
     def send(self, outgoing: Outgoing, now: float) -> bool:
         """False if the queue is full."""
         if len(self._queue) >= _QUEUED_PDUS:

@@ -106,11 +106,11 @@ def _id(text: str, line: str, channel: str, header: _Header) -> int:
     named = None if digits[:1].isdecimal() else _NAMED_ID.search(line)
     if named:
         return records.frame_id(int(named[1]), extended=bool(named[2]))
-    if numeric:
-        return records.frame_id(int(digits, header.base), extended=digits != text.lower())
-    if (can_id := header.source.id_named(channel, text)) is None:
+    if not digits[:1].isdecimal() and (can_id := header.source.id_named(channel, text)) is not None:
+        return can_id
+    if not numeric:
         raise BadRecord(f"{text[:40]!r} is no id, and no message of the DBC for {channel}")
-    return can_id
+    return records.frame_id(int(digits, header.base), extended=digits != text.lower())
 
 
 def _body(cells: list[str], base: int) -> tuple[bool, bytes, int]:

@@ -23,6 +23,9 @@ _OBJECT_HEAD = struct.Struct(
 _BLOCK_HEAD = struct.Struct("<H6xL4x")  # compression, size without it
 _BLOCK, _STORED, _DEFLATED = 10, 0, 2
 _LEAST_HEAD_BYTES, _LEAST_OBJECT_BYTES = 72, 32
+# By type: how long its body is at least, and where that has the direction
+_FRAME_OBJECTS = {1: (16, 2), 86: (16, 2), 100: (84, 2), 101: (40, 34), 73: (32, None)}
+_REQUEST = 2
 _DAMAGED = "the file is damaged after this frame"
 
 
@@ -79,7 +82,7 @@ def _whole_objects(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """An object may reach from one block into the next, and up to three zeros follow it."""
     rest = b""
     for block in blocks:
-        rest, end = rest + block, 0
+        rest, end, objects = rest + block, 0, []
         while (start := rest.find(b"LOBJ", end, end + 8)) >= 0 and start + _OBJECT_HEAD.size <= len(rest):
             _, _, version, size, _ = _OBJECT_HEAD.unpack_from(rest, start)
             if size < _OBJECT_HEAD.size or version not in (1, 2):
@@ -88,12 +91,23 @@ def _whole_objects(blocks: Iterable[bytes]) -> Iterator[bytes]:
             if start + size > len(rest):
                 break
             end = start + size
-        yield rest[:end]
+            if not _is_request(rest[start:end]):
+                objects.append(rest[start:end])
+        yield b"".join(objects)
         rest = rest[end:]
         if start < 0 and len(rest) >= 8:
             raise BadRecord(_DAMAGED)
     if rest.strip(b"\0"):
         raise CutOff
+
+
+def _is_request(entry: bytes) -> bool:
+    """A request to the controller, which the frame follows once it has been sent."""
+    _, head_bytes, _, size, kind = _OBJECT_HEAD.unpack_from(entry)
+    least_bytes, direction_at = _FRAME_OBJECTS.get(kind, (0, None))
+    if least_bytes and size < max(head_bytes, _LEAST_OBJECT_BYTES) + least_bytes:
+        raise BadRecord(_DAMAGED)
+    return direction_at is not None and entry[head_bytes + direction_at] & 0x0F == _REQUEST
 
 
 def _check_size(size: int) -> None:

@@ -36,7 +36,7 @@ def read(lines: Lines, source: Source) -> Iterator[Record]:
 
 
 def _record(cells: list[str], columns: str, began_s: float) -> Record | None:
-    if not (set("OID") <= set(columns) and set("Ll") & set(columns)):
+    if not (set("OI") <= set(columns) and columns.find("D") == len(columns) - 1 and set("Ll") & set(columns)):
         raise BadRecord("the header before it has no usable $COLUMNS line")
     row = dict(zip(columns, (cell.upper() for cell in cells), strict=False))
     kind = row.get("T") or row.get("d", "")
@@ -55,6 +55,8 @@ def _record(cells: list[str], columns: str, began_s: float) -> Record | None:
     if "l" not in row and length < len(FD_LENGTHS):
         length = FD_LENGTHS[length] if flags else min(length, 8)
     can_id = records.frame_id(records.whole(row["I"], "id", 16), extended=len(row["I"]) > 4, remote=remote)
+    if len(rest) > length and not remote:
+        raise BadRecord(f"it has more data than a frame of its length holds, which is {length} bytes")
     data = bytes(min(length, 8)) if remote else records.data_bytes(rest, length)
     return records.checked(time, channel, can_id, data, flags, records.direction_of(row.get("d", "")))
 
