@@ -42,28 +42,31 @@ class LogReader:
     def __init__(self, path: Path, source: Source | None = None) -> None:
         self.path, self.source = path, source or Source()
         self.cut_off: InputError | None = None
-        self.position = 0  # the line of the latest record, or in a binary log its number
+        self._count = 0
         self.transfer: Any = None  # see TransferReader
         self._lines: Lines | None = None
+
+    @property
+    def position(self) -> int:
+        """The line of the latest record, or in a binary log its number."""
+        return self._lines.number if self._lines else self._count
 
     @property
     def where(self) -> str:
         return f"{'<stdin>' if str(self.path) == '-' else self.path}:{self.position}"
 
     def __iter__(self) -> Iterator[Record]:
-        count = 0
         with ExitStack() as cleanup:
-            records, lines = self._open(cleanup), self._lines
+            records = self._open(cleanup)
             try:
-                for count, record in enumerate(records, 1):
-                    self.position = lines.number if lines else count
+                for record in records:
+                    self._count += 1
                     yield record
             except (BadRecord, CutOff, EOFError, zlib.error, gzip.BadGzipFile) as error:
-                self.position = lines.number if lines else count
-                self._stop(error, after_a_frame=count > 0)
+                self._stop(error, after_a_frame=self._count > 0)
             except OSError as error:
                 raise InputError(cannot("read", self.path, error)) from None
-        if not count:
+        if not self._count:
             raise InputError(f"{self.path}: holds no CAN frame; check that its suffix names its format")
 
     def _stop(self, error: Exception, *, after_a_frame: bool) -> None:

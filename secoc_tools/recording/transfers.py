@@ -112,6 +112,11 @@ class TransferReader(LogReader):
         self._under_way: dict[Line, tuple[Transfer, bool]] = {}  # and whether it is wanted
         self._parked: dict[Line, list[tuple[Record, int, Transfer | None]]] = {}
         self._parked_count = 0
+        self._given_at: int | None = None  # the position of the record that is being given
+
+    @property
+    def position(self) -> int:
+        return super().position if self._given_at is None else self._given_at
 
     def __iter__(self) -> Iterator[Record]:
         for record in super().__iter__():
@@ -124,8 +129,9 @@ class TransferReader(LogReader):
 
     def _release(self) -> Iterator[Record]:
         while self._held and ((transfer := self._held[0][2]) is None or transfer.over):
-            record, self.position, self.transfer = self._held.popleft()
+            record, self._given_at, self.transfer = self._held.popleft()
             yield record
+        self._given_at = None
 
     def _take(self, record: Record) -> None:
         time, channel, can_id, data, _, _ = record

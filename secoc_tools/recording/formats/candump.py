@@ -27,7 +27,7 @@ def read(lines: Lines, source: Source) -> Iterator[Record]:
         parts, direction = line.split(), ""
         if len(parts) == 4 and parts[3] in _DIRECTIONS:  # which `candump -x` adds
             direction = _DIRECTIONS[parts.pop()]
-        if len(parts) == 3 and line.lstrip()[0] == "(" and parts[0][-1] == ")":
+        if len(parts) == 3 and parts[0][0] == "(" and parts[0][-1] == ")":
             stamp, channel, frame = parts
             try:
                 time = float(stamp[1:-1])
