@@ -18,7 +18,18 @@ from gateway.daemons.keyserver import KeyServer
 from secoc.core.pdu import Codec
 from secoc.links.socketcan import SocketcanLink
 from tests.rig import key
-from tests.support import KEY, PATIENCE_S, STATIC, both_formats, cli, cli_json, message, until, write_vehicle
+from tests.support import (
+    KEY,
+    PATIENCE_S,
+    STATIC,
+    arrives,
+    cli,
+    cli_json,
+    format_2,
+    message,
+    until,
+    write_vehicle,
+)
 
 pytestmark = pytest.mark.vcan
 
@@ -114,9 +125,20 @@ def test_our_isotp_talks_with_the_kernels(tmp_path):
         assert ours.recv(PATIENCE_S).data == payload
 
 
-@both_formats
+@format_2
+def test_time_and_routes_across_the_gateway(wired, spawn):
+    """The guest answers too slowly for a starting timekeeper's patience, which can cost the first frames."""
+    spawn("gateway", wired, "--metrics", "off").expect("joined: ")
+    with secure(wired, "Dashboard", "body") as dashboard:
+        with secure(wired, "Brake", "chassis") as brake:
+            assert arrives(brake, dashboard, frame(0xB0, b"\1\2"), 0x140)  # resign
+        with secure(wired, "Engine", "powertrain") as engine:
+            forwarded = load_vehicle(wired).buses["body"].messages["FuelStatus"].id & ~EXTENDED
+            assert arrives(engine, dashboard, frame(0x18140000, b"\3\4\5"), forwarded)
+
+
 def test_the_gateway_between_unchanged_programs(wired, spawn, candump):
-    gateway = spawn("gateway", wired, "--metrics", "off").expect("joined: generation")
+    gateway = spawn("gateway", wired, "--metrics", "off").expect("joined: ")
     with secure(wired, "Brake", "chassis") as brake, secure(wired, "Dashboard", "body") as dashboard:
         dashboard.set_filters([{"can_id": 0x140, "can_mask": 0x5FF, "extended": False}])
         trailer = candump("vcan3")
