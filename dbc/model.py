@@ -246,7 +246,7 @@ class Bus:
     def listed(self, can_id: int) -> int:
         """The id under which tables list this one. They differ only for a J1939 destination."""
         pgn_and_source = can_id & ~(REMOTE | J1939_PRIORITY | J1939_DESTINATION)
-        message = self._addressed.get(pgn_and_source)
+        message = self.for_any_destination.get(pgn_and_source)
         if message is None or can_id & ~REMOTE in self._by_id or can_id & ~REMOTE in self.security_ids:
             return can_id
         return (can_id & ~J1939_DESTINATION) | (message.id & J1939_DESTINATION)
@@ -262,7 +262,7 @@ class Bus:
         return {can_id: message for message in self.messages.values() for can_id in message.ids}
 
     @cached_property
-    def _addressed(self) -> dict[int, Message]:
+    def for_any_destination(self) -> dict[int, Message]:
         """For each PGN and source, the message that takes the destinations which no message names.
 
         A secured one comes before a plain one, and then the highest destination: 254 and 255 stand for any.

@@ -17,6 +17,7 @@ from dbc.frames import (
 )
 
 CONTROL_PGN, DATA_PGN = 0xEC00, 0xEB00
+EXTENDED_CONTROL_PGN = 0xC800  # of ISO 11783's protocol for still longer PGNs
 RTS, CTS, END, BAM, ABORT = 0x10, 0x11, 0x13, 0x20, 0xFF
 MIN_BYTES, MAX_BYTES, PACKET_BYTES = 9, 1785, 7
 BAM_GAP_S = 0.05

@@ -14,6 +14,7 @@ _MODULES = {
     "planning": ("plan", "check", "diff", "upgrade", "export-dbc"),
     "keys": ("provision", "keys", "enrol"),
     "she": ("she",),
+    "firmware": ("generate",),
     "logs": ("protect", "verify", "explain"),
     "live": ("dump", "send", "top"),
     "daemons": ("keyserver", "gateway", "proxy", "bus"),

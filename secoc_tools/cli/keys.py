@@ -7,11 +7,13 @@ from typing import Any
 import click
 
 from dbc.errors import InputError, SecocError
+from dbc.files import write_bytes
 from dbc.model import SERVICE, Vehicle
 from gateway.daemons import operator
 from gateway.daemons.control import BrokenFile, Request, ask
+from keymgmt.storage import image
 from keymgmt.storage import provision as provisioning
-from keymgmt.storage.folder import hsm_settings
+from keymgmt.storage.folder import hsm_settings, open_store
 from keymgmt.storage.secret_files import read_key
 from secoc_tools.cli.common import (
     FILE,
@@ -82,6 +84,47 @@ def import_(vehicle: Vehicle, name: str, file: Path) -> None:
       secoc keys import vehicle/vehicle.toml vehicle key.hex
     """
     click.echo(f"Stored {name} for {', '.join(provisioning.import_static(vehicle, name, read_key(file)))}.")
+
+
+def _number(text: str | int) -> int:
+    return int(str(text), 0)
+
+
+@keys.command()
+@vehicle_argument
+@click.argument("node")
+@click.option(
+    "-o", "--output", required=True, type=FILE, help="Intel HEX if it ends in .hex, and otherwise raw."
+)
+@click.option(
+    "--bank-bytes",
+    type=_number,
+    metavar="N",
+    help="The size of each of the two banks.  [default: 4096, or more to leave room for twice its keys]",
+)
+@click.option("--address", type=_number, default=0, metavar="N", help="Intel HEX: where the first bank lies.")
+@click.option("--without-device-key", is_flag=True, help="A SHE or an HSM holds it; see `secoc she update`.")
+def export(
+    vehicle: Vehicle, node: str, output: Path, bank_bytes: int | None, address: int, without_device_key: bool
+) -> None:
+    """Write a node's store as the flash image that a C node reads. The image is secret.
+
+    \b
+    Example:
+      secoc keys export vehicle/vehicle.toml Brake -o brake.hex --address 0x3E000
+    """
+    role = vehicle.role(node)
+    if vehicle.format == 1:
+        raise InputError(f"{vehicle.path} has format 1, and a C node needs format 2; run `secoc upgrade`")
+    if not role.has_session_keys:
+        raise InputError(f"{role.name} has no messages with session keys, so it needs no store")
+    with open_store(vehicle, role.name, "read") as store:
+        banks = image.export(store, bank_bytes, with_device_key=not without_device_key)
+    as_hex = output.suffix.lower() in (".hex", ".ihex")
+    write_bytes(output, image.as_intel_hex(banks, address) if as_hex else banks, 0o600)
+    click.echo(
+        f"Wrote two banks of {len(banks) // 2:,} bytes to {output}. It is secret, and for one ECU only."
+    )
 
 
 @keys.command()

@@ -12,6 +12,8 @@ import click
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from keymgmt import she as protocol
+from keymgmt.storage import image
+from keymgmt.storage.folder import open_store
 from keymgmt.storage.secret_files import read_key
 from secoc_tools.cli.common import FILE, json_option, print_json
 from secoc_tools.recording.playback import LogKeys
@@ -50,9 +52,20 @@ def _update_options(command: Any) -> Any:
 
     @wraps(command)
     def gathered(
-        uid: bytes, slot: int, auth_slot: int, counter: int, new_key: Any, stored_key: Any, **others: Any
+        uid: bytes,
+        slot: int,
+        auth_slot: int,
+        counter: int,
+        new_key: Any,
+        stored_key: Any,
+        device_key: Any,
+        **others: Any,
     ) -> None:
-        command(_Slot(uid, slot, auth_slot, counter, _new_key(new_key, stored_key)), **others)
+        if device_key and (others.get("key_usage") or others.get("verify_only")):
+            raise click.UsageError(
+                "a C node uses its device key as an encryption key; leave out --key-usage and --verify-only"
+            )
+        command(_Slot(uid, slot, auth_slot, counter, _new_key(new_key, stored_key, device_key)), **others)
 
     options = [
         click.option(
@@ -69,6 +82,12 @@ def _update_options(command: Any) -> Any:
         click.option(
             "--stored-key", type=(FILE, str), metavar="VEHICLE NAME", help="Or a static key from the stores."
         ),
+        click.option(
+            "--device-key",
+            type=(FILE, str, click.Choice(["mac", "wrap"], case_sensitive=False)),
+            metavar="VEHICLE NODE mac|wrap",
+            help="Or one half of a node's device key.",
+        ),
         json_option,
     ]
     return reduce(lambda decorated, option: option(decorated), reversed(options), gathered)
@@ -80,13 +99,21 @@ def _flag_options(command: Any) -> Any:
     return command
 
 
-def _new_key(file: Path | None, stored: tuple[Path, str] | None) -> bytes:
-    if file and not stored:
+def _new_key(
+    file: Path | None, stored: tuple[Path, str] | None, device: tuple[Path, str, str] | None
+) -> bytes:
+    if file and not (stored or device):
         return read_key(file)
-    if file or not stored:
-        raise click.UsageError("give either --new-key or --stored-key")
-    with ExitStack() as cleanup:
-        return LogKeys(load_vehicle(stored[0]), {}, cleanup).static(stored[1]).export()
+    if stored and not (file or device):
+        with ExitStack() as cleanup:
+            return LogKeys(load_vehicle(stored[0]), {}, cleanup).static(stored[1]).export()
+    if device and not (file or stored):
+        path, node, half = device
+        vehicle = load_vehicle(path)
+        with open_store(vehicle, vehicle.role(node).name, "read") as store:
+            mac, wrap = image.device_key(store)
+        return mac if half == "mac" else wrap
+    raise click.UsageError("give either --new-key or --stored-key or --device-key")
 
 
 @click.group()

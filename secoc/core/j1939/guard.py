@@ -17,7 +17,7 @@ from secoc.core.j1939.outbound import Line
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
-_EXTENDED_CONTROL_PGN, _EXTENDED_RTS = 0xC800, 0x14  # ISO 11783's protocol for still longer PGNs
+_EXTENDED_RTS = 0x14
 _PGN_BITS = 0x3FFFF
 
 
@@ -44,7 +44,9 @@ class Guard:
         self._timer = timers.timer(self._expire)
         self.other_sources: Counter[Secured] = Counter()
         port.by_pgn |= dict.fromkeys(self._secured, self._hear_frame)
-        port.by_pgn |= dict.fromkeys((transport.CONTROL_PGN, _EXTENDED_CONTROL_PGN), self._hear_control)
+        port.by_pgn |= dict.fromkeys(
+            (transport.CONTROL_PGN, transport.EXTENDED_CONTROL_PGN), self._hear_control
+        )
         port.by_pgn[transport.DATA_PGN] = self._hear_packet
 
     def line(self, ends: tuple[int, int]) -> Line:
@@ -97,7 +99,7 @@ class Guard:
         control, ends = Control.read(data[:8]), transport.ends_of(can_id)
         if control is None:  # too short, and a stack might read a secured PGN into it
             passes = False
-        elif j1939_pgn(can_id) == _EXTENDED_CONTROL_PGN:
+        elif j1939_pgn(can_id) == transport.EXTENDED_CONTROL_PGN:
             passes = control.kind != _EXTENDED_RTS or self._announced(control, ends, now, ours=False)
         elif control.begins:
             if earlier := self._arriving.pop(ends, None):

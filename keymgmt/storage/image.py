@@ -1,0 +1,92 @@
+"""A node's store as the two banks of flash that a C node reads. docs/microcontrollers.md gives the format."""
+
+import io
+import secrets
+import struct
+import zlib
+
+from dbc.errors import InputError
+from keymgmt.hsm import KEY_BYTES, WRAPPED_BYTES, HsmError
+from keymgmt.records import HEAD_BYTES, Holdings
+from keymgmt.session.v2.derivation import CODE_BYTES, NAME_BYTES, name_code, subject_code
+from keymgmt.store import KeyStore
+
+MAGIC, FORMAT = b"SEKS", 1
+ROW_BYTES = 64
+FIRST_KEY_ROW = 2
+
+# Magic, format, rows, sequence, revocations, head, wrapped storage key. The CRC ends the row.
+SEAL = struct.Struct(f">4sHHII{HEAD_BYTES}s{WRAPPED_BYTES}s4x")
+# The device key's halves, the seed for a chip with no TRNG, the node, and whether the device key is there.
+DEVICE = struct.Struct(f">{KEY_BYTES}s{KEY_BYTES}s{KEY_BYTES}s{NAME_BYTES}s?7x")
+SUBJECT = struct.Struct(f">{CODE_BYTES}s2x")
+KEY = struct.Struct(f">I{WRAPPED_BYTES}s")
+
+_ERASED = b"\xff"
+_LEAST_DEFAULT_BYTES = 4096
+_MAX_BANK_BYTES = 4 << 20
+_ADDRESS_SPACE = 1 << 32
+
+
+def export(store: KeyStore, bank_bytes: int | None, *, with_device_key: bool) -> bytes:
+    """The second bank is blank, so that flashing the image also replaces whatever an earlier store left."""
+    node, holdings = store.contents.owner, store.holdings
+    if not store.contents.devices.get(node):
+        raise InputError(f"{node} has no device key; run `secoc provision`")
+    bank = pack_bank(
+        node, holdings, device_key(store) if with_device_key else None, secrets.token_bytes(KEY_BYTES)
+    )
+    size = default_bank_bytes(len(holdings.keys)) if bank_bytes is None else bank_bytes
+    if size % ROW_BYTES or not len(bank) <= size <= _MAX_BANK_BYTES:
+        raise InputError(
+            f"a bank for {node} has from {len(bank):,} to {_MAX_BANK_BYTES:,} bytes, "
+            f"in rows of {ROW_BYTES}; not {size:,}"
+        )
+    return bank.ljust(2 * size, _ERASED)
+
+
+def default_bank_bytes(subjects: int) -> int:
+    """A power of two with room for twice the keys, since an update keeps the old ones for a time."""
+    wanted = (FIRST_KEY_ROW + 2 * subjects) * ROW_BYTES
+    return max(_LEAST_DEFAULT_BYTES, 1 << (wanted - 1).bit_length())
+
+
+def device_key(store: KeyStore) -> tuple[bytes, bytes]:
+    """The MAC half and the wrap half."""
+    node = store.contents.owner
+    device = store.device(node)
+    if device is None:
+        raise InputError(f"{node} has no device key; run `secoc provision`")
+    try:
+        return device.mac.export(), device.wrap.export()
+    except HsmError as error:
+        raise InputError(
+            f"the device key of {node} cannot leave its HSM ({error}); "
+            f"give the node a software back end under [nodes.NAME.hsm], and run `secoc keys replace`"
+        ) from None
+
+
+def pack_bank(node: str, holdings: Holdings, device: tuple[bytes, bytes] | None, seed: bytes) -> bytes:
+    key_rows = [
+        SUBJECT.pack(subject_code(subject)) + b"".join(KEY.pack(key.id, key.wrapped) for key in keys)
+        for subject, keys in holdings.keys.items()
+        if keys
+    ]
+    mac, wrap = device or (b"", b"")
+    rows = [DEVICE.pack(mac, wrap, seed, name_code(node), device is not None), *sorted(key_rows)]
+    body = b"".join(row.ljust(ROW_BYTES, b"\0") for row in rows)
+    seal = SEAL.pack(
+        MAGIC, FORMAT, 1 + len(rows), 0, holdings.revocations, holdings.head, holdings.storage_key
+    )
+    return seal + zlib.crc32(seal + body).to_bytes(4) + body
+
+
+def as_intel_hex(image: bytes, address: int) -> bytes:
+    from intelhex import IntelHex
+
+    if not 0 <= address <= _ADDRESS_SPACE - len(image):
+        raise InputError(f"an image of {len(image):,} bytes at {address:#x} does not fit 32-bit addresses")
+    records, text = IntelHex(), io.StringIO()
+    records.frombytes(image, address)
+    records.write_hex_file(text)
+    return text.getvalue().encode()

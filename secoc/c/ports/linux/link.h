@@ -1,0 +1,33 @@
+/* One bus on SocketCAN or on the softcan hub. */
+#ifndef SECOC_LINK_H
+#define SECOC_LINK_H
+
+#include <linux/can.h>
+
+#include "secoc.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct {
+    int socket; /* -1 while it is closed */
+    bool is_softcan;
+    size_t filled; /* of `incoming`, since a stream may cut a frame in two */
+    struct canfd_frame incoming;
+} secoc_link;
+
+/* These return false with `errno` set. A link that has failed for good is closed. */
+bool secoc_link_open(secoc_link *link, const char *interface, const char *channel);
+bool secoc_link_write(secoc_link *link, const secoc_frame *frame);
+
+/* It does not wait. The frame's data lies in the link until the next read. */
+bool secoc_link_read(secoc_link *link, secoc_frame *frame);
+
+void secoc_link_close(secoc_link *link);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

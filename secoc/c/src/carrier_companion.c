@@ -1,0 +1,127 @@
+/*
+ * Receive `companion`: the payload in its own frame, and the trailer in a second one, which may come first.
+ *
+ * A trailer is tried against the last few payloads, newest first, and a match consumes only that one. A
+ * failed trailer evicts nothing.
+ */
+#include "node.h"
+
+#define WAITING_PAYLOADS 4U
+#define NOWHERE UINT32_MAX
+
+/* The place of the message's newest entry of that kind, before `end`. */
+static uint32_t newest(const secoc_node *node, const secoc_message *message, uint32_t kind, uint32_t end)
+{
+    for (uint32_t place = end; place > 0U; place--) {
+        if (secoc_waits_as(&node->waiting[place - 1U], message, kind)) {
+            return place - 1U;
+        }
+    }
+    return NOWHERE;
+}
+
+static bool try_pair(secoc_node *node, const secoc_arrival *arrival, uint8_t flags, bool delivered)
+{
+    const secoc_message *message = arrival->message;
+    if (!secoc_verify(node, arrival)) {
+        return false;
+    }
+    node->streams[message->stream].paired = true;
+    if (!delivered) {
+        secoc_frame frame = {arrival->pdu.payload, arrival->pdu.id, (uint16_t)arrival->pdu.length, flags,
+                             message->bus};
+        secoc_deliver(node, message, &frame, true);
+    }
+    return true;
+}
+
+static void make_room(secoc_node *node, const secoc_message *message)
+{
+    uint32_t place = node->waiting_count;
+    for (uint32_t count = 0U; (count < WAITING_PAYLOADS) && (place != NOWHERE); count++) {
+        place = newest(node, message, SECOC_LONE_PAYLOAD, place);
+    }
+    if (place != NOWHERE) {
+        secoc_give_up_waiting(node, place);
+    }
+}
+
+static void receive_payload(secoc_node *node, secoc_arrival *arrival, const secoc_frame *frame)
+{
+    const secoc_message *message = arrival->message;
+    if (!secoc_pdu_split(&arrival->pdu, frame, 0U, 0U)) {
+        secoc_reject(node, message, SECOC_EVENT_BAD_LENGTH);
+        if (message->observe) {
+            secoc_deliver(node, message, frame, false);
+        }
+        return;
+    }
+    if (node->waiting_count != 0U) {
+        uint32_t early = newest(node, message, SECOC_LONE_TRAILER, node->waiting_count);
+        if (early != NOWHERE) {
+            arrival->pdu.trailer = node->waiting[early].data;
+            if (try_pair(node, arrival, frame->flags, false)) {
+                secoc_stop_waiting(node, early);
+                return;
+            }
+        }
+        make_room(node, message);
+    }
+    secoc_frame payload = {arrival->pdu.payload, frame->id, (uint16_t)arrival->pdu.length, frame->flags,
+                           frame->bus};
+    secoc_waiting *waiting = secoc_wait(node, message, SECOC_LONE_PAYLOAD, &payload);
+    if (message->observe && !node->streams[message->stream].paired) { /* no trailers are coming */
+        secoc_release_unverified(node, waiting);
+    }
+}
+
+static void take_payload(secoc_arrival *arrival, const secoc_waiting *waiting)
+{
+    arrival->pdu.payload = waiting->data;
+    arrival->pdu.length = waiting->length;
+    arrival->pdu.id = waiting->id;
+}
+
+static void receive_trailer(secoc_node *node, secoc_arrival *arrival, const secoc_frame *frame)
+{
+    const secoc_message *message = arrival->message;
+    uint32_t size = message->layout.trailer_bytes;
+    if ((frame->length != size) && (frame->length != secoc_padded(size))) {
+        secoc_reject(node, message, SECOC_EVENT_BAD_LENGTH);
+        return;
+    }
+    arrival->pdu.trailer = frame->data;
+    uint32_t latest = newest(node, message, SECOC_LONE_PAYLOAD, node->waiting_count);
+    for (uint32_t place = latest; place != NOWHERE;
+         place = newest(node, message, SECOC_LONE_PAYLOAD, place)) {
+        const secoc_waiting *payload = &node->waiting[place];
+        take_payload(arrival, payload);
+        if (try_pair(node, arrival, payload->flags, payload->delivered)) {
+            secoc_stop_waiting(node, place);
+            return;
+        }
+    }
+    if ((latest != NOWHERE) && !node->waiting[latest].counted) {
+        secoc_waiting *suspect = &node->waiting[latest];
+        suspect->counted = true;
+        take_payload(arrival, suspect);
+        secoc_reject_pdu(node, arrival);
+        secoc_release_unverified(node, suspect);
+        return;
+    }
+    uint32_t early = newest(node, message, SECOC_LONE_TRAILER, node->waiting_count);
+    if (early != NOWHERE) {
+        secoc_give_up_waiting(node, early);
+    }
+    (void)secoc_wait(node, message, SECOC_LONE_TRAILER, frame);
+}
+
+void secoc_companion_receive(secoc_node *node, const secoc_message *message, const secoc_frame *frame)
+{
+    secoc_arrival arrival = {{&message->layout, NULL, NULL, 0U, 0U}, message, NULL};
+    if (frame->id == message->companion_id) {
+        receive_trailer(node, &arrival, frame);
+    } else {
+        receive_payload(node, &arrival, frame);
+    }
+}

@@ -1,0 +1,68 @@
+/*
+ * Session freshness: period 32 bits | message counter 30 bits | low 2 bits of the period.
+ *
+ * A receiver looks up to two periods either side of its own, never below its floor, and never at or below the
+ * last value that it accepted.
+ */
+#include "frames.h"
+
+#define FLAG_MASK 3U
+#define STEP 4U
+#define REACH 2U
+
+/* Count on. It fails at the counter's end, until the next period. */
+bool secoc_freshness_next(secoc_freshness *last, uint32_t period)
+{
+    if (period > last->period) {
+        last->period = period;
+        last->low = period & FLAG_MASK;
+    }
+    if (last->low > (UINT32_MAX - STEP)) {
+        return false;
+    }
+    last->low += STEP;
+    return true;
+}
+
+/* The first period within reach that ends in the bits sent. It may have wrapped below 0. */
+static uint32_t earliest_period(const secoc_window *window)
+{
+    uint32_t from = window->period - REACH;
+    return from + ((window->sent - from) & FLAG_MASK);
+}
+
+/* For each period that fits, its lowest unused value that ends in the bits sent. Returns how many. */
+uint32_t secoc_freshness_candidates(const secoc_window *window, secoc_freshness *candidates)
+{
+    uint32_t lowest = secoc_max(window->floor, window->last.period);
+    uint32_t period = earliest_period(window);
+    uint32_t count = 0U;
+    for (uint32_t turn = 0U; turn < SECOC_CANDIDATES; turn++) {
+        uint32_t distance = (period > window->period) ? (period - window->period) : (window->period - period);
+        uint32_t low = window->sent;
+        bool unused = true;
+        if (period == window->last.period) {
+            uint32_t next = window->last.low + 1U;
+            low = next + ((window->sent - next) & window->sent_mask);
+            unused = low > window->last.low;
+        }
+        if ((distance <= REACH) && (period >= lowest) && unused) {
+            candidates[count].period = period;
+            candidates[count].low = low;
+            count++;
+        }
+        period += STEP;
+    }
+    return count;
+}
+
+/* The value that a replayed PDU most likely has. It only gives a rejection its name. */
+secoc_freshness secoc_freshness_used(const secoc_window *window)
+{
+    secoc_freshness used = {earliest_period(window), window->sent};
+    if (((window->sent ^ window->last.period) & FLAG_MASK) == 0U) {
+        used.period = window->last.period;
+        used.low = window->last.low - ((window->last.low - window->sent) & window->sent_mask);
+    }
+    return used;
+}

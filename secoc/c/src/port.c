@@ -1,0 +1,91 @@
+/* The node's side of the port, and the timers that run on the port's clock. */
+#include "node.h"
+
+void secoc_report(secoc_node *node, secoc_event event, uint32_t subject)
+{
+    node->counts[event]++;
+    if (node->port->report != NULL) {
+        node->port->report(node->port->context, event, subject);
+    }
+}
+
+void secoc_report_on(secoc_node *node, secoc_event event, const secoc_message *message)
+{
+    secoc_report(node, event, message->number);
+}
+
+void secoc_deliver(secoc_node *node, const secoc_message *message, const secoc_frame *frame, bool verified)
+{
+    const secoc_port *port = node->port;
+    if (verified) {
+        port->deliver(port->context, message->number, frame);
+    } else if (port->deliver_unverified != NULL) {
+        secoc_report_on(node, SECOC_EVENT_UNVERIFIED, message);
+        port->deliver_unverified(port->context, message->number, frame);
+    } else {
+        /* The program takes nothing that is not verified. */
+    }
+}
+
+/* After AES has failed, a frame could hold a half-made MAC or a key, so none leaves. */
+bool secoc_transmit(secoc_node *node, const secoc_frame *frame)
+{
+    return !node->crypto.failed && node->port->transmit(node->port->context, frame);
+}
+
+/* Up to one block. */
+bool secoc_random(secoc_node *node, uint8_t *to, uint32_t size)
+{
+    secoc_crypto *crypto = &node->crypto;
+    uint8_t *block = (uint8_t *)crypto->block;
+    if (node->port->random == NULL) {
+        node->draws++;
+        secoc_wipe(block, SECOC_BLOCK_BYTES);
+        secoc_write(block, 4U, node->port->starts);
+        secoc_write(&block[4], 4U, (uint32_t)(node->draws >> 32U));
+        secoc_write(&block[8], 4U, (uint32_t)node->draws);
+        secoc_use_key(crypto, SECOC_KEY_SESSION, &node->store[SECOC_DEVICE_SEED], false);
+        (void)secoc_cipher(crypto);
+    } else if (!node->port->random(node->port->context, block)) {
+        crypto->failed = true;
+    } else {
+        /* The port has filled the block. */
+    }
+    secoc_copy(to, block, size);
+    return !crypto->failed;
+}
+
+/* It also makes sure of a poll when the first of these timers runs out. */
+void secoc_count_down(secoc_node *node, uint32_t *timers, uint32_t count, uint32_t elapsed_ms)
+{
+    for (uint32_t at = 0U; at < count; at++) {
+        if (timers[at] != 0U) {
+            timers[at] = secoc_less(timers[at], elapsed_ms);
+            node->wait_ms = secoc_min(node->wait_ms, timers[at]);
+        }
+    }
+}
+
+/* Bring every timer up to the present. Call it before setting one. */
+void secoc_catch_up(secoc_node *node)
+{
+    uint32_t now = node->port->now_ms(node->port->context);
+    uint32_t elapsed_ms = now - node->now;
+    node->now = now;
+    if (node->wait_ms != SECOC_FOREVER) {
+        node->wait_ms = secoc_less(node->wait_ms, elapsed_ms);
+    }
+    for (uint32_t at = 0U; at < node->tables->domain_count; at++) {
+        secoc_time *time = &node->times[at];
+        secoc_count_down(node, time->timers, SECOC_TIME_TIMERS, elapsed_ms);
+        if (secoc_keeps_time(time)) {
+            secoc_count_down(node, time->keeper->timers, SECOC_KEEPER_TIMERS, elapsed_ms);
+        }
+    }
+    for (uint32_t at = 0U; SECOC_WITH_SEGMENTS && (at < node->tables->channel_count); at++) {
+        secoc_count_down(node, node->transfers[at].timers, SECOC_TRANSFER_TIMERS, elapsed_ms);
+    }
+    if (SECOC_WITH_JOINING) {
+        secoc_count_down(node, node->agent->timers, SECOC_AGENT_TIMERS, elapsed_ms);
+    }
+}

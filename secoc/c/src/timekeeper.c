@@ -1,0 +1,325 @@
+/*
+ * Serve time: begin runs, count their periods, and give each node a floor.
+ *
+ * - A run is fresh randomness, so it is never resumed or continued by another.
+ * - A node's first floor in a run is the current period. Any later one lies beyond all that it may have used.
+ * - Whoever keeps time carries on. A timekeeper begins a run only when its own request goes unanswered.
+ * - Of two that serve, the later in the list yields once the earlier has answered it.
+ */
+#include "node.h"
+
+#define PATIENCE_MS 30U      /* of the first timekeeper with its own request */
+#define PATIENCE_STEP_MS 15U /* more for each later one */
+#define KEYLESS_WAIT_MS 500U
+#define MAX_LAG_MS 3000U
+#define LAG_FOR_MS 60000U  /* after it has yielded, it gives an earlier timekeeper more time */
+#define REMEMBERED_MS 100U /* how long a request waits for a run to begin */
+#define LEAST_PERIOD_MS 100U
+#define HANDOVER_MS 2000U /* from a run that is still served */
+#define TAKEOVER_MS 50U   /* from one that is not */
+#define LONGEST_TAKEOVER_MS 120U
+#define STRAGGLER_MS 25U /* a takeover waits so long after each node that has asked */
+#define WAKE_PERIODS                                                                                         \
+    3U /* beyond a receiver's window, so that a frame which was jammed before sleep is void */
+
+#define NEWEST 0U
+#define RETIRING 1U
+
+/* A peer's floor in a run. */
+enum {
+    NEVER_ANSWERED,
+    FOR_ANOTHER_NONCE,
+    REACHED,
+    NEXT_PERIOD
+};
+
+static uint32_t *period_timer(secoc_keeper *keeper, uint32_t run)
+{
+    return &keeper->timers[(uint32_t)SECOC_KEEPER_PERIOD + run];
+}
+
+static uint32_t *least_period_timer(secoc_keeper *keeper, uint32_t run)
+{
+    return &keeper->timers[(uint32_t)SECOC_KEEPER_LEAST_PERIOD + run];
+}
+
+static bool has_keys(const secoc_time *time)
+{
+    const secoc_domain *domain = time->domain;
+    return (secoc_store_key(time->node, domain->sync_subject, 0U) != NULL) &&
+           (secoc_store_key(time->node, domain->pair_subjects[domain->own_place], 0U) != NULL);
+}
+
+static void send_beacon(secoc_time *time, const secoc_moment *beacon)
+{
+    uint8_t tail[SECOC_TIME_FRAME_BYTES];
+    (void)secoc_beacon_tail(time, beacon, tail); /* it serves only while it has the keys */
+    secoc_send_time_bits(time, SECOC_BEACON_HEAD, beacon->random, 0U);
+    secoc_send_time_frame(time, tail, sizeof tail);
+}
+
+static void advance(secoc_time *time, uint32_t run, uint32_t periods)
+{
+    secoc_keeper *keeper = time->keeper;
+    uint8_t frame[SECOC_TIME_FRAME_BYTES];
+    keeper->served[run].period += periods;
+    *period_timer(keeper, run) = time->node->tables->period_ms;
+    *least_period_timer(keeper, run) = LEAST_PERIOD_MS;
+    for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
+        uint8_t *floor = &keeper->peers[speaker].floors[run];
+        *floor = (uint8_t)secoc_min(*floor, REACHED);
+    }
+    secoc_moment sync = keeper->served[run];
+    sync.kind = ((run == RETIRING) || keeper->switched) ? (uint8_t)SECOC_SWITCHED_SYNC : (uint8_t)SECOC_SYNC;
+    send_beacon(time, &keeper->served[run]);
+    (void)secoc_sync_frame(time, &sync, frame);
+    secoc_send_time_frame(time, frame, sizeof frame);
+
+    /* Its own node needs no frames. */
+    secoc_run *held = secoc_find_run(time, &sync);
+    secoc_notice_beacon(time, &keeper->served[run]);
+    if (held != NULL) {
+        secoc_advance_run(time, held, &sync);
+    }
+}
+
+/* A run that it serves already is served on until the switch. */
+static void begin(secoc_time *time)
+{
+    secoc_keeper *keeper = time->keeper;
+    secoc_moment fresh = {{0U}, time->domain->own_place, (uint8_t)SECOC_BEACON_TAIL, 0U};
+    if (!secoc_random(time->node, fresh.random, sizeof fresh.random)) {
+        return;
+    }
+    keeper->served[RETIRING] = keeper->served[NEWEST];
+    keeper->served[RETIRING].kind = (uint8_t)SECOC_RETIRING_TAIL;
+    keeper->served[NEWEST] = fresh;
+    *period_timer(keeper, RETIRING) = *period_timer(keeper, NEWEST);
+    *least_period_timer(keeper, RETIRING) = *least_period_timer(keeper, NEWEST);
+    for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
+        uint8_t *floors = keeper->peers[speaker].floors;
+        floors[RETIRING] = floors[NEWEST];
+        floors[NEWEST] = (uint8_t)NEVER_ANSWERED;
+    }
+    keeper->timers[SECOC_KEEPER_SWITCH] = (keeper->serving != 0U) ? HANDOVER_MS : TAKEOVER_MS;
+    keeper->timers[SECOC_KEEPER_LATEST_SWITCH] = LONGEST_TAKEOVER_MS;
+    keeper->timers[SECOC_KEEPER_LIFETIME] = time->node->tables->run_ms;
+    keeper->serving++;
+    keeper->switched = false;
+    keeper->paused = false;
+    advance(time, NEWEST, 1U);
+}
+
+static void resume(secoc_time *time)
+{
+    secoc_keeper *keeper = time->keeper;
+    if (!keeper->paused) {
+        return;
+    }
+    keeper->paused = false;
+    if (keeper->serving >
+        1U) { /* each node has kept one of the two, and would be a period late in the other */
+        keeper->serving = 0U;
+        begin(time);
+    } else if (*least_period_timer(keeper, NEWEST) == 0U) {
+        advance(time, NEWEST, WAKE_PERIODS);
+    } else {
+        /* It has hardly slept. */
+    }
+}
+
+/* Each new nonce brings the next period forward, so that the asker soon finds every counter at its start. */
+static void give_floor(secoc_keeper *keeper, uint32_t run, uint8_t *floor)
+{
+    uint32_t *timers = keeper->timers;
+    if (*floor >= (uint8_t)REACHED) { /* a retry */
+        return;
+    }
+    if ((*floor == (uint8_t)NEVER_ANSWERED) && (keeper->serving == 1U) && !keeper->switched) {
+        uint32_t wanted_ms = secoc_max(timers[SECOC_KEEPER_SWITCH], STRAGGLER_MS);
+        timers[SECOC_KEEPER_SWITCH] = secoc_min(wanted_ms, timers[SECOC_KEEPER_LATEST_SWITCH]);
+    }
+    *floor = (*floor == (uint8_t)NEVER_ANSWERED) ? (uint8_t)REACHED : (uint8_t)NEXT_PERIOD;
+    *period_timer(keeper, run) = *least_period_timer(keeper, run);
+}
+
+/* Answer all who wait, under one beacon. */
+static void answer_in(secoc_time *time, uint32_t run)
+{
+    secoc_keeper *keeper = time->keeper;
+    const secoc_moment *beacon = &keeper->served[run];
+    bool someone_ahead = false;
+    bool beacon_sent = false;
+    for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
+        secoc_peer *peer = &keeper->peers[speaker];
+        if (peer->waiting) {
+            give_floor(keeper, run, &peer->floors[run]);
+            someone_ahead = someone_ahead || (peer->floors[run] == (uint8_t)NEXT_PERIOD);
+        }
+    }
+    if (someone_ahead && (*period_timer(keeper, run) == 0U)) {
+        advance(time, run, 1U);
+    }
+    for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
+        const secoc_peer *peer = &keeper->peers[speaker];
+        uint32_t ahead = (peer->floors[run] == (uint8_t)NEXT_PERIOD) ? 1U : 0U;
+        if (peer->waiting && (speaker != time->domain->own_place)) {
+            uint8_t frame[SECOC_TIME_FRAME_BYTES];
+            if (!beacon_sent) {
+                send_beacon(time, beacon);
+                beacon_sent = true;
+            }
+            frame[0] = (uint8_t)(((uint32_t)SECOC_ANSWER << SECOC_KIND_BITS) | ahead);
+            (void)secoc_answer_frame(time, beacon, speaker, peer->nonce, frame);
+            secoc_send_time_frame(time, frame, sizeof frame);
+        } else if (peer->waiting && secoc_has_nonce(time)) {
+            secoc_take_answer(time, beacon, beacon->period + ahead);
+        } else {
+            /* It has not asked, or its nonce is void. */
+        }
+    }
+}
+
+static void forget_requests(secoc_time *time)
+{
+    time->keeper->asked = false;
+    for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
+        time->keeper->peers[speaker].waiting = false;
+    }
+}
+
+static void count_periods(secoc_time *time)
+{
+    secoc_keeper *keeper = time->keeper;
+    if (!keeper->switched && (keeper->timers[SECOC_KEEPER_SWITCH] == 0U)) {
+        keeper->serving = 1U;
+        keeper->switched = true;
+        advance(time, NEWEST, 1U);
+    }
+    if (keeper->switched && (keeper->timers[SECOC_KEEPER_LIFETIME] == 0U)) {
+        begin(time);
+    }
+    for (uint32_t left = keeper->serving; left > 0U; left--) {
+        if (*period_timer(keeper, left - 1U) == 0U) {
+            advance(time, left - 1U, 1U);
+        }
+    }
+}
+
+static void serve(secoc_time *time)
+{
+    secoc_keeper *keeper = time->keeper;
+    bool ordered_asleep = time->order == (uint8_t)SECOC_STAY_ASLEEP;
+    bool rests = ordered_asleep ||
+                 ((time->order == (uint8_t)SECOC_BY_TIMER) && (time->timers[SECOC_TIME_KEEPER_RESTS] == 0U));
+    if (!rests || (keeper->asked && !ordered_asleep)) {
+        resume(time);
+        for (uint32_t left = keeper->serving; left > 0U; left--) {
+            answer_in(time, left - 1U);
+        }
+    }
+    forget_requests(time);
+    if (rests) {
+        keeper->paused = true;
+    } else if (keeper->serving != 0U) {
+        count_periods(time);
+    } else {
+        /* It has had no randomness for a fresh run. */
+    }
+}
+
+/* Begin to wait for an answer to its own request. */
+void secoc_keeper_wait(secoc_time *time)
+{
+    secoc_keeper *keeper = time->keeper;
+    uint32_t lag_ms = (keeper->timers[SECOC_KEEPER_LAG] != 0U) ? keeper->lag_ms : 0U;
+    keeper->asked_at = time->node->now;
+    keeper->timers[SECOC_KEEPER_PATIENCE] =
+        PATIENCE_MS + (time->domain->own_place * PATIENCE_STEP_MS) + lag_ms;
+}
+
+/* Note a request, for the next poll to answer. Returns whether it repeats that node's latest nonce. */
+bool secoc_keeper_note(secoc_time *time, uint32_t speaker, const uint8_t *nonce)
+{
+    secoc_keeper *keeper = time->keeper;
+    secoc_peer *peer = &keeper->peers[speaker];
+    bool repeated = secoc_equal(peer->nonce, nonce, SECOC_NONCE_BYTES);
+    if (!repeated) {
+        secoc_copy(peer->nonce, nonce, SECOC_NONCE_BYTES);
+        peer->floors[NEWEST] = (uint8_t)secoc_min(peer->floors[NEWEST], FOR_ANOTHER_NONCE);
+        peer->floors[RETIRING] = (uint8_t)secoc_min(peer->floors[RETIRING], FOR_ANOTHER_NONCE);
+    }
+    peer->waiting = true;
+    keeper->asked = true;
+    keeper->timers[SECOC_KEEPER_REMEMBERED] = REMEMBERED_MS;
+    return repeated;
+}
+
+/* The head or the tail of another node's request. */
+void secoc_keeper_hear(secoc_time *time, uint32_t speaker, const uint8_t *frame)
+{
+    secoc_keeper *keeper = time->keeper;
+    uint8_t *head = keeper->peers[speaker].head;
+    uint8_t nonce[SECOC_NONCE_BYTES] = {0U};
+    if ((frame[0] >> SECOC_KIND_BITS) == (uint8_t)SECOC_REQUEST_HEAD) {
+        secoc_copy(head, frame, SECOC_TIME_FRAME_BYTES);
+        return;
+    }
+    secoc_copy_bits(nonce, 0U, head, SECOC_KIND_BITS, SECOC_BODY_BITS);
+    secoc_copy_bits(nonce, SECOC_BODY_BITS, frame, SECOC_KIND_BITS, SECOC_BODY_BITS);
+    bool repeated = secoc_keeper_note(time, speaker, nonce);
+    if ((keeper->serving != 0U) || !time->awake) {
+        return;
+    }
+    if (repeated) { /* whoever serves may be deaf */
+        secoc_doubt(time);
+    } else if ((speaker < time->domain->own_place) && secoc_unanswered(time) && !keeper->deferred) {
+        keeper->deferred = true; /* only once, since anyone could have sent that */
+        secoc_keeper_wait(time);
+    } else {
+        /* Another timekeeper will answer. */
+    }
+}
+
+/* A sync on its own id, which a holder of the sync key may have made up. Only a new run undoes that. */
+void secoc_keeper_overhear(secoc_time *time, const uint8_t *frame)
+{
+    secoc_keeper *keeper = time->keeper;
+    secoc_moment sync = keeper->served[NEWEST];
+    if ((keeper->serving != 0U) && secoc_read_sync(time, &sync, frame) &&
+        (sync.period > keeper->served[NEWEST].period)) {
+        keeper->timers[SECOC_KEEPER_LIFETIME] = 0U;
+        secoc_report(time->node, SECOC_EVENT_FOREIGN_SYNC, time->domain->bus);
+    }
+}
+
+void secoc_keeper_poll(secoc_time *time)
+{
+    secoc_keeper *keeper = time->keeper;
+    bool earlier_answered = (time->request == (uint8_t)SECOC_REQUEST_ANSWERED) &&
+                            (secoc_timekeeper_of(time->best) < time->domain->own_place);
+    if ((keeper->serving != 0U) && earlier_answered) { /* the other may only have been slow */
+        keeper->serving = 0U;
+        keeper->lag_ms = 2U * secoc_min(time->node->now - keeper->asked_at, MAX_LAG_MS / 2U);
+        keeper->timers[SECOC_KEEPER_LAG] = LAG_FOR_MS;
+    }
+    if (keeper->timers[SECOC_KEEPER_REMEMBERED] == 0U) {
+        forget_requests(time);
+    }
+    bool is_due =
+        (keeper->serving == 0U) && secoc_unanswered(time) && (keeper->timers[SECOC_KEEPER_PATIENCE] == 0U);
+    if (!has_keys(time)) {
+        keeper->serving = 0U;
+        if (is_due) {
+            keeper->timers[SECOC_KEEPER_PATIENCE] = KEYLESS_WAIT_MS;
+        }
+    } else if (is_due) {
+        keeper->peers[time->domain->own_place].waiting = true;
+        begin(time);
+    } else {
+        /* It serves already, or has no reason to. */
+    }
+    if (keeper->serving != 0U) {
+        serve(time);
+    }
+}

@@ -1,0 +1,144 @@
+/* The one place that seals a PDU, and the one that accepts: rebuild freshness, check the MAC, then commit. */
+#include "node.h"
+
+/* Write the trailer under the sender's next freshness value. */
+secoc_result secoc_seal(secoc_node *node, const secoc_message *message, const secoc_pdu *pdu,
+                        uint8_t *trailer)
+{
+    const secoc_run *run = secoc_time_of(node, message)->sending;
+    if (run == NULL) {
+        return secoc_has_message_key(node, message) ? SECOC_NO_TIME : SECOC_NO_KEY;
+    }
+    uint32_t number = message->stream - 1U;
+    secoc_stream *stream = &node->streams[number];
+    uint32_t choice = secoc_key_choice(run->slot, 0U);
+    if (stream->key_choice != choice) {
+        if (secoc_derive_working_key(node, message, number, choice) == NULL) {
+            return SECOC_NO_KEY;
+        }
+        secoc_keep_working_key(node, number, choice);
+    }
+    if (!secoc_freshness_next(&stream->last[run->slot], run->now.period)) {
+        return SECOC_COUNTER_SPENT;
+    }
+    secoc_mac_begin_with(&node->crypto, &stream->key);
+    secoc_pdu_seal(pdu, &node->crypto, &stream->last[run->slot], trailer);
+    return node->crypto.failed ? SECOC_PORT_FAILED : SECOC_OK;
+}
+
+static void open_window(secoc_window *window, const secoc_stream *stream, const secoc_run *run)
+{
+    window->last = stream->last[run->slot];
+    window->period = run->now.period;
+    window->floor = run->floor;
+}
+
+/* Try one sender with one key. */
+static bool try_key(secoc_node *node, const secoc_arrival *arrival, uint32_t number, uint32_t choice)
+{
+    secoc_stream *stream = &node->streams[number];
+    const secoc_run *run = &secoc_time_of(node, arrival->message)->runs[secoc_slot_of(choice)];
+    if (!run->confirmed) {
+        return false;
+    }
+    secoc_window window;
+    secoc_freshness candidates[SECOC_CANDIDATES];
+    secoc_pdu_read_freshness(&arrival->pdu, &window);
+    open_window(&window, stream, run);
+    if (SECOC_WITH_ISOTP && (arrival->periods != NULL) && (arrival->periods[run->slot] != 0U)) {
+        window.period = arrival->periods[run->slot];
+    }
+    uint32_t count = secoc_freshness_candidates(&window, candidates);
+    const secoc_key *key = &stream->key;
+    if ((count != 0U) && (stream->key_choice != choice)) {
+        key = secoc_derive_working_key(node, arrival->message, number, choice);
+    }
+    for (uint32_t at = 0U; (key != NULL) && (at < count); at++) {
+        if (secoc_pdu_opens(&arrival->pdu, &node->crypto, key, &candidates[at])) {
+            stream->last[run->slot] = candidates[at];
+            if (key != &stream->key) {
+                secoc_keep_working_key(node, number, choice);
+            }
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A PDU does not name its sender, its run or its key. Nearly always it has those of an earlier one. */
+static bool try_all_keys(secoc_node *node, const secoc_arrival *arrival)
+{
+    uint32_t first = arrival->message->stream;
+    uint32_t end = first + arrival->message->senders;
+    for (uint32_t number = first; number < end; number++) {
+        uint32_t kept = node->streams[number].key_choice;
+        if ((kept != 0U) && try_key(node, arrival, number, kept)) {
+            return true;
+        }
+    }
+    for (uint32_t number = first; number < end; number++) {
+        uint32_t kept = node->streams[number].key_choice;
+        for (uint32_t choice = 1U; choice <= SECOC_KEY_CHOICES; choice++) {
+            if ((choice != kept) && try_key(node, arrival, number, choice)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* A verified PDU is now counted as used. Any other has changed no counter. */
+bool secoc_verify(secoc_node *node, const secoc_arrival *arrival)
+{
+    if (!try_all_keys(node, arrival)) {
+        return false;
+    }
+    secoc_time_of(node, arrival->message)->verified = true;
+    secoc_report_on(node, SECOC_EVENT_VERIFIED, arrival->message);
+    return true;
+}
+
+static bool is_replay(secoc_node *node, const secoc_arrival *arrival)
+{
+    const secoc_message *message = arrival->message;
+    secoc_window window;
+    secoc_pdu_read_freshness(&arrival->pdu, &window);
+    for (uint32_t sender = 0U; sender < message->senders; sender++) {
+        const secoc_stream *stream = &node->streams[message->stream + sender];
+        if (stream->key_choice != 0U) {
+            open_window(&window, stream,
+                        &secoc_time_of(node, message)->runs[secoc_slot_of(stream->key_choice)]);
+            secoc_freshness used = secoc_freshness_used(&window);
+            if (secoc_pdu_opens(&arrival->pdu, &node->crypto, &stream->key, &used)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* Count a PDU that did not verify, and that will not be tried again. */
+void secoc_reject_pdu(secoc_node *node, const secoc_arrival *arrival)
+{
+    const secoc_run *run = secoc_time_of(node, arrival->message)->followed;
+    secoc_event reason = SECOC_EVENT_NO_KEY;
+    if (secoc_has_message_key(node, arrival->message)) {
+        reason = SECOC_EVENT_NO_TIME;
+        if ((run != NULL) && run->confirmed) {
+            reason = is_replay(node, arrival) ? SECOC_EVENT_REPLAY : SECOC_EVENT_BAD_MAC;
+        }
+    }
+    secoc_reject(node, arrival->message, reason);
+}
+
+void secoc_reject(secoc_node *node, const secoc_message *message, secoc_event reason)
+{
+    if (secoc_time_of(node, message)->listening) {
+        secoc_report_on(node, reason, message);
+    }
+}
+
+void secoc_count_sending(secoc_node *node, const secoc_message *message, secoc_result result)
+{
+    secoc_report_on(node, (result == SECOC_OK) ? SECOC_EVENT_SENT : SECOC_EVENT_NOT_SENT, message);
+}

@@ -1,0 +1,1 @@
+"""Generate a C node: the library in `secoc/c`, with the tables of one node."""

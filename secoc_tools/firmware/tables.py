@@ -1,0 +1,162 @@
+"""What the C library has to know of one node, as data. `secoc_tables.h` gives each part its type."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from dbc.errors import InputError
+from dbc.frames import padded, priority, worst_case_bits
+from dbc.model import BLOCK_FRAMES, Bus, Role, Secured, TimeDomain, Vehicle
+from keymgmt.session.v2.derivation import subject_code
+from keymgmt.session.v2.messages import KEY_ID, LEAST_BUFFER_BYTES
+from keymgmt.session.v2.needs import needs_of
+
+_KEY_MESSAGE_BYTES = 96  # the longest that a C node sends: a reply with four items
+_MAX_PAGE_BYTES = 4095
+_SPARE_WAITING_FRAMES = 4
+
+
+class Channel(NamedTuple):
+    """One direction of ISO-TP."""
+
+    bus: Bus
+    id: int | None  # on which this end sends segments or flow control
+    capacity: int
+    sends: bool
+    flow_control: bool
+    message: Secured | None = None  # None for key messages
+
+    @property
+    def burst_ms(self) -> int:
+        bits = worst_case_bits(self.id or 0, 64 if self.bus.fd else 8, self.bus.fd)
+        frame_s = bits.seconds(self.bus.bitrate, self.bus.data_bitrate if self.bus.brs else None)
+        return math.ceil(1000 * BLOCK_FRAMES * frame_s)
+
+
+class Tables:
+    """A node that is built without `joining` keeps the keys that it is flashed with."""
+
+    def __init__(self, vehicle: Vehicle, role: Role, *, joining: bool = True) -> None:
+        self.vehicle, self.role, self.node = vehicle, role, role.name
+        self.joining = joining and role.has_session_keys
+        self.messages = sorted({*role.sends, *role.receives}, key=lambda m: (m.bus, priority(m.id), m.name))
+        if problems := list(_unsupported(vehicle, self.messages)):
+            raise InputError("\n".join(problems))
+
+    def sends(self, message: Secured) -> bool:
+        return message in self.role.sends
+
+    def heard_senders(self, message: Secured) -> list[str]:
+        if message not in self.role.receives:
+            return []
+        return [sender for sender in message.senders if sender != self.node]
+
+    def stream_senders(self, message: Secured) -> list[str]:
+        """Each has its own counters and working key."""
+        own = [self.node] if self.sends(message) else []
+        return own + self.heard_senders(message)
+
+    @cached_property
+    def streams(self) -> list[str]:
+        return [sender for message in self.messages for sender in self.stream_senders(message)]
+
+    def keeps_time(self, domain: TimeDomain) -> bool:
+        return self.node in domain.timekeepers
+
+    def speakers(self, domain: TimeDomain) -> list[str]:
+        """The timekeepers come first, so that theirs are the only names which an ordinary node needs."""
+        return list(dict.fromkeys([*domain.timekeepers, self.node, *sorted(domain.members)]))
+
+    def named_speakers(self, domain: TimeDomain) -> list[str]:
+        speakers = self.speakers(domain)
+        return speakers if self.keeps_time(domain) else speakers[: len(domain.timekeepers) + 1]
+
+    @cached_property
+    def subjects(self) -> list[tuple[bytes, bytes]]:
+        """Each subject's code and agreement, for the key service."""
+        needs = needs_of(self.role) if self.joining else []
+        return sorted((subject_code(need.subject), need.agreement) for need in needs)
+
+    @cached_property
+    def key_channels(self) -> list[Channel]:
+        """A page must be able to list every key that outlasts a revocation, or the rest are sent again."""
+        page_bytes = min(LEAST_BUFFER_BYTES + KEY_ID.size * len(self.subjects), _MAX_PAGE_BYTES)
+        channels = []
+        for bus in self.role.buses:
+            if self.joining and self.node in bus.key_ids:
+                to_service, _ = bus.key_ids[self.node]
+                channels.append(Channel(bus, to_service, page_bytes, sends=False, flow_control=True))
+                channels.append(Channel(bus, to_service, _KEY_MESSAGE_BYTES, sends=True, flow_control=True))
+        return channels
+
+    @cached_property
+    def channels(self) -> list[Channel]:
+        channels = list(self.key_channels)
+        is_monitor = self.node in self.vehicle.key_service.monitors
+        for message in (each for each in self.messages if each.carrier == "isotp"):
+            bus, size = self.vehicle.buses[message.bus], message.layout.pdu_bytes
+            flow_id = message.flow_control_id
+            if self.sends(message):
+                channels.append(Channel(bus, message.id, size, True, flow_id is not None, message))
+            if self.heard_senders(message):
+                channels.append(
+                    Channel(bus, flow_id, size, False, flow_id is not None and not is_monitor, message)
+                )
+        return channels
+
+    def first_channel(self, message: Secured) -> int | None:
+        return next((at for at, channel in enumerate(self.channels) if channel.message == message), None)
+
+    @property
+    def features(self) -> dict[str, bool]:
+        carriers = {message.carrier for message in self.messages}
+        return {
+            "JOINING": self.joining,
+            "TIMEKEEPER": any(map(self.keeps_time, self.role.domains)),
+            "ISOTP": "isotp" in carriers,
+            "COMPANION": "companion" in carriers,
+            "J1939": any(message.by_pgn for bus in self.role.buses for message in bus.secured),
+        }
+
+    @property
+    def frame_bytes(self) -> int:
+        return 64 if any(bus.fd for bus in self.role.buses) else 8
+
+    @property
+    def waiting_bytes(self) -> int:
+        """The longest frame that may have to wait for the time or for its other half."""
+        lengths = [length for message in self._unsegmented for _, length, _ in message.frames()]
+        return max([1, *lengths, *(padded(message.length) for message in self._unsegmented)])
+
+    @property
+    def waiting_frames(self) -> int:
+        return len(self._unsegmented) + _SPARE_WAITING_FRAMES
+
+    @property
+    def trailer_bytes(self) -> int:
+        return max((message.layout.trailer_bytes for message in self.messages), default=1)
+
+    @property
+    def _unsegmented(self) -> list[Secured]:
+        return [message for message in self.messages if not message.segmented]
+
+
+def _unsupported(vehicle: Vehicle, messages: list[Secured]) -> Iterator[str]:
+    for message in messages:
+        if lack := _lack(vehicle, message):
+            yield f"{message.where}: {message.label}: a C node has no {lack}"
+    if vehicle.format == 1 and not messages:
+        yield f"{vehicle.path}: a C node has no format 1; run `secoc upgrade`"
+
+
+def _lack(vehicle: Vehicle, message: Secured) -> str | None:
+    if not message.group:
+        return "static keys or profiles; give the message session keys"
+    if message.layout.algorithm != "cmac":
+        return f'{message.layout.algorithm}; set algorithm = "cmac"'
+    if message.carrier == "j1939":
+        return "J1939 transport; use CAN FD, or the isotp carrier under an id of its own"
+    if vehicle.format == 1:
+        return "format 1; run `secoc upgrade`"
+    return None
