@@ -28,18 +28,23 @@ _MAX_BANK_BYTES = 4 << 20
 _ADDRESS_SPACE = 1 << 32
 
 
-def export(store: KeyStore, bank_bytes: int | None, *, with_device_key: bool) -> bytes:
-    """The second bank is blank, so that flashing the image also replaces whatever an earlier store left."""
+def export(store: KeyStore, needed: int, bank_bytes: int | None, *, with_device_key: bool) -> bytes:
+    """With room for the `needed` subjects, even if the store has yet to get them.
+
+    The second bank is blank, so that flashing the image also replaces whatever an earlier store left.
+    """
     node, holdings = store.contents.owner, store.holdings
     if not store.contents.devices.get(node):
         raise InputError(f"{node} has no device key; run `secoc provision`")
     bank = pack_bank(
         node, holdings, device_key(store) if with_device_key else None, secrets.token_bytes(KEY_BYTES)
     )
-    size = default_bank_bytes(len(holdings.keys)) if bank_bytes is None else bank_bytes
-    if size % ROW_BYTES or not len(bank) <= size <= _MAX_BANK_BYTES:
+    subjects = max(needed, len(holdings.keys))
+    least = (FIRST_KEY_ROW + subjects) * ROW_BYTES
+    size = default_bank_bytes(subjects) if bank_bytes is None else bank_bytes
+    if size % ROW_BYTES or not least <= size <= _MAX_BANK_BYTES:
         raise InputError(
-            f"a bank for {node} has from {len(bank):,} to {_MAX_BANK_BYTES:,} bytes, "
+            f"a bank for {node} has from {least:,} to {_MAX_BANK_BYTES:,} bytes, "
             f"in rows of {ROW_BYTES}; not {size:,}"
         )
     return bank.ljust(2 * size, _ERASED)

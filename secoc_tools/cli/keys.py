@@ -11,6 +11,7 @@ from dbc.files import write_bytes
 from dbc.model import SERVICE, Vehicle
 from gateway.daemons import operator
 from gateway.daemons.control import BrokenFile, Request, ask
+from keymgmt.session.v2.needs import needs_of
 from keymgmt.storage import image
 from keymgmt.storage import provision as provisioning
 from keymgmt.storage.folder import hsm_settings, open_store
@@ -119,7 +120,7 @@ def export(
     if not role.has_session_keys:
         raise InputError(f"{role.name} has no messages with session keys, so it needs no store")
     with open_store(vehicle, role.name, "read") as store:
-        banks = image.export(store, bank_bytes, with_device_key=not without_device_key)
+        banks = image.export(store, len(needs_of(role)), bank_bytes, with_device_key=not without_device_key)
     as_hex = output.suffix.lower() in (".hex", ".ihex")
     write_bytes(output, image.as_intel_hex(banks, address) if as_hex else banks, 0o600)
     click.echo(

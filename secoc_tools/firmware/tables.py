@@ -14,6 +14,7 @@ from keymgmt.session.v2.needs import needs_of
 
 _KEY_MESSAGE_BYTES = 96  # the longest that a C node sends: a reply with four items
 _MAX_PAGE_BYTES = 4095
+_MAX_ROWS = 0xFFFE
 _SPARE_WAITING_FRAMES = 4
 
 
@@ -43,6 +44,11 @@ class Tables:
         self.messages = sorted({*role.sends, *role.receives}, key=lambda m: (m.bus, priority(m.id), m.name))
         if problems := list(_unsupported(vehicle, self.messages)):
             raise InputError("\n".join(problems))
+        ids = sum(len(bus.security_ids) + 4 * len(bus.messages) for bus in role.buses)
+        if max(len(self.streams), len(self.channels) + self.waiting_frames, ids) > _MAX_ROWS:
+            raise InputError(
+                f"{self.node} is too large for a C node, whose tables have up to {_MAX_ROWS:,} rows"
+            )
 
     def sends(self, message: Secured) -> bool:
         return message in self.role.sends
@@ -66,7 +72,9 @@ class Tables:
 
     def speakers(self, domain: TimeDomain) -> list[str]:
         """The timekeepers come first, so that theirs are the only names which an ordinary node needs."""
-        return list(dict.fromkeys([*domain.timekeepers, self.node, *sorted(domain.members)]))
+        time_ids = self.vehicle.buses[domain.members[self.node]].time_ids  # with those of earlier files
+        others = sorted(speaker for home, speaker in time_ids if home == domain.bus)
+        return list(dict.fromkeys([*domain.timekeepers, self.node, *others]))
 
     def named_speakers(self, domain: TimeDomain) -> list[str]:
         speakers = self.speakers(domain)
@@ -131,7 +139,10 @@ class Tables:
 
     @property
     def waiting_frames(self) -> int:
-        return len(self._unsegmented) + _SPARE_WAITING_FRAMES
+        """One PDU of each message, as on a wake."""
+        sent = sum(map(self.sends, self._unsegmented))
+        received = sum(len(m.frames()) for m in self._unsegmented if self.heard_senders(m))
+        return sent + received + _SPARE_WAITING_FRAMES
 
     @property
     def trailer_bytes(self) -> int:

@@ -18,7 +18,7 @@ from secoc.links.link import Frame
 from secoc_tools.simulation.faults import Faults
 from secoc_tools.simulation.hosts import NodeHost
 from secoc_tools.simulation.revision import revised
-from secoc_tools.simulation.world import World
+from secoc_tools.simulation.world import MakeHost, World
 
 FAULT_SECONDS = 8.0
 _CYCLE_S = 0.2
@@ -32,8 +32,10 @@ _LISTEN_S = 5.0
 _FINISH_ROUNDS = 30
 
 
-def simulate(vehicle: Vehicle, seed: int, seconds: float = FAULT_SECONDS) -> dict[str, Any]:
-    world = World(vehicle, seed)
+def simulate(
+    vehicle: Vehicle, seed: int, seconds: float = FAULT_SECONDS, make_host: MakeHost = NodeHost
+) -> dict[str, Any]:
+    world = World(vehicle, seed, make_host)
     if vehicle.domains:
         world.next_version = revised(world.vehicle, world.schedule.random)
     schedule, faults = world.schedule, Faults(world, seconds)

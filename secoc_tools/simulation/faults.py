@@ -143,7 +143,7 @@ class Faults:
     def _succeed(self, first: NodeHost) -> NodeHost:
         """Another ECU with a copy of its store takes its place, while it runs on unaware."""
         world = self._world
-        second = NodeHost(world, first.role)
+        second = world.make_host(world, first.role)
         second.install(updated=first.updated)
         second.hardware.keys.contents, second.ledger = first.hardware.keys.contents, first.ledger.copy()
         for controller in first.controllers.values():

@@ -107,6 +107,9 @@ class Host(ABC):
     @abstractmethod
     def _boot(self, ports: dict[str, Port]) -> Any: ...
 
+    def _state(self) -> object:
+        return state_of(self.machine)
+
     def _transmit(self, controller: Controller, can_id: int, data: bytes, flags: int) -> None:
         self.hardware.step()
         controller.transmit(can_id, data, flags)
@@ -117,14 +120,14 @@ class Host(ABC):
             return
         if not (injected and self.stage.inspect_rejections):
             return self.run(controller.port.receive, *frame, self.stage.schedule.now)
-        before, events, delivered = state_of(machine), self.events.copy(), self.stage.observer.delivered
+        before, events, delivered = self._state(), self.events.copy(), self.stage.observer.delivered
         self._spoiled = False
         self.run(controller.port.receive, *frame, self.stage.schedule.now)
         news = self.events - events
         only_rejections = news and all(kind.endswith("rejected") for kind in news)
         # One frame can end a spoiled transfer, which is a rejection, and complete a good message.
         rejected = only_rejections and delivered == self.stage.observer.delivered and not self._spoiled
-        if rejected and self.machine is machine and state_of(machine) != before:
+        if rejected and self.machine is machine and self._state() != before:
             self.stage.observer.violated(4, f"a frame that {self.name} rejected changed its state")
 
     def _report(self, event: Event) -> None:

@@ -1,10 +1,11 @@
 """A vehicle's hosts on its buses, with throw-away keys and traffic whose payloads do not repeat."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from dbc.errors import InputError
-from dbc.model import SERVICE, Bus, Message, Secured, Vehicle
+from dbc.model import SERVICE, Bus, Message, Role, Secured, Vehicle
 from dbc.planner.traffic import message_stream
 from keymgmt.hsm import KEY_BYTES
 from keymgmt.records import Holdings
@@ -15,13 +16,16 @@ from secoc.core.v2 import service_station as protocol_2
 from secoc_tools.simulation.hosts import Host, NodeHost, ServiceHost
 from secoc_tools.simulation.stage import Stage
 
+MakeHost = Callable[[Stage, Role], NodeHost]
+
 _MOST_LOAD = 0.3
 
 
 class World(Stage):
-    def __init__(self, vehicle: Vehicle, seed: int = 0) -> None:
+    def __init__(self, vehicle: Vehicle, seed: int = 0, make_host: MakeHost = NodeHost) -> None:
         super().__init__(_with_sync_masters(vehicle), seed)
-        self.nodes = {name: NodeHost(self, role) for name, role in self.vehicle.roles.items()}
+        self.make_host = make_host
+        self.nodes = {name: make_host(self, role) for name, role in self.vehicle.roles.items()}
         self.service = ServiceHost(self)
         self.twins: list[NodeHost] = []  # earlier runs that are still alive
         self._sent: Counter[str] = Counter()

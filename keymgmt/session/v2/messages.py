@@ -48,6 +48,7 @@ class Order(IntEnum):
 
 class Flags(IntFlag):
     UNSTORED = 1  # the node holds keys that it could not store
+    REFUSED = 2  # it has not taken this page's keys, since it holds only what it has stored
 
 
 CHALLENGE = struct.Struct(">8s8s8s")  # the nonce's start, the service's epoch, cookie

@@ -39,6 +39,7 @@ class Session:
     inventory: Inventory | None = None  # None until it is known whole
     listed: Inventory = field(default_factory=dict)
     unstored: bool = False
+    refused: bool = False  # the latest page
     generation: int = 0
     told_differences: bool = False
 
@@ -122,12 +123,15 @@ class Peer:
         number, flags = messages.REPLY.unpack_from(body)
         if number != session.pages:
             return False
-        try:
-            session.page.on_reply(body[messages.REPLY.size :])
-        except struct.error:
-            return False
-        session.pages, session.generation, session.page = number + 1, session.page.generation, None
-        session.unstored, self.route = bool(flags & Flags.UNSTORED), route
+        session.refused = bool(flags & Flags.REFUSED)
+        if not session.refused:
+            try:
+                session.page.on_reply(body[messages.REPLY.size :])
+            except struct.error:
+                return False
+            session.generation = session.page.generation
+        session.pages, session.page = number + 1, None
+        session.unstored, self.route = bool(flags & (Flags.UNSTORED | Flags.REFUSED)), route
         return True
 
     def repeat(self, now: float) -> float:

@@ -197,7 +197,8 @@ class Service:
             )
             return peer.repeat(now) if awake and expected and not peer.stale_service else math.inf
         if session.page is None and not peer.reviewed:
-            if page := self._pages.next_for(peer, session):
+            page = self._pages.next_for(peer, session)
+            if page and not (session.refused and page.order == Order.KEYS):
                 peer.start_page(page, now)
             else:
                 peer.reviewed, peer.send_at = True, now + _STORE_RETRY_S

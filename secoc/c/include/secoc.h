@@ -136,8 +136,8 @@ typedef struct {
     /*
      * Fill one block with bytes that never repeat and that nobody can predict. Protection against replay
      * rests on this. A chip with no TRNG leaves `random` NULL, and sets `starts` to a number that it has
-     * raised and stored before each `secoc_start`. The library then encrypts that number and a counter under
-     * a secret seed in the store.
+     * raised and stored before each `secoc_start`. The library then derives the bytes from the device key, a
+     * seed in the store, that number and a counter.
      */
     bool (*random)(void *context, uint8_t *block);
     uint32_t starts;

@@ -322,6 +322,7 @@ typedef struct {
     bool proved; /* it has sent a proof that has not been welcomed yet */
     bool joined;
     bool resting;
+    bool refused; /* it could not store the keys of the latest page */
     uint8_t hellos;
     uint8_t slow_welcomes;
     uint8_t refusals;

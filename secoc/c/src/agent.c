@@ -12,6 +12,7 @@
 #define ID_BYTES 8U         /* of an echo, an epoch, a cookie or a life */
 #define PAGE_HEAD_BYTES 9U  /* number | generation | order */
 #define REPLY_HEAD_BYTES 5U /* number | flags */
+#define FLAG_REFUSED 2U
 #define STALE_SERVICE 4U
 
 #define FIRST_WAIT_MS 150U
@@ -85,7 +86,7 @@ static void say_hello(secoc_node *node)
     if (!agent->has_life) {
         agent->has_life = secoc_random(node, agent->life, ID_BYTES);
     }
-    if (!agent->has_nonce) {
+    if (agent->has_life && !agent->has_nonce) {
         agent->has_nonce = secoc_random(node, agent->nonce, sizeof agent->nonce);
     }
     uint32_t jitter = agent->nonce[agent->hellos]; /* up to a quarter less, so that nodes spread out */
@@ -93,8 +94,10 @@ static void say_hello(secoc_node *node)
     agent->timers[SECOC_AGENT_PROMPT] = PROMPT_SPACING_MS;
     agent->hellos = (uint8_t)secoc_min(agent->hellos + 1U, MAX_DOUBLINGS);
     agent->resting = false;
-    secoc_copy(begin_message(node, agent->channel, HELLO), agent->nonce, sizeof agent->nonce);
-    send_message(node, agent->channel, sizeof agent->nonce);
+    if (agent->has_nonce) {
+        secoc_copy(begin_message(node, agent->channel, HELLO), agent->nonce, sizeof agent->nonce);
+        send_message(node, agent->channel, sizeof agent->nonce);
+    }
 }
 
 static void rest(secoc_agent *agent)
@@ -230,7 +233,7 @@ static bool hear_page(secoc_node *node, uint32_t channel, const secoc_frame *mes
     }
     uint8_t *body = begin_message(node, channel, REPLY);
     secoc_write(body, 4U, number);
-    body[4] = 0U;
+    body[4] = agent->refused ? FLAG_REFUSED : 0U;
     uint32_t size = REPLY_HEAD_BYTES + secoc_answer_page(node, &page, &body[REPLY_HEAD_BYTES]);
     secoc_mac_begin(&node->crypto, SECOC_KEY_SESSION, agent->join_key);
     send_sealed(node, channel, size);

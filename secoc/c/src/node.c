@@ -1,7 +1,7 @@
 /* The calls of "secoc.h". */
 #include "node.h"
 
-#define RETRY_MS 100U /* after AES or randomness has failed */
+#define RETRY_MS 100U /* after AES has failed */
 
 static bool enter(secoc_node *node)
 {

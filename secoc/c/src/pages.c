@@ -130,7 +130,12 @@ static bool revoke(secoc_node *node, const secoc_page *page)
 static bool take_keys(secoc_node *node, const secoc_page *page)
 {
     secoc_change change = {NULL, NULL, page->body, page->size, NULL, 0U};
-    return secoc_entries_are_sound(page->body, page->size) && secoc_store_change(node, &change);
+    if (!secoc_entries_are_sound(page->body, page->size)) {
+        return false;
+    }
+    node->agent->refused =
+        !secoc_store_change(node, &change); /* it still replies, so that no revocation waits */
+    return true;
 }
 
 static void report_differences(secoc_node *node, const secoc_page *page)
@@ -140,10 +145,11 @@ static void report_differences(secoc_node *node, const secoc_page *page)
     }
 }
 
-/* Returns whether the page is done and stored, and so may be acknowledged. */
+/* Returns whether the page gets a reply. */
 bool secoc_carry_out(secoc_node *node, const secoc_page *page)
 {
     bool done = false;
+    node->agent->refused = false;
     switch (page->order) {
     case SECOC_WELCOME:
         done = welcome(node, page);

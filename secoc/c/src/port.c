@@ -40,14 +40,16 @@ bool secoc_random(secoc_node *node, uint8_t *to, uint32_t size)
     uint8_t *block = (uint8_t *)crypto->block;
     if (node->port->random == NULL) {
         node->draws++;
-        secoc_wipe(block, SECOC_BLOCK_BYTES);
-        secoc_write(block, 4U, node->port->starts);
-        secoc_write(&block[4], 4U, (uint32_t)(node->draws >> 32U));
-        secoc_write(&block[8], 4U, (uint32_t)node->draws);
-        secoc_use_key(crypto, SECOC_KEY_SESSION, &node->store[SECOC_DEVICE_SEED], false);
-        (void)secoc_cipher(crypto);
+        secoc_derive_begin(crypto, SECOC_KEY_DEVICE_MAC, secoc_store_device_key(node, SECOC_DEVICE_MAC_KEY),
+                           "secoc rand");
+        secoc_mac_add(crypto, &node->store[SECOC_DEVICE_SEED], SECOC_BLOCK_BYTES);
+        secoc_mac_add_number(crypto, 4U, node->port->starts);
+        secoc_mac_add_number(crypto, 4U, (uint32_t)(node->draws >> 32U));
+        secoc_mac_add_number(crypto, 4U, (uint32_t)node->draws);
+        (void)secoc_derive_end(crypto);
     } else if (!node->port->random(node->port->context, block)) {
-        crypto->failed = true;
+        secoc_report(node, SECOC_EVENT_CRYPTO_FAILED, 0U);
+        return false;
     } else {
         /* The port has filled the block. */
     }

@@ -43,6 +43,12 @@ static bool is_whole(const uint8_t *bank, uint32_t bank_bytes)
            (secoc_read(&bank[SECOC_SEAL_CRC], 4U) == secoc_store_crc(bank, bank));
 }
 
+/* Flash erases to ones or to zeros. */
+static bool is_blank(const uint8_t *bank, uint32_t bank_bytes)
+{
+    return secoc_equal(bank, &bank[1], bank_bytes - 1U);
+}
+
 secoc_result secoc_store_open(secoc_node *node)
 {
     const secoc_port *port = node->port;
@@ -52,15 +58,16 @@ secoc_result secoc_store_open(secoc_node *node)
         return SECOC_NO_STORE;
     }
     if (whole[0] && whole[1]) {
-        /* Power failed just after a change. The older bank may hold revoked keys, and must not come back. */
         uint32_t first = secoc_read(&port->banks[0][SECOC_SEAL_SEQUENCE], 4U);
         newest = (first > secoc_read(&port->banks[1][SECOC_SEAL_SEQUENCE], 4U)) ? 0U : 1U;
-        if (SECOC_WITH_JOINING && !port->erase(port->context, 1U - newest)) {
-            secoc_report(node, SECOC_EVENT_STORE_FAILED, 0U);
-        }
     }
     if (!secoc_equal(&port->banks[newest][SECOC_DEVICE_NODE], node->tables->code, SECOC_NAME_BYTES)) {
         return SECOC_WRONG_STORE;
+    }
+    /* If power failed during a change, the other bank may still hold keys that were dropped. */
+    if (SECOC_WITH_JOINING && !is_blank(port->banks[1U - newest], port->bank_bytes) &&
+        !port->erase(port->context, 1U - newest)) {
+        secoc_report(node, SECOC_EVENT_STORE_FAILED, 0U);
     }
     node->store = port->banks[newest];
     return SECOC_OK;

@@ -10,7 +10,7 @@
 
 #define PATIENCE_MS 30U      /* of the first timekeeper with its own request */
 #define PATIENCE_STEP_MS 15U /* more for each later one */
-#define KEYLESS_WAIT_MS 500U
+#define UNABLE_WAIT_MS 500U  /* without keys or randomness */
 #define MAX_LAG_MS 3000U
 #define LAG_FOR_MS 60000U  /* after it has yielded, it gives an earlier timekeeper more time */
 #define REMEMBERED_MS 100U /* how long a request waits for a run to begin */
@@ -89,6 +89,8 @@ static void begin(secoc_time *time)
     secoc_keeper *keeper = time->keeper;
     secoc_moment fresh = {{0U}, time->domain->own_place, (uint8_t)SECOC_BEACON_TAIL, 0U};
     if (!secoc_random(time->node, fresh.random, sizeof fresh.random)) {
+        keeper->timers[SECOC_KEEPER_PATIENCE] = UNABLE_WAIT_MS;
+        keeper->timers[SECOC_KEEPER_LIFETIME] = UNABLE_WAIT_MS;
         return;
     }
     keeper->served[RETIRING] = keeper->served[NEWEST];
@@ -311,7 +313,7 @@ void secoc_keeper_poll(secoc_time *time)
     if (!has_keys(time)) {
         keeper->serving = 0U;
         if (is_due) {
-            keeper->timers[SECOC_KEEPER_PATIENCE] = KEYLESS_WAIT_MS;
+            keeper->timers[SECOC_KEEPER_PATIENCE] = UNABLE_WAIT_MS;
         }
     } else if (is_due) {
         keeper->peers[time->domain->own_place].waiting = true;

@@ -47,12 +47,23 @@ void secoc_give_up_waiting(secoc_node *node, uint32_t place)
     secoc_stop_waiting(node, place);
 }
 
-/* The frame must fit SECOC_WAITING_BYTES. If the list is full, the oldest makes room. */
+/* The oldest that was received, since anyone can send those; failing that, the oldest of all. */
+static uint32_t least_needed(const secoc_node *node)
+{
+    for (uint32_t at = 0U; at < node->waiting_count; at++) {
+        if (node->waiting[at].kind != (uint8_t)SECOC_HELD_TO_SEND) {
+            return at;
+        }
+    }
+    return 0U;
+}
+
+/* The frame must fit SECOC_WAITING_BYTES. */
 secoc_waiting *secoc_wait(secoc_node *node, const secoc_message *message, uint32_t kind,
                           const secoc_frame *frame)
 {
     if (node->waiting_count == node->tables->waiting_capacity) {
-        secoc_give_up_waiting(node, 0U);
+        secoc_give_up_waiting(node, least_needed(node));
     }
     secoc_waiting *waiting = &node->waiting[node->waiting_count];
     uint32_t now = node->port->now_ms(node->port->context);

@@ -27,15 +27,16 @@ ECUS = "TUABC"
 
 
 class Bench:
-    def __init__(self, folder, running=ECUS, top="", toml=TOML, seed=0, dbc=DBC):
-        self.folder = folder
-        self.world = World(self.files(top, toml, dbc), seed)
+    def __init__(self, folder, running=ECUS, top="", toml=TOML, seed=0, dbc=DBC, make_host=NodeHost):
+        self.folder, self._has_gcm = folder, make_host is NodeHost
+        self.world = World(self.files(top, toml, dbc), seed, make_host)
         self.wire, self.frames = self.world.wires["pt"], []
         self.wire.on_frame = self.frames.append
         self.time_ids = {speaker: can_id for (_, speaker), can_id in self.wire.bus.time_ids.items()}
         self.start(running, seconds=1)
 
     def files(self, top="", toml=TOML, dbc=DBC):
+        toml = toml if self._has_gcm else toml.replace('"gcm"', '"cmac"')
         return load_vehicle(write_vehicle(self.folder, toml, dbc, f'key_service.node = "S"\n{top}', format=2))
 
     def __getitem__(self, name):
@@ -101,7 +102,7 @@ class Bench:
 
     def clone(self, name):
         """A second ECU starts with a copy of its store."""
-        clone = NodeHost(self.world, self[name].role)
+        clone = self.world.make_host(self.world, self[name].role)
         clone.hardware.keys.contents = self[name].hardware.keys.contents
         clone.start(), self.wait(2)
         return clone

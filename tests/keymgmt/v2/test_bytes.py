@@ -85,6 +85,7 @@ def test_an_answer_gives_the_current_period_first_and_then_the_next(bench, lives
     assert answer == first + cmac(pair_key, first + b"\6" + run_code(b) + tail[1:5] + code("A") + nonce)[:7]
 
 
+@pytest.mark.python_only
 def test_a_pdu_is_under_the_working_key(bench):
     b = bench()
     layout, period = b.wire.bus.messages["Door"].layout, b.time("A")["period"]
@@ -97,6 +98,7 @@ def test_a_pdu_is_under_the_working_key(bench):
     assert pdu[4 + layout.freshness_bits // 8 :][:12] == mac[:12]
 
 
+@pytest.mark.python_only
 def test_a_join(bench):
     b, heard = bench("SA"), []
     port = Port(b.wire.bus, quiet, quiet)

@@ -71,8 +71,8 @@ class TestRotation:
         b = bench(ALL)
         door, b["B"].hardware.disk_full = key_ids(b, "A", "Door"), True
         b.rotate(), b.drive(3, "Door")
-        assert b.status("S")["cannot_start_alone"] == ["B"] and not b.status("B")["can_start_alone"]
-        assert key_ids(b, "A", "Door") == door
+        assert b.status("S")["cannot_start_alone"] == ["B"] and b["B"].events["store_failed"]
+        assert key_ids(b, "A", "Door") == door and not b.status("B")["can_start_alone"]
         b["B"].hardware.disk_full = False
         assert b.drive(8, "Door") == 0 and key_ids(b, "A", "Door") != door
 
@@ -129,10 +129,17 @@ class TestRevocation:
         b.wait(1)
         assert b.stored("B").revocations == 1 and not b.flows()
 
+    @pytest.mark.python_only
     def test_a_revoked_node_that_hears_of_it_erases_its_keys_and_stops(self, bench):
         b = bench(ALL)
         b.stop("A"), b.revoke("A"), b.start("A", seconds=1)
         assert b.stored("A").keys == {} and "revoked" in b["A"].machine.membership.cause
+
+    def test_it_does_not_wait_for_keys_that_a_node_cannot_store(self, bench):
+        b = bench(ALL)
+        b["B"].hardware.disk_full = True
+        b.rotate(), b.drive(1, "Door"), b.revoke("A"), b.wait(0.2)
+        assert not b.flows()
 
     def test_a_service_from_a_stale_backup_is_refused(self, bench):
         b = bench(ALL)
@@ -157,6 +164,7 @@ class TestRevocation:
         clone = b.clone("A")
         assert first.membership.stopped != clone.machine.membership.stopped
 
+    @pytest.mark.python_only
     def test_a_node_that_missed_being_superseded_learns_of_it_at_the_next_change(self, bench):
         b = bench(ALL)
         b.deafen("A", b.wire.bus.key_ids["A"]), b.clone("A").stop(), b.deafen("A", [])
@@ -175,6 +183,7 @@ class TestFiles:
         b.world.vehicle = usual
         b.wait(3)
 
+    @pytest.mark.python_only
     def test_a_spare_with_only_a_device_key_gets_the_rest_from_the_service(self, bench):
         b = bench("TUA")
         b["B"].hardware.keys.set_holdings(Holdings())
@@ -183,12 +192,14 @@ class TestFiles:
         b.start("S", seconds=1), b.stop("S"), b.restart("TUAB")
         assert b.flows()
 
+    @pytest.mark.python_only
     def test_a_message_that_differs_is_named_at_both_ends_and_the_rest_flows(self, bench):
         b = bench(ALL)
         self.give(b, "B", b.files(toml=TOML.replace("Door = {}", "Door = { freshness_bits = 8 }")))
         assert b.status("B")["differences"] == ["pt/Door"] == b.status("S")["differences"]["B"]
         assert not b.flows() and b.flows("Lock")
 
+    @pytest.mark.python_only
     def test_a_node_gets_no_key_by_naming_itself_a_receiver(self, bench):
         b = bench(ALL)
         self.give(b, "C", b.files(toml=TOML.replace("Door = {}", 'Door = { receivers = ["B", "C"] }')))

@@ -52,6 +52,7 @@ def flipped(message):
     return message[:-1] + bytes([message[-1] ^ 1])
 
 
+@pytest.mark.python_only
 class TestService:
     def test_a_replayed_proof_opens_no_session(self, joined):
         session = joined.peer.session
@@ -94,6 +95,7 @@ class TestService:
         assert "another run" in joined.agent.stopped and b.stored("A").keys
 
 
+@pytest.mark.python_only
 class TestAdmission:
     """With no bus: each call is one message."""
 
@@ -188,6 +190,7 @@ class TestNode:
         assert not any(joined.to_node(forged) for _ in range(9)) and not joined.agent.stopped
 
 
+@pytest.mark.python_only
 class TestGcm:
     def working_key(self, b):
         return b["A"].machine.senders[b.wire.bus.messages["Secret"]].key[0].export()
@@ -205,6 +208,7 @@ class TestGcm:
         assert self.working_key(b) != before and b.flows("Secret")
 
 
+@pytest.mark.python_only
 def test_dropping_a_run_voids_the_open_nonce(bench):
     b = bench("TA")
     b.start("B", seconds=0.01), b.send()

@@ -84,6 +84,7 @@ def test_the_first_frame_is_delivered_if_the_bus_fell_asleep_while_its_run_chang
     assert b.flows("Lamp", seconds=0.3) and b.flows()
 
 
+@pytest.mark.python_only
 def test_a_node_whose_program_waits_for_it_keeps_asking(bench):
     b = bench("TA")
     b.deafen("T", b.time_ids.values()), b.stop("A"), b.start("B", seconds=20), b.deafen("T", [])

@@ -20,12 +20,14 @@ class TestStart:
         b.restart("STUABC", seconds=3)
         assert [host.hardware.store_writes for host in b.world.hosts] == writes
 
+    @pytest.mark.python_only
     def test_without_a_timekeeper_a_node_is_not_ready_and_says_whom_to_start(self, bench):
         a = bench("AB")["A"].machine
         assert not a.ready and "start T, U, `secoc keyserver`" in a.membership.cause
         with pytest.raises(SendError, match="no timekeeper has answered"):
             a.senders[a.role.message("Door")].send(0x100, b"data", 0, 0)
 
+    @pytest.mark.python_only
     def test_gcm_messages_alone_wait_for_the_service(self, bench):
         b = bench()
         assert b["A"].machine.ready and b.status("A")["lacking_keys"] == ["pt/Secret"]
@@ -54,6 +56,7 @@ class TestStart:
         assert b.keeping() == "U"
 
 
+@pytest.mark.python_only
 class TestRetries:
     def test_those_that_arrive_together_get_one_answer(self, bench):
         b = bench("T")
@@ -159,15 +162,25 @@ class TestFailover:
     def test_a_node_is_not_ready_while_it_hears_no_sync(self, bench):
         b = bench("TAB")
         b.stop("T"), b.drive(4, "Door")
-        assert not b["A"].machine.ready and b["A"].events["time_lost"] == 1
+        assert not b["A"].machine.ready
         b.start("U")
         assert b["A"].machine.ready
+
+    @pytest.mark.python_only
+    def test_it_reports_that_once(self, bench):
+        b = bench("TAB")
+        b.stop("T"), b.drive(4, "Door")
+        assert b["A"].events["time_lost"] == 1
 
     def test_a_run_that_ends_by_age_loses_nothing(self, bench):
         b = bench("STUABC", top="key_service.rotate_after_s = 3")
         b.wait(2)
-        assert b.drive(12, "Door", "Long", "Secret") == 0 and b.time("A")["run_age_s"] < 4
+        assert b.drive(12, "Door", "Long", "Secret") == 0
+        assert (
+            len({data for can_id, data, _ in b.frames if can_id == b.time_ids["T"] and data[0] >> 4 == 5}) > 2
+        )
 
+    @pytest.mark.python_only
     def test_a_sync_that_an_insider_forges_is_reported_and_outlived(self, bench):
         b = bench()
         insider = b["C"].machine.membership

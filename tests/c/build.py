@@ -1,0 +1,78 @@
+"""Compile the C library with a node's tables, and load it.
+
+With SECOC_C_COVERAGE set to a folder, clang compiles it, and each process leaves its branch counts there.
+"""
+
+import atexit
+import ctypes
+import os
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from secoc_tools.firmware.folder import LIBRARY, node_files
+
+HERE = Path(__file__).parent
+SOURCES = sorted((LIBRARY / "src").glob("*.c"))
+WARNINGS = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Werror"]
+
+if coverage := os.environ.get("SECOC_C_COVERAGE"):
+    os.environ["LLVM_PROFILE_FILE"] = f"{coverage}/%m.profraw"
+    COMPILER = ["clang", "-fprofile-instr-generate", "-fcoverage-mapping"]
+else:
+    COMPILER = ["gcc"]
+COMPILER += [*WARNINGS, "-fPIC", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
+
+
+def run(*command, **options):
+    """Returns what it printed."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return done.stdout
+
+
+@cache
+def mbedtls():
+    """The folder of its source."""
+    return Path(run(HERE.parent.parent / "tools" / "fetch", "mbedtls").strip())
+
+
+def load(tables):
+    return _load(tuple(node_files(tables).items()))
+
+
+@cache
+def _load(files):
+    folder = _folder_with(files)
+    objects = _objects(dict(files)["secoc_config.h"])
+    sources = folder / "secoc_node.c", HERE / "probe.c"
+    run(
+        *COMPILER,
+        "-shared",
+        "-I",
+        folder,
+        "-I",
+        LIBRARY / "include",
+        *sources,
+        *objects,
+        "-o",
+        folder / "node.so",
+    )
+    return ctypes.CDLL(str(folder / "node.so"))
+
+
+@cache
+def _objects(config):
+    folder = _folder_with([("secoc_config.h", config)])
+    run(*COMPILER, "-c", "-I.", "-I", LIBRARY / "include", *SOURCES, cwd=folder)
+    return sorted(folder.glob("*.o"))
+
+
+def _folder_with(files):
+    folder = Path(tempfile.mkdtemp(prefix="secoc-c-"))
+    atexit.register(shutil.rmtree, folder)
+    for name, text in files:
+        (folder / name).write_text(text)
+    return folder

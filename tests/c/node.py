@@ -1,0 +1,113 @@
+"""The C library as a Python object. Its port is whatever object the test supplies."""
+
+import ctypes
+from ctypes import byref, c_size_t, string_at
+
+from tests.c.binding import CEvent, CFrame, CPort, Handle, Result, Status
+from tests.c.build import load
+
+
+class CNode:
+    """An exception in the port fails that call and every later one, and is raised when the library returns."""
+
+    def __init__(self, tables, flash, platform, without=(), starts=0):
+        self.tables, self.flash, self._platform = tables, flash, platform
+        self.library = load(tables)
+        size = c_size_t.in_dll(self.library, "probe_memory_bytes").value
+        self.memory = ctypes.create_string_buffer(b"\xa5" * size, size)
+        self._raised = None
+        self.port = CPort(starts=starts, bank_bytes=flash.bank_bytes)
+        self.port.banks[:] = [ctypes.addressof(bank) for bank in flash.banks]
+        for name, kind in CPort._fields_:
+            if hasattr(self, f"_{name}") and name not in without:
+                setattr(self.port, name, kind(self._guarded(getattr(self, f"_{name}"))))
+
+    def start(self):
+        return Result(self.call("secoc_start", byref(self.port)))
+
+    def poll(self):
+        return self.call("secoc_poll") & 0xFFFF_FFFF
+
+    def receive(self, can_id, data, flags=0, bus=0):
+        """Returns whether it is a plain frame."""
+        return bool(self._call_with_frame("secoc_receive", can_id, data, flags, bus) & 0xFF)
+
+    def send_frame(self, can_id, data, flags=0, bus=0):
+        return Result(self._call_with_frame("secoc_send_frame", can_id, data, flags, bus))
+
+    def send(self, number, data):
+        return Result(self.call("secoc_send", number, data, c_size_t(len(data))))
+
+    def sleep(self):
+        self.call("secoc_sleep")
+
+    def wake(self):
+        self.call("secoc_wake")
+
+    def has(self, status):
+        return status in Status(self.call("secoc_status"))
+
+    def count(self, event):
+        return self.call("secoc_count", event)
+
+    def state(self):
+        state = ctypes.create_string_buffer(len(self.memory))
+        return state[: self.call("probe_state", state)]
+
+    def call(self, function, *arguments):
+        result = getattr(self.library, function)(self.memory, *arguments)
+        if self._raised:
+            raise self._raised
+        return result
+
+    def _call_with_frame(self, function, can_id, data, flags, bus):
+        frame = CFrame(ctypes.cast(data, ctypes.c_void_p), can_id, len(data), flags, bus)
+        return self.call(function, byref(frame))
+
+    def _guarded(self, function):
+        def call(context, *arguments):
+            try:
+                return False if self._raised else function(*arguments)
+            except BaseException as error:
+                self._raised = error
+                return False
+
+        return call
+
+    def _use_key(self, handle, value, decrypt):
+        return self._platform.use_key(Handle(handle), value and string_at(value, 16), decrypt)
+
+    def _cipher(self, block):
+        assert block % 4 == 0
+        return self._fill(block, self._platform.cipher(string_at(block, 16)))
+
+    def _random(self, block):
+        return self._fill(block, self._platform.random(16))
+
+    def _fill(self, block, value):
+        return value is not None and bool(ctypes.memmove(block, value, 16))
+
+    def _now_ms(self):
+        return self._platform.now_ms() & 0xFFFF_FFFF
+
+    def _transmit(self, frame):
+        return self._platform.transmit(frame[0].bus, *_unpacked(frame[0]))
+
+    def _erase(self, bank):
+        return self._platform.may_write(None) and self.flash.erase(bank)
+
+    def _write(self, bank, offset, row):
+        return self._platform.may_write(offset) and self.flash.write(bank, offset, string_at(row, 64))
+
+    def _deliver(self, number, frame):
+        self._platform.deliver(self.tables.messages[number], True, *_unpacked(frame[0]))
+
+    def _deliver_unverified(self, number, frame):
+        self._platform.deliver(self.tables.messages[number], False, *_unpacked(frame[0]))
+
+    def _report(self, event, subject):
+        self._platform.report(CEvent(event), subject)
+
+
+def _unpacked(frame):
+    return frame.id, string_at(frame.data, frame.length) if frame.length else b"", frame.flags

@@ -1,0 +1,37 @@
+/* What tests need to see of a C node, beyond "secoc.h". */
+#include <string.h>
+
+#include "secoc_node.h"
+
+const size_t probe_memory_bytes = sizeof(secoc_memory);
+
+/* Its counters and its runs, which no rejected frame may change. Returns how many bytes they are. */
+size_t probe_state(const secoc_node *node, uint8_t *state)
+{
+    size_t size = 0U;
+    for (uint32_t at = 0U; at < node->tables->stream_count; at++) {
+        (void)memcpy(&state[size], node->streams[at].last, sizeof node->streams[at].last);
+        size += sizeof node->streams[at].last;
+    }
+    for (uint32_t at = 0U; at < node->tables->domain_count; at++) {
+        (void)memcpy(&state[size], node->times[at].runs, sizeof node->times[at].runs);
+        size += sizeof node->times[at].runs;
+    }
+    return size;
+}
+
+/* The place of the timekeeper that it follows in its first domain, or -1. */
+int probe_timekeeper(const secoc_node *node)
+{
+    const secoc_run *run = node->times[0].followed;
+    return (run != NULL) ? run->now.timekeeper : -1;
+}
+
+/* As if each message had been sent and received so often in this period. */
+void probe_set_counters(secoc_node *node, uint32_t counter)
+{
+    for (uint32_t at = 0U; at < node->tables->stream_count; at++) {
+        secoc_freshness *last = &node->streams[at].last[node->times[0].sending->slot];
+        last->low = (counter << 2U) | (last->low & 3U);
+    }
+}
