@@ -19,6 +19,7 @@ from secoc_tools.cli import main
 ROOT = Path(__file__).parent.parent
 MIXED = ROOT / "tests" / "vehicles" / "mixed.toml"
 MIXED_2 = MIXED.with_name("mixed-2.toml")
+FIRMWARE = MIXED.with_name("firmware.toml")
 TRUCK_1 = MIXED.with_name("truck-1.toml")
 KEY = bytes(range(16))
 RELEASE = "7f3dcc1"

@@ -143,6 +143,7 @@ class NodeHost(Host):
         super().__init__(stage, role.name, role.buses)
         self.role, self.ledger = role, Ledger()
         self.router: Router | None = None
+        self.random: Callable[[int], bytes] = stage.schedule.random.randbytes
         self.revoked_in = math.inf  # the number of the revocation that has shut this device out
 
     def install(self, *, updated: bool) -> None:
@@ -183,7 +184,7 @@ class NodeHost(Host):
             deliver=self._deliver,
             report=self._report,
         )
-        station.join(hardware.keys, self.stage.schedule.random.randbytes)
+        station.join(hardware.keys, self.random)
         for message, sender in station.senders.items():
             sender.codec = _WatchedCodec(message, self)
         if self.name == vehicle.gateway.node:

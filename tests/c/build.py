@@ -18,11 +18,8 @@ HERE = Path(__file__).parent
 SOURCES = sorted((LIBRARY / "src").glob("*.c"))
 WARNINGS = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Werror"]
 
-if coverage := os.environ.get("SECOC_C_COVERAGE"):
-    os.environ["LLVM_PROFILE_FILE"] = f"{coverage}/%m.profraw"
-    COMPILER = ["clang", "-fprofile-instr-generate", "-fcoverage-mapping"]
-else:
-    COMPILER = ["gcc"]
+COVERAGE = os.environ.get("SECOC_C_COVERAGE")
+COMPILER = ["clang", "-fprofile-instr-generate", "-fcoverage-mapping"] if COVERAGE else ["gcc"]
 COMPILER += [*WARNINGS, "-fPIC", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
 
 
@@ -39,15 +36,34 @@ def mbedtls():
     return Path(run(HERE.parent.parent / "tools" / "fetch", "mbedtls").strip())
 
 
-def load(tables):
-    return _load(tuple(node_files(tables).items()))
+def mbedtls_aes(generated):
+    """A compiler's arguments for its AES and the port's use of it."""
+    sources = [mbedtls() / "library" / name for name in ("aes.c", "platform_util.c")]
+    options = "-DSECOC_MBEDTLS", '-DMBEDTLS_CONFIG_FILE="mbedtls_aes_only.h"', f"-I{mbedtls()}/include"
+    return [*options, f"-I{generated}/ports", generated / "ports" / "aes_mbedtls.c", *sources]
+
+
+def load(tables, plant=None):
+    """`plant` is a bug: a file's name, a text in it, and what replaces that."""
+    return _load(tuple(node_files(tables).items()), plant)
 
 
 @cache
-def _load(files):
+def _load(files, plant):
     folder = _folder_with(files)
-    objects = _objects(dict(files)["secoc_config.h"])
-    sources = folder / "secoc_node.c", HERE / "probe.c"
+    objects = _objects(dict(files)["secoc_config.h"].partition("*/")[2])  # past the node's name
+    sources = [folder / "secoc_node.c", HERE / "probe.c"]
+    if plant:
+        name, right, wrong = plant
+        text = (LIBRARY / "src" / name).read_text()
+        assert text.count(right) == 1
+        (folder / name).write_text(text.replace(right, wrong))
+        objects = [each for each in objects if each.stem != Path(name).stem]
+        sources += [folder / name, "-w", "-I", LIBRARY / "src"]
+    if COVERAGE:
+        sources.append(
+            f"-fprofile-instr-generate={os.devnull if plant else f'{COVERAGE}/{folder.name}.profraw'}"
+        )
     run(
         *COMPILER,
         "-shared",

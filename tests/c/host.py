@@ -16,6 +16,7 @@ from keymgmt.storage import image
 from secoc_tools.firmware.tables import Tables
 from secoc_tools.simulation.hosts import NodeHost
 from tests.c.binding import FOREVER, CEvent, Handle, Status
+from tests.c.build import load
 from tests.c.flash import Flash
 from tests.c.node import CNode
 
@@ -86,14 +87,13 @@ class Machine(CNode):
 class CHost(NodeHost):
     """It is flashed anew whenever the simulator has changed its store."""
 
-    def __init__(self, stage, role, *, has_trng=True, has_she=False, joining=True):
+    def __init__(self, stage, role, *, has_trng=True, has_she=False, joining=True, plant=None):
         super().__init__(stage, role)
         self.flash = Flash(stage.schedule.random)
         self.has_trng, self.has_she, self.joining = has_trng, has_she, joining
         self.without = set() if has_trng else {"random"}  # of the port's functions
-        self.random = stage.schedule.random.randbytes
         self.keys_used, self.plain = set(), []
-        self.takes_frames = True
+        self.takes_frames, self._plant = True, plant
         self._flashed = self._aes = self._tables = None
         self._starts, self._hsm_resets, self._kept_time = 0, 0, False
 
@@ -124,7 +124,9 @@ class CHost(NodeHost):
         self._alarm = self._timers.timer(lambda now: None)  # it polls after whatever wakes it
         for number, port in enumerate(ports.values()):
             port.fallback = partial(self._receive, number)
-        machine = Machine(self._tables, self.flash, self, self.without, self._starts)
+        machine = Machine(
+            load(self._tables, self._plant), self._tables, self.flash, self, self.without, self._starts
+        )
         self.result = machine.start()
         return machine
 
@@ -230,3 +232,22 @@ class CHost(NodeHost):
             self._report(Event("rejected", bus=message.bus, message=message.name, reason=event.name.lower()))
         elif event not in (CEvent.SENT, CEvent.VERIFIED):
             self._report(Event(_KINDS.get(event, event.name.lower())))
+
+
+def some_in_c(random, share, plant=None):
+    """For a World: about this share of the nodes that can be in C are, on chips of every kind."""
+    chosen = {}
+
+    def make_host(stage, role):
+        if role.name not in chosen:
+            chosen[role.name] = [random.random() < chance for chance in (share, 0.5, 0.5)]
+        in_c, has_trng, has_she = chosen[role.name]
+        routes = role.name == stage.vehicle.gateway.node
+        is_cmac = all(
+            each.group and each.layout.algorithm == "cmac" for each in (*role.sends, *role.receives)
+        )
+        if in_c and is_cmac and role.has_session_keys and not routes:
+            return CHost(stage, role, has_trng=has_trng, has_she=has_she, plant=plant)
+        return NodeHost(stage, role)
+
+    return make_host

@@ -4,15 +4,14 @@ import ctypes
 from ctypes import byref, c_size_t, string_at
 
 from tests.c.binding import CEvent, CFrame, CPort, Handle, Result, Status
-from tests.c.build import load
 
 
 class CNode:
     """An exception in the port fails that call and every later one, and is raised when the library returns."""
 
-    def __init__(self, tables, flash, platform, without=(), starts=0):
+    def __init__(self, library, tables, flash, platform, without=(), starts=0):
         self.tables, self.flash, self._platform = tables, flash, platform
-        self.library = load(tables)
+        self.library = library
         size = c_size_t.in_dll(self.library, "probe_memory_bytes").value
         self.memory = ctypes.create_string_buffer(b"\xa5" * size, size)
         self._raised = None

@@ -290,6 +290,7 @@ typedef struct {
     uint8_t block_left;
     uint8_t pause_ms;
     uint8_t waits;
+    uint8_t frame_bytes; /* of a first frame that has arrived */
     uint16_t length;
     uint16_t done;
     uint32_t id;

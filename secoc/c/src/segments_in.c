@@ -71,6 +71,7 @@ static uint32_t start(secoc_node *node, uint32_t channel, const secoc_frame *fra
     transfer->done = 0U;
     transfer->sequence = 0U;
     transfer->block_left = 1U;
+    transfer->frame_bytes = (uint8_t)frame->length;
     return head;
 }
 
@@ -80,6 +81,11 @@ bool secoc_segments_feed(secoc_node *node, uint32_t channel, const secoc_frame *
     secoc_transfer *transfer = &node->transfers[channel];
     uint32_t kind = secoc_segment_kind(frame);
     uint32_t head = 0U;
+    if ((kind == (uint32_t)SECOC_SINGLE_FRAME) && (frame->length > SECOC_CLASSIC_BYTES) &&
+        (frame->data[0] != 0U)) {
+        count_spoiled(node, channel); /* a long frame gives its length in the second byte */
+        return false;
+    }
     if (kind <= (uint32_t)SECOC_FIRST_FRAME) {
         transfer->timers[SECOC_TRANSFER_PAUSE] = 0U;
         head = start(node, channel, frame);
@@ -92,7 +98,13 @@ bool secoc_segments_feed(secoc_node *node, uint32_t channel, const secoc_frame *
         spoil(node, channel);
         return false;
     }
-    uint32_t size = secoc_min(frame->length - head, (uint32_t)transfer->length - transfer->done);
+    uint32_t left = (uint32_t)transfer->length - transfer->done;
+    uint32_t size = secoc_min(frame->length - head, left);
+    if ((size < left) &&
+        (frame->length != transfer->frame_bytes)) { /* only the last may have another length */
+        count_spoiled(node, channel);
+        return false;
+    }
     secoc_copy(&secoc_buffer_of(node, channel)[transfer->done], &frame->data[head], size);
     transfer->done = (uint16_t)(transfer->done + size);
     if (transfer->done == transfer->length) {
@@ -100,11 +112,7 @@ bool secoc_segments_feed(secoc_node *node, uint32_t channel, const secoc_frame *
         transfer->timers[SECOC_TRANSFER_TIMEOUT] = 0U;
         return true;
     }
-    if (frame->length <
-        SECOC_CLASSIC_BYTES) { /* only the last may be short, or a transfer could last for ever */
-        spoil(node, channel);
-        return false;
-    }
+
     transfer->timers[SECOC_TRANSFER_TIMEOUT] = secoc_timeout_ms(&node->tables->channels[channel]);
     transfer->sequence++;
     transfer->block_left--;

@@ -1,5 +1,7 @@
 """A small vehicle of format 2 in the simulator. T and U keep time, and S is the key service."""
 
+import re
+
 from dbc.config.load import load_vehicle
 from secoc_tools.simulation.hosts import NodeHost
 from secoc_tools.simulation.wires import Controller
@@ -36,7 +38,7 @@ class Bench:
         self.start(running, seconds=1)
 
     def files(self, top="", toml=TOML, dbc=DBC):
-        toml = toml if self._has_gcm else toml.replace('"gcm"', '"cmac"')
+        toml = toml if self._has_gcm else re.sub('"gcm"|"gmac"', '"cmac"', toml)
         return load_vehicle(write_vehicle(self.folder, toml, dbc, f'key_service.node = "S"\n{top}', format=2))
 
     def __getitem__(self, name):

@@ -7,18 +7,23 @@ from tests.keymgmt.v2.bench import Bench
 
 def pytest_generate_tests(metafunc):
     """A test on the bench drives ECUs in Python, and then in C."""
-    if "bench" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("python_only"):
+    if "core" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("python_only"):
         cores = [pytest.param(NodeHost, id="python"), pytest.param(CHost, id="c", marks=pytest.mark.c)]
-        metafunc.parametrize("bench", cores, indirect=True)
+        metafunc.parametrize("core", cores)
 
 
 @pytest.fixture
-def bench(tmp_path, request):
+def core():
+    return NodeHost
+
+
+@pytest.fixture
+def bench(tmp_path, core):
     """Makes benches, and checks afterwards that none of them broke a promise."""
     made = []
 
     def make(*arguments, **options):
-        made.append(Bench(tmp_path, *arguments, make_host=getattr(request, "param", NodeHost), **options))
+        made.append(Bench(tmp_path, *arguments, make_host=core, **options))
         return made[-1]
 
     yield make

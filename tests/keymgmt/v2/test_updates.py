@@ -51,8 +51,8 @@ NEW_ONLY = ["Wider>C", "New>A"]
 class Road(Bench):
     """D is only in the old version."""
 
-    def __init__(self, folder, running=ECUS + "S", top="", new=(NEW_TOML, NEW_DBC)):
-        super().__init__(folder, "", top, OLD_TOML, dbc=OLD_DBC)
+    def __init__(self, folder, core, running=ECUS + "S", top="", new=(NEW_TOML, NEW_DBC)):
+        super().__init__(folder, "", top, OLD_TOML, dbc=OLD_DBC, make_host=core)
         self.world.next_version = self.files(top, *new)
         self.start(running, seconds=3)
 
@@ -97,11 +97,11 @@ class Road(Bench):
 
 
 @pytest.fixture
-def road(tmp_path):
+def road(tmp_path, core):
     made = []
 
     def make(*arguments, **options):
-        made.append(Road(tmp_path, *arguments, **options))
+        made.append(Road(tmp_path, core, *arguments, **options))
         return made[-1]
 
     yield make
@@ -119,6 +119,7 @@ def test_in_any_order_only_what_has_changed_is_down(road, order):
     assert r.heard(*NEW_ONLY, "Gone>C", "Narrower>C") == NEW_ONLY
 
 
+@pytest.mark.python_only
 def test_with_the_service_dead_throughout_unchanged_messages_flow(road):
     r = road(ECUS)
     for name in "BTACU":
@@ -240,6 +241,7 @@ def test_a_sleeping_vehicle_is_not_woken_to_finish(road):
     assert r.ledger.update is None
 
 
+@pytest.mark.python_only
 def test_both_ends_name_each_message_that_differs_and_the_service_each_version(road):
     r = road()
     r.update("SA")
@@ -257,6 +259,7 @@ def test_both_ends_name_each_message_that_differs_and_the_service_each_version(r
     assert (r.status("A")["version"], r.status("A")["differences"]) == (new, [])
 
 
+@pytest.mark.python_only
 def test_a_service_with_the_old_files_says_so_and_is_not_waited_for(road):
     r = road()
     r.update("C", seconds=0.25)
@@ -273,6 +276,7 @@ def test_a_service_with_the_old_files_says_so_and_is_not_waited_for(road):
         "messages.Same = { data_id = 1, area_length_bytes = 3 }",
     ],
 )
+@pytest.mark.python_only
 def test_a_pdu_verifies_only_under_its_own_layout(road, edit):
     r = road(new=(OLD_TOML.replace("messages.Same = { data_id = 1 }", edit), OLD_DBC))
     r.update("SA")
@@ -297,6 +301,7 @@ def test_a_sender_and_a_receiver_change_places_in_the_middle_of_a_rotation(road,
 
 
 @pytest.mark.parametrize("victim", "SAC")
+@pytest.mark.python_only
 def test_power_is_cut_at_every_write_of_an_update(road, victim):
     def steps(r):
         yield from (r.update(name, seconds=0.5) for name in "SCABT")
@@ -332,6 +337,7 @@ def test_a_data_id_that_an_edit_has_moved_lets_no_message_pass_for_another(road)
     assert difference(r.world.vehicle, r.world.next_version)["reused_data_ids"] == ["pt/Same", "pt/Wider"]
 
 
+@pytest.mark.python_only
 def test_a_removed_holder_is_named_until_its_key_is_out_of_use(road):
     r = road()
     r.update("STUAC"), r.stop("B"), r.finish(force=True), r.wait(12)
@@ -340,6 +346,7 @@ def test_a_removed_holder_is_named_until_its_key_is_out_of_use(road):
     assert r.status("S")["removed_holders"] == {}
 
 
+@pytest.mark.python_only
 def test_new_timekeepers_get_their_keys_ahead_and_the_old_ones_keep_theirs(road):
     r = road(new=(OLD_TOML.replace('["T", "U"]', '["C"]'), OLD_DBC))
     r.update("S")

@@ -1,0 +1,219 @@
+"""What "secoc.h" promises of each call."""
+
+import pytest
+
+from dbc.frames import FD_FLAGS, REMOTE
+from tests.c.binding import FOREVER, CEvent, Result, Status
+from tests.keymgmt.v2.bench import DBC, TOML
+from tests.support import message
+
+pytestmark = pytest.mark.c
+
+DOOR, LOCK, SECRET, LONG = range(4)  # at B; A has no Lock
+A_DOOR, A_LONG = 0, 2
+
+
+def send(b, number, data, name="A", seconds=0.05):
+    """Returns the result. The observer is told that the payload is genuine."""
+    host, results = b[name], []
+    b.world.observer.sealed(host.machine.tables.messages[number], None, data, 0, host.revoked_in)
+    host.run(lambda: results.append(host.machine.send(number, data)))
+    b.wait(seconds)
+    return results[0]
+
+
+def counts(host):
+    return {event.name: count for event in list(CEvent)[:-1] if (count := host.machine.count(event))}
+
+
+class TestSend:
+    def test_by_its_constant(self, bench):
+        b = bench()
+        assert send(b, A_DOOR, b"open") == Result.OK
+        assert (counts(b["A"]), counts(b["B"])) == ({"SENT": 1}, {"VERIFIED": 1})
+
+    @pytest.mark.parametrize("length", [0, 3, 5, 64, 65, 70_000])
+    def test_a_wrong_length(self, bench, length):
+        b = bench()
+        assert send(b, A_DOOR, bytes(length)) == Result.BAD_LENGTH and counts(b["B"]) == {}
+
+    def test_what_is_not_its_to_send(self, bench):
+        b = bench(toml=TOML.replace("Door = {}", 'Door = { carrier = "companion", companion_id = 0x101 }'))
+        a, bus = b["A"].machine, b.wire.bus
+        assert b["B"].machine.send(DOOR, b"open") == a.send(99, b"open") == Result.NOT_OURS
+        ids = 0x101, 0x110, 0x100 | REMOTE, 0x8000_0100, b.time_ids["A"], *bus.key_ids["A"]
+        assert {a.send_frame(can_id, b"open") for can_id in ids} == {Result.NOT_OURS}
+        assert a.send_frame(0x555, b"open", bus=1) == Result.NOT_OURS
+
+    def test_a_plain_frame_goes_as_it_is(self, bench):
+        b = bench()
+        assert b["A"].machine.send_frame(0x555, b"twelve bytes", FD_FLAGS) == Result.OK
+        assert {b["A"].machine.send_frame(0x555, bytes(n), FD_FLAGS) for n in (9, 65)} == {Result.BAD_LENGTH}
+        b.wait(0.01)
+        assert b["B"].plain == [(0x555, b"twelve bytes", FD_FLAGS)]
+
+    @pytest.mark.parametrize("carrier", ["append", "companion"])
+    def test_a_full_controller(self, bench, carrier):
+        b = bench(toml=TOML.replace("Door = {}", f'Door = {{ carrier = "{carrier}" }}'))
+        b["A"].takes_frames = False
+        assert send(b, A_DOOR, b"open") == b["A"].machine.send_frame(0x555, b"") == Result.PORT_FAILED
+        b["A"].takes_frames = True
+        assert counts(b["A"]) == {"NOT_SENT": 1} and b.flows()
+
+    @pytest.mark.parametrize(("number", "data"), [(A_DOOR, b"open"), (A_LONG, bytes(100))])
+    def test_before_the_first_time_it_is_refused_and_not_held(self, bench, number, data):
+        b = bench("AB")
+        assert send(b, number, data) == Result.NO_TIME and not b["A"].machine.has(Status.SENDING)
+
+    @pytest.mark.parametrize(("number", "data"), [(A_DOOR, b"open"), (A_LONG, bytes(100))])
+    def test_after_sleep_it_is_held_for_a_quarter_of_a_second(self, bench, number, data):
+        b = bench()
+        b.wait(20), b.stop("TU")
+        assert send(b, number, data, seconds=0.24) == Result.OK and b["A"].machine.has(Status.SENDING)
+        b.wait(0.02)
+        assert counts(b["A"]) == {"NOT_SENT": 1} and not b["A"].machine.has(Status.SENDING)
+
+    def test_a_counter_never_wraps(self, bench):
+        b = bench()
+        assert b.flows()
+        for name in "AB":
+            b[name].machine.call("probe_set_counters", 2**30 - 2)
+        last = b.send()
+        assert counts(b["B"]) == {"VERIFIED": 2} and send(b, A_DOOR, b"open") == Result.COUNTER_SPENT
+        assert not b.inject(last)
+        b.wait(1)
+        assert b.flows()
+
+    def test_sending_ends_an_order_to_sleep(self, bench):
+        b = bench()
+        b["A"].run(b["A"].machine.sleep)
+        assert not b["A"].machine.has(Status.AWAKE) and b.flows(seconds=0.3)
+
+
+class TestReceive:
+    def test_each_rejection_has_its_reason(self, bench):
+        b = bench()
+        (genuine,) = [frame for frame in b.send() if frame[0] == 0x100]
+        _, data, flags = genuine
+        b.inject([genuine, (0x100, b"x" + data[1:], flags), (0x100, b"open", 0), (0x100, bytes(64), flags)])
+        b.inject([(0x100, b"", 0), (0x100 | REMOTE, b"", 0), (0x8000_0100, data, flags)])
+        reasons = {"REPLAY": 1, "BAD_MAC": 1, "NO_TRAILER": 1, "BAD_LENGTH": 2, "WRONG_FRAME_TYPE": 2}
+        assert counts(b["B"]) == {"VERIFIED": 1} | reasons
+        assert counts(b["C"]) == {} and b["B"].plain == b["C"].plain == b["A"].plain == []
+
+    def test_a_frame_of_an_earlier_period_is_a_replay_too(self, bench):
+        b = bench()
+        old = b.send()
+        b.wait(1), b.send(), b.inject(old)
+        assert counts(b["B"]) == {"VERIFIED": 2, "REPLAY": 1}
+
+    def test_with_no_timekeeper_after_sleep(self, bench):
+        b = bench()
+        old = b.send()
+        b.wait(20), b.stop("TU"), b.inject(old), b.wait(0.3)
+        assert counts(b["B"]) == {"VERIFIED": 1, "NO_TIME": 1}
+
+    def test_what_is_no_frame_is_not_plain(self, bench):
+        node = bench()["B"].machine
+        assert not node.receive(0x555, b"", bus=1) and not node.receive(0x555, bytes(65))
+
+    def test_a_remote_frame_on_a_time_id_is_nothing(self, bench):
+        b = bench()
+        b.inject([(b.time_ids["T"] | REMOTE, b"", 0)])
+        assert counts(b["B"]) == {} and b["B"].plain == []
+
+    def test_observe_mode_needs_the_ports_consent(self, bench):
+        b = bench("TA", toml=TOML.replace("Door = {}", 'Door = { mode = "observe" }'))
+        b["B"].without |= {"deliver_unverified", "report"}
+        b.start("B"), b.inject([(0x100, b"open", 0)])
+        assert counts(b["B"]) == {"NO_TRAILER": 1} and b.flows()
+
+    def test_a_wake_loses_no_message(self, bench):
+        names = [f"Pair{number}" for number in range(12)]
+        dbc = DBC + "".join(message(name, 0x200 + 2 * at, 8) for at, name in enumerate(names))
+        b = bench(dbc=dbc, toml=TOML + "".join(f'messages.{name}.carrier = "companion"\n' for name in names))
+        b.wait(20), b.deafen("B", b.time_ids.values())
+        for name in names:
+            b.send(name, seconds=0)
+        b.wait(0.1), b.deafen("B", []), b.wait(0.2)
+        assert counts(b["B"]) == {"VERIFIED": 12}
+
+    def test_a_flood_does_not_push_out_what_is_held_to_send(self, bench):
+        b = bench()
+        junk = [(0x100, bytes(20), FD_FLAGS)] * 20
+        b.wait(20), b.deafen("B", b.time_ids.values())
+        b.send("Lock", seconds=0), b.inject(junk), b.deafen("B", []), b.wait(0.2)
+        assert counts(b["C"]) == {"VERIFIED": 1}
+
+    def test_a_program_that_sends_too_much_loses_the_oldest(self, bench):
+        b = bench()
+        b.wait(20)
+        for _ in range(10):
+            b.send(seconds=0)
+        b.wait(0.2)
+        assert counts(b["A"]) == {"SENT": 6, "NOT_SENT": 4}
+
+
+def test_a_call_from_inside_the_port_does_nothing(bench):
+    b, results = bench(), []
+    node = b["B"].machine
+
+    def deliver(*_):
+        node.sleep()
+        results.extend(
+            [node.send(LOCK, b"lock"), node.send_frame(0x555, b""), node.receive(0x555, b""), node.poll()]
+        )
+
+    b["B"].deliver = deliver
+    b.send()
+    assert results == [Result.BUSY, Result.BUSY, False, 0] and node.has(Status.AWAKE)
+
+
+def test_a_sleeping_node_needs_no_poll(bench):
+    b = bench()
+    assert b["A"].machine.poll() <= 1000
+    b.wait(100)
+    assert {b[name].machine.poll() for name in "UABC"} == {FOREVER} and b["T"].machine.poll() > 3_000_000
+
+
+def test_there_is_no_count_of_an_unknown_event(bench):
+    assert bench()["A"].machine.count(200) == 0
+
+
+class TestJ1939:
+    DBC = (
+        'BU_: A B C T U\nBA_ "ProtocolType" "J1939";\n'
+        + message("Door", 0x8CF0_0403, 3)
+        + message("Lock", 0x8C00_FE03, 3)
+    )
+    TOML = 'timekeepers = ["T"]\nsource_address = 3\nmessages.Door = {}\nmessages.Lock.other_sources = "refuse"\n'
+
+    @pytest.fixture
+    def b(self, bench):
+        return bench("TAB", dbc=self.DBC, toml=self.TOML)
+
+    @pytest.mark.parametrize("control", [0x10, 0x14, 0x20])
+    @pytest.mark.parametrize("pgn", [0xF004, 0x0000])
+    def test_a_transfer_of_a_secured_pgn_neither_leaves_nor_arrives(self, b, control, pgn):
+        announcement = 0x9CEC_2103, bytes([control, 9, 0, 2, 255]) + pgn.to_bytes(3, "little"), 0
+        b.inject([announcement])
+        assert b["A"].machine.send_frame(*announcement) == Result.NOT_OURS
+        assert b["B"].plain == [] and counts(b["B"]) == {"WRONG_FRAME_TYPE": 1}
+
+    def test_other_transfers_are_the_programs_affair(self, b):
+        frames = [
+            (0x9CEC_2103, bytes.fromhex(data), 0) for data in ("200900 02ff cafe00", "110101 ffff 04f000")
+        ]
+        b.inject([*frames, (0x9CEC_2103, b"\x20", 0)])
+        assert b["B"].plain == frames and b["A"].machine.send_frame(*frames[0]) == Result.OK
+
+    def test_another_source_may_be_sent_from_only_if_it_is_not_refused(self, b):
+        results = [b["A"].machine.send_frame(can_id, b"abc") for can_id in (0x8CF0_0404, 0x8C00_2104)]
+        assert results == [Result.OK, Result.NOT_OURS]
+
+    def test_the_destination_is_under_the_mac(self, b):
+        b.deafen("B", [0x9800_2103])
+        b.world.observer.sealed(b.wire.bus.messages["Lock"], None, b"abc", 0, 1)
+        assert b["A"].machine.send_frame(0x9800_2103, b"abc") == Result.OK
+        (data,) = [data for can_id, data, _ in b.wait(0.01) if can_id == 0x9800_2103]
+        assert not b.inject([(0x9800_2203, data, 0)]) and b.inject([(0x8C00_2103, data, 0)])

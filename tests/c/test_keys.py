@@ -1,0 +1,299 @@
+"""A C node's store, its keys in memory, and the chips that it runs on."""
+
+import zlib
+
+import pytest
+from msgspec.structs import replace
+
+from keymgmt.records import Holdings
+from keymgmt.session.v2 import messages
+from keymgmt.session.v2.messages import Kind, Order
+from keymgmt.session.v2.time import frames
+from keymgmt.session.v2.time.frames import RunId
+from keymgmt.storage.image import SEAL
+from tests.c.binding import CEvent, Result, Status
+from tests.keymgmt.v2.bench import TOML
+from tests.keymgmt.v2.test_bytes import stored_key
+from tests.keymgmt.v2.test_joins import Joined
+from tests.rig import key
+
+pytestmark = pytest.mark.c
+
+ALL = "STUABC"
+STEPS = range(1, 12)  # a change is an erase, up to eight rows, the seal and another erase
+
+
+def damage(host, offset, value, *, sealed=False):
+    bank = host.flash.banks[0]
+    bank[offset : offset + len(value)] = value
+    if sealed:
+        rows = SEAL.unpack_from(bank.raw)[2]
+        bank[60:64] = zlib.crc32(bank[:60] + bank[64 : 64 * rows]).to_bytes(4)
+
+
+class TestStore:
+    @pytest.mark.parametrize("seed", range(3))
+    @pytest.mark.parametrize("step", STEPS)
+    def test_a_cut_in_a_revocation_leaves_all_of_it_or_none(self, bench, step, seed):
+        b = bench(ALL, seed=seed)
+        flash, before = b["B"].flash, b["B"].flash.read()
+        flash.cut_at = flash.operations + step
+        b.revoke("A")
+        while b["B"].machine and flash.read() == before:
+            b.wait(0.0005)
+        flash.cut_at = None
+        b.stop("S"), b.restart("B", seconds=0)
+        _, revocations, _, keys = after = flash.read()
+        assert after == before or (revocations == 1 and (1).to_bytes(6) not in keys)
+        assert b["B"].result == Result.OK and b"\xff" * 4096 in [bank.raw for bank in flash.banks]
+        b.start("S", seconds=3)
+        assert b.flows("Lock") and not b.flows("Door")
+
+    @pytest.mark.parametrize("trouble", ["cut_at", "fail_at", "lie_at"])
+    @pytest.mark.parametrize("step", range(1, 24))
+    def test_trouble_at_any_step_of_a_rotation_loses_no_key(self, bench, step, trouble):
+        b = bench("STAB")
+        flash, old = b["B"].flash, b.stored("B").keys["message/1"]
+        setattr(flash, trouble, flash.operations + step)
+        b.rotate(), b.drive(1, "Door"), b.stop("S"), b.restart("TAB")
+        assert b.flows()
+        b.start("S"), b.drive(6, "Door")
+        assert b.flows() and not set(b.stored("B").keys["message/1"]) & set(old)
+
+    @pytest.mark.parametrize(
+        ("offset", "value", "sealed"),
+        [
+            (0, b"X", True),
+            (4, b"\0\2", True),
+            (6, b"\0\1", True),
+            (6, b"\xff\xff", False),
+            (12, b"\1", False),
+            (200, b"\0\0\0\0", False),
+        ],
+    )
+    def test_a_node_with_no_whole_store_is_stopped(self, bench, offset, value, sealed):
+        b = bench()
+        b.stop("B"), b.frames.clear(), damage(b["B"], offset, value, sealed=sealed), b.start("B")
+        node = b["B"].machine
+        assert b["B"].result == Result.NO_STORE and node.has(Status.STOPPED) and not node.ready
+        node.wake(), b.inject([(0x555, b"", 0)])
+        assert not b.flows() and node.send(1, b"lock") == Result.NO_KEY and b["B"].plain == [(0x555, b"", 0)]
+        assert b.time_ids["B"] not in [frame[0] for frame in b.frames]
+
+    def test_a_port_with_no_flash(self, bench):
+        node = bench()["B"].machine
+        node.port.bank_bytes, node.port.banks[:] = 0, [None, None]
+        assert node.start() == Result.NO_STORE
+
+    def test_another_nodes_store_is_named_and_left_alone(self, bench):
+        b = bench()
+        b.stop("B")
+        b["B"].flash.banks[0].raw = b["B"].flash.banks[1].raw = b["A"].flash.banks[0].raw
+        b.start("B")
+        assert b["B"].result == Result.WRONG_STORE and not b["B"].flash.operations
+
+    @pytest.mark.parametrize("rotations", [1, 2])
+    def test_of_two_whole_banks_the_newer_counts_even_if_the_other_cannot_be_erased(self, bench, rotations):
+        b = bench("STAB")
+        flash = b["A"].flash
+        for _ in range(rotations):
+            old = min(bank.raw for bank in flash.banks)
+            b.rotate(), b.drive(4, "Door")
+        b.stop("SA")
+        max(flash.banks, key=lambda bank: bank.raw).raw = old
+        b["A"].hardware.disk_full = True
+        b.start("A")
+        assert b.flows() and b["A"].machine.count(CEvent.STORE_FAILED) == 1
+
+    def test_a_full_store_is_named_by_the_service_and_wears_no_flash(self, bench):
+        b = bench("TA")
+        b["B"].hardware.keys.set_holdings(replace(b.stored("B"), keys={}))
+        b["B"].flash = type(b["B"].flash)(None, 192)
+        b.start("SB"), b.drive(2, "Door")
+        operations = b["B"].flash.operations
+        b.drive(10, "Door")
+        assert b.status("S")["cannot_start_alone"] == ["B"] and b["B"].flash.operations == operations
+
+    def test_a_revocation_that_cannot_be_stored_bars_every_key_until_it_is(self, bench):
+        b = bench(ALL)
+        b["B"].hardware.disk_full = True
+        b.revoke("A"), b.drive(1, "Lock")
+        assert not b.flows("Door") and not b.flows("Lock") and b["B"].result == Result.NO_KEY
+        b["B"].hardware.disk_full = False
+        b.drive(5, "Lock")
+        assert b.flows("Lock") and not b.flows("Door")
+
+
+class TestService:
+    def test_a_spare_with_only_a_device_key_gets_the_rest(self, bench):
+        b = bench("TUA")
+        b["B"].hardware.keys.set_holdings(Holdings())
+        b.start("B")
+        assert not b["B"].machine.ready
+        b.start("S", seconds=1), b.stop("S"), b.restart("TUAB")
+        assert b.flows()
+
+    def test_a_message_whose_key_is_missing(self, bench):
+        b = bench("T")
+        for name in "AB":
+            keys = {subject: each for subject, each in b.stored(name).keys.items() if subject != "message/1"}
+            b[name].hardware.keys.set_holdings(replace(b.stored(name), keys=keys))
+        b.start("AB"), b.send(), b.inject([(0x100, bytes(20), 5)])
+        assert b["A"].result == Result.NO_KEY and b["B"].machine.count(CEvent.NO_KEY) == 1
+
+    def test_a_revoked_node_erases_its_keys_and_stops(self, bench):
+        b = bench(ALL)
+        b.stop("A"), b.revoke("A"), b.start("A", seconds=1)
+        assert b.stored("A").keys == {} and b["A"].machine.stopped and b["A"].events["revoked"] == 1
+
+    def test_a_message_that_differs_is_reported_by_its_data_id(self, bench):
+        b, told = bench("STA"), []
+        b.world.next_version = b.files(toml=TOML.replace("Door = {}", "Door = { freshness_bits = 8 }"))
+        b["B"].install(updated=True)
+        b["B"].report = lambda *event: told.append(event)
+        b.start("B", seconds=2)
+        assert told == [(CEvent.MISMATCH, 1)] and b.status("S")["differences"] == {"B": ["pt/Door"]}
+
+    def test_a_node_that_is_ordered_to_sleep_answers_no_prompt(self, bench):
+        b = bench("TA")
+        b["A"].run(b["A"].machine.sleep), b.wait(0.01)
+        assert b.wire.bus.key_ids["A"][0] not in [frame[0] for frame in b.start("S", seconds=1)]
+
+    def test_a_node_without_joining_runs_on_the_keys_that_it_was_flashed_with(self, bench):
+        b = bench(ALL, chip={"joining": False})
+        assert b.flows() and b.flows("Long") and set(b.status("S")["nodes"].values()) == {"not joined"}
+
+    @pytest.mark.parametrize(
+        ("order", "body"),
+        [
+            (Order.LIST, b""),
+            (Order.REVOKE, bytes(35)),
+            (Order.REVOKE, bytes(37)),
+            (Order.KEYS, bytes(6) + b"\3"),
+            (Order.KEYS, bytes(6) + b"\1" + bytes(4)),
+            (Order.KEYS, bytes(6) + b"\1" + bytes(4) + b"\5short"),
+            (Order.KEYS, bytes(6) + b"\1" + bytes(4) + b"\x18short"),
+        ],
+    )
+    def test_a_malformed_page_gets_no_reply(self, bench, order, body):
+        joined = Joined(bench("STAB"))
+        assert not joined.to_node(joined.page(order, body)) and not joined.b["A"].flash.operations
+
+    @pytest.mark.parametrize("key_id", [0, 7])
+    def test_a_key_with_no_id_or_no_value_is_not_stored(self, bench, key_id):
+        joined = Joined(bench("STAB"))
+        entry = messages.pack_entry((b"\xff" * 6, [(key_id, bytes(0 if key_id else 24))]))
+        assert joined.to_node(joined.page(Order.KEYS, entry)) and not joined.b["A"].flash.operations
+
+    @pytest.mark.parametrize("junk", [b"\2", b"\1\x08", b"\2\2short", b"\2\5short", b"\2\6short", b"\2\x63"])
+    def test_junk_is_of_no_use(self, bench, junk):
+        assert not Joined(bench("STAB")).to_node(junk)
+
+    @pytest.mark.parametrize("body", [bytes(43), bytes(24) + b"\1" + bytes(19)], ids=["short", "other chain"])
+    def test_a_welcome_must_know_the_nodes_revocations(self, bench, body):
+        b = bench("STB")
+        b["A"].start()
+        peer = b["S"].machine.service.peers["A"]
+        while not peer.session:
+            b.wait(0.0001)
+        b.deafen("A", b.wire.bus.key_ids["A"])
+        page = messages.seal(peer.session.key, Kind.PAGE, messages.PAGE.pack(0, 0, Order.WELCOME) + body)
+        assert not Joined(b).to_node(page) and not b["A"].machine.has(Status.JOINED)
+
+
+class TestMemory:
+    def clear_keys(self, host):
+        """Those that it has used, and that are still in its RAM."""
+        return {each for each in host.keys_used if each in host.machine.memory.raw}
+
+    def test_a_rotation_leaves_no_old_key(self, bench):
+        b = bench(ALL)
+        b.drive(1, "Door")
+        stored, old = stored_key(b, "B", "message/1"), self.clear_keys(b["B"])
+        working = old & self.clear_keys(b["A"]) - self.clear_keys(b["C"])
+        b.rotate(), b.drive(4, "Door")
+        assert working and not ({stored} | working) & self.clear_keys(b["B"])
+
+    def test_a_revoked_node_keeps_none(self, bench):
+        b = bench(ALL)
+        b.drive(1, "Door")
+        assert len(self.clear_keys(b["A"])) > 3
+        b["S"].hardware.keys.revoke("A"), b["S"].command(lambda station: station.expel("A")), b.wait(1)
+        assert b["A"].machine.stopped and self.clear_keys(b["A"]) == set()
+
+
+class TestChips:
+    def test_a_she_holds_the_device_key(self, bench):
+        b = bench(ALL, chip={"has_she": True, "has_trng": False})
+        b.rotate()
+        halves = [bytes.fromhex(half) for half in b["A"].hardware.keys.contents.devices["A"]]
+        everything = b"".join(each.raw for each in (b["A"].machine.memory, *b["A"].flash.banks))
+        assert b.drive(4, "Door") == 0 and not any(half in everything for half in halves)
+
+    def test_with_no_trng_no_nonce_or_run_comes_twice(self, bench):
+        b = bench("TAB", chip={"has_trng": False})
+        b.drive(0.3, "Door")
+        drive = list(b.frames)
+        for _ in range(5):
+            b.restart("TAB", seconds=0)
+            assert not b.inject(drive)
+        heads = {data for can_id, data, _ in b.frames if can_id == b.time_ids["B"] and data[0] >> 4 == 1}
+        assert len(heads) >= 6
+
+    def test_with_a_dead_trng_a_node_asks_for_nothing(self, bench):
+        b = bench("S")
+        for name in "TA":
+            b[name].random = lambda count: None
+        b.stop("S"), b.wait(0.1)
+        assert b.start("TA", seconds=1) == [] and b["T"].events["crypto_failed"] < 20
+        for name in "TA":
+            b[name].random = b.world.schedule.random.randbytes
+        b.start("SB", seconds=2)
+        assert b.flows() and b["A"].machine.has(Status.JOINED)
+
+    def test_a_timekeeper_whose_trng_dies_goes_on_in_its_run(self, bench):
+        b = bench(top="key_service.rotate_after_s = 3")
+        b["T"].random = lambda count: None
+        assert b.drive(15, "Door") == 0 and b["T"].events["crypto_failed"]
+
+    @pytest.mark.parametrize("name", "TAB")
+    @pytest.mark.parametrize("fails", ["use_key", "cipher"])
+    def test_aes_may_fail_at_any_one_call(self, bench, name, fails):
+        b = bench("STAB")
+        host, works = b[name], getattr(b[name], fails)
+        for call in range(0, 200, 1 if fails == "use_key" else 3):
+            calls = iter(range(10**9))
+            setattr(
+                host, fails, lambda *given, n=call, made=calls: None if next(made) == n else works(*given)
+            )
+            b.restart(name, seconds=0.15), b.send()
+            if next(calls) < call:
+                break
+            setattr(host, fails, works), b.drive(0.4, "Door")
+            assert b.flows() and host.machine.count(CEvent.CRYPTO_FAILED) <= 1
+        assert call > 10
+
+
+class TestTimekeeper:
+    def test_a_sync_that_an_insider_forges_is_reported_and_outlived(self, bench):
+        b = bench()
+        head, tail = [
+            data for can_id, data, _ in b.frames if can_id == b.time_ids["T"] and data[0] >> 4 in (5, 6)
+        ][-2:]
+        random = ((int.from_bytes(head) & (1 << 60) - 1) << 4 | tail[0] & 15).to_bytes(8)
+        sync_key = key(stored_key(b, "C", "sync/pt"))
+        b.inject(
+            [(b.time_ids["T"], frames.sync_frame(sync_key, RunId("pt", "T", random), 4000, switched=True), 0)]
+        )
+        b.drive(2.5, "Lamp")
+        assert b["T"].events["foreign_sync"] == 1 and b.flows("Lamp")
+
+    def test_it_answers_a_node_that_only_earlier_files_have(self, bench):
+        b = bench("")
+        ids = "".join(f"time_ids.{name} = {b.time_ids[name]}\n" for name in "TUABC")
+        ids += "".join(f"key_ids.{name} = {list(pair)}\n" for name, pair in b.wire.bus.key_ids.items())
+        b.world.next_version = b.files(toml=TOML.replace("= {}\n", '= { receivers = ["A", "B"] }\n') + ids)
+        b["T"].install(updated=True)
+        assert "C" not in b["T"].role.domains[0].members
+        b.start("TC")
+        assert b["C"].machine.ready
