@@ -3,7 +3,11 @@
 import pytest
 
 from dbc.frames import FD_FLAGS, REMOTE
+from secoc_tools.firmware.tables import Tables
 from tests.c.binding import FOREVER, CEvent, Result, Status
+from tests.c.build import load
+from tests.c.flash import Flash
+from tests.c.node import CNode
 from tests.keymgmt.v2.bench import DBC, TOML
 from tests.support import message
 
@@ -36,6 +40,11 @@ class TestSend:
     def test_a_wrong_length(self, bench, length):
         b = bench()
         assert send(b, A_DOOR, bytes(length)) == Result.BAD_LENGTH and counts(b["B"]) == {}
+
+    def test_a_payload_with_the_padding_of_can_fd(self, bench):
+        b = bench(dbc=DBC.replace("Door: 4", "Door: 10"))
+        b.world.observer.sealed(b.wire.bus.messages["Door"], None, b"ten bytes.", 0, 1)
+        assert send(b, A_DOOR, b"ten bytes.\0\0") == Result.OK and counts(b["B"]) == {"VERIFIED": 1}
 
     def test_what_is_not_its_to_send(self, bench):
         b = bench(toml=TOML.replace("Door = {}", 'Door = { carrier = "companion", companion_id = 0x101 }'))
@@ -128,6 +137,13 @@ class TestReceive:
         b.start("B"), b.inject([(0x100, b"open", 0)])
         assert counts(b["B"]) == {"NO_TRAILER": 1} and b.flows()
 
+    def test_in_observe_mode_a_plain_frame_that_looks_secured_comes_whole(self, bench):
+        keys = 'mode = "observe", dynamic_length = true, mac_bits = 24, freshness_bits = 8'
+        b, delivered = bench(toml=TOML.replace("Door = {}", f"Door = {{ {keys} }}")), []
+        b["B"].deliver = lambda secured, *delivery: delivered.append(delivery)
+        b.inject([(0x100, b"open", 0)])
+        assert delivered == [(False, 0x100, b"open", 0)]
+
     def test_a_wake_loses_no_message(self, bench):
         names = [f"Pair{number}" for number in range(12)]
         dbc = DBC + "".join(message(name, 0x200 + 2 * at, 8) for at, name in enumerate(names))
@@ -174,6 +190,14 @@ def test_a_sleeping_node_needs_no_poll(bench):
     assert b["A"].machine.poll() <= 1000
     b.wait(100)
     assert {b[name].machine.poll() for name in "UABC"} == {FOREVER} and b["T"].machine.poll() > 3_000_000
+
+
+def test_a_node_with_no_secured_message_needs_no_store(bench):
+    b = bench(dbc=DBC + message("Plain", 0x555, sender="P"))
+    tables = Tables(b.world.vehicle, b.world.vehicle.role("P"))
+    node = CNode(load(tables), tables, Flash(None), b["A"])
+    assert node.start() == Result.OK and node.poll() == FOREVER
+    assert [node.receive(can_id, b"open") for can_id in (0x555, 0x100)] == [True, False]
 
 
 def test_there_is_no_count_of_an_unknown_event(bench):

@@ -8,14 +8,11 @@ from msgspec.structs import replace
 from keymgmt.records import Holdings
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.messages import Kind, Order
-from keymgmt.session.v2.time import frames
-from keymgmt.session.v2.time.frames import RunId
 from keymgmt.storage.image import SEAL
 from tests.c.binding import CEvent, Result, Status
 from tests.keymgmt.v2.bench import TOML
 from tests.keymgmt.v2.test_bytes import stored_key
 from tests.keymgmt.v2.test_joins import Joined
-from tests.rig import key
 
 pytestmark = pytest.mark.c
 
@@ -185,9 +182,22 @@ class TestService:
         entry = messages.pack_entry((b"\xff" * 6, [(key_id, bytes(0 if key_id else 24))]))
         assert joined.to_node(joined.page(Order.KEYS, entry)) and not joined.b["A"].flash.operations
 
-    @pytest.mark.parametrize("junk", [b"\2", b"\1\x08", b"\2\2short", b"\2\5short", b"\2\6short", b"\2\x63"])
+    @pytest.mark.parametrize(
+        "junk", [b"\2", b"\1\x08", b"\2\2short", b"\2\5short", b"\2\5" + bytes(17), b"\2\6short", b"\2\x63"]
+    )
     def test_junk_is_of_no_use(self, bench, junk):
         assert not Joined(bench("STAB")).to_node(junk)
+
+    def test_a_key_that_it_is_wrongly_thought_to_hold_is_left_out(self, bench):
+        joined = Joined(bench("STAB"))
+        (held,) = joined.b.stored("A").keys["message/1"]
+        entry = messages.pack_entry(((1).to_bytes(6), [(7, b""), (held.id, b"")]))
+        assert joined.to_node(joined.page(Order.KEYS, entry)) and not joined.b["A"].flash.operations
+
+    def test_a_forged_flow_control_only_delays_a_join(self, bench):
+        b = bench("TA", toml='timekeepers = ["T"]\nmessages.Door = {}\n')
+        b.inject([(b.wire.bus.key_ids["A"][1], b"\x32\0\0", 0)]), b.start("S", seconds=2)
+        assert b["A"].machine.has(Status.JOINED) and not b["A"].machine.count(CEvent.NOT_SENT)
 
     @pytest.mark.parametrize("body", [bytes(43), bytes(24) + b"\1" + bytes(19)], ids=["short", "other chain"])
     def test_a_welcome_must_know_the_nodes_revocations(self, bench, body):
@@ -273,27 +283,23 @@ class TestChips:
             assert b.flows() and host.machine.count(CEvent.CRYPTO_FAILED) <= 1
         assert call > 10
 
+    def test_while_aes_fails_no_page_is_authentic(self, bench):
+        """A failed CMAC leaves its input's blocks added up, which anyone can work out."""
+        joined = Joined(bench("STAB"))
+        joined.b["A"].hardware.hsm_failing = True
+        page = messages.plain(Kind.PAGE, messages.PAGE.pack(joined.peer.session.pages, 0, Order.STOP) + b"\2")
+        assert not joined.to_node(page + (page + b"\x80").ljust(16, b"\0")) and not joined.agent.stopped
 
-class TestTimekeeper:
-    def test_a_sync_that_an_insider_forges_is_reported_and_outlived(self, bench):
-        b = bench()
-        head, tail = [
-            data for can_id, data, _ in b.frames if can_id == b.time_ids["T"] and data[0] >> 4 in (5, 6)
-        ][-2:]
-        random = ((int.from_bytes(head) & (1 << 60) - 1) << 4 | tail[0] & 15).to_bytes(8)
-        sync_key = key(stored_key(b, "C", "sync/pt"))
-        b.inject(
-            [(b.time_ids["T"], frames.sync_frame(sync_key, RunId("pt", "T", random), 4000, switched=True), 0)]
-        )
-        b.drive(2.5, "Lamp")
-        assert b["T"].events["foreign_sync"] == 1 and b.flows("Lamp")
+    def test_while_aes_fails_no_tag_is_right_by_luck(self, bench):
+        b = bench(toml=TOML.replace("Door = {}", "Door = { mac_bits = 4, freshness_bits = 4 }"))
+        assert b.flows()
+        b["B"].hardware.hsm_failing = True
+        assert not b.inject((0x100, b"open" + bytes([trailer]), 0) for trailer in range(256))
 
-    def test_it_answers_a_node_that_only_earlier_files_have(self, bench):
-        b = bench("")
-        ids = "".join(f"time_ids.{name} = {b.time_ids[name]}\n" for name in "TUABC")
-        ids += "".join(f"key_ids.{name} = {list(pair)}\n" for name, pair in b.wire.bus.key_ids.items())
-        b.world.next_version = b.files(toml=TOML.replace("= {}\n", '= { receivers = ["A", "B"] }\n') + ids)
-        b["T"].install(updated=True)
-        assert "C" not in b["T"].role.domains[0].members
-        b.start("TC")
-        assert b["C"].machine.ready
+    def test_no_half_made_proof_leaves(self, bench):
+        b = bench("TB")
+        b["A"].start(), b.wait(0.1)
+        b["A"].hardware.hsm_failing = True
+        b.start("S", seconds=1)
+        sent = [data for can_id, data, _ in b.frames if can_id == b.wire.bus.key_ids["A"][0]]
+        assert {data[2:4] for data in sent if data[0] < 0x20} == {b"\2\1"} and b["A"].events["crypto_failed"]

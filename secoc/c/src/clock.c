@@ -28,7 +28,7 @@ void secoc_ask(secoc_time *time, bool waking)
     if (secoc_unanswered(time)) {
         uint32_t spacing_ms = secoc_less(timers[SECOC_TIME_ANSWER_DUE], SOON_MS - RETRY_MS);
         timers[SECOC_TIME_RETRY] = secoc_min(timers[SECOC_TIME_RETRY], spacing_ms);
-        time->waking = time->waking || waking;
+
     } else {
         time->request = (uint8_t)SECOC_REQUEST_WANTED;
         time->waking = waking;
