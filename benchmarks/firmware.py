@@ -55,13 +55,13 @@ def c_frames(name, frames):
     return c_text.initialiser(f"static const secoc_frame {name}[]", rows)
 
 
-def instructions(folder, what, length, keys):
+def instructions(folder, what, length, keys, *options):
     dbc = "BU_: A B T\n" + message("In", 0x100, length) + message("Out", 0x200, length, "B", "A")
     toml = f"{TIMEKEEPER}{keys}\nmessages.In = {{}}\nmessages.Out = {{}}"
     b = Bench(folder, "TA", toml=toml, dbc=dbc, make_host=CHost)
     b["B"].random = lambda count: b"\7" * count
     time_frames = [frame for frame in b.start("B") if frame[0] == b.time_ids["T"]]
-    ids = b.wire.bus.messages["In"].ids
+    ids = [can_id for can_id, _, _ in b.wire.bus.messages["In"].frames()]
     data_frames = [frame for _ in range(FRAMES) for frame in b.send("In", 0.001) if frame[0] in ids]
     write_folder(b["B"].machine.tables, folder)
     (folder / "trace.h").write_text(
@@ -74,7 +74,7 @@ def instructions(folder, what, length, keys):
     sources = [Path(__file__).with_suffix(".c"), EXAMPLE / "startup.c", EXAMPLE / "mps2-an386.c"]
     sources += [folder / "secoc_node.c", *folder.glob("src/*.c"), *mbedtls_aes(folder)]
     linking = "-Wl,--gc-sections", "--specs=nano.specs", "-nostartfiles", "-T", EXAMPLE / "memory.ld"
-    run(*GCC, "-ffreestanding", *includes, *sources, *linking, "-o", folder / "bench.elf")
+    run(*GCC, *options, "-ffreestanding", *includes, *sources, *linking, "-o", folder / "bench.elf")
     qemu = (
         "qemu-system-arm -M mps2-an386 -icount shift=0 -display none -monitor none -serial stdio -no-reboot"
     )
@@ -84,8 +84,8 @@ def instructions(folder, what, length, keys):
     print(f"| {what} | {send:,} | {verify:,} | {send_all:,} | {verify_all:,} | {poll} |")
 
 
-def aes_blocks(folder, what, name, **chip):
-    """The vehicle runs, and this node is reset. It first verifies, and then hears all 30 messages."""
+def aes_blocks(folder, what, name, reset, **chip):
+    """The nodes in `reset` restart while A sends each of 30 messages every 30 ms."""
     dbc, toml = many(30)
     dbc = "BU_: A B T\n" + dbc.replace('"" B', '"" B,T')
     b = Bench(folder, "TAB", toml=TIMEKEEPER + toml, dbc=dbc, make_host=lambda *given: CHost(*given, **chip))
@@ -93,7 +93,7 @@ def aes_blocks(folder, what, name, **chip):
     cipher, deliver = host.cipher, host.deliver
     host.cipher = lambda block: blocks.append(block) or cipher(block)
     host.deliver = lambda *delivery: verified_at.append(len(blocks)) or deliver(*delivery)
-    b.restart(name, seconds=0)
+    b.restart(reset, seconds=0)
     while len(verified_at) < 30:
         for number in range(30):
             b.send(f"M{number}", 0.001)
@@ -106,10 +106,13 @@ with tempfile.TemporaryDirectory() as scratch:
     print(
         "\n| Instructions | Send | Verify | Send with AES | Verify with AES | Idle poll |\n|---|---|---|---|---|---|"
     )
-    instructions(folder, "4 bytes, `append`", 4, 'carrier = "append"\nfreshness_bits = 8\nmac_bits = 24')
+    append = 'carrier = "append"\nfreshness_bits = 8\nmac_bits = 24'
+    instructions(folder, "4 bytes, `append`", 4, append)
+    instructions(folder, "The same at `-O2 -flto`", 4, append, "-O2", "-flto")
     instructions(folder, "8 bytes, `companion`", 8, "")
     instructions(folder, "8 bytes, CAN FD", 8, "data_bitrate = 2_000_000\nfreshness_bits = 16\nmac_bits = 48")
     print("\n| AES blocks from a reset | First verified frame | 30 verified frames |\n|---|---|---|")
-    aes_blocks(folder, "A node with a TRNG", "B")
-    aes_blocks(folder, "A node with none", "B", has_trng=False)
-    aes_blocks(folder, "The timekeeper", "T")
+    aes_blocks(folder, "A node with a TRNG", "B", "B")
+    aes_blocks(folder, "A node with none", "B", "B", has_trng=False)
+    aes_blocks(folder, "The timekeeper, as all three nodes start", "T", "TAB")
+    aes_blocks(folder, "The timekeeper, as the others run on", "T", "T")

@@ -28,8 +28,7 @@ from keymgmt.session.v1.follower import Follower
 from keymgmt.session.v1.keyring import Keyring
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.peers import Page
-from secoc.links.hub import Hub
-from secoc.links.link import FD_FRAME
+from secoc.links.hub import HUB_FRAME, Hub
 from secoc_tools.simulation.world import World
 from tests.keymgmt.network import Network
 from tests.keymgmt.v2.bench import Bench
@@ -156,7 +155,7 @@ def hub(data):
             hub.take(talker, chunk)
     hub.take(listener, b"")
     with pairs[0][1] as heard, pairs[1][1]:
-        assert len(heard.recv(1 << 20)) % FD_FRAME.size == 1
+        assert len(heard.recv(1 << 20)) % HUB_FRAME.size == 1
 
 
 SEEDS = {
@@ -173,7 +172,7 @@ SEEDS = {
     bus_frames_2: b"\x1a\x08\x10\x20abcdef\x1a\x08\x30bcdefgh",
     key_messages_2: b"\x84\x0c\0\0\0\0\0\1\1\0\0\0\7\0\1\x12" + bytes(18),
     control: b'{"command": "admit", "node": "A", "seconds": 1}',
-    hub: b'{"channel": "x", "only": [1]}\n' + FD_FRAME.pack(1, 8, 0, b""),
+    hub: b'{"channel": "x", "only": [1]}\n' + HUB_FRAME.pack(1, 8, 0, b""),
 }
 
 if __name__ == "__main__":

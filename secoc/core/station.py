@@ -139,7 +139,7 @@ class Station:
         for message in port.bus.secured:
             receiver = self.receivers.get(message)
             refuse = receiver.refusing("wrong_frame_type") if receiver else ignore
-            forms = [can_id | REMOTE for can_id in message.ids]
+            forms = [can_id | REMOTE for can_id in (*message.ids, message.companion_id) if can_id is not None]
             other_length = message.id ^ EXTENDED
             if (message.id & ID_MASK) <= MAX_STANDARD_ID and other_length not in defined:
                 forms += [other_length, other_length | REMOTE]

@@ -9,6 +9,7 @@ import fcntl
 import os
 import select
 import socket
+import struct
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,12 +18,12 @@ from typing import Annotated
 import msgspec
 
 from dbc.frames import ERROR, fault
-from secoc.links.link import FD_FRAME
 
+HUB_FRAME = struct.Struct("<IBBxx64s")  # little-endian, so that a program for an emulated CPU can join
 OVERFLOW = ERROR | 0x0800_0000  # to a client that reads too slowly: its data counts the frames lost
 MAX_CLIENTS = 1000
 _MAX_GREETING_BYTES = 1 << 16
-_MAX_BACKLOG_BYTES = 16_384 * FD_FRAME.size
+_MAX_BACKLOG_BYTES = 16_384 * HUB_FRAME.size
 
 
 class Greeting(msgspec.Struct):
@@ -99,7 +100,7 @@ class Hub:
 
     def _read(self, client: Client) -> None:
         try:
-            self.take(client, client.socket.recv(256 * FD_FRAME.size))
+            self.take(client, client.socket.recv(256 * HUB_FRAME.size))
         except BlockingIOError:
             pass
         except OSError:
@@ -117,11 +118,11 @@ class Hub:
 
     def _relay(self, sender: Client) -> None:
         assert sender.greeting
-        size = FD_FRAME.size
+        size = HUB_FRAME.size
         whole = len(sender.received) // size * size
         records, sender.received = sender.received[:whole], sender.received[whole:]
         ids = []
-        for can_id, length, flags, _ in FD_FRAME.iter_unpack(records):
+        for can_id, length, flags, _ in HUB_FRAME.iter_unpack(records):
             if why := fault(can_id, length, flags):
                 raise ValueError(why)
             ids.append(can_id)
@@ -137,7 +138,7 @@ class Hub:
 
     def _send(self, client: Client, records: bytes) -> None:
         if len(client.backlog) + len(records) > _MAX_BACKLOG_BYTES:
-            client.lost += len(records) // FD_FRAME.size
+            client.lost += len(records) // HUB_FRAME.size
         elif client.backlog:
             client.backlog += records
         else:
@@ -152,6 +153,6 @@ class Hub:
         except OSError:  # it is gone, which reading finds out
             client.backlog.clear()
         if client.lost and not client.backlog:
-            client.backlog += FD_FRAME.pack(OVERFLOW, 8, 0, client.lost.to_bytes(8))
+            client.backlog += HUB_FRAME.pack(OVERFLOW, 8, 0, client.lost.to_bytes(8))
             client.lost = 0
         self._poll.modify(client.socket, select.POLLIN | (select.POLLOUT if client.backlog else 0))

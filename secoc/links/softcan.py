@@ -9,12 +9,12 @@ from contextlib import suppress
 import msgspec
 
 from dbc.frames import FD, fault
-from secoc.links.hub import OVERFLOW, Greeting, Hub
-from secoc.links.link import FD_FRAME, READ_BATCH, Frame, Link
+from secoc.links.hub import HUB_FRAME, OVERFLOW, Greeting, Hub
+from secoc.links.link import READ_BATCH, Frame, Link
 from secoc.runtime.paths import hub_path
 
 _PATIENCE_S = 10.0
-_FRAME_BYTES = FD_FRAME.size
+_FRAME_BYTES = HUB_FRAME.size
 
 
 class SoftcanLink(Link):
@@ -46,7 +46,7 @@ class SoftcanLink(Link):
             raise ConnectionResetError("the softcan hub has stopped")
         size += self._kept
         frames, rest = [], size % _FRAME_BYTES
-        for can_id, length, flags, data in FD_FRAME.iter_unpack(self._buffer[: size - rest]):
+        for can_id, length, flags, data in HUB_FRAME.iter_unpack(self._buffer[: size - rest]):
             if can_id == OVERFLOW:
                 self._lost += int.from_bytes(data[:8])
             elif not flags & FD:
@@ -66,7 +66,7 @@ class SoftcanLink(Link):
                 self._unsent = self._unsent[self._socket.send(self._unsent) :]
                 if self._unsent:
                     return False
-            record = FD_FRAME.pack(can_id, len(data), flags, data)
+            record = HUB_FRAME.pack(can_id, len(data), flags, data)
             if (sent := self._socket.send(record)) < _FRAME_BYTES:
                 self._unsent = record[sent:]
         except BlockingIOError:

@@ -9,12 +9,12 @@ from secoc_tools.firmware.source import arrays
 from secoc_tools.firmware.tables import Tables
 
 # With gcc 12 at -Os for a Cortex-M4, without AES and the port.
-_CORE_CODE_BYTES = 7000
-_SEGMENTS_CODE_BYTES = 1400
-_FEATURE_CODE_BYTES = {"JOINING": 3300, "TIMEKEEPER": 1700, "ISOTP": 900, "COMPANION": 700, "J1939": 200}
+_CORE_CODE_BYTES = 8730
+_SEGMENTS_CODE_BYTES = 1460
+_FEATURE_CODE_BYTES = {"JOINING": 3470, "TIMEKEEPER": 1680, "ISOTP": 860, "COMPANION": 800, "J1939": 260}
 
 # With 32-bit pointers.
-SIZES = {
+_SIZES = {
     "uint8_t": 1,
     "uint16_t": 2,
     "secoc_name": 8,
@@ -24,10 +24,10 @@ SIZES = {
     "secoc_id": 8,
     "secoc_bus": 10,
     "secoc_subject": 10,
-    "secoc_tables": 64,
-    "secoc_time": 280,
+    "secoc_tables": 68,
+    "secoc_time": 284,
     "secoc_stream": 76,
-    "secoc_agent": 180,
+    "secoc_agent": 184,
     "secoc_transfer": 36,
     "secoc_keeper": 92,
     "secoc_peer": 26,
@@ -47,10 +47,10 @@ def footprint(tables: Tables) -> Footprint:
     features = tables.features
     code = _CORE_CODE_BYTES + sum(size for name, size in _FEATURE_CODE_BYTES.items() if features[name])
     code += _SEGMENTS_CODE_BYTES if tables.channels else 0
-    constant = SIZES["secoc_tables"] + sum(SIZES[array.kind] * len(array.rows) for array in arrays(tables))
+    constant = _SIZES["secoc_tables"] + sum(_SIZES[array.kind] * len(array.rows) for array in arrays(tables))
     waiting = _aligned(_WAITING_BYTES + tables.waiting_bytes, 4)
     ram = _aligned(_NODE_BYTES + tables.frame_bytes + waiting, 8) + waiting * tables.waiting_frames
-    ram += sum(SIZES[kind] * length for kind, _, length in memory_parts(tables))
+    ram += sum(_SIZES[kind] * length for kind, _, length in memory_parts(tables))
     return Footprint(code, constant, _aligned(ram, 8), default_bank_bytes(len(needs_of(tables.role))))
 
 

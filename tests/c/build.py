@@ -31,15 +31,26 @@ def run(*command, **options):
 
 
 @cache
-def mbedtls():
-    """The folder of its source."""
-    return Path(run(HERE.parent.parent / "tools" / "fetch", "mbedtls").strip())
+def fetched(name):
+    return Path(run(HERE.parent.parent / "tools" / "fetch", name).strip())
+
+
+def planted(folder, name, right, wrong):
+    """A copy of one of the library's files, with a bug."""
+    text = (LIBRARY / "src" / name).read_text()
+    assert text.count(right) == 1
+    (folder / name).write_text(text.replace(right, wrong))
+    return folder / name
 
 
 def mbedtls_aes(generated):
     """A compiler's arguments for its AES and the port's use of it."""
-    sources = [mbedtls() / "library" / name for name in ("aes.c", "platform_util.c")]
-    options = "-DSECOC_MBEDTLS", '-DMBEDTLS_CONFIG_FILE="mbedtls_aes_only.h"', f"-I{mbedtls()}/include"
+    sources = [fetched("mbedtls") / "library" / name for name in ("aes.c", "platform_util.c")]
+    options = (
+        "-DSECOC_MBEDTLS",
+        '-DMBEDTLS_CONFIG_FILE="mbedtls_aes_only.h"',
+        f"-I{fetched('mbedtls')}/include",
+    )
     return [*options, f"-I{generated}/ports", generated / "ports" / "aes_mbedtls.c", *sources]
 
 
@@ -54,12 +65,9 @@ def _load(files, plant):
     objects = _objects(dict(files)["secoc_config.h"].partition("*/")[2])  # past the node's name
     sources = [folder / "secoc_node.c", HERE / "probe.c"]
     if plant:
-        name, right, wrong = plant
-        text = (LIBRARY / "src" / name).read_text()
-        assert text.count(right) == 1
-        (folder / name).write_text(text.replace(right, wrong))
-        objects = [each for each in objects if each.stem != Path(name).stem]
-        sources += [folder / name, "-w", "-I", LIBRARY / "src"]
+        wrong = planted(folder, *plant)
+        objects = [each for each in objects if each.stem != wrong.stem]
+        sources += [wrong, "-w", "-I", LIBRARY / "src"]
     if COVERAGE:
         sources.append(
             f"-fprofile-instr-generate={os.devnull if plant else f'{COVERAGE}/{folder.name}.profraw'}"

@@ -11,7 +11,7 @@ import pytest
 
 from keymgmt.storage.image import SEAL
 from secoc_tools.firmware.folder import LIBRARY
-from tests.c.build import HERE, WARNINGS, mbedtls, run
+from tests.c.build import HERE, WARNINGS, fetched, run
 from tests.support import QUIET, ROOT, cli, cli_json, format_2, frame, until
 
 pytestmark = pytest.mark.c
@@ -57,7 +57,7 @@ def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board)
         "-C",
         EXAMPLE,
         f"NODE={node}",
-        f"MBEDTLS={mbedtls()}",
+        f"MBEDTLS={fetched('mbedtls')}",
         f"BOARD={board}",
         f"OUTPUT={elf}",
         "CFLAGS=-Werror",

@@ -1,6 +1,6 @@
 """One node runs in Python and in C at once. Given the same frames, both must do the same."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from random import Random
 
 import pytest
@@ -66,18 +66,21 @@ def same_bytes(count):
 
 
 class Record:
+    """Where one core counts a spoiled ISO-TP transfer once, the other may count it twice."""
+
     def __init__(self):
-        self.verdicts, self.sent, self.plain = defaultdict(list), [], []
+        self.delivered, self.rejected = defaultdict(list), defaultdict(Counter)
+        self.sent, self.plain = [], []
 
     def note_event(self, event):
         if event.message and event.kind in ("rejected", "unverified", "other_source"):
             reason = event.reason or event.kind
-            self.verdicts[event.message].append(ONE_REASON.get(reason, reason))
+            self.rejected[event.message][ONE_REASON.get(reason, reason)] += 1
 
 
 class RecordedPython(NodeHost):
     def _deliver(self, secured, payload, can_id, data, flags, now):
-        self.record.verdicts[secured.name].append((payload is not None, can_id, data, flags))
+        self.record.delivered[secured.name].append((payload is not None, can_id, data, flags))
 
     def _transmit(self, controller, *frame):
         self.record.sent.append(frame)
@@ -91,7 +94,7 @@ class RecordedC(CHost):
     """Its frames go nowhere."""
 
     def deliver(self, secured, *delivery):
-        self.record.verdicts[secured.name].append(delivery)
+        self.record.delivered[secured.name].append(delivery)
 
     def _transmit(self, controller, *frame):
         self.record.sent.append(frame)
@@ -107,6 +110,7 @@ class Twins:
         toml = "".join(f"messages.{n} = {{ {options} }}\n" for n, (*_, options) in messages.items())
         self.b = b = Bench(folder, "", toml=TIMEKEEPER + keys + toml, dbc=dbc + attributes)
         self.messages = list(b.wire.bus.secured)
+        self.ids = {can_id for secured in self.messages for can_id, _, _ in secured.frames()}
         self.both = self.python, self.c = [
             kind(b.world, b[name].role) for kind in (RecordedPython, RecordedC)
         ]
@@ -160,7 +164,7 @@ def spoiled(frame, random, recorded):
 @pytest.mark.parametrize("kind", BUSES)
 def test_receivers_give_the_same_verdicts(tmp_path, kind, seed):
     twins, random, recorded = Twins(tmp_path, kind, "B"), Random(seed), []
-    b, ids = twins.b, {can_id for secured in twins.messages for can_id in secured.ids}
+    b, ids = twins.b, twins.ids
     held_back = []
 
     def hear(controller, frame, injected):
@@ -183,11 +187,9 @@ def test_receivers_give_the_same_verdicts(tmp_path, kind, seed):
     python, c = twins.python.record, twins.c.record
     assert c.plain == python.plain != []
     for secured in (each for each in twins.messages if "B" in each.receivers):
-        ours, theirs = c.verdicts[secured.name], python.verdicts[secured.name]
-        assert {type(verdict) for verdict in ours} == {tuple, str}
-        if secured.segmented:  # a spoiled transfer may be counted once or twice
-            ours, theirs = ([v for v in each if isinstance(v, tuple)] for each in (ours, theirs))
-        assert ours == theirs, secured.name
+        name = secured.name
+        assert c.delivered[name] == python.delivered[name] != [] and c.rejected[name], name
+        assert c.rejected[name] == python.rejected[name] or secured.segmented, name
 
 
 @pytest.mark.parametrize("kind", BUSES)
@@ -199,8 +201,7 @@ def test_senders_make_the_same_frames(tmp_path, kind):
         for host in twins.both:
             host.send(secured, payload)
         twins.b.wait(0.0173)
-    ids = {can_id for secured in twins.messages for can_id in secured.ids}
-    python, c = ([frame for frame in host.record.sent if frame[0] in ids] for host in twins.both)
+    python, c = ([frame for frame in host.record.sent if frame[0] in twins.ids] for host in twins.both)
     assert c == python and len(c) >= 400
 
 

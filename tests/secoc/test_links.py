@@ -11,7 +11,7 @@ import pytest
 from dbc.frames import EXTENDED, FD, FD_FLAGS, REMOTE
 from dbc.model import Bus
 from secoc.links import open_link
-from secoc.links.link import FD_FRAME
+from secoc.links.hub import HUB_FRAME
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
@@ -89,7 +89,7 @@ def test_softcan_is_as_strict_as_a_real_bus():
                 sender.send(can.Message(is_extended_id=False, **bad))
         with socket.socket(socket.AF_UNIX) as rogue:
             rogue.connect(str(hub_path()))
-            rogue.sendall(b'{"channel": "x"}\n' + FD_FRAME.pack(1, 13, FD, b""))
+            rogue.sendall(b'{"channel": "x"}\n' + HUB_FRAME.pack(1, 13, FD, b""))
             assert rogue.makefile("rb").read() == b"+"
         sender.send(can.Message(data=b"x" * 13, is_fd=True))
         assert receiver.recv(PATIENCE_S).data == b"x" * 13 + bytes(3)
@@ -147,7 +147,7 @@ def test_frames_that_wait_for_a_lost_link_are_each_dropped_once(monkeypatch):
 @pytest.mark.parametrize("piece", [1, 50, 72, 100, 5000])
 def test_softcan_puts_together_frames_that_the_stream_has_cut(monkeypatch, piece):
     frames, got = [(n, bytes([n] * 8), 0) for n in range(100)], []
-    stream = b"".join(FD_FRAME.pack(can_id, 8, 0, data) for can_id, data, _ in frames)
+    stream = b"".join(HUB_FRAME.pack(can_id, 8, 0, data) for can_id, data, _ in frames)
     ours, hub = socket.socketpair()
     monkeypatch.setattr("secoc.links.softcan._connect", lambda: ours)
     hub.send(b"+")

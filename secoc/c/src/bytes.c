@@ -12,35 +12,31 @@ void secoc_wipe(void *memory, size_t size)
 
 void secoc_copy(uint8_t *to, const uint8_t *from, uint32_t size)
 {
-    for (uint32_t at = 0U; at < size; at++) {
-        to[at] = from[at];
+    if (size != 0U) { /* at -Os, a loop that tests at its end is quicker */
+        uint32_t at = 0U;
+        do {
+            to[at] = from[at];
+            at++;
+        } while (at != size);
     }
 }
 
-/* The bits around the target keep their values. */
+/* The bits around the target keep their values. It is small, and not quick. */
 void secoc_copy_bits(uint8_t *to, uint32_t to_bit, const uint8_t *from, uint32_t from_bit, uint32_t bits)
 {
-    uint32_t done = 0U;
-    while (done < bits) {
-        const uint8_t *source = &from[(from_bit + done) / 8U];
-        uint8_t *target = &to[(to_bit + done) / 8U];
-        uint32_t source_skip = (from_bit + done) % 8U;
-        uint32_t target_skip = (to_bit + done) % 8U;
-        uint32_t step = secoc_min(8U - target_skip, bits - done);
-        uint32_t value = (uint32_t)source[0] << source_skip;
-        if ((source_skip + step) > 8U) {
-            value |= (uint32_t)source[1] >> (8U - source_skip);
-        }
-        uint32_t mask = ((0xFF00U >> step) & 0xFFU) >> target_skip;
-        *target = (uint8_t)((*target & ~mask) | ((value >> target_skip) & mask));
-        done += step;
+    for (uint32_t at = 0U; at < bits; at++) {
+        uint32_t source = from_bit + at;
+        uint32_t target = to_bit + at;
+        uint32_t mask = 0x80U >> (target % 8U);
+        uint32_t bit = ((uint32_t)from[source / 8U] << (source % 8U)) >> (target % 8U);
+        to[target / 8U] = (uint8_t)((to[target / 8U] & ~mask) | (bit & mask));
     }
 }
 
-/* It takes the same time wherever they differ. */
-bool secoc_equal(const uint8_t *one, const uint8_t *other, uint32_t size)
+/* It takes the same time wherever they differ, since no compiler may skip a volatile read. */
+bool secoc_equal(const volatile uint8_t *one, const volatile uint8_t *other, uint32_t size)
 {
-    volatile uint32_t difference = 0U;
+    uint32_t difference = 0U;
     for (uint32_t at = 0U; at < size; at++) {
         difference |= (uint32_t)one[at] ^ other[at];
     }

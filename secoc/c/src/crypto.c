@@ -64,16 +64,24 @@ void secoc_mac_begin_with(secoc_crypto *crypto, const secoc_key *key)
 void secoc_mac_add(secoc_crypto *crypto, const uint8_t *data, uint32_t size)
 {
     uint8_t *block = (uint8_t *)crypto->block;
-    uint32_t filled = crypto->filled;
-    for (uint32_t at = 0U; at < size; at++) {
-        if (filled == SECOC_BLOCK_BYTES) {
+    const uint8_t *from = data;
+    uint32_t left = size;
+    while (left != 0U) {
+        if (crypto->filled == SECOC_BLOCK_BYTES) {
             (void)secoc_cipher(crypto);
-            filled = 0U;
+            crypto->filled = 0U;
         }
-        block[filled] ^= data[at];
-        filled++;
+        uint8_t *to = &block[crypto->filled];
+        uint32_t step = secoc_min(left, SECOC_BLOCK_BYTES - crypto->filled);
+        const uint8_t *stop = &from[step];
+        crypto->filled += step;
+        left -= step;
+        do {
+            *to ^= *from;
+            to++;
+            from++;
+        } while (from != stop);
     }
-    crypto->filled = filled;
 }
 
 void secoc_mac_add_number(secoc_crypto *crypto, uint32_t size, uint32_t number)
@@ -90,9 +98,10 @@ const uint8_t *secoc_mac_end(secoc_crypto *crypto)
         ((uint8_t *)crypto->block)[crypto->filled] ^= 0x80U;
         subkey = crypto->key->subkeys[1];
     }
-    for (uint32_t at = 0U; at < SECOC_BLOCK_WORDS; at++) {
-        crypto->block[at] ^= subkey[at];
-    }
+    crypto->block[0] ^= subkey[0];
+    crypto->block[1] ^= subkey[1];
+    crypto->block[2] ^= subkey[2];
+    crypto->block[3] ^= subkey[3];
     return secoc_cipher(crypto);
 }
 

@@ -27,7 +27,7 @@ static inline uint32_t secoc_less(uint32_t number, uint32_t amount)
 /* bytes.c. Numbers are big-endian, and bits are counted from the first byte's highest. */
 void secoc_copy(uint8_t *to, const uint8_t *from, uint32_t size);
 void secoc_copy_bits(uint8_t *to, uint32_t to_bit, const uint8_t *from, uint32_t from_bit, uint32_t bits);
-bool secoc_equal(const uint8_t *one, const uint8_t *other, uint32_t size);
+bool secoc_equal(const volatile uint8_t *one, const volatile uint8_t *other, uint32_t size);
 uint32_t secoc_read(const uint8_t *bytes, uint32_t size);
 void secoc_write(uint8_t *bytes, uint32_t size, uint32_t number);
 uint32_t secoc_padded(uint32_t length);

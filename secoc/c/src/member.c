@@ -92,7 +92,7 @@ void secoc_member_hear(secoc_time *time, uint32_t speaker, const secoc_frame *fr
 /* Look at the traffic since the last review. */
 static void review(secoc_time *time)
 {
-    static const uint8_t awake = AWAKE_BYTE;
+    static const uint8_t awake = (uint8_t)AWAKE_BYTE;
     bool sends = time->offered || (time->order == (uint8_t)SECOC_STAY_AWAKE);
     if (time->verified) {
         secoc_member_need(time);

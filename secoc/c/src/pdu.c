@@ -52,6 +52,39 @@ void secoc_pdu_read_freshness(const secoc_pdu *pdu, secoc_window *window)
     window->sent_mask = UINT32_MAX >> secoc_less(32U, bits);
 }
 
+static void write_word(uint8_t *bytes, uint32_t word)
+{
+    bytes[0] = (uint8_t)(word >> 24U);
+    bytes[1] = (uint8_t)(word >> 16U);
+    bytes[2] = (uint8_t)(word >> 8U);
+    bytes[3] = (uint8_t)word;
+}
+
+/* Write the low bits of the freshness and the high bits of the MAC. The last byte keeps its spare bits. */
+static void write_truncated(const secoc_layout *layout, const uint8_t *freshness, const uint8_t *mac,
+                            uint8_t *trailer)
+{
+    uint32_t odd_bits = layout->freshness_bits % 8U;
+    uint32_t sent_bytes = layout->freshness_bits / 8U;
+    uint32_t bits = (uint32_t)layout->freshness_bits + layout->mac_bits;
+    uint32_t last = (bits - 1U) / 8U;
+    uint32_t spare = 0x7FU >> ((bits - 1U) % 8U);
+    uint32_t kept = trailer[last] & spare;
+    uint32_t pending = (odd_bits != 0U) ? freshness[(FRESHNESS_BYTES - 1U) - sent_bytes] : 0U;
+    uint32_t at = 0U;
+    while (at < sent_bytes) {
+        pending = (pending << 8U) | freshness[(FRESHNESS_BYTES - sent_bytes) + at];
+        trailer[at] = (uint8_t)(pending >> odd_bits);
+        at++;
+    }
+    while (at <= last) {
+        pending = (pending << 8U) | mac[(at - sent_bytes) % SECOC_BLOCK_BYTES];
+        trailer[at] = (uint8_t)(pending >> odd_bits);
+        at++;
+    }
+    trailer[last] = (uint8_t)((trailer[last] & ~spare) | kept);
+}
+
 /* Write the trailer, under the key with which a MAC has just been begun. Its spare bits are left alone. */
 void secoc_pdu_seal(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_freshness *freshness,
                     uint8_t *trailer)
@@ -62,17 +95,15 @@ void secoc_pdu_seal(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_fres
     uint8_t full[FRESHNESS_BYTES];
     uint32_t area =
         (layout->area_length != SECOC_TO_THE_END) ? layout->area_length : (pdu->length - layout->area_offset);
-    uint32_t sent_bits = layout->freshness_bits;
-    secoc_write(full, 4U, freshness->period);
-    secoc_write(&full[4], 4U, freshness->low);
+    write_word(full, freshness->period);
+    write_word(&full[4], freshness->low);
     secoc_mac_add(crypto, before, layout->addressed ? 3U : 2U);
     secoc_mac_add(crypto, &pdu->payload[layout->area_offset], area);
     secoc_mac_add(crypto, full, FRESHNESS_BYTES);
-    secoc_copy_bits(trailer, 0U, full, (8U * FRESHNESS_BYTES) - sent_bits, sent_bits);
-    secoc_copy_bits(trailer, sent_bits, secoc_mac_end(crypto), 0U, layout->mac_bits);
+    write_truncated(layout, full, secoc_mac_end(crypto), trailer);
     if (layout->link_bits != 0U) {
-        secoc_copy_bits(trailer, sent_bits + layout->mac_bits, pdu->payload, layout->link_position,
-                        layout->link_bits);
+        secoc_copy_bits(trailer, (uint32_t)layout->freshness_bits + layout->mac_bits, pdu->payload,
+                        layout->link_position, layout->link_bits);
     }
 }
 
@@ -80,9 +111,9 @@ void secoc_pdu_seal(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_fres
 bool secoc_pdu_opens(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
                      const secoc_freshness *freshness)
 {
-    uint8_t expected[SECOC_TRAILER_BYTES];
+    uint8_t expected[SECOC_TRAILER_BYTES] = {0U};
     uint32_t size = pdu->layout->trailer_bytes;
-    secoc_copy(expected, pdu->trailer, size);
+    expected[size - 1U] = pdu->trailer[size - 1U]; /* for its spare bits */
     secoc_mac_begin_with(crypto, key);
     secoc_pdu_seal(pdu, crypto, freshness, expected);
     return secoc_equal(expected, pdu->trailer, size) && !crypto->failed;

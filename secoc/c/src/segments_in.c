@@ -53,7 +53,8 @@ static uint32_t start(secoc_node *node, uint32_t channel, const secoc_frame *fra
         length = secoc_read(&frame->data[head], single ? 1U : 4U);
         head = single ? 2U : 6U;
     }
-    if ((length == 0U) || (single != (length <= (frame->length - head)))) {
+    bool fits_frame = length <= (frame->length - head);
+    if ((length == 0U) || (single != fits_frame)) {
         return 0U;
     }
     if (length > node->tables->channels[channel].capacity) {

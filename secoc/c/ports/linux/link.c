@@ -1,5 +1,6 @@
 #include "link.h"
 
+#include <endian.h>
 #include <errno.h>
 #include <linux/can/raw.h>
 #include <net/if.h>
@@ -118,7 +119,8 @@ bool secoc_link_open(secoc_link *link, const char *interface, const char *channe
 /* A full queue loses the frame, and leaves the link open. */
 bool secoc_link_write(secoc_link *link, const secoc_frame *frame)
 {
-    struct canfd_frame raw = {.can_id = frame->id, .len = (uint8_t)frame->length, .flags = frame->flags};
+    uint32_t id = link->is_softcan ? htole32(frame->id) : frame->id;
+    struct canfd_frame raw = {.can_id = id, .len = (uint8_t)frame->length, .flags = frame->flags};
     size_t size = (link->is_softcan || ((frame->flags & SECOC_FD) != 0U)) ? CANFD_MTU : CAN_MTU;
     if (link->socket < 0) {
         errno = ENETDOWN;
@@ -147,10 +149,11 @@ bool secoc_link_read(secoc_link *link, secoc_frame *frame)
             return fail(link);
         }
         link->filled = link->is_softcan ? ((link->filled + (size_t)size) % CANFD_MTU) : 0U;
-        if ((link->filled == 0U) && ((raw->can_id & CAN_ERR_FLAG) == 0U) && (raw->len <= CANFD_MAX_DLEN)) {
+        uint32_t id = link->is_softcan ? le32toh(raw->can_id) : raw->can_id;
+        if ((link->filled == 0U) && ((id & CAN_ERR_FLAG) == 0U) && (raw->len <= CANFD_MAX_DLEN)) {
             bool is_fd = link->is_softcan ? ((raw->flags & SECOC_FD) != 0U) : ((size_t)size == CANFD_MTU);
             frame->data = raw->data;
-            frame->id = raw->can_id;
+            frame->id = id;
             frame->length = raw->len;
             frame->flags = is_fd ? (uint8_t)(raw->flags | SECOC_FD) : 0U;
             return true;
