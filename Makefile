@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
+.PHONY: demo test test-c test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
 
 demo: $(VENV)/.base
 	$(BIN)/secoc demo
@@ -14,11 +14,18 @@ test: $(VENV)/.test
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
+# On Debian, this and `lint` need the packages in tests/c/packages.txt. It also fetches Mbed TLS and CBMC.
+test-c: $(VENV)/.test
+	counts=$$(mktemp -d) && trap 'rm -rf "$$counts"' EXIT && \
+	    SECOC_C_COVERAGE=$$counts $(BIN)/pytest -q -n 2 --dist worksteal -m c && \
+	    $(BIN)/python -m tests.c.coverage $$counts
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	tools/lint-c
 
 # On a real kernel: this host's if it has vcan0 to vcan3, else Debian's in QEMU.
 test-vcan: $(VENV)/.test
@@ -47,6 +54,7 @@ fuzz: $(VENV)/.test
 	$(BIN)/pip install -q atheris
 	for target in $$($(BIN)/python -m tests.fuzzing); do \
 	    $(BIN)/python -m tests.fuzzing $$target -max_total_time=$${FUZZ_SECONDS:-60} || exit; done
+	FUZZ_SECONDS=$${FUZZ_SECONDS:-60} $(BIN)/pytest -q -m c tests/c/test_fuzzing.py
 
 # These need spin and a C compiler. Verifpal is built with cargo unless it is on PATH.
 prove: export PATH := $(PATH):$(abspath $(VENV))/verifpal/bin
@@ -61,6 +69,7 @@ prove-spin:
 bench: $(VENV)/.base
 	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
 	$(BIN)/python -m benchmarks.native
+	$(BIN)/python -m benchmarks.firmware
 	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/python -m benchmarks.vcan
 
 # `restarts` needs the corpus; set SECOC_CORPUS.
