@@ -1,4 +1,4 @@
-"""For tools/test-install: the truck's Engine in C and its Gearbox in Python must verify each other's frames."""
+"""For test-install: the truck's Engine in C and its Gearbox in Python verify each other's frames."""
 
 import subprocess
 import time

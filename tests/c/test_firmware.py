@@ -48,20 +48,10 @@ def stored_bank(image):
 @pytest.mark.parametrize("board", ["microbit", "mps2-an386"])
 def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board):
     node, elf, image = tmp_path / "engine", tmp_path / "engine.elf", tmp_path / "engine.img"
-    (
-        cli("generate", truck, "--node", "Engine", "-o", node),
-        cli("keys", "export", truck, "Engine", "-o", image),
-    )
-    run(
-        "make",
-        "-C",
-        EXAMPLE,
-        f"NODE={node}",
-        f"MBEDTLS={fetched('mbedtls')}",
-        f"BOARD={board}",
-        f"OUTPUT={elf}",
-        "CFLAGS=-Werror",
-    )
+    cli("generate", truck, "--node", "Engine", "-o", node)
+    cli("keys", "export", truck, "Engine", "-o", image)
+    settings = f"NODE={node}", f"MBEDTLS={fetched('mbedtls')}", f"BOARD={board}", f"OUTPUT={elf}"
+    run("make", "-C", EXAMPLE, *settings, "CFLAGS=-Werror")
     flashed = stored_bank(image)
 
     def power_on():
