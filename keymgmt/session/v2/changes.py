@@ -113,13 +113,14 @@ class Changes:
 
     @property
     def rotating(self) -> bool:
-        """Whether a sender is still to switch, unless it waits for a node that does not answer or store."""
+        """Whether any step is left that does not wait for a node which fails to answer or to store."""
         stuck, switching = set(), False
         for subject, state in self._changing():
             awaited = [self._peers[node] for node in self._awaited(subject, state)]
-            able = all(peer.responsive and peer.session and not peer.session.unstored for peer in awaited)
-            if not (able or subject in self._forced or subject in self._needs.volatile):
+            able = [peer.responsive and peer.session and not peer.session.unstored for peer in awaited]
+            if not (all(able) or subject in self._forced or subject in self._needs.volatile):
                 stuck.add(subject)
+                switching |= any(able)
             elif awaited or not state.switched:
                 switching = True
         return switching or bool(self._wanted.keys() - stuck)

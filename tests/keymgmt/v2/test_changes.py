@@ -4,6 +4,7 @@ import pytest
 
 from keymgmt.records import Holdings
 from tests.keymgmt.v2.bench import DBC, TOML
+from tests.support import message
 
 ALL = "STUABC"
 
@@ -48,6 +49,16 @@ class TestRotation:
         assert b.status("S")["waiting_for"] == {"C": ["pt/Lock", "pt/Lamp"]} and not b.status("S")["rotating"]
         b.start("C"), b.drive(4, "Lock")
         assert key_ids(b, "B", "Lock") != lock and b.status("S")["waiting_for"] == {}
+
+    def test_a_rotation_ends_only_when_those_that_run_have_their_keys(self, bench):
+        dbc = "BU_: A B C T\n" + message("Door", receivers="B,C")
+        b = bench("STAB", toml='timekeepers = ["T"]\nmessages.Door = {}', dbc=dbc)
+        b.wait(1), b.rotate()
+        for _ in range(2000):
+            b.wait(0.0005)
+            status = b.status("S")
+            assert status["rotating"] or list(status["waiting_for"]) == ["C"]
+        assert not status["rotating"]
 
     @pytest.mark.parametrize(("force", "top"), [(True, ""), (False, "nodes.C.fitted = false")])
     def test_nobody_waits_for_one_that_is_overridden_or_not_fitted(self, bench, force, top):
