@@ -26,6 +26,7 @@ from keymgmt.storage.folder import (
 )
 from keymgmt.store import KeyStore
 from secoc.links import open_link
+from secoc.native.choice import choose, choose_for_log
 from secoc.runtime.counter_file import CounterFile
 
 _NET = Path("/sys/class/net")
@@ -57,6 +58,22 @@ def examine(vehicle: Vehicle | None, node: str | None) -> Iterator[Finding]:
         ]
         for owner in owners + [SERVICE] * bool(vehicle.groups and node in (None, vehicle.key_service.node)):
             yield _store(vehicle, owner)
+    yield from _data_plane(vehicle, role)
+
+
+def _data_plane(vehicle: Vehicle | None, role: Role | None) -> Iterator[Finding]:
+    """For the gateway, or for a node as its proxy would run it."""
+    role = role or (vehicle.roles.get(vehicle.gateway.node or "") if vehicle else None)
+    choice = choose(vehicle, role) if vehicle and role else choose_for_log(Role("", (), (), ()))
+    if choice.cause:
+        yield Finding("ok", "data plane", f"Python, since {choice.cause}")
+        return
+    from secoc.native._pump import aes_library
+
+    yield Finding("ok", "data plane", f"native for a gateway, a proxy and `verify`, with {aes_library()}")
+    for message, cause in choice.causes.items():
+        if cause:
+            yield Finding("ok", "data plane", f"Python for {message.label}, since {cause}")
 
 
 def _kernel(*, needed: bool) -> Iterator[Finding]:

@@ -1,8 +1,11 @@
 """One station on ports that only record, for tests that hand it each frame themselves."""
 
+from dataclasses import dataclass
+
 from dbc.errors import SecocError
 from dbc.frames import fault
 from secoc.core.counters import CounterStore
+from secoc.core.plane import Plane
 from secoc.core.port import Port
 from secoc.core.station import Station
 from secoc.core.timers import Timers
@@ -26,6 +29,12 @@ class Disk(CounterStore):
             self.save(values)
 
 
+@dataclass(eq=False)
+class Clock:
+    period: int = 5
+    floor: int = 0
+
+
 class Ecu:
     """A static key's value is made from its name, or from what `keys` gives in place of the name."""
 
@@ -35,6 +44,7 @@ class Ecu:
         self.events, self.delivered, self.plain, self.wire = [], [], [], []
         self.drops = {}  # id: why the port drops its frames
         role = role or vehicle.role(name)
+        self.plane = self._make_plane(role)
         self.ports = {bus.name: self._port(bus) for bus in role.buses}
         self.station = Station(
             vehicle,
@@ -45,8 +55,28 @@ class Ecu:
             counters=self.disk,
             deliver=self.deliver,
             report=self.events.append,
+            plane=self.plane,
             **options,
         )
+        self.clock = Clock()
+        self.take_session_keys()
+
+    def take_session_keys(self, *generations):
+        """As a membership would, with fresh counters. It sends under the first."""
+
+        def keys_of(message):
+            return [
+                (key(f"{generation}/{message.layout.data_id}".encode().ljust(16)), counter)
+                for generation in generations or [1]
+                for counter in [self.plane.session_counter(self.clock, message)]
+            ]
+
+        for message, sender in self.station.senders.items():
+            if message.group:
+                sender.key = keys_of(message)[0]
+        for message, receiver in self.station.receivers.items():
+            if message.group:
+                receiver.verifier.keys = keys_of(message)
 
     def sender(self, name="Door"):
         return self.station.senders[self.station.role.message(name)]
@@ -79,6 +109,9 @@ class Ecu:
 
     def deliver(self, message, payload, can_id, data, flags, now):
         self.delivered.append(data)
+
+    def _make_plane(self, role):
+        return Plane()
 
     def _port(self, bus):
         def transmit(can_id, data, flags):

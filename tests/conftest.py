@@ -10,6 +10,7 @@ import can
 import pytest
 from hypothesis import Phase, settings
 
+from secoc.native import choice
 from tests.support import RELEASE, ROOT, Process, cli, write_truck
 
 settings.register_profile(
@@ -31,6 +32,28 @@ def own_sockets(monkeypatch):
         monkeypatch.setenv("SECOC_RUNTIME_DIR", folder)
         monkeypatch.setenv("SECOC_SOFTCAN", f"{folder}/hub")
         yield
+
+
+@pytest.fixture
+def native(monkeypatch):
+    if choice.missing():
+        missing("the native extension")
+    monkeypatch.setenv(choice.SWITCH, "native")
+
+
+@pytest.fixture(params=["python", "native"])
+def plane(request, monkeypatch):
+    """The data plane of this process, and of those that it starts."""
+    monkeypatch.setenv(choice.SWITCH, request.param)
+    if request.param == "native":
+        request.getfixturevalue("native")
+    return request.param
+
+
+@pytest.fixture(params=["auto", pytest.param("python", marks=pytest.mark.slow)])
+def each_live_plane(request, monkeypatch):
+    """For tests with real daemons, which take too long to run twice in `make test`."""
+    monkeypatch.setenv(choice.SWITCH, request.param)
 
 
 @pytest.fixture(scope="session")

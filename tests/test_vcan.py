@@ -137,6 +137,7 @@ def test_time_and_routes_across_the_gateway(wired, spawn):
             assert arrives(engine, dashboard, frame(0x18140000, b"\3\4\5"), forwarded)
 
 
+@pytest.mark.usefixtures("plane")
 def test_the_gateway_between_unchanged_programs(wired, spawn, candump):
     gateway = spawn("gateway", wired, "--metrics", "off").expect("joined: ")
     with secure(wired, "Brake", "chassis") as brake, secure(wired, "Dashboard", "body") as dashboard:
@@ -188,6 +189,7 @@ def test_the_gateway_between_unchanged_programs(wired, spawn, candump):
     assert re.findall(r"(vcan[013]) (\w+)##?.?ABCD", lines) == [("vcan0", f"7E{n}") for n in range(8)]
 
 
+@pytest.mark.usefixtures("plane")
 def test_the_proxy_with_can_utils(wired, spawn, candump):
     shell("ip link add dev local0 mtu 72 up type vcan")
     try:

@@ -35,6 +35,7 @@ class Options:
     metrics: tuple[str, int] | None = DEFAULT_METRICS
     json: bool = False
     heartbeat: Path | None = None
+    data_plane: str | None = None
 
 
 class Daemon:
@@ -75,7 +76,9 @@ class Daemon:
             cleanup.callback(self._server.close)
             cleanup.callback(self._listen(SERVICE, self._server.command).close)
         if self._arrange:
-            self._forwarder = Forwarder(self._vehicle, self._arrange, self._log.report)
+            self._forwarder = Forwarder(
+                self._vehicle, self._arrange, self._log.report, self._options.data_plane
+            )
             cleanup.callback(self._forwarder.close)
             cleanup.callback(self._listen(self._forwarder.run.role.name, self._command_forwarder).close)
         if address := self._options.metrics:

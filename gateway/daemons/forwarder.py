@@ -10,6 +10,7 @@ from dbc.model import Role, Route, Vehicle
 from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from keymgmt.events import Event, Report
+from secoc.native.choice import Choice, choose
 from secoc.runtime.run import Listener, Run
 
 Arrange = Callable[[Vehicle], tuple[Role, Sequence[Route]]]
@@ -30,16 +31,29 @@ def _settings(vehicle: Vehicle) -> object:
     return links, tables, vehicle.secured
 
 
+def _open(vehicle: Vehicle, role: Role, listener: Listener, choice: Choice) -> tuple[Router, Run]:
+    if choice.cause:
+        router = Router(time.monotonic)
+        return router, Run(vehicle, role, listener, route=router.deliver)
+    from gateway.daemons.native_router import NativeRouter  # these need the extension
+    from secoc.runtime.pumped import PumpedRun
+
+    router = NativeRouter(time.monotonic)
+    return router, PumpedRun(vehicle, role, listener, router.deliver, choice.carried)
+
+
 class Forwarder:
-    def __init__(self, vehicle: Vehicle, arrange: Arrange, report: Report) -> None:
+    def __init__(
+        self, vehicle: Vehicle, arrange: Arrange, report: Report, data_plane: str | None = None
+    ) -> None:
         self._arrange, self._report = arrange, report
         role, routes = arrange(vehicle)
-        self._router = Router(time.monotonic)
-        self.run = Run(vehicle, role, Listener(lambda *_: None, report), route=self._router.deliver)
+        self._choice = choose(vehicle, role, data_plane)
+        self._router, self.run = _open(vehicle, role, Listener(lambda *_: None, report), self._choice)
         self.loop = self.run.loop
         self._router.load(build_table(routes), self.run.station)
         self._report_findings(vehicle, routes)
-        self.loop.start()
+        self.run.start()
 
     def reload(self) -> None:
         """Read routes and modes again. If they are bad, raises InputError and keeps the old."""
@@ -66,10 +80,16 @@ class Forwarder:
         self.loop.call(lambda: None).result()
 
     def status(self) -> dict[str, Any]:
-        return self.loop.call(lambda: self.run.status() | {"routes": self._router.status()}).result()
+        return self.loop.call(self._status).result()
 
     def close(self) -> None:
         self.run.close()
+
+    def _status(self) -> dict[str, Any]:
+        status = self.run.status()
+        for row in status["messages"]:
+            row |= self._choice.status(self.run.vehicle.buses[row["bus"]].messages[row["message"]])
+        return status | self._choice.status() | {"routes": self._router.status()}
 
     def _report_findings(self, vehicle: Vehicle, routes: Sequence[Route]) -> None:
         """A route that `check` refuses still loads, so that it does not take the others down."""

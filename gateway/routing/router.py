@@ -10,7 +10,7 @@ from typing import Any
 from dbc.errors import InputError
 from dbc.frames import J1939_DESTINATION, padded
 from dbc.model import Bus, Secured
-from gateway.routing.table import Hop, Table
+from gateway.routing.table import Hop, HopName, Table
 from secoc.core.freshness import SendError
 from secoc.core.port import Handler, Port, each
 from secoc.core.station import Station
@@ -19,7 +19,6 @@ from secoc.core.verifier import Verified
 Emit = Callable[[int, Any, int, float], str | None]  # id, data, flags, now; the reason, if it is dropped
 
 LATENCY_BUCKETS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 50e-3, math.inf)
-_BURST_S = 0.1  # a rate limit lets so much through at once, and two frames at least
 
 
 class Tally:
@@ -37,28 +36,14 @@ class Router:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._tallies: dict[tuple[str, str, str, str], Tally] = {}
+        self._tallies: dict[HopName, Tally] = {}
         self._exits: dict[str, list[tuple[bool, Handler]]] = {}  # by message: does it sign again, and how
         self._chain = _Chain(clock)
 
     def load(self, table: Table, station: Station) -> None:
         """Replace the routes, keeping all freshness. Raises InputError and keeps the old if it cannot."""
         _check(table, station)
-        self._tallies = {name: self._tallies.get(name) or Tally() for name in map(_tally_name, table.hops)}
-        followed = table.has_meetings
-
-        def compiled(hops: Sequence[Hop]) -> Handler:
-            handler = each([self._compile(hop, station) for hop in hops])
-            return self._chain.starting_on(hops[0].route.source, handler) if followed and hops else handler
-
-        self._exits = {
-            message.label: [(hop.route.action == "resign", compiled([hop])) for hop in hops]
-            for message, hops in table.payloads.items()
-        }
-        for bus, port in station.ports.items():
-            taps = {can_id: compiled(hops) for can_id, hops in table.frames.get(bus, {}).items()}
-            on_sent = partial(self._chain.take_up, port) if bus in table.middles else None
-            port.tap(taps, compiled(table.patterns.get(bus, ())), on_sent)
+        self._install(table, station)
 
     def deliver(
         self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
@@ -77,12 +62,32 @@ class Router:
             for (source, target, action, label), tally in self._tallies.items()
         ]
 
+    def _install(self, table: Table, station: Station) -> None:
+        self._keep_tallies(table)
+        followed = table.has_meetings
+
+        def compiled(hops: Sequence[Hop]) -> Handler:
+            handler = each([self._compile(hop, station) for hop in hops])
+            return self._chain.starting_on(hops[0].route.source, handler) if followed and hops else handler
+
+        self._exits = {
+            message.label: [(hop.resigns, compiled([hop])) for hop in hops]
+            for message, hops in table.payloads.items()
+        }
+        for bus, port in station.ports.items():
+            taps = {can_id: compiled(hops) for can_id, hops in table.frames.get(bus, {}).items()}
+            on_sent = partial(self._chain.take_up, port) if bus in table.middles else None
+            port.tap(taps, compiled(table.patterns.get(bus, ())), on_sent)
+
+    def _keep_tallies(self, table: Table) -> None:
+        self._tallies = {hop.name: self._tallies.get(hop.name) or Tally() for hop in table.hops}
+
     def _compile(self, hop: Hop, station: Station) -> Handler:
-        clock, tally = self._clock, self._tallies[_tally_name(hop)]
+        clock, tally = self._clock, self._tallies[hop.name]
         latencies = tally.latencies
         emit = _emitter(hop, station)
         if hop.route.max_rate_hz:
-            emit = _limited(hop.route.max_rate_hz, tally, emit)
+            emit = _limited(hop.route.max_rate_hz, hop.burst, tally, emit)
         if hop.destination is not None:
             emit = _addressed_to(hop.destination, emit)
 
@@ -156,10 +161,6 @@ class _Chain:
         return True
 
 
-def _tally_name(hop: Hop) -> tuple[str, str, str, str]:
-    return hop.route.source, hop.route.target, hop.route.action, hop.label
-
-
 def _check(table: Table, station: Station) -> None:
     """A reload may ask for more than the station was started with."""
     lacking = [(hops[0], near.name) for near, hops in table.payloads.items() if near not in station.receivers]
@@ -173,19 +174,18 @@ def _check(table: Table, station: Station) -> None:
 
 def _emitter(hop: Hop, station: Station) -> Emit:
     """Give data the id, length and frame format that the far DBC has for it, and send it."""
-    port, far, action = station.ports[hop.route.target], hop.far, hop.route.action
+    port, far = station.ports[hop.route.target], hop.far
     send: Emit = _relay(port, far.flags if far else 0)
     if hop.route.pattern:
         return _under_own_name(hop, port.bus, send)
-    if isinstance(far, Secured) and action != "forward":
-        sender = station.senders[far]
-        send = sender.resign if action == "resign" and not hop.pad_to else sender.send
+    if hop.secures:
+        sender = station.senders[hop.secures]
+        send = sender.resign if hop.resigns and not hop.pad_to else sender.send
     if hop.pad_to or hop.lengths:
         send = _resized(hop, send)
-    if hop.kept_bits:
-        send = _under_own_name(hop, port.bus, send)
+    send = _under_own_name(hop, port.bus, send)
     far_id, kept_bits, far_flags = hop.far_id, hop.kept_bits, far.flags if far else 0
-    if action in ("forward", "pass"):  # these keep an FD frame's own flags
+    if hop.keeps_flags:
         return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, flags, now)
     return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, far_flags, now)
 
@@ -201,11 +201,7 @@ def _under_own_name(hop: Hop, bus: Bus, send: Emit) -> Emit:
             foreign = bus.security_use(can_id) is not None or message in hop.taken
         return "other_message" if foreign else send(can_id, data, flags, now)
 
-    value, mask = hop.route.pattern or (1, 0)
-    reaches_secured_ids = any(can_id & mask == value for can_id in bus.security_ids)  # only a proxy's can
-    return (
-        checked if reaches_secured_ids or any(message.by_pgn for message in bus.messages.values()) else send
-    )
+    return checked if hop.could_be_misread_on(bus) else send
 
 
 def _relay(port: Port, far_flags: int) -> Emit:
@@ -243,9 +239,7 @@ def _addressed_to(destination: int, emit: Emit) -> Emit:
     return addressed
 
 
-def _limited(rate_hz: float, tally: Tally, emit: Emit) -> Emit:
-    burst = max(2.0, rate_hz * _BURST_S)
-
+def _limited(rate_hz: float, burst: float, tally: Tally, emit: Emit) -> Emit:
     def limited(can_id: int, data: bytes, flags: int, now: float) -> str | None:
         tally.tokens = min(burst, tally.tokens + (now - tally.tokens_at) * rate_hz)
         tally.tokens_at = now

@@ -6,7 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from dbc.frames import ID_MASK, J1939_DESTINATION, J1939_PRIORITY, id_text, padded
-from dbc.model import Message, Route, Secured
+from dbc.model import Bus, Message, Route, Secured
+
+HopName = tuple[str, str, str, str]  # from, to, action and label
+
+_BURST_S = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +22,44 @@ class Hop:
     far: Message | None = None  # None for time frames, and for a pattern, whose frames keep their ids
     far_id: int = 0  # it leaves under far_id | (id & kept_bits)
     kept_bits: int = 0
-    destination: int | None = (
-        None  # J1939: only frames to this one cross, since the far id cannot name others
-    )
+    destination: int | None = None  # J1939: only frames to it cross, since the far id cannot name others
     lengths: tuple[int, ...] | None = None  # if set, the data has one of these, and is cut to `payload`
     payload: tuple[int, int] = (0, 0)
     pad_to: int = 0
     taken: frozenset[Message] = frozenset()  # for a pattern: what other routes send on its far bus
+
+    @property
+    def name(self) -> HopName:
+        """Hops of one name share their counts and their rate limit."""
+        return self.route.source, self.route.target, self.route.action, self.label
+
+    @property
+    def resigns(self) -> bool:
+        return self.route.action == "resign"
+
+    @property
+    def secures(self) -> Secured | None:
+        """The message whose sender it leaves through."""
+        return self.far if isinstance(self.far, Secured) and self.route.action != "forward" else None
+
+    @property
+    def keeps_flags(self) -> bool:
+        return self.route.action in ("forward", "pass")
+
+    @property
+    def burst(self) -> float:
+        """How many frames its rate limit lets through at once."""
+        return max(2.0, (self.route.max_rate_hz or 0) * _BURST_S)
+
+    def could_be_misread_on(self, bus: Bus) -> bool:
+        """Whether the bits that a frame keeps of its id could make it another message there."""
+        if self.route.pattern:
+            value, mask = self.route.pattern
+            if any(can_id & mask == value for can_id in bus.security_ids):  # only a proxy's can
+                return True
+        elif not self.kept_bits:
+            return False
+        return any(message.by_pgn for message in bus.messages.values())
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from dbc.model import SESSION_COUNTERS, Secured
+from dbc.model import Secured
 from secoc.core.carriers.ends import Receiver, Sender
-from secoc.core.freshness.periods import Clock, PeriodCounter
+from secoc.core.plane import Plane
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
@@ -17,6 +17,7 @@ class Ends(NamedTuple):
     receivers: Mapping[Secured, Receiver]
     ports: Mapping[str, Port]
     timers: Timers
+    plane: Plane
 
 
 class Membership(Protocol):
@@ -55,7 +56,3 @@ class Membership(Protocol):
     def sleep(self) -> None: ...
 
     def wake(self) -> None: ...
-
-
-def session_counter(clock: Clock, message: Secured) -> PeriodCounter:
-    return PeriodCounter(clock, SESSION_COUNTERS, message.layout.freshness_bits)

@@ -43,17 +43,14 @@ class Port:
         self.fallback: Handler = ignore  # for the ids that security has no use for
         self.by_pgn: dict[int, Handler] = {}  # J1939: these come before taps and the fallback
         self.rejected: Counter[str] = Counter()  # sync and key traffic
-        self._listeners: dict[int, Handler] = {}
+        self.listeners: dict[int, Handler] = {}
         self._taps: Mapping[int, Handler] = {}
         self._to_bus, self._report = transmit, report
 
     def listen(self, can_id: int, handler: Handler) -> None:
         """Take an id for the station, in place of any earlier listener."""
-        self._listeners[can_id] = handler
+        self.listeners[can_id] = handler
         self.handlers[can_id] = each([self._taps[can_id], handler]) if can_id in self._taps else handler
-
-    def listener(self, can_id: int) -> Handler:
-        return self._listeners[can_id]
 
     def tap(
         self,
@@ -64,10 +61,10 @@ class Port:
         """Show frames to a router as well, in place of any earlier taps. `on_sent` is shown our own."""
         self._taps, self.fallback = taps, fallback
         self.handlers.clear()
-        self.handlers |= self._listeners
+        self.handlers |= self.listeners
         for can_id, handler in taps.items():
-            if can_id in self._listeners or not self._guard_of(can_id):
-                self.handlers[can_id] = each([handler, self._listeners.get(can_id, fallback)])
+            if can_id in self.listeners or not self.guard_of(can_id):
+                self.handlers[can_id] = each([handler, self.listeners.get(can_id, fallback)])
 
         def transmit_and_show(can_id: int, data: bytes, flags: int) -> str | None:
             assert on_sent
@@ -79,14 +76,14 @@ class Port:
 
     def handler(self, can_id: int) -> Handler:
         handler = self.handlers.get(can_id) or self.handlers.get(self.bus.listed(can_id))
-        return handler or self._guard_of(can_id) or self.fallback
+        return handler or self.guard_of(can_id) or self.fallback
 
     def pass_on(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         """A frame that a handler in `by_pgn` has let through."""
         self._taps.get(self.bus.listed(can_id), ignore)(can_id, data, flags, now)
         self.fallback(can_id, data, flags, now)
 
-    def _guard_of(self, can_id: int) -> Handler | None:
+    def guard_of(self, can_id: int) -> Handler | None:
         return self.by_pgn.get(j1939_pgn(can_id)) if self.by_pgn and can_id & ~ID_MASK == EXTENDED else None
 
     def receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:

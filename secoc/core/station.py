@@ -13,19 +13,18 @@ from dbc.model import MULTIPLE, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.store import KeyStore
-from secoc.core.carriers import SENDERS, make_receiver
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.carriers.transport import TransportSender
 from secoc.core.counters import CounterStore
 from secoc.core.j1939.guard import Guard
 from secoc.core.membership import Ends, Membership
+from secoc.core.plane import Plane
 from secoc.core.port import Port, ignore
 from secoc.core.static_keys import StaticKeys
 from secoc.core.timers import Timers
 from secoc.core.v1 import membership as membership_1
 from secoc.core.v2 import membership as membership_2
 from secoc.core.v2 import recording as recording_2
-from secoc.core.verifier import Verifier
 
 
 class Station:
@@ -46,9 +45,11 @@ class Station:
         deliver: Deliver,
         report: Report,
         passive: bool = False,
+        plane: Plane | None = None,
     ) -> None:
         self.vehicle, self.role, self.ports = vehicle, role, ports
         self._report = report
+        self.plane = plane = plane or Plane()
         self.membership: Membership | None = None
         checkpoint_s = vehicle.stores.checkpoint_ms / 1000
         self.static = StaticKeys(role, static_key, counters, timers, checkpoint_s=checkpoint_s, report=report)
@@ -60,11 +61,11 @@ class Station:
                 self.static.attach(port, partial(self._restart_counters, port.bus.name), master=master)
         passive = passive or role.name in vehicle.key_service.monitors
         self.senders: dict[Secured, Sender] = {
-            m: SENDERS[m.carrier](m, ports[m.bus], timers, report, self._failed) for m in role.sends
+            m: plane.sender(m, ports[m.bus], timers, report, self._failed) for m in role.sends
         }
         self.receivers: dict[Secured, Receiver] = {
-            m: make_receiver(
-                Verifier(m, report, self._failed), ports[m.bus], timers, deliver, passive=passive
+            m: plane.receiver(
+                plane.verifier(m, report, self._failed), ports[m.bus], timers, deliver, passive=passive
             )
             for m in role.receives
         }
@@ -79,7 +80,7 @@ class Station:
             if isinstance(sender, TransportSender):
                 sender.line = self.guards[message.bus].line
         self._take_static_keys(lambda message: True)
-        self._ends = Ends(self.senders, self.receivers, ports, timers)
+        self._ends = Ends(self.senders, self.receivers, ports, timers, plane)
 
     def join(self, store: KeyStore, random: Callable[[int], bytes]) -> None:
         for message, receiver in self.receivers.items():
@@ -116,8 +117,10 @@ class Station:
         """Receive these in observe mode, and enforce all others."""
         for message, receiver in self.receivers.items():
             receiver.verifier.observe = message in messages
+        self.plane.commit()
 
     def counts(self) -> list[dict[str, Any]]:
+        self.plane.collect()
         rows: list[dict[str, Any]] = [
             {"bus": m.bus, "message": m.name, "sent": sender.sent, "not_sent": dict(sender.unsent)}
             for m, sender in self.senders.items()

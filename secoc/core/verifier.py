@@ -90,8 +90,7 @@ class Verifier:
     def reject(self, reason: str) -> None:
         if self.listening:
             self.rejected[reason] += 1
-            kind = "unverified" if self.observe else "rejected"
-            self._report(Event(kind, bus=self.message.bus, message=self.message.name, reason=reason))
+            self._report(self._rejection(reason))
 
     def counts(self) -> dict[str, object]:
         return {
@@ -105,6 +104,10 @@ class Verifier:
         for _, freshness in self.keys:
             if isinstance(freshness, PeriodCounter):
                 freshness.pinned = freshness.clock.period
+
+    def _rejection(self, reason: str) -> Event:
+        kind = "unverified" if self.observe else "rejected"
+        return Event(kind, bus=self.message.bus, message=self.message.name, reason=reason)
 
     def _was_overtaken(self, payload: bytes, trailer: bytes, can_id: int) -> bool:
         sent, _ = self.codec.read_trailer(trailer)

@@ -1,35 +1,22 @@
-"""Join a port to a real link, and keep it joined through a full queue, errors and a lost interface."""
+"""Move frames between one port and its link in Python, through a queue when the bus is busy."""
 
-import threading
 import time
 from collections.abc import Collection
-from contextlib import suppress
-from functools import partial
-from typing import Any
 
-from dbc.errors import SecocError
-from dbc.files import describe
-from dbc.frames import ERROR
+from dbc.frames import ERROR, priority
 from dbc.model import Bus
 from keymgmt.events import Event, Report
+from secoc.core.freshness import SendError
 from secoc.core.port import Port
-from secoc.links import open_link
 from secoc.links.link import Link
+from secoc.runtime.connection import Connection
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
 
 _WRITE_RETRY_S = 0.001  # the kernel gives no sign when ENOBUFS is over
-_REOPEN_S = 0.1
-_OVERFLOW_POLL_S = 1.0
-_BUS_OFF = 0x40
 
 
-class Attachment:
-    """Moves frames between one port and its link.
-
-    If the interface cannot be opened at the start, a `patient` one waits for it, and any other raises.
-    """
-
+class Attachment(Connection):
     def __init__(
         self,
         loop: Loop,
@@ -40,73 +27,32 @@ class Attachment:
         patient: bool,
         only: Collection[int] | None = None,
     ) -> None:
-        self.port = Port(bus, self._transmit, report, outbox.backlog)
         self.outbox = outbox
-        self.link: Link | None = None
-        self._loop, self._report, self._only = loop, report, only
-        self._queued = outbox.heap
-        self._received = self._error_frames = self._overflows = self._overflows_of_link = 0
-        self._bus_off, self._closed = False, threading.Event()
         self._retry = loop.timers.timer(self._flush)
-        self._audit = loop.timers.timer(self._count_overflows)
-        try:
-            self._adopt(open_link(bus, only))
-        except OSError as error:
-            if not patient:
-                raise SecocError(f"cannot open {self._cause(error)}; run `secoc doctor`") from None
-            self._down(error)
+        port = Port(bus, self._transmit, report, outbox.backlog)
+        super().__init__(loop, port, outbox.dropped, report, patient=patient, only=only)
 
-    def status(self) -> dict[str, Any]:
-        self._count_overflows(time.monotonic())
-        return {
-            "up": self.link is not None and not self._bus_off,
-            "received": self._received,
-            "error_frames": self._error_frames,
-            "overflows": self._overflows,
-            "queued": len(self._queued),
-            "dropped": dict(self.outbox.dropped),
-            "rejected": dict(self.port.rejected),
-        }
+    @property
+    def queued(self) -> int:
+        return len(self.outbox.heap)
 
-    def close(self) -> None:
-        self._closed.set()
-        if link := self._detach():
-            link.close()
+    def check_room(self, can_id: int) -> None:
+        super().check_room(can_id)
+        if self.queued > self.outbox.capacity // 2 and priority(can_id) >= self.outbox.heap[0][0]:
+            self.outbox.dropped["refused"] += 1
+            raise SendError(
+                "queue_full",
+                f"the transmit queue of {self.port.bus.name} is full; "
+                "send less, or check that another node acknowledges",
+            )
 
-    def _adopt(self, link: Link) -> None:
-        self.link, self._overflows_of_link, self._bus_off = link, 0, False
+    def _begin(self, link: Link) -> None:
         self._loop.watch(link.fileno(), self._read)
-        self._audit.set(time.monotonic() + _OVERFLOW_POLL_S)
 
-    def _detach(self) -> Link | None:
-        link, self.link = self.link, None
-        if link:
-            self._loop.unwatch(link.fileno())
-        return link
-
-    def _down(self, error: OSError) -> None:
-        while self._queued:
+    def _end(self, link: Link) -> None:
+        self._loop.unwatch(link.fileno())
+        while self.queued:
             self.outbox.pop("link_down")
-        self._report(Event("link_down", self._cause(error), bus=self.port.bus.name))
-        threading.Thread(
-            target=self._reopen, args=(self._detach(),), name="secoc-reopen", daemon=True
-        ).start()
-
-    def _cause(self, error: OSError) -> str:
-        return f"{self.port.bus.interface} {self.port.bus.channel}: {describe(error)}"
-
-    def _reopen(self, lost: Link | None) -> None:
-        """On a thread of its own: some adapters take seconds to open or close, and other buses must go on."""
-        if lost:
-            lost.close()
-        wait_s = _WRITE_RETRY_S
-        while not self._closed.wait(wait_s):
-            wait_s = _REOPEN_S
-            with suppress(OSError):
-                link = open_link(self.port.bus, self._only)
-                if self._loop.call(partial(self._adopt, link)).exception() is None:
-                    return self._report(Event("link_up", bus=self.port.bus.name))
-                link.close()
 
     def _read(self) -> None:
         assert self.link
@@ -118,27 +64,18 @@ class Attachment:
         self._received += len(frames)
         if frames:
             self._bus_off = False
-        handlers = self.port.handlers
         for can_id, data, flags in frames:
-            if can_id in handlers:
-                handlers[can_id](can_id, data, flags, now)
-            elif can_id & ERROR:
+            if can_id & ERROR:
                 self._note_error_frame(can_id)
             else:
                 self.port.receive(can_id, data, flags, now)
-
-    def _note_error_frame(self, can_id: int) -> None:
-        self._error_frames += 1
-        self._bus_off = bool(can_id & _BUS_OFF)  # a controller that is off says nothing more
-        if self._bus_off:
-            self._report(Event("bus_off", bus=self.port.bus.name))
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
         if self.link is None:
             self.outbox.dropped["link_down"] += 1
             return "link_down"
         try:
-            if self._queued or not self.link.write(can_id, data, flags):
+            if self.queued or not self.link.write(can_id, data, flags):
                 now = time.monotonic()
                 self.outbox.put((can_id, data, flags), now)
                 self._retry.set(now + _WRITE_RETRY_S)
@@ -165,13 +102,3 @@ class Attachment:
             self._report(Event("not_sent", str(error), bus=self.port.bus.name, reason=reason))
         self.outbox.dropped[reason] += 1
         return reason
-
-    def _count_overflows(self, now: float) -> None:
-        if self.link:
-            self._audit.set(now + _OVERFLOW_POLL_S)
-            if lost := self.link.overflows() - self._overflows_of_link:
-                self._overflows_of_link += lost
-                self._overflows += lost
-                self._report(
-                    Event("overflow", f"{lost} frames were not read in time", bus=self.port.bus.name)
-                )

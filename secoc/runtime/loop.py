@@ -27,8 +27,9 @@ class Loop:
     def __init__(self, name: str) -> None:
         self.timers = Timers(time.monotonic, time.time)
         self.ended: Future[None] = Future()
+        self.before_waiting: Callable[[], None] = lambda: None
         self._poll = select.poll()
-        self._readers: dict[int, Callable[[], None]] = {}
+        self._readers: dict[int, Callable[[], object]] = {}
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._lock = threading.Lock()
         self._open = True
@@ -36,7 +37,7 @@ class Loop:
         self.watch(self._waker.fileno(), self._run_calls)
         self._thread = threading.Thread(target=self._run, name=f"secoc-{name}", daemon=True)
 
-    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
+    def watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
         self._readers[descriptor] = on_readable
         self._poll.register(descriptor, select.POLLIN)
 
@@ -81,16 +82,13 @@ class Loop:
         self._waker.close()
 
     def _run(self) -> None:
-        timers, poll, readers, clock = self.timers, self._poll.poll, self._readers, time.monotonic
         try:
             while self._open:
-                wait_s = timers.next - clock()
-                if wait_s <= 0.0:
-                    timers.run(clock())
-                    wait_s = max(timers.next - clock(), 0.0)
-                wait_ms = 1000.0 * (wait_s if wait_s < _LONGEST_WAIT_S else _LONGEST_WAIT_S)
-                for descriptor, _ in poll(wait_ms):  # which rounds up
-                    if reader := readers.get(descriptor):
+                self.timers.run(time.monotonic())
+                self.before_waiting()
+                wait_s = min(max(self.timers.next - time.monotonic(), 0.0), _LONGEST_WAIT_S)
+                for descriptor, _ in self._poll.poll(1000 * wait_s):  # which rounds up
+                    if reader := self._readers.get(descriptor):
                         reader()
             self.ended.set_result(None)
         except BaseException as error:

@@ -17,9 +17,11 @@ from keymgmt.storage.folder import COUNTER_FILE, open_store, store_folder
 from keymgmt.store import KeyStore
 from secoc.core.carriers import ends
 from secoc.core.counters import CounterStore
+from secoc.core.plane import Plane
 from secoc.core.station import Station
 from secoc.core.verifier import Verified
 from secoc.runtime.attachment import Attachment
+from secoc.runtime.connection import Connection
 from secoc.runtime.counter_file import CounterFile
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
@@ -51,7 +53,7 @@ class Run:
     ) -> None:
         self.vehicle, self.role = vehicle, role
         self.listeners: tuple[Listener, ...] = (listener,)
-        self.attachments: dict[str, Attachment] = {}
+        self.attachments: dict[str, Connection] = {}
         with ExitStack() as cleanup:
             store, counters = None, CounterStore()
             if role.has_session_keys or role.static_keys:
@@ -60,6 +62,7 @@ class Run:
                 counters = CounterFile(store_folder(vehicle, role.name) / COUNTER_FILE, self.report)
             self.loop = Loop(role.name)
             cleanup.callback(self.loop.close)
+            plane = self._make_plane()
             for bus in role.buses:
                 self.attachments[bus.name] = self._attach(bus, routing=route is not None)
                 cleanup.callback(self.attachments[bus.name].close)
@@ -72,11 +75,15 @@ class Run:
                 counters=counters,
                 deliver=route or self._deliver,
                 report=self.report,
+                plane=plane,
             )
             if store:
                 self.station.join(store, os.urandom)
             cleanup.callback(self._save_counters)
             self._cleanup = cleanup.pop_all()
+
+    def start(self) -> None:
+        self.loop.start()
 
     def wait_until_ready(self, timeout_s: float) -> None:
         deadline, membership = time.monotonic() + timeout_s, self.station.membership
@@ -142,7 +149,7 @@ class Run:
         }
 
     def _busy(self) -> bool:
-        return self.station.busy or any(attachment.outbox.heap for attachment in self.attachments.values())
+        return self.station.busy or any(attachment.queued for attachment in self.attachments.values())
 
     def _save_counters(self) -> None:
         try:
@@ -150,7 +157,10 @@ class Run:
         except SecocError as error:  # what was reserved before still holds
             self.report(Event("store_failed", str(error)))
 
-    def _attach(self, bus: Bus, *, routing: bool) -> Attachment:
+    def _make_plane(self) -> Plane:
+        return Plane()
+
+    def _attach(self, bus: Bus, *, routing: bool) -> Connection:
         limits = self.vehicle.gateway
         outbox = Outbox(bus, limits.queue_frames, limits.max_age_ms / 1000) if routing else Outbox(bus)
         attachment = Attachment(self.loop, bus, outbox, self.report, patient=routing)

@@ -5,21 +5,21 @@ import time
 from collections.abc import Callable
 
 from dbc.errors import InputError
-from dbc.frames import ERROR, EXTENDED, ID_MASK, fault, id_text, padded, priority
+from dbc.frames import ERROR, EXTENDED, ID_MASK, fault, id_text, padded
 from dbc.model import Secured
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
 from secoc.core.station import Station
-from secoc.runtime.attachment import Attachment
+from secoc.runtime.connection import Connection
 from secoc.runtime.loop import Loop
 
 
-def send_frame(station: Station, attachment: Attachment, can_id: int, data: bytes, flags: int) -> None:
+def send_frame(station: Station, connection: Connection, can_id: int, data: bytes, flags: int) -> None:
     """Secure a frame that has a secured id, and send any other as it is. Call it on the loop's thread."""
-    bus = attachment.port.bus
+    bus = connection.port.bus
     if can_id & ERROR:
         raise InputError("only a controller sends error frames")
-    _check_room(attachment, can_id)
+    connection.check_room(can_id)
     message = bus.message_at(can_id)
     segmented = isinstance(message, Secured) and message.segmented
     if flags and not (bus.fd or segmented):
@@ -43,7 +43,7 @@ def send_frame(station: Station, attachment: Attachment, can_id: int, data: byte
         raise InputError(why)
     if can_id & ~ID_MASK == EXTENDED and (guard := station.guards.get(bus.name)):
         guard.check_own(can_id, data, time.monotonic())
-    attachment.port.transmit(can_id, data, flags)
+    connection.port.transmit(can_id, data, flags)
 
 
 def not_its_sender(message: Secured, node: str) -> InputError:
@@ -72,16 +72,3 @@ def repeat(loop: Loop, period_s: float, work: Callable[[], bool], report: Report
 
     timer = loop.timers.timer(fire)
     loop.call(lambda: timer.set(start))
-
-
-def _check_room(attachment: Attachment, can_id: int) -> None:
-    bus, outbox = attachment.port.bus.name, attachment.outbox
-    if attachment.link is None:
-        outbox.dropped["link_down"] += 1
-        raise SendError("link_down", f"the interface of {bus} is down; run `secoc doctor`")
-    if len(outbox.heap) > outbox.capacity // 2 and priority(can_id) >= outbox.heap[0][0]:
-        outbox.dropped["refused"] += 1
-        raise SendError(
-            "queue_full",
-            f"the transmit queue of {bus} is full; send less, or check that another node acknowledges",
-        )

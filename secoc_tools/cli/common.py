@@ -12,6 +12,7 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError, spelled, suggest
 from dbc.frames import parse_frame
 from dbc.model import Bus, Vehicle
+from secoc.native.choice import SETTINGS, SWITCH
 
 FILE = click.Path(path_type=Path, readable=False)
 
@@ -40,6 +41,11 @@ running_vehicle_argument = click.argument(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 node_option = click.option("--node", required=True, help="The node to run as.")
+data_plane_option = click.option(
+    "--data-plane",
+    type=click.Choice(SETTINGS, case_sensitive=False),
+    help=f"Whether C or Python handles frames.  [default: ${SWITCH}, or auto]",
+)
 
 
 def print_json(result: Any, *, err: bool = False) -> None:

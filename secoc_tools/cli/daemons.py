@@ -15,7 +15,7 @@ from gateway.daemons.forwarder import gateway_routes
 from gateway.routing.proxy import proxy_routes
 from secoc.links.hub import Hub
 from secoc.runtime.paths import hub_path
-from secoc_tools.cli.common import FILE, node_option, note, vehicle_argument
+from secoc_tools.cli.common import FILE, data_plane_option, node_option, note, vehicle_argument
 
 
 def _address(_: object, __: object, text: str | None) -> tuple[str, int] | None:
@@ -56,6 +56,7 @@ def keyserver(vehicle: Vehicle, **options: Any) -> None:
 
 @click.command()
 @_daemon_options
+@data_plane_option
 @click.option("--no-key-service", is_flag=True, help="Leave the key service to `secoc keyserver`.")
 def gateway(vehicle: Vehicle, no_key_service: bool, **options: Any) -> None:
     """Run the routes, and the key service if the gateway is its node.
@@ -72,6 +73,7 @@ def gateway(vehicle: Vehicle, no_key_service: bool, **options: Any) -> None:
 
 @click.command()
 @_daemon_options
+@data_plane_option
 @node_option
 @click.option(
     "--plain", multiple=True, required=True, metavar="[BUS=]CHANNEL", help="The plain side of a bus."

@@ -11,11 +11,13 @@ import click
 
 from dbc.errors import InputError
 from dbc.model import Vehicle
-from keymgmt.events import Event
+from keymgmt.events import Event, Report
 from keymgmt.storage.secret_files import read_key
+from secoc.native.choice import choose_for_log
 from secoc_tools.cli.common import (
     FILE,
     bus_named,
+    data_plane_option,
     finish,
     frame_argument,
     json_option,
@@ -23,9 +25,10 @@ from secoc_tools.cli.common import (
     print_json,
     vehicle_argument,
 )
+from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader, keeps_date, log_writer
 from secoc_tools.recording.playback import LogKeys, open_log
-from secoc_tools.recording.verify import Verification
+from secoc_tools.recording.verify import Verification, listening_role
 
 _REJECTIONS_SHOWN = 10
 
@@ -82,7 +85,15 @@ def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], a
 )
 @_key_option
 @json_option
-def verify(vehicle: Vehicle, log: Path, output: Path | None, keys: dict[str, bytes], as_json: bool) -> None:
+@data_plane_option
+def verify(
+    vehicle: Vehicle,
+    log: Path,
+    output: Path | None,
+    keys: dict[str, bytes],
+    as_json: bool,
+    data_plane: str | None,
+) -> None:
     """Check a recording. Exits 1 if any PDU is rejected.
 
     \b
@@ -98,7 +109,7 @@ def verify(vehicle: Vehicle, log: Path, output: Path | None, keys: dict[str, byt
     with ExitStack() as cleanup:
         held = LogKeys(vehicle, keys, cleanup)
         write = cleanup.enter_context(log_writer(output, reader)) if output else None
-        result = Verification(vehicle, held, write, report).run(reader)
+        result = _verification(vehicle, held, reader, write, report, data_plane).run(reader)
     text = (
         f"{result['verified']:,} verified, {result['rejected']:,} rejected, {result['unsecured']:,} unsecured"
     )
@@ -206,3 +217,15 @@ def _conclude(
         note(f"note: the times count from {date}, for which the output has no place")
     if reader.cut_off:
         raise reader.cut_off
+
+
+def _verification(
+    vehicle: Vehicle, keys: LogKeys, log: LogReader, write: Write | None, report: Report, setting: str | None
+) -> Verification:
+    """Other formats spend their time in being read, so the pump would not help."""
+    carried = choose_for_log(listening_role(vehicle), setting).carried
+    if not (carried and log.can_be_skimmed):
+        return Verification(vehicle, keys, write, report)
+    from secoc_tools.recording.native_verify import NativeVerification  # it needs the extension
+
+    return NativeVerification(vehicle, keys, write, report, carried)

@@ -16,6 +16,7 @@ from dbc.frames import ERROR_PASSIVE, FD_FLAGS, fault
 from dbc.limits import MAX_MESSAGES
 from secoc_tools.recording.formats import asc, candump, tables, trc
 from secoc_tools.recording.formats.records import BadRecord, CutOff, Lines, Record, Source, Unwritable, Write
+from secoc_tools.recording.formats.skimming import Skimmer, SkimmerError, skimmed_lines
 
 _CANDUMP = ("", ".log", ".txt", ".candump")
 _READERS = {**dict.fromkeys(_CANDUMP, candump.read), ".asc": asc.read, ".csv": tables.read, ".trc": trc.read}
@@ -44,7 +45,12 @@ class LogReader:
         self.cut_off: InputError | None = None
         self._count = 0
         self.transfer: Any = None  # see TransferReader
+        self.skimmer: Skimmer | None = None  # if it `can_be_skimmed`, this gets most lines instead
         self._lines: Lines | None = None
+
+    @property
+    def can_be_skimmed(self) -> bool:
+        return type(self) is LogReader and _suffix(self.path) in _CANDUMP
 
     @property
     def position(self) -> int:
@@ -64,6 +70,8 @@ class LogReader:
                     yield record
             except (BadRecord, CutOff, EOFError, zlib.error, gzip.BadGzipFile) as error:
                 self._stop(error, after_a_frame=self._count > 0)
+            except SkimmerError as error:
+                raise error.args[0] from None
             except OSError as error:
                 raise InputError(cannot("read", self.path, error)) from None
         if not self._count:
@@ -90,6 +98,9 @@ class LogReader:
             raise InputError(cannot("read", self.path, error)) from None
         if _is_gzipped(self.path):
             raw = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
+        if self.skimmer:
+            self._lines = skimmed_lines(raw, self.skimmer)
+            return candump.read(self._lines, self.source)
         if suffix in _READERS:
             self._lines = Lines(cast(Any, raw), encoding="utf-8-sig", errors="replace")
             return _READERS[suffix](self._lines, self.source)

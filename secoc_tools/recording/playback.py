@@ -16,7 +16,8 @@ from secoc_tools.recording.formats.records import Source
 from secoc_tools.recording.logs import LogReader, bus_of, ids_by_name
 from secoc_tools.recording.transfers import TransferReader
 
-_LONGEST_GAP_S = 60.0
+LONGEST_GAP_S = 60.0
+_MOST_CHANNELS = 1000
 
 
 def open_log(vehicle: Vehicle, path: Path, *, plain: bool = False) -> LogReader:
@@ -41,24 +42,26 @@ class LogTime:
     def __init__(self, vehicle: Vehicle) -> None:
         self.now = self.timestamp = 0.0
         self.direction = ""  # of the latest frame
+        self.latest: float | None = None  # its timestamp
+        self.buses: dict[str, str] = {}  # by the channels that the log has named
         self.timers = Timers(lambda: self.now, lambda: self.timestamp)
         self._channels = {name: bus.channel for name, bus in vehicle.buses.items()}
 
     def play(self, log: LogReader) -> Iterator[tuple[str, str, int, bytes, int]]:
         """Each frame with its bus and channel, after the timers that were due before it."""
-        buses: dict[str, str] = {}
-        timers, previous = self.timers, None
         for timestamp, channel, can_id, data, flags, direction in log:
-            step = 0 if previous is None else timestamp - previous
-            until = self.now + (step if 0 <= step <= _LONGEST_GAP_S else 0 if step < 0 else _LONGEST_GAP_S)
-            if timers.next <= until:
-                self.run_until(until)
-            self.now, self.timestamp, self.direction, previous = until, timestamp, direction, timestamp
-            bus = buses.get(channel)
-            if bus is None:
-                buses = buses if len(buses) < 1000 else {}
-                bus = buses[channel] = bus_of(channel, self._channels, log.where)
-            yield bus, channel, can_id, data, flags
+            step = 0 if self.latest is None else timestamp - self.latest
+            until = self.now + min(max(step, 0), LONGEST_GAP_S)
+            self.run_until(until)
+            self.arrive(until, timestamp, direction)
+            if channel not in self.buses:
+                if len(self.buses) == _MOST_CHANNELS:
+                    self.buses.clear()
+                self.buses[channel] = bus_of(channel, self._channels, log.where)
+            yield self.buses[channel], channel, can_id, data, flags
+
+    def arrive(self, now: float, timestamp: float, direction: str) -> None:
+        self.now, self.timestamp, self.latest, self.direction = now, timestamp, timestamp, direction
 
     def run_until(self, until: float) -> None:
         while self.timers.next <= until:

@@ -11,6 +11,7 @@ from secoc.core.carriers.companion import COMPANION_WAIT_S
 from secoc.core.carriers.segments import TIMEOUT_S
 from secoc.core.carriers.transport import TransportReceiver
 from secoc.core.counters import CounterStore
+from secoc.core.plane import Plane
 from secoc.core.port import Port
 from secoc.core.station import Station
 from secoc.core.verifier import Verified
@@ -22,28 +23,32 @@ from secoc_tools.recording.transfers import Transfer
 _EDGE_S = 0.025  # a payload and its companion lie closer together than this
 
 
+def listening_role(vehicle: Vehicle) -> Role:
+    return Role("", tuple(vehicle.buses.values()), (), tuple(vehicle.secured))
+
+
 class Verification:
     """`write` gets what receivers would deliver, and the unsecured frames."""
 
     def __init__(self, vehicle: Vehicle, keys: LogKeys, write: Write | None, report: Report) -> None:
         self.time = LogTime(vehicle)
-        self.ports = {name: Port(bus, lambda *_: None, report) for name, bus in vehicle.buses.items()}
         self._write, self._report, self._unsecured = write, report, 0
         self._excused: Counter[tuple[str | None, ...]] = Counter()
         self._past_end = False
         self._channels = {name: bus.channel for name, bus in vehicle.buses.items()}
-        role = Role("", tuple(vehicle.buses.values()), (), tuple(vehicle.secured))
-        timers = self.time.timers
+        role = listening_role(vehicle)
+        plane, self.ports = self._make_plane(vehicle, role)
         self.station = Station(
             vehicle,
             role,
             self.ports,
-            timers,
+            self.time.timers,
             static_key=keys.static,
             counters=CounterStore(),
             deliver=self._deliver,
             report=self._judge,
             passive=True,
+            plane=plane,
         )
         if vehicle.groups:
             self.station.follow_recording(keys.service())
@@ -51,14 +56,15 @@ class Verification:
             port.fallback = partial(self._pass, name)
 
     def run(self, log: LogReader) -> dict[str, Any]:
-        time, ports, channels = self.time, self.ports, self._channels
+        time, ports = self.time, self.ports
         for bus, channel, can_id, data, flags in time.play(log):
-            channels[bus], port = channel, ports[bus]
+            self._channels[bus] = channel
             if log.transfer:
                 self._retell(bus, log.transfer)
             else:
-                port.handlers.get(can_id, port.receive)(can_id, data, flags, time.now)
+                self._receive(bus, can_id, data, flags)
         time.run_until(time.now + COMPANION_WAIT_S - _EDGE_S)
+        self.station.plane.collect()
         self._past_end = True
         time.run_until(time.now + TIMEOUT_S)
         rows = self._rows()
@@ -73,6 +79,12 @@ class Verification:
             "control_rejected": dict(sum((port.rejected for port in ports.values()), Counter[str]())),
             "messages": rows,
         }
+
+    def _make_plane(self, vehicle: Vehicle, role: Role) -> tuple[Plane, dict[str, Port]]:
+        return Plane(), {bus.name: Port(bus, lambda *_: None, self._report) for bus in role.buses}
+
+    def _receive(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
+        self.ports[bus].receive(can_id, data, flags, self.time.now)
 
     def _deliver(
         self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float

@@ -1,7 +1,7 @@
 """Reports for a terminal. Names come from users' files, so no cell is ever read as markup."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -162,6 +162,20 @@ def _time_lines(status: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _plane_lines(status: dict[str, Any]) -> Iterator[str]:
+    """A daemon of the first release does not say."""
+    if status.get("data_plane") == "python":
+        yield f"Data plane: Python, since {status['data_plane_cause']}."
+    elif status.get("data_plane") == "native":
+        yield "Data plane: native."
+        names_by_cause = defaultdict(list)
+        for row in status["messages"]:
+            if row["data_plane_cause"]:
+                names_by_cause[row["data_plane_cause"]].append(f"{row['bus']}/{row['message']}")
+        for cause, names in names_by_cause.items():
+            yield f"  In Python, since {cause}: {some(names)}"
+
+
 def node_status(status: dict[str, Any], earlier: dict[str, Any] | None, seconds: float) -> Group:
     """Rates are over the `seconds` since the `earlier` status."""
 
@@ -175,7 +189,7 @@ def node_status(status: dict[str, Any], earlier: dict[str, Any] | None, seconds:
         else status["cause"]
     )
     parts: list[Any] = [Text(f"{status['node']}: {state}", "bold")]
-    parts += map(Text, _time_lines(status))
+    parts += map(Text, (*_time_lines(status), *_plane_lines(status)))
     if status.get("lacking_keys"):
         parts.append(Text(f"No key yet: {some(status['lacking_keys'])}", "yellow"))
     if not status.get("can_start_alone", True):

@@ -1,4 +1,4 @@
-"""Small routed vehicles under static keys, whose buses may differ in every way."""
+"""Small routed vehicles, whose buses may differ in every way."""
 
 from itertools import count
 from typing import NamedTuple
@@ -41,7 +41,7 @@ def route(source, target, action, *keys):
     )
 
 
-def routed(folder, sides, *routes, top='gateway.node = "G"', format=1):
+def routed(folder, sides, *routes, top='gateway.node = "G"', format=1, session=False):
     """The buses are a, b, c and so on."""
     text, data_ids = f'format = {format}\nkey_service.node = "S"\n{top}\n', count(1)
     for bus, side in zip("abcd", sides, strict=False):
@@ -52,7 +52,7 @@ def routed(folder, sides, *routes, top='gateway.node = "G"', format=1):
         text += f'[buses.{bus}]\ndbc = "{bus}.dbc"\n'
         if side.fd:
             text += "data_bitrate = 2_000_000\n"
-        if side.secured and "session" not in side.keys:
+        if side.secured and not session and "session" not in side.keys:
             text += f'key = "k"\ndata_id = {next(data_ids)}\n'
         keys = ", ".join(filter(None, (side.keys, f"secured = {str(side.secured).lower()}")))
         text += f"messages.Door = {{ {keys} }}\n"

@@ -47,6 +47,7 @@ def bus(truck, spawn):
 
 
 @both_formats
+@pytest.mark.usefixtures("each_live_plane")
 def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_path):
     port = free_port()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
@@ -108,6 +109,7 @@ def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_pat
 
 
 @both_formats
+@pytest.mark.usefixtures("each_live_plane")
 def test_proxy_secures_unchanged_programs(truck, bus, spawn):
     spawn("keyserver", truck, *QUIET)
     spawn("proxy", truck, "--node", "Brake", "--plain", "local", *QUIET).expect("joined")
@@ -118,6 +120,7 @@ def test_proxy_secures_unchanged_programs(truck, bus, spawn):
 
 
 @both_formats
+@pytest.mark.usefixtures("each_live_plane")
 def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
     assert "not running" in cli("keys", "status", truck, status=1).stderr
     server = spawn("keyserver", truck, *QUIET)
@@ -166,6 +169,7 @@ def test_control_socket_refuses_junk_and_carries_on(truck, spawn):
 
 
 @pytest.mark.parametrize("victim", ["sender", "receiver", "service"])
+@pytest.mark.usefixtures("each_live_plane")
 def test_after_kill_9_nothing_recorded_is_delivered(truck, bus, spawn, victim):
     commands = {
         "service": ("keyserver", truck, *QUIET),

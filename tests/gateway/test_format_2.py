@@ -123,6 +123,7 @@ def test_the_released_examples_run_on_what_plan_now_writes(planned, open_bus, sp
 
 
 @format_2
+@pytest.mark.usefixtures("each_live_plane")
 def test_a_gateway_that_hosts_the_service_restarts_with_most_ecus_off(truck, open_bus, spawn):
     gateway = spawn("gateway", truck, *QUIET)
     brake, doors = open_bus("chassis", truck, "Brake"), open_bus("body", truck, "Doors")

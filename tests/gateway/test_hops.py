@@ -1,11 +1,12 @@
 """What leaves a gateway for each frame that reaches it."""
 
+from functools import partial
+
 import pytest
 
 from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD, FD_FLAGS
 from gateway.routing.proxy import proxy_routes
-from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from tests.bench import Ecu
 from tests.gateway.layouts import COMPANION, INLINE, ISOTP, J1939, plain, route, routed, secured
@@ -17,35 +18,20 @@ DATA = (0x100, b"data", 0)
 BLOCK = ("id = 0x200", "mask = 0x700")
 
 
-class Gateway(Ecu):
-    def __init__(self, vehicle, routes=None, role=None):
-        super().__init__(vehicle, "G", role=role)
-        self.router = Router(lambda: self.now)
-        self.load(routes or vehicle.routes)
-
-    def load(self, routes):
-        self.router.load(build_table(routes), self.station)
-
-    def deliver(self, *delivery):
-        self.router.deliver(*delivery)
-
-    def carry(self, *frames, source="a", target=None):
-        self.hear(*frames, bus=source)
-        return self.take(target)
-
-    def sent_by_source(self, data=b"data", **options):
-        return Ecu(self.vehicle, "Source").send(data, **options)
-
-    def received_on(self, bus):
-        return Ecu(self.vehicle, f"On_{bus}").hear(*self.take(bus))
-
-    def tally(self, what):
-        return [row[what] for row in self.router.status()]
+@pytest.fixture(params=["static", "session"])
+def session(request):
+    """The pump leaves static keys to Python, so on the native plane their frames pass through both."""
+    return request.param == "session"
 
 
 @pytest.fixture
-def gateway(tmp_path):
-    return lambda *layout: Gateway(routed(tmp_path, *layout))
+def vehicle_of(tmp_path, session):
+    return partial(routed, tmp_path, session=session)
+
+
+@pytest.fixture
+def gateway(open_gateway, vehicle_of):
+    return lambda *layout: open_gateway(vehicle_of(*layout))
 
 
 @pytest.fixture
@@ -305,21 +291,23 @@ class TestCounts:
             g.ports["a"].receive(0x200, b"", 0, 1)
         assert g.router.status() == [
             {"from": "a", "to": "b", "action": "pass", "message": "200/700", "forwarded": 2, "dropped": {}}
-            | {"latency_counts": [0, 0, 0, 0, 0, 2, 0, 0, 0, 0], "latency_sum_s": 2 / 1024}
+            | {"latency_counts": [0, 0, 0, 0, 0, 2, 0, 0, 0, 0], "latency_sum_s": pytest.approx(2 / 1024)}
         ]
 
     def test_what_the_far_port_drops_is_not_forwarded(self, across):
         g = across(plain(), "pass", plain())
-        g.drops[0x100] = "link_down"
+        g.lose_link("b")
         g.carry(DATA)
         assert g.tally("forwarded") == [0]
         assert g.tally("dropped") == [{"link_down": 1}]
 
-    def test_what_cannot_be_signed_is_dropped(self, across):
+    def test_what_cannot_be_signed_is_dropped(self, across, session):
         g = across(plain(), "sign", secured())
         g.disk.full = True
+        if session:
+            g.sender().key = None
         assert g.carry(DATA) == []
-        assert g.tally("dropped") == [{"unavailable": 1}]
+        assert g.tally("dropped") == [{"no_key" if session else "unavailable": 1}]
 
 
 class TestReload:
@@ -338,11 +326,11 @@ class TestReload:
         ],
     )
     def test_one_that_needs_a_new_key_or_link_is_refused_and_the_old_routes_stay(
-        self, tmp_path, across, sides, new, lacking
+        self, vehicle_of, across, sides, new, lacking
     ):
         g = across(plain(), "pass", plain())
         with pytest.raises(InputError, match=f"no key or link for {lacking};"):
-            g.load(routed(tmp_path, sides, new).routes)
+            g.load(vehicle_of(sides, new).routes)
         assert g.carry(DATA) == [DATA]
 
 
@@ -436,18 +424,18 @@ class TestChains:
         )
         assert build_table(vehicle.routes).middles == set()
 
-    def test_a_proxy_does_not_send_a_frame_back(self, tmp_path):
+    def test_a_proxy_does_not_send_a_frame_back(self, tmp_path, open_gateway):
         vehicle = routed(tmp_path, [plain(dbc=message("Any", 0x200, sender="Vector__XXX"))])
         role, routes = proxy_routes(vehicle, vehicle.role("On_a"), {"a": "local"}, None)
-        assert Gateway(vehicle, routes, role).carry((0x200, b"data", 0)) == [(0x200, b"data", 0)]
+        assert open_gateway(vehicle, routes, role).carry((0x200, b"data", 0)) == [(0x200, b"data", 0)]
 
 
 class TestTimeFrames:
     @pytest.fixture
-    def g(self, tmp_path):
+    def g(self, tmp_path, open_gateway):
         sides = [secured('profile = "session"'), secured('profile = "session"')]
         vehicle = routed(tmp_path, sides, route("a", "b", "forward"), format=2)
-        return Gateway(vehicle, vehicle.routes + vehicle.time_routes)
+        return open_gateway(vehicle, vehicle.routes + vehicle.time_routes)
 
     def test_they_cross_both_ways_for_the_far_receiver_of_a_forwarded_message(self, g):
         a, b = (g.vehicle.buses[name].time_ids for name in "ab")

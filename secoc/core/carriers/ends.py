@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import padded
@@ -17,9 +18,11 @@ from secoc.core.verifier import CountedKey, Verified, Verifier
 # The message; its bare payload, or None if it did not verify; the id; the data as programs see it; flags; now
 Deliver = Callable[[Secured, Verified | None, int, bytes, int, float], object]
 
-Carry = Callable[
-    [int, bytes, int, float], str | None
-]  # id, payload, flags, now; the reason, if it is dropped
+# The id; the payload; flags; now. It returns the reason, if the payload is dropped.
+Carry = Callable[[int, bytes, int, float], str | None]
+
+# Whom to give the frame to later; the id; the data; flags; now
+Hold = Callable[[Handler, int, bytes, int, float], None]
 
 NOT_JOINED = "no_key", "it has no key; the node has not joined, or has been stopped"
 
@@ -42,7 +45,7 @@ class Sender(ABC):
         self.key: CountedKey | None = None
         self.lacking = NOT_JOINED  # the reason and the cause, while it has no key
         self.carry: Carry = self.carry_now
-        self._diverted = False
+        self.diverted = False
         self.sent = 0
         self.unsent: Counter[str] = Counter()
         self._port, self._report, self._on_failure = port, report, on_failure
@@ -65,7 +68,7 @@ class Sender(ABC):
 
     def divert(self, carry: Carry | None) -> None:
         """Give payloads to `carry` in place of the bus, until this is called with None."""
-        self.carry, self._diverted = carry or self.carry_now, carry is not None
+        self.carry, self.diverted = carry or self.carry_now, carry is not None
 
     @abstractmethod
     def _attach(self, timers: Timers) -> None: ...
@@ -129,6 +132,16 @@ class Receiver(ABC):
         for can_id in self.message.ids:
             port.listen(can_id, self._receive)
         self._attach(port, timers)
+        self._port, self.diverted = port, False
+        ids = (*self.message.ids, self.message.companion_id)
+        self._listeners = {can_id: port.listeners[can_id] for can_id in ids if can_id is not None}
+
+    def divert(self, hold: Hold | None) -> None:
+        """Give frames to `hold` in place of the verifier, until this is called with None."""
+        if self.diverted != (hold is not None):
+            self.diverted = hold is not None
+            for can_id, listener in self._listeners.items():
+                self._port.listen(can_id, partial(hold, listener) if hold else listener)
 
     def refusing(self, reason: str) -> Handler:
         return lambda can_id, data, flags, now: self.verifier.reject(reason)

@@ -18,7 +18,7 @@ class FrameSender(Sender):
         self._padding, self._flags = bytes(length - layout.pdu_bytes), self._flags_for(length)
 
     def send(self, can_id: int, data: bytes, flags: int, now: float) -> str | None:
-        if len(data) != self._usual_bytes or self._diverted:
+        if len(data) != self._usual_bytes or self.diverted:
             return super().send(can_id, data, flags, now)
         payload, trailer = self._seal(data, can_id)
         dropped = self._port.transmit(can_id, payload + trailer + self._padding, flags or self._flags)

@@ -12,7 +12,7 @@ from keymgmt.session.v1.keyring import HeldKey, Keyring
 from keymgmt.session.v1.protocol import SYNC_BYTES, Kind, kind_of
 from keymgmt.store import KeyStore
 from secoc.core.key_channels import KeyChannels
-from secoc.core.membership import Ends, session_counter
+from secoc.core.membership import Ends
 from secoc.core.port import Port
 from secoc.core.verifier import CountedKey
 
@@ -110,22 +110,22 @@ def keyring_for(ends: Ends) -> Keyring:
         for message, sender in ends.senders.items():
             if message.group:
                 held = keyring.sending(message.group)
-                sender.key = _counted(held, message) if held else None
+                sender.key = _counted(ends, held, message) if held else None
         groups = {message.group for message in ends.receivers if message.group}
         held_keys = {group: keyring.receiving(group) for group in groups}
         for message, receiver in ends.receivers.items():
             if message.group:
-                receiver.verifier.keys = [_counted(held, message) for held in held_keys[message.group]]
+                receiver.verifier.keys = [_counted(ends, held, message) for held in held_keys[message.group]]
                 receiver.verifier.listening |= bool(held_keys[message.group])
 
     keyring = Keyring(hand_out)
     return keyring
 
 
-def _counted(held: HeldKey, message: Secured) -> CountedKey:
+def _counted(ends: Ends, held: HeldKey, message: Secured) -> CountedKey:
     counted: CountedKey | None = held.counters.get(message)
     if counted is None:
-        counted = held.counters[message] = held.key, session_counter(held.run, message)
+        counted = held.counters[message] = held.key, ends.plane.session_counter(held.run, message)
     return counted
 
 

@@ -14,8 +14,8 @@ from keymgmt.session.v2.time.member import Traffic
 from keymgmt.session.v2.time.runs import HeldRun, Runs
 from secoc.core.carriers.ends import Sender
 from secoc.core.freshness import SendError
-from secoc.core.membership import Ends, session_counter
-from secoc.core.port import Handler, Port
+from secoc.core.membership import Ends
+from secoc.core.port import Handler
 from secoc.core.verifier import NO_KEY, NO_SYNC, CountedKey
 
 HOLD_S = 0.25
@@ -44,7 +44,6 @@ class Messages:
         }
         self._node, self._ends, self._keyring, self._on_held = node, ends, keyring, on_held
         self._waiting: deque[_Held] = deque()
-        self._diverted: list[tuple[Port, int, Handler]] = []
         self._timer = ends.timers.timer(self._expire)
 
     @property
@@ -52,6 +51,7 @@ class Messages:
         return bool(self._waiting)
 
     def traffic(self) -> Traffic:
+        self._ends.plane.collect()
         offered = sum(sender.sent + sender.unsent.total() for sender in self._senders.values())
         return Traffic(offered, sum(receiver.verifier.verified for receiver in self._receivers.values()))
 
@@ -90,30 +90,24 @@ class Messages:
     def hold(self, *, sending: bool) -> None:
         for sender in self._senders.values() if sending else ():
             sender.divert(partial(self._hold_payload, sender))
-        if self._diverted:
-            return
-        for message in self._receivers:
-            port = self._ends.ports[message.bus]
-            for can_id in (*message.ids, message.companion_id):
-                if can_id is not None:
-                    self._diverted.append((port, can_id, port.listener(can_id)))
-                    port.listen(can_id, partial(self._hold_frame, port.listener(can_id)))
+        for receiver in self._receivers.values():
+            receiver.divert(self._hold_frame)
 
     def release(self, now: float) -> None:
-        for sender in self._senders.values():
-            sender.divert(None)
-        for port, can_id, listener in self._diverted:
-            port.listen(can_id, listener)
-        self._diverted = []
+        """What has waited goes first. The native plane would otherwise let new frames overtake it."""
         while self._waiting:
             self._waiting.popleft().release(now)
+        for sender in self._senders.values():
+            sender.divert(None)
+        for receiver in self._receivers.values():
+            receiver.divert(None)
 
     def _held(self, message: Secured, sender: str) -> Sequence[StoredKey]:
         return self._keyring.held(message_subject(message, sender))
 
     def _counted(self, message: Secured, sender: str, run: HeldRun) -> list[CountedKey]:
         if (message, sender) not in run.counters:
-            run.counters[message, sender] = session_counter(run, message)
+            run.counters[message, sender] = self._ends.plane.session_counter(run, message)
         keys = (
             self._keyring.working_key(message, sender, key, run.id.code)
             for key in self._held(message, sender)

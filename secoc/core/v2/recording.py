@@ -6,7 +6,7 @@ from dbc.model import Vehicle
 from keymgmt.session.v2.follower import Follower
 from keymgmt.store import KeyStore
 from secoc.core.key_channels import KeyChannels
-from secoc.core.membership import Ends, session_counter
+from secoc.core.membership import Ends
 from secoc.core.port import Port
 
 
@@ -15,7 +15,10 @@ def follow_recording(vehicle: Vehicle, store: KeyStore, ends: Ends) -> None:
         for message, receiver in ends.receivers.items():
             if message.group and message.home == home:
                 receiver.verifier.keys = [
-                    (key, run.counters.setdefault((message, sender), session_counter(run, message)))
+                    (
+                        key,
+                        run.counters.setdefault((message, sender), ends.plane.session_counter(run, message)),
+                    )
                     for sender in message.senders
                     for key, run in follower.keys_for(message, sender)
                 ]

@@ -39,13 +39,13 @@ def read(lines: Lines, source: Source) -> Iterator[Record]:
                 can_id, data, flags = parse_frame(frame, source.is_whole_pdu)
             except ValueError as error:
                 raise BadRecord(error) from None
-            logged = True
+            logged, lines.skimmable = True, not can_id & ERROR
             yield time, channel, can_id, data, flags, direction
         elif drops := _DROPS.match(line):
             source.dropped += int(drops[1])
         elif not (parts[0][0] == "#" or (can_id & ERROR and line[0] == "\t")):  # -e explains an error so
             record = screen.read(_COLOUR.sub("", line), timed=logged)
-            can_id = record[2]
+            can_id, lines.skimmable = record[2], False
             yield record
 
 

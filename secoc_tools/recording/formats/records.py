@@ -47,6 +47,7 @@ class Lines(io.TextIOWrapper):
 
     number = 0
     last = "\n"
+    skimmable = False  # whether its reader could do without the usual lines that come next
 
     def __next__(self) -> str:  # type: ignore[override]
         while line := self.readline(MAX_LOG_LINE_CHARS):

@@ -1,0 +1,190 @@
+/*
+ * Receive `companion`: the payload in its own frame, and the trailer in a second one, which may come first.
+ *
+ * A trailer is tried against the last few payloads, newest first, and a match consumes only that one. A
+ * failed trailer evicts nothing.
+ */
+#include "pump.h"
+
+#include <math.h>
+#include <string.h>
+
+#define WAIT_S 0.25
+
+static secoc_pdu pdu_of(const End *end, const Half *payload, const uint8_t *trailer)
+{
+    return (secoc_pdu){&end->layout, payload->frame.data, trailer, payload->frame.len, payload->frame.can_id};
+}
+
+/* Whether the trailer's message link fits the payload. With no link, every payload fits. */
+static bool linked(const secoc_pdu *pdu)
+{
+    const secoc_layout *layout = pdu->layout;
+    uint8_t fitting[SECOC_TRAILER_BYTES];
+    memcpy(fitting, pdu->trailer, layout->trailer_bytes);
+    secoc_copy_bits(fitting, (uint32_t)layout->freshness_bits + layout->mac_bits, pdu->payload,
+                    layout->link_position, layout->link_bits);
+    return memcmp(fitting, pdu->trailer, layout->trailer_bytes) == 0;
+}
+
+static Outcome try_pair(Pump *pump, End *end, const Half *payload, const uint8_t *trailer)
+{
+    secoc_pdu pdu = pdu_of(end, payload, trailer);
+    Outcome verdict = linked(&pdu) ? verify(pump, end, &pdu) : BAD_LINK;
+    if (verdict == CARRIED) {
+        end->halves->paired = true;
+        if (!payload->delivered) {
+            route_delivery(pump, end, &payload->frame, &pdu);
+        }
+    }
+    return verdict;
+}
+
+static void release(Pump *pump, const End *end, Half *payload)
+{
+    if (!payload->delivered) {
+        payload->delivered = true;
+        deliver_unverified(pump, end, &payload->frame);
+    }
+}
+
+static void remove_payload(Halves *halves, uint32_t at)
+{
+    halves->count--;
+    memmove(&halves->payloads[at], &halves->payloads[at + 1U], (halves->count - at) * sizeof(Half));
+}
+
+static void give_up_oldest(Pump *pump, const End *end)
+{
+    Halves *halves = end->halves;
+    if (!halves->payloads[0].counted) {
+        reject(pump, end, NO_TRAILER);
+    }
+    if (end->standing.observe) {
+        halves->paired = false;
+        for (uint32_t at = 0; at < halves->count; at++) {
+            release(pump, end, &halves->payloads[at]);
+        }
+    }
+    remove_payload(halves, 0);
+}
+
+static void drop_early(Pump *pump, const End *end)
+{
+    if (end->halves->has_early) {
+        end->halves->has_early = false;
+        reject(pump, end, NO_PAYLOAD);
+    }
+}
+
+static void wake_for(Pump *pump, const Half *half)
+{
+    if (half->until < pump->halves_due) {
+        pump->halves_due = half->until;
+    }
+}
+
+static void receive_payload(Pump *pump, End *end, const Frame *frame)
+{
+    Halves *halves = end->halves;
+    secoc_pdu pdu;
+    if (!split(&pdu, end, frame, 0)) {
+        reject(pump, end, BAD_LENGTH);
+        if (end->standing.observe) {
+            deliver_unverified(pump, end, frame);
+        }
+        return;
+    }
+    Half payload = {.frame = {.can_id = frame->can_id, .len = (uint8_t)pdu.length, .flags = frame->flags},
+                    .until = pump->now + WAIT_S};
+    memcpy(payload.frame.data, pdu.payload, pdu.length);
+    if (halves->has_early && try_pair(pump, end, &payload, halves->early.frame.data) == CARRIED) {
+        halves->has_early = false;
+        return;
+    }
+    if (halves->count == COMPANION_PAYLOADS) {
+        give_up_oldest(pump, end);
+    }
+    halves->payloads[halves->count++] = payload;
+    wake_for(pump, &payload);
+    if (end->standing.observe && !halves->paired) {
+        release(pump, end, &halves->payloads[halves->count - 1U]);
+    }
+}
+
+static void receive_trailer(Pump *pump, End *end, const Frame *frame, bool may_wait)
+{
+    Halves *halves = end->halves;
+    Outcome with_newest = NO_PAYLOAD;
+    if (frame->len != end->layout.trailer_bytes && frame->len != secoc_padded(end->layout.trailer_bytes)) {
+        reject(pump, end, BAD_LENGTH);
+        return;
+    }
+    for (uint32_t place = halves->count; place > 0; place--) {
+        Outcome verdict = try_pair(pump, end, &halves->payloads[place - 1U], frame->data);
+        if (verdict == CARRIED) {
+            remove_payload(halves, place - 1U);
+            return;
+        }
+        with_newest = place == halves->count ? verdict : with_newest;
+    }
+    if (halves->count != 0 && may_wait && backlog_defer(pump, end, frame)) {
+        return;
+    }
+    if (halves->count != 0 && !halves->payloads[halves->count - 1U].counted) {
+        Half *suspect = &halves->payloads[halves->count - 1U];
+        secoc_pdu pdu = pdu_of(end, suspect, frame->data);
+        suspect->counted = true;
+        give_up(pump, end, &pdu, with_newest);
+        if (end->standing.observe) {
+            release(pump, end, suspect);
+        }
+        return;
+    }
+    drop_early(pump, end);
+    halves->early = (Half){.frame = *frame, .until = pump->now + WAIT_S};
+    halves->has_early = true;
+    wake_for(pump, &halves->early);
+}
+
+void companion_receive(Pump *pump, End *end, const Frame *frame, bool may_wait)
+{
+    if (frame->can_id == end->companion_id) {
+        receive_trailer(pump, end, frame, may_wait);
+    } else {
+        receive_payload(pump, end, frame);
+    }
+}
+
+static void expire(Pump *pump, const End *end)
+{
+    const Halves *halves = end->halves;
+    pump->arrived = pump->now;
+    pump->chain.count = 0;
+    while (halves->count != 0 && halves->payloads[0].until <= pump->now) {
+        give_up_oldest(pump, end);
+    }
+    if (halves->early.until <= pump->now) {
+        drop_early(pump, end);
+    }
+    if (halves->count != 0) {
+        wake_for(pump, &halves->payloads[0]);
+    }
+    if (halves->has_early) {
+        wake_for(pump, &halves->early);
+    }
+    chain_finish(pump);
+}
+
+void companions_expire(Pump *pump)
+{
+    if (pump->now < pump->halves_due) {
+        return;
+    }
+    pump->halves_due = INFINITY;
+    for (uint32_t number = 0; number < pump->end_count; number++) {
+        if (pump->ends[number].halves != NULL) {
+            expire(pump, &pump->ends[number]);
+        }
+    }
+}

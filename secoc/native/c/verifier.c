@@ -1,0 +1,177 @@
+/* The one place that seals a PDU, and the one that accepts: rebuild freshness, check the MAC, then commit. */
+#include "pump.h"
+
+#include <stdlib.h>
+
+#define STEP 4U          /* of a freshness value, whose low two bits repeat the period's */
+#define OVERTAKEN_BY 32U /* frames; one that comes later still is not told from a forgery */
+
+/* Each key keeps its own AES schedule, which `use` has chosen already. */
+static bool keep_schedule(void *context, secoc_key_handle handle, const uint8_t *value, bool decrypt)
+{
+    (void)context, (void)handle, (void)value, (void)decrypt;
+    return true;
+}
+
+void verifier_begin(Pump *pump)
+{
+    pump->port = (secoc_port){.use_key = keep_schedule, .cipher = secoc_aes_cipher};
+    pump->crypto.port = &pump->port;
+}
+
+static secoc_crypto *use(Pump *pump, Key *key)
+{
+    pump->port.context = &key->aes;
+    pump->crypto.failed = false;
+    return &pump->crypto;
+}
+
+/* It needs no lock. The key starts as zeros. */
+bool key_open(Key *key, const uint8_t *value, Counter *counter)
+{
+    secoc_port port = {.context = &key->aes, .use_key = secoc_aes_use_key, .cipher = secoc_aes_cipher};
+    secoc_crypto crypto = {.port = &port};
+    secoc_mac_begin(&crypto, SECOC_KEY_SESSION, value);
+    bool opened = !crypto.failed;
+    key->cmac = crypto.scratch;
+    key->counter = counter;
+    secoc_wipe(&crypto, sizeof crypto);
+    return opened;
+}
+
+void standing_free(Standing *standing)
+{
+    for (uint32_t at = 0; at < standing->key_count; at++) {
+        secoc_aes_use_key(&standing->keys[at].aes, SECOC_KEY_NONE, NULL, false);
+        secoc_wipe(&standing->keys[at], sizeof(Key));
+    }
+    free(standing->keys);
+    standing->keys = NULL;
+    standing->key_count = 0;
+}
+
+/* Write the trailer under the sender's next freshness value. */
+Outcome seal(Pump *pump, End *end, const secoc_pdu *pdu, uint8_t *trailer)
+{
+    if (end->standing.key_count == 0) {
+        return end->standing.lacking;
+    }
+    Key *key = &end->standing.keys[0];
+    if (!secoc_freshness_next(&key->counter->last, key->counter->clock->period)) {
+        return COUNTER_SPENT;
+    }
+    secoc_crypto *crypto = use(pump, key);
+    secoc_mac_begin_with(crypto, &key->cmac);
+    secoc_pdu_seal(pdu, crypto, &key->counter->last, trailer);
+    return crypto->failed ? UNAVAILABLE : CARRIED;
+}
+
+static secoc_window window_of(const Counter *counter, const secoc_pdu *pdu)
+{
+    secoc_window window = {counter->last, counter->clock->period, counter->clock->floor, 0, 0};
+    secoc_pdu_read_freshness(pdu, &window);
+    return window;
+}
+
+/* FNV-1a. A collision could only give a rejection the wrong name. */
+static uint32_t fingerprint(const secoc_pdu *pdu)
+{
+    uint32_t hash = 2166136261U;
+    for (uint32_t at = 0; at < pdu->length; at++) {
+        hash = (hash ^ pdu->payload[at]) * 16777619U;
+    }
+    for (uint32_t at = 0; at < pdu->layout->trailer_bytes; at++) {
+        hash = (hash ^ pdu->trailer[at]) * 16777619U;
+    }
+    return hash | 1U;
+}
+
+static void accept(End *end, Counter *counter, secoc_freshness value, const secoc_pdu *pdu)
+{
+    if (value.period != counter->last.period) {
+        counter->before = counter->last;
+    }
+    counter->last = value;
+    end->recent[end->accepted++ % REMEMBERED_PDUS] = fingerprint(pdu);
+}
+
+/* A verified PDU is now counted as used. Any other has changed nothing. */
+Outcome verify(Pump *pump, End *end, const secoc_pdu *pdu)
+{
+    for (uint32_t number = 0; number < end->standing.key_count; number++) {
+        Key *key = &end->standing.keys[number];
+        secoc_window window = window_of(key->counter, pdu);
+        secoc_freshness candidates[SECOC_CANDIDATES];
+        uint32_t candidate_count = secoc_freshness_candidates(&window, candidates);
+        for (uint32_t at = 0; at < candidate_count; at++) {
+            if (secoc_pdu_opens(pdu, use(pump, key), &key->cmac, &candidates[at])) {
+                accept(end, key->counter, candidates[at], pdu);
+                count(pump, end->row, CARRIED);
+                return CARRIED;
+            }
+            if (pump->crypto.failed) {
+                return UNAVAILABLE;
+            }
+        }
+    }
+    return end->standing.key_count == 0 ? end->standing.lacking : BAD_MAC;
+}
+
+static bool was_accepted(const End *end, const secoc_pdu *pdu)
+{
+    uint32_t wanted = fingerprint(pdu);
+    bool found = false;
+    for (uint32_t at = 0; at < REMEMBERED_PDUS; at++) {
+        found |= end->recent[at] == wanted;
+    }
+    return found;
+}
+
+/* Find a value just behind the last one accepted, in its period or at the end of the one before. */
+static bool find_overtaken(const Counter *counter, const secoc_window *window, secoc_freshness *value)
+{
+    secoc_freshness last = counter->last;
+    uint32_t behind = (last.low - window->sent) & window->sent_mask;
+    if (behind % STEP == 0) {
+        *value = (secoc_freshness){last.period, last.low - behind};
+        return behind != 0 && behind <= secoc_min(last.low, OVERTAKEN_BY * STEP);
+    }
+    if (last.period <= window->floor || last.low / STEP > OVERTAKEN_BY) {
+        return false;
+    }
+    uint32_t unused = counter->before.period == last.period - 1U ? counter->before.low + 1U : 0U;
+    *value = (secoc_freshness){last.period - 1U, unused + ((window->sent - unused) & window->sent_mask)};
+    return true;
+}
+
+static bool was_overtaken(Pump *pump, End *end, const secoc_pdu *pdu)
+{
+    for (uint32_t number = 0; number < end->standing.key_count; number++) {
+        Key *key = &end->standing.keys[number];
+        secoc_window window = window_of(key->counter, pdu);
+        secoc_freshness value;
+        if (find_overtaken(key->counter, &window, &value) &&
+            secoc_pdu_opens(pdu, use(pump, key), &key->cmac, &value)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Count the rejection of a PDU that will not be tried again. */
+void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict)
+{
+    if (verdict == BAD_MAC && was_accepted(end, pdu)) {
+        verdict = REPLAY;
+    } else if (verdict == BAD_MAC && was_overtaken(pump, end, pdu)) {
+        verdict = REORDERED;
+    }
+    reject(pump, end, verdict);
+}
+
+void reject(Pump *pump, const End *end, Outcome reason)
+{
+    if (end->standing.listening) {
+        count(pump, end->row, reason);
+    }
+}

@@ -1,0 +1,137 @@
+"""Keep one bus's link open, through errors and a lost interface. A subclass moves the frames."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from dbc.errors import SecocError
+from dbc.files import describe
+from keymgmt.events import Event, Report
+from secoc.core.freshness import SendError
+from secoc.core.port import Port
+from secoc.links import open_link
+from secoc.links.link import Link
+from secoc.runtime.loop import Loop
+
+_FIRST_REOPEN_S = 0.001
+_REOPEN_S = 0.1
+_OVERFLOW_POLL_S = 1.0
+_BUS_OFF = 0x40
+
+
+class Connection(ABC):
+    """If the interface cannot be opened at the start, a `patient` one waits for it, and any other raises."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        port: Port,
+        dropped: Counter[str],
+        report: Report,
+        *,
+        patient: bool,
+        only: Collection[int] | None = None,
+    ) -> None:
+        self.port = port
+        self.link: Link | None = None
+        self._loop, self._dropped, self._report, self._only = loop, dropped, report, only
+        self._received = self._error_frames = self._overflows = self._overflows_of_link = 0
+        self._bus_off, self._closed = False, threading.Event()
+        self._audit = loop.timers.timer(self._count_overflows)
+        try:
+            self._adopt(open_link(port.bus, only))
+        except OSError as error:
+            if not patient:
+                raise SecocError(f"cannot open {self._cause(error)}; run `secoc doctor`") from None
+            self._down(error)
+
+    @property
+    @abstractmethod
+    def queued(self) -> int:
+        """How many frames wait for the bus."""
+
+    def check_room(self, can_id: int) -> None:
+        """Raises SendError if a program's frame should not be taken now."""
+        if self.link is None:
+            self._dropped["link_down"] += 1
+            raise SendError("link_down", f"the interface of {self.port.bus.name} is down; run `secoc doctor`")
+
+    def status(self) -> dict[str, Any]:
+        self._count_overflows(time.monotonic())
+        return {
+            "up": self.link is not None and not self._bus_off,
+            "received": self._received,
+            "error_frames": self._error_frames,
+            "overflows": self._overflows,
+            "queued": self.queued,
+            "dropped": dict(self._dropped),
+            "rejected": dict(self.port.rejected),
+        }
+
+    def close(self) -> None:
+        self._closed.set()
+        if link := self._detach():
+            link.close()
+
+    @abstractmethod
+    def _begin(self, link: Link) -> None:
+        """Start to move frames on this link."""
+
+    @abstractmethod
+    def _end(self, link: Link) -> None:
+        """Stop using the link, and drop what waits for it."""
+
+    def _adopt(self, link: Link) -> None:
+        self._begin(link)
+        self.link, self._overflows_of_link, self._bus_off = link, 0, False
+        self._audit.set(time.monotonic() + _OVERFLOW_POLL_S)
+
+    def _detach(self) -> Link | None:
+        link, self.link = self.link, None
+        if link:
+            self._end(link)
+        return link
+
+    def _down(self, error: OSError) -> None:
+        self._report(Event("link_down", self._cause(error), bus=self.port.bus.name))
+        threading.Thread(
+            target=self._reopen, args=(self._detach(),), name="secoc-reopen", daemon=True
+        ).start()
+
+    def _cause(self, error: OSError) -> str:
+        return f"{self.port.bus.interface} {self.port.bus.channel}: {describe(error)}"
+
+    def _reopen(self, lost: Link | None) -> None:
+        """On a thread of its own: some adapters take seconds to open or close, and other buses must go on."""
+        if lost:
+            lost.close()
+        wait_s = _FIRST_REOPEN_S
+        while not self._closed.wait(wait_s):
+            wait_s = _REOPEN_S
+            with suppress(OSError):
+                link = open_link(self.port.bus, self._only)
+                if self._loop.call(partial(self._adopt, link)).exception() is None:
+                    return self._report(Event("link_up", bus=self.port.bus.name))
+                link.close()
+
+    def _note_error_frame(self, can_id: int) -> None:
+        self._error_frames += 1
+        self._bus_off = bool(can_id & _BUS_OFF)  # a controller that is off says nothing more
+        if self._bus_off:
+            self._report(Event("bus_off", bus=self.port.bus.name))
+
+    def _note_overflows(self, lost: int) -> None:
+        self._overflows += lost
+        self._report(Event("overflow", f"{lost} frames were not read in time", bus=self.port.bus.name))
+
+    def _count_overflows(self, now: float) -> None:
+        if self.link:
+            self._audit.set(now + _OVERFLOW_POLL_S)
+            if lost := self.link.overflows() - self._overflows_of_link:
+                self._overflows_of_link += lost
+                self._note_overflows(lost)

@@ -1,0 +1,21 @@
+"""Build the native data plane where that is possible. The rest of the build is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+FRAME_LAYER = [f"secoc/c/src/{name}.c" for name in ("bytes", "crypto", "freshness", "pdu")]
+
+pump = Extension(
+    "secoc.native._pump",
+    sources=[*sorted(glob("secoc/native/c/*.c")), *FRAME_LAYER, "secoc/c/ports/aes_openssl.c"],
+    depends=[*glob("secoc/native/c/*.h"), *glob("secoc/c/**/*.h", recursive=True)],
+    include_dirs=["secoc/native/c", "secoc/c/include", "secoc/c/src", "secoc/c/ports"],
+    define_macros=[("_GNU_SOURCE", "1")],
+    extra_compile_args=["-std=c11", "-fvisibility=hidden"],
+    libraries=["crypto", "pthread"],
+    py_limited_api=True,
+    optional=True,  # with no compiler, or no headers of Python and OpenSSL, the Python plane does the work
+)
+
+setup(ext_modules=[pump], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,0 +1,86 @@
+"""Real daemons, with the pump on its own thread."""
+
+import signal
+
+import can
+import pytest
+from rich.console import Console
+
+from secoc.native.choice import SWITCH
+from secoc_tools.report.terminal import node_status
+from tests.gateway.layouts import ISOTP, route, routed, secured
+from tests.support import arrives, cli, cli_json, frame, until
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+@pytest.fixture(params=[1, 2], ids="format {}".format)
+def path(request, tmp_path):
+    sides, top = [secured(fd=True), secured(can_id=0x140, fd=True)], 'gateway.node = "G"'
+    routed(tmp_path, sides, route("a", "b", "resign"), top=top, format=request.param, session=True)
+    cli("provision", tmp_path)
+    return tmp_path / "vehicle.toml"
+
+
+def drained(bus):
+    return list(iter(lambda: bus.recv(0.05), None))
+
+
+@pytest.mark.slow
+def test_no_counter_is_reused_across_a_reload_a_rotation_and_a_change_of_plane(path, open_bus, spawn):
+    spawn("keyserver", path, "--metrics", "off").expect("started")
+    near, far = open_bus("a"), open_bus("b")
+    source, sink, recorded = open_bus("a", path, "Source"), open_bus("b", path, "On_b"), []
+
+    def drive():
+        """The payload is always the same, so a counter that is used twice would give the same frame."""
+        drained(sink)
+        for _ in range(3):
+            assert arrives(source, sink, frame(0x100, b"same"), 0x140)
+        recorded.extend(heard for heard in drained(near) if heard.arbitration_id == 0x100)
+        drained(sink)
+        for heard in recorded:
+            near.send(heard)
+        source.send(frame(0x100, b"last"))
+        assert sink.recv(5).data == b"last"
+
+    for plane in ("native", "python", "native"):
+        gateway = spawn("gateway", path, "--metrics", "off", env={SWITCH: plane}).expect("started")
+        drive()
+        gateway.popen.send_signal(signal.SIGHUP)
+        gateway.expect("reloaded")
+        drive()
+        cli("keys", "rotate", path)
+        drive()
+        assert cli_json("top", path)["data_plane"] == plane
+        gateway.kill()
+    sent = [bytes(heard.data) for heard in drained(far) if heard.arbitration_id == 0x140]
+    assert len(sent) == len(set(sent)) >= 36
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("plane")
+def test_a_gateway_outlasts_the_loss_of_its_links(path, spawn):
+    hub = spawn("bus").expect("listening")
+    spawn("keyserver", path, "--metrics", "off").expect("started")
+    gateway = spawn("gateway", path, "--metrics", "off").expect("started")
+    with (
+        can.Bus(interface="secoc", vehicle=path, node="Source") as source,
+        can.Bus(interface="secoc", vehicle=path, node="On_b") as sink,
+    ):
+        assert arrives(source, sink, frame(0x100, b"1111"), 0x140)
+        hub.kill()
+        gateway.expect("link_down", 2).expect("link_up", 2)
+        until(lambda: all(link["up"] for link in source.status()["buses"].values()))
+        assert arrives(source, sink, frame(0x100, b"2222"), 0x140)
+
+
+def test_top_says_which_plane_carries_each_message(tmp_path, open_bus, spawn):
+    routed(tmp_path, [secured(), secured(ISOTP)], route("a", "b", "resign"), session=True)
+    cli("provision", tmp_path)
+    spawn("gateway", tmp_path, "--metrics", "off").expect("started")
+    status = cli_json("top", tmp_path)
+    assert {row["bus"]: row["data_plane"] for row in status["messages"]} == {"a": "native", "b": "python"}
+    with (console := Console(width=200)).capture() as shown:
+        console.print(node_status(status, None, 1))
+    assert "In Python, since its carrier is isotp: b/Door" in shown.get()
