@@ -68,7 +68,7 @@ prove-spin:
 
 bench: $(VENV)/.base
 	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
-	$(BIN)/python -m benchmarks.native
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.firmware
 	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/python -m benchmarks.vcan
 

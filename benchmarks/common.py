@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 from contextlib import closing, contextmanager
@@ -11,6 +12,8 @@ from dbc.config.load import load_vehicle
 from keymgmt.storage.provision import provision
 from secoc.runtime.run import Listener, Run
 from tests.support import PATIENCE_S, Process, message
+
+os.environ.setdefault("SECOC_DATA_PLANE", "native")  # or a missing extension would go unnoticed
 
 SECOC = (sys.executable, "-m", "secoc_tools")
 PEER = (sys.executable, "-m", "benchmarks.peers")
@@ -37,6 +40,12 @@ def running(folder, *arguments, ready, **options):
         yield process.expect(ready)
     finally:
         process.kill()
+
+
+def built_peers(folder):
+    source = Path(__file__).with_name("peers.c")
+    subprocess.run(["cc", "-O2", source, "-o", folder / "peers"], check=True)
+    return folder / "peers"
 
 
 def two_buses(folder, interface, channels, sync_period_ms=1000):

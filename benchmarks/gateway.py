@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import PEER, SECOC, in_turns, row, running, source, two_buses
+from benchmarks.common import PEER, SECOC, built_peers, in_turns, row, running, source, two_buses
 from dbc.model import SERVICE
 from gateway.daemons.control import Request, ask
 from secoc.links import open_link
@@ -61,8 +61,8 @@ def paced(vehicle, process, frame, rotate=False):
     return 1e6 * cpu / FRAMES, 1e6 * latencies[49], 1e6 * latencies[98]
 
 
-def secured(vehicle, rotate=False, command=SECOC):
-    arguments = ("gateway", vehicle.path, "--metrics", "off")
+def secured(vehicle, rotate=False, command=SECOC, plane="native"):
+    arguments = ("gateway", vehicle.path, "--metrics", "off", "--data-plane", plane)
     with (
         running(vehicle.path.parent, *arguments, ready="joined: ", command=command) as process,
         source(vehicle) as frame,
@@ -83,6 +83,12 @@ def copy(vehicle):
         return paced(vehicle, process, plain_frame)
 
 
+def copy_in_c(vehicle, peers):
+    folder = vehicle.path.parent
+    with running(folder, "copy", folder / "hub", ready="ready", command=(peers,)) as process:
+        return paced(vehicle, process, plain_frame)
+
+
 def gateway(folder):
     vehicle = two_buses(folder, "softcan", ("near", "far"))
     got = in_turns(
@@ -90,11 +96,15 @@ def gateway(folder):
         steady=partial(secured, vehicle),
         unsecured=partial(unsecured, vehicle),
         copy=partial(copy, vehicle),
+        in_c=partial(copy_in_c, vehicle, built_peers(folder)),
+        python=partial(secured, vehicle, plane="python"),
         rotating=partial(secured, vehicle, True),
         slow=partial(secured, vehicle, True, (sys.executable, "-c", SLOW_CHIP)),
     )
     cpu, p50, p99 = ({name: [each[n] for each in samples] for name, samples in got.items()} for n in range(3))
     row("Gateway CPU per frame at 4,000 frames/s / a bare asyncio copy", cpu["steady"], cpu["copy"], "us")
+    row("The same / a bare copy in C", cpu["steady"], cpu["in_c"], "us")
+    row("The same / the Python plane", cpu["steady"], cpu["python"], "us")
     row("The same / the gateway on a `pass` route, with no security", cpu["steady"], cpu["unsecured"], "us")
     for label, latency in (("p50", p50), ("p99", p99)):
         row(f"Latency through it, {label} / the same copy", latency["steady"], latency["copy"], "us")

@@ -1,46 +1,27 @@
 """Frames a second from one vcan interface to another, saturated: python -m benchmarks.vcan. Needs root.
 
-Each forwarder has a pair of interfaces, and the same load generator drives them in turns from another CPU. It
-keeps a window of frames in flight, so that no forwarder is idle and no buffer overflows. A lost frame stops it.
+Each forwarder has a pair of interfaces, and the load generator of peers.c drives them in turns from another CPU.
+A lost frame stops it.
 """
 
 import os
-import socket
-import struct
 import subprocess
-import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice, repeat
 
-from benchmarks.common import PEER, in_turns, row, running, scratch, source, two_buses
+from benchmarks.common import PEER, built_peers, in_turns, row, running, scratch, source, two_buses
 from secoc.links.link import FD_FRAME
 
-WINDOW = 128
 ROUNDS = 11
-FRAMES = {"ours": 4000, "plain": 2000, "secure": 400, "kernel": 8000}  # a second's worth or so, in QEMU
+# About a second's worth in QEMU
+FRAMES = {"native": 20_000, "python": 3000, "plain": 2000, "secure": 400, "kernel": 20_000}
 
 
-def raw(channel, filters):
-    end = socket.socket(socket.AF_CAN, socket.SOCK_RAW, socket.CAN_RAW)
-    end.setsockopt(socket.SOL_CAN_RAW, socket.CAN_RAW_FD_FRAMES, 1)
-    end.setsockopt(socket.SOL_CAN_RAW, socket.CAN_RAW_FILTER, filters)
-    end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 10, 0))
-    end.bind((channel,))
-    return end
-
-
-def rate(channels, frames, count):
-    records = [FD_FRAME.pack(can_id, len(data), flags, data) for can_id, data, flags in islice(frames, count)]
-    with raw(channels[0], b"") as near, raw(channels[1], struct.pack("=II", 0x100, 0x7FF)) as far:
-        began = time.perf_counter()
-        for number, record in enumerate(records):
-            if number >= WINDOW:
-                far.recv(72)
-            near.send(record)
-        for _ in range(WINDOW):
-            far.recv(72)
-        return len(records) / (time.perf_counter() - began)
+def rate(generator, channels, frames, count):
+    records = (FD_FRAME.pack(can_id, len(data), flags, data) for can_id, data, flags in islice(frames, count))
+    (path := generator.with_name("load")).write_bytes(b"".join(records))
+    return float(subprocess.check_output([generator, "load", *channels, path]))
 
 
 @contextmanager
@@ -62,20 +43,25 @@ def measure(folder, stack):
     os.sched_setaffinity(0, {forwarder_cpu})  # which the forwarders inherit
     for name in ("plain", "secure"):
         stack.enter_context(running(folder, "python_can", *pairs[name], name, ready="ready", command=PEER))
-    # The load is secured ahead of time, so the receiver must stay within two periods of it.
-    vehicle = two_buses(folder, "socketcan", pairs["ours"], sync_period_ms=60_000)
-    stack.enter_context(running(folder, "gateway", vehicle.path, "--metrics", "off", ready="joined: "))
+    for plane in ("native", "python"):
+        (folder / plane).mkdir()
+        # The load is secured ahead of time, so the receiver must stay within two periods of it.
+        vehicle = two_buses(folder / plane, "socketcan", pairs[plane], sync_period_ms=60_000)
+        options = ("--metrics", "off", "--data-plane", plane)
+        stack.enter_context(running(folder, "gateway", vehicle.path, *options, ready="joined: "))
+        with source(vehicle) as frame:
+            frames[plane] = iter([frame(bytes(8)) for _ in range(ROUNDS * FRAMES[plane])])
     os.sched_setaffinity(0, {generator_cpu})
-    with source(vehicle) as frame:
-        frames["ours"] = iter([frame(bytes(8)) for _ in range(ROUNDS * FRAMES["ours"])])
+    generator = built_peers(folder)
     return in_turns(
-        ROUNDS, **{name: partial(rate, pairs[name], frames[name], n) for name, n in FRAMES.items()}
+        ROUNDS, **{name: partial(rate, generator, pairs[name], frames[name], n) for name, n in FRAMES.items()}
     )
 
 
 if __name__ == "__main__":
     with scratch() as scratch_folder, ExitStack() as cleanup:
         got = measure(scratch_folder, cleanup)
-    row("Gateway on vcan, `resign` / python-can with no security", got["ours"], got["plain"], "frames/s")
-    row("The same / python-can with PyCryptodome", got["ours"], got["secure"], "frames/s")
-    row("The same / the kernel's `cangw`", got["ours"], got["kernel"], "frames/s")
+    row("Gateway on vcan, `resign` / the kernel's `cangw`", got["native"], got["kernel"], "frames/s")
+    row("The same / python-can with no security", got["native"], got["plain"], "frames/s")
+    row("The same / python-can with PyCryptodome", got["native"], got["secure"], "frames/s")
+    row("The same / the Python plane", got["native"], got["python"], "frames/s")

@@ -1,4 +1,4 @@
-"""Figures on this host: python -m benchmarks.native [NAME...]. Each row is work, ours, its peer, ratio."""
+"""Figures on this host: python -m benchmarks.host [NAME...]. Each row is work, ours, its peer, ratio."""
 
 import gc
 import select
@@ -16,6 +16,7 @@ from Crypto.Hash import CMAC
 
 from benchmarks.common import PEER, SECOC, in_turns, row, running, scratch
 from benchmarks.gateway import gateway
+from benchmarks.pump import pump
 from dbc.config.load import load_vehicle
 from dbc.frames import segments
 from dbc.model import KEY_BLOCK_FRAMES, SERVICE, blocks
@@ -104,7 +105,7 @@ class Joined:
         if by_ecu:
             frames.sort(key=lambda frame: id(frame[0]))
         before = sum(verifier.verified for verifier in self.verifiers)
-        took = each_us(lambda port, can_id, data: port.handlers[can_id](can_id, data, 5, 0), frames)
+        took = each_us(lambda port, can_id, data: port.receive(can_id, data, 5, 0), frames)
         assert sum(verifier.verified for verifier in self.verifiers) - before == len(frames) * (not forged)
         return took
 
@@ -157,24 +158,19 @@ def logs(folder):
                 f"({1 + n / 4000:.6f}) can0 {0x100000 + n % 50:08X}#{n:016X}\n" for n in range(frames)
             )
         cli("protect", path, folder / "plain.log", "-o", folder / f"{frames}.log")
-    short = folder / "300000.log"
-    got = in_turns(
-        3,
-        ours=partial(whole_process, *SECOC, "verify", path, short),
-        peer=partial(whole_process, *PEER, "log_reader", short),
-    )
-    row(
-        "`secoc verify`, 300,000 frames / `can.LogReader` and PyCryptodome",
-        *([s for s, _ in got[name]] for name in got),
-        "s",
-        inverse=True,
-    )
-    row(
-        "Its memory, 3,000,000 frames / 300,000",
-        [whole_process(*SECOC, "verify", path, folder / "3000000.log")[1]],
-        [mb for _, mb in got["ours"]],
-        "MB",
-    )
+    memory_mb = []
+    for frames in (300_000, 3_000_000):
+        log = folder / f"{frames}.log"
+        got = in_turns(
+            3,
+            ours=partial(whole_process, *SECOC, "verify", path, log),
+            peer=partial(whole_process, *PEER, "log_reader", log),
+        )
+        seconds = ([took for took, _ in samples] for samples in got.values())
+        label = f"`secoc verify`, {frames:,} frames / `can.LogReader` and PyCryptodome"
+        row(label, *seconds, "s", inverse=True)
+        memory_mb.append([peak for _, peak in got["ours"]])
+    row("Its memory, 3,000,000 frames / 300,000", *reversed(memory_mb), "MB")
 
 
 def start_up(folder):
@@ -255,7 +251,7 @@ def joins(folder):
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (pdus, gateway, logs, scale, start_up, joins)}
+    benchmarks = {each.__name__: each for each in (pdus, gateway, pump, logs, scale, start_up, joins)}
     for name in sys.argv[1:] or benchmarks:
         with scratch() as scratch_folder, running(scratch_folder, "bus", ready="listening"):
             benchmarks[name](scratch_folder)
