@@ -159,10 +159,10 @@ def logs(folder):
             )
         cli("protect", path, folder / "plain.log", "-o", folder / f"{frames}.log")
     memory_mb = []
-    for frames in (300_000, 3_000_000):
+    for frames, rounds in ((300_000, 3), (3_000_000, 1)):
         log = folder / f"{frames}.log"
         got = in_turns(
-            3,
+            rounds,
             ours=partial(whole_process, *SECOC, "verify", path, log),
             peer=partial(whole_process, *PEER, "log_reader", log),
         )

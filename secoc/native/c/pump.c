@@ -8,10 +8,12 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #define READY_LINKS 16
+#define SHORTEST_SLICE_NS 100000U
 
 static bool open_descriptors(Pump *pump)
 {
@@ -152,10 +154,34 @@ static int wait_ms(const Pump *pump)
     return left_s > 0 ? (int)(1000 * left_s + 0.999) : 0;
 }
 
+/* The kernel's `sched_attr`, which older C libraries lack. */
+typedef struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_ns, deadline_ns, period_ns;
+} Scheduling;
+
+/*
+ * From Linux 6.12 on, a thread with short slices need not wait for the end of another's long one, such as
+ * Python's during a key change. It needs no privilege, and older kernels ignore it.
+ */
+static void ask_for_short_slices(void)
+{
+    Scheduling scheduling = {0};
+    if (syscall(SYS_sched_getattr, 0, &scheduling, sizeof scheduling, 0) == 0 &&
+        scheduling.policy == SCHED_OTHER) {
+        scheduling.slice_ns = SHORTEST_SLICE_NS;
+        syscall(SYS_sched_setattr, 0, &scheduling, 0);
+    }
+}
+
 static void *run(void *context)
 {
     Pump *pump = context;
     struct epoll_event ready[READY_LINKS];
+    ask_for_short_slices();
     pump_lock(pump);
     while (!pump->stopped) {
         pump->sleeps_until = pump_deadline(pump);
