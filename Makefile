@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-c test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
+.PHONY: demo test test-c test-pump test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
 
 demo: $(VENV)/.base
 	$(BIN)/secoc demo
@@ -19,6 +19,10 @@ test-c: $(VENV)/.test
 	counts=$$(mktemp -d) && trap 'rm -rf "$$counts"' EXIT && \
 	    SECOC_C_COVERAGE=$$counts $(BIN)/pytest -q -n 2 --dist worksteal -m c && \
 	    $(BIN)/python -m tests.c.coverage $$counts
+
+# The native plane under the sanitizers, and on aarch64. It needs the same packages, and fetches Debian's arm64 Python.
+test-pump: $(VENV)/.test
+	for build in address thread aarch64; do tools/test-pump $(BIN)/python $$build || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -82,8 +86,9 @@ soak: $(VENV)/.test
 	$(BIN)/python -m tests.soak rotations 100
 	$(BIN)/python -m tests.soak flood 300
 	$(BIN)/python -m tests.soak endurance 1800
+	$(BIN)/python -m tests.soak four_buses 600
 
-$(VENV)/.base: pyproject.toml
+$(VENV)/.base: pyproject.toml setup.py $(wildcard secoc/native/c/* secoc/c/*/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e .
 	touch $@

@@ -29,7 +29,7 @@ def each(handlers: Sequence[Handler]) -> Handler:
 
 
 class Port:
-    """A driver gives each frame to `receive`, or for speed to its entry in `handlers` if it has one.
+    """A driver gives each frame to `receive`.
 
     `backlog` says how many frames of an id still wait to go out. Without it the bus takes no time.
     """

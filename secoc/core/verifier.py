@@ -17,7 +17,6 @@ from secoc.core.pdu import Codec
 CountedKey = tuple[Key, Freshness]  # a key, with one message's freshness under it
 
 _REMEMBERED_PDUS = 128
-_as_number = int.from_bytes  # looking it up costs as much as calling it
 
 
 class Verified(bytes):
@@ -54,7 +53,7 @@ class Verifier:
 
     def verify(self, payload: bytes, trailer: bytes, can_id: int = 0) -> Verdict:
         """A verified PDU is now counted as used. A rejected one has changed nothing."""
-        sent = _as_number(trailer) >> self.codec.sent_shift
+        sent = self.codec.sent_freshness(trailer)
         try:
             for key, freshness in self.keys:
                 for value in freshness.candidates(sent):
@@ -110,7 +109,7 @@ class Verifier:
         return Event(kind, bus=self.message.bus, message=self.message.name, reason=reason)
 
     def _was_overtaken(self, payload: bytes, trailer: bytes, can_id: int) -> bool:
-        sent, _ = self.codec.read_trailer(trailer)
+        sent = self.codec.sent_freshness(trailer)
         return any(
             self.codec.open(key, payload, trailer, value, can_id) is not None
             for key, freshness in self.keys
@@ -122,6 +121,6 @@ class Verifier:
         key, freshness = self.keys[0]
         if type(freshness) is not SingleCounter:
             return False
-        sent, _ = self.codec.read_trailer(trailer)
+        sent = self.codec.sent_freshness(trailer)
         opens = partial(self.codec.open, key, payload, trailer)
         return freshness.search(sent, lambda value: opens(value) is not None, now)

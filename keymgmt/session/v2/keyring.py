@@ -110,8 +110,7 @@ class _OnFirstUse(Key):
         return self._derive()
 
     def cmac(self, data: bytes) -> bytes:
-        self.cmac = self._key.cmac  # type: ignore[method-assign]  # later frames go straight to it
-        return self.cmac(data)
+        return self._key.cmac(data)
 
     def encrypt(self, nonce: bytes, associated: bytes, plaintext: bytes) -> bytes:
         return self._key.encrypt(nonce, associated, plaintext)

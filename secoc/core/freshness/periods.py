@@ -43,7 +43,6 @@ class PeriodCounter(Freshness):
         self._last_period = (1 << widths.period_bits) - 1
         self._sent_mask = (1 << sent_bits) - 1
         self._offsets = _offsets(widths.flag_bits)
-        self._flag_is_enough = self._offsets[0] == [0]  # to tell the clock's period from its neighbours
 
     def next(self) -> int:
         if self.clock.period > self._period:
@@ -62,10 +61,6 @@ class PeriodCounter(Freshness):
     def candidates(self, sent: int) -> list[int]:
         """For each period that fits the flag, its lowest unused value that ends in the bits sent."""
         latest = self.clock.period if self.pinned is None else self.pinned
-        value = self.value + self._step
-        is_next = (value & self._sent_mask) == sent and value < self._period_end
-        if is_next and latest == self._period >= self.clock.floor and self._flag_is_enough:  # nearly always
-            return [value]
         values = []
         for offset in self._offsets[(sent - latest) & self._flag_mask]:
             period = latest + offset

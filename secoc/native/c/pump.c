@@ -141,8 +141,9 @@ static void turn(Pump *pump, const struct epoll_event *ready, int ready_count)
 void pump_step(Pump *pump, double now)
 {
     struct epoll_event ready[READY_LINKS];
+    int ready_count = epoll_wait(pump->poller, ready, READY_LINKS, 0);
     pump->now = now;
-    turn(pump, ready, epoll_wait(pump->poller, ready, READY_LINKS, 0));
+    turn(pump, ready, ready_count);
 }
 
 static int wait_ms(const Pump *pump)
