@@ -3,8 +3,11 @@ ARG BASE=python:3.12-slim
 FROM ${BASE}
 RUN command -v ip || (apt-get update && apt-get install -y --no-install-recommends iproute2 && rm -rf /var/lib/apt/lists/*)
 COPY . /source
-RUN if [ -d /source/deploy/wheels ]; then what="--no-index --find-links /source/deploy/wheels secoc"; else what=/source; fi \
-    && python3 -m pip install --no-cache-dir --break-system-packages $what \
+# The compiler is there only while the native data plane is built.
+RUN install="python3 -m pip install --no-cache-dir --break-system-packages" builders="gcc libc6-dev libssl-dev" \
+    && if [ -d /source/deploy/wheels ]; then $install --no-index --find-links /source/deploy/wheels secoc; \
+    else apt-get update && apt-get install -y --no-install-recommends $builders && $install /source \
+        && apt-get purge -y --auto-remove $builders && rm -rf /var/lib/apt/lists/*; fi \
     && rm -rf /source \
     && install -d -o 1000 -g 1000 -m 700 /run/secoc /vehicle
 COPY deploy/prepare-truck /usr/local/bin/

@@ -1,5 +1,6 @@
 """What the gateway, the proxy and the key server share: signals, logs, control, metrics and systemd."""
 
+import gc
 import os
 import signal
 import socket
@@ -61,6 +62,7 @@ class Daemon:
         with ExitStack() as cleanup:
             cleanup.callback(self._write_lines)
             self._start(cleanup)
+            gc.freeze()  # a collection stops Python's threads, and need not walk what is here to stay
             cleanup.callback(_notify, "STOPPING=1")
             _notify("READY=1")
             self._lines.put(Event("started", str(self._vehicle.path)))
@@ -103,6 +105,7 @@ class Daemon:
             if signal.SIGHUP in self._signals:
                 self._signals.discard(signal.SIGHUP)
                 self._reload()
+                gc.collect()  # or the vehicles of many reloads would pile up first
                 remind_at = 0
             if (now := time.monotonic()) >= beat_at:
                 beat_at = now + _BEAT_S
