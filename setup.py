@@ -1,5 +1,6 @@
 """Build the native data plane where that is possible. The rest of the build is in pyproject.toml."""
 
+import os
 from glob import glob
 
 from setuptools import Extension, setup
@@ -18,4 +19,7 @@ pump = Extension(
     optional=True,  # with no compiler, or no headers of Python and OpenSSL, the Python plane does the work
 )
 
-setup(ext_modules=[pump], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+if os.environ.get("SECOC_PURE_PYTHON"):  # for a wheel that suits any CPU
+    setup()
+else:
+    setup(ext_modules=[pump], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -7,7 +7,7 @@ from typing import Any
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.model import Role, Route, Vehicle
-from gateway.routing.router import Router
+from gateway.routing.router import Router, check_fit
 from gateway.routing.table import build_table
 from keymgmt.events import Event, Report
 from secoc.native.choice import Choice, choose
@@ -48,6 +48,7 @@ class Forwarder:
     ) -> None:
         self._arrange, self._report = arrange, report
         role, routes = arrange(vehicle)
+        self._observed = role.observed
         self._choice = choose(vehicle, role, data_plane)
         self._router, self.run = _open(vehicle, role, Listener(lambda *_: None, report), self._choice)
         self.loop = self.run.loop
@@ -63,8 +64,13 @@ class Forwarder:
         table = build_table(routes)
 
         def switch() -> None:
-            self._router.load(table, self.run.station)
-            self.run.station.observe(role.observed)
+            station = self.run.station
+            check_fit(table, station)
+            # The pump runs on between these steps, so neither table may meet the other's looser modes.
+            station.observe(self._observed & role.observed)
+            self._router.load(table, station)
+            station.observe(role.observed)
+            self._observed = role.observed
 
         self.loop.call(switch).result()
         rest = "; other changes take a restart" if _settings(vehicle) != _settings(self.run.vehicle) else ""

@@ -42,7 +42,7 @@ class Router:
 
     def load(self, table: Table, station: Station) -> None:
         """Replace the routes, keeping all freshness. Raises InputError and keeps the old if it cannot."""
-        _check(table, station)
+        check_fit(table, station)
         self._install(table, station)
 
     def deliver(
@@ -161,7 +161,7 @@ class _Chain:
         return True
 
 
-def _check(table: Table, station: Station) -> None:
+def check_fit(table: Table, station: Station) -> None:
     """A reload may ask for more than the station was started with."""
     lacking = [(hops[0], near.name) for near, hops in table.payloads.items() if near not in station.receivers]
     for hop in table.hops:

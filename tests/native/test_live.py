@@ -1,15 +1,20 @@
 """Real daemons, with the pump on its own thread."""
 
 import signal
+from contextlib import ExitStack, closing
+from functools import partial
+from threading import Event
 
 import can
 import pytest
 from rich.console import Console
 
+from gateway.daemons.forwarder import Forwarder, gateway_routes
 from secoc.native.choice import SWITCH
 from secoc_tools.report.terminal import node_status
-from tests.gateway.layouts import ISOTP, route, routed, secured
-from tests.support import arrives, cli, cli_json, frame, until
+from tests.gateway.layouts import ISOTP, plain, route, routed, secured
+from tests.soak.nodes import started
+from tests.support import PATIENCE_S, arrives, cli, cli_json, frame, quiet, until
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -84,3 +89,73 @@ def test_top_says_which_plane_carries_each_message(tmp_path, open_bus, spawn):
     with (console := Console(width=200)).capture() as shown:
         console.print(node_status(status, None, 1))
     assert "In Python, since its carrier is isotp: b/Door" in shown.get()
+
+
+@pytest.fixture
+def forwarder(native, open_bus):
+    """In this process, so that a test can stop its loop at a chosen step while the pump runs on."""
+    with ExitStack() as cleanup:
+        yield lambda vehicle: cleanup.enter_context(closing(Forwarder(vehicle, gateway_routes, quiet)))
+
+
+def crossed(far):
+    return [bytes(heard.data[:4]) for heard in drained(far) if heard.arbitration_id == 0x140]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("revoked", ["Source", "G"])
+def test_a_revocation_holds_while_the_store_is_being_written(tmp_path, open_bus, spawn, forwarder, revoked):
+    sides = [secured(), secured(can_id=0x140)]
+    vehicle = routed(tmp_path, sides, route("a", "b", "resign"), format=2, session=True)
+    cli("provision", tmp_path)
+    spawn("keyserver", tmp_path, "--metrics", "off").expect("started")
+    membership = forwarder(vehicle).run.station.membership
+    near, far, writing, written = open_bus("a"), open_bus("b"), Event(), Event()
+    with closing(started(vehicle, "Source")) as source:
+        source.wait_until_ready(PATIENCE_S)
+        until(lambda: membership.ready)
+        (sender,) = source.station.senders.values()
+
+        def sealed(payload):
+            key, counter = sender.key
+            return frame(0x100, b"".join(sender.codec.seal(key, payload, counter.next())))
+
+        until(lambda: near.send(source.loop.call(partial(sealed, b"good")).result()) or crossed(far))
+        kept = source.loop.call(partial(sealed, b"evil")).result()
+
+    def slow_save(on_failure):
+        if membership.stopped or membership.wallet.holdings.revocations:
+            writing.set()
+            written.wait(PATIENCE_S)
+
+    membership.wallet.save = slow_save
+    spawn("keys", "revoke", tmp_path, revoked)
+    assert writing.wait(PATIENCE_S)
+    near.send(kept)
+    got = crossed(far)
+    written.set()
+    assert b"evil" not in got
+
+
+def test_no_forgery_slips_through_a_reload_that_adds_a_route_and_enforces(tmp_path, open_bus, forwarder):
+    def write(mode, *routes):
+        sides = [secured(f'mode = "{mode}"'), plain(can_id=0x140), plain()]
+        return routed(tmp_path, sides, route("a", "c", "strip"), *routes, session=True)
+
+    vehicle, near, far = write("observe"), open_bus("a"), open_bus("b")
+    cli("provision", tmp_path)
+    gateway = forwarder(vehicle)
+    plane = gateway.run.station.plane
+    collect = plane.collect
+
+    def forge_and_collect():
+        """The router collects just after the pump has taken the new table."""
+        near.send(frame(0x100, b"evil"))
+        got.extend(crossed(far))
+        tries.append(collect())
+
+    got, tries, plane.collect = [], [], forge_and_collect
+    write("enforce", route("a", "b", "strip"))
+    gateway.reload()
+    plane.collect = collect
+    assert tries and got == []

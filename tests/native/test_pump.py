@@ -10,12 +10,12 @@ from dbc.frames import ERROR
 from keymgmt.hsm import Key
 from secoc.links.link import FD_FRAME
 from tests.bench import Ecu
-from tests.gateway.layouts import plain, route, secured
+from tests.gateway.layouts import COMPANION, plain, route, secured
 from tests.support import flipped
 
 TIME = (0x7F0, b"", 0)
 ALL = ("id = 0x400", "mask = 0x400")
-BACKLOG_ITEMS = 4096
+BACKLOG_ITEMS = 1024
 
 
 @pytest.fixture
@@ -76,6 +76,36 @@ class TestAheadOfPython:
         assert len(run_without_python(g, *[TIME] * (BACKLOG_ITEMS + 5), *source.send())) == 1
         g.settle()
         assert g.link_counts["a", "overflows"] == 5
+
+    def test_forgeries_do_not_fill_it_for_another_bus(self, g, source):
+        heard = []
+        g.ports["b"].listen(TIME[0], lambda *frame: heard.append(frame))
+        listen(g, lambda: None)
+        run_without_python(g, TIME, *[flipped(*source.send())] * (5 * BACKLOG_ITEMS))
+        g.hear(TIME, bus="b")
+        assert len(heard) == 1
+
+    def test_a_frame_that_finds_it_full_does_not_outdate_those_that_wait(self, g, source):
+        listen(g, lambda: None)
+        forgery, genuine = flipped(*source.send()), [source.send()[0] for _ in range(11)]
+        run_without_python(g, TIME, forgery, *genuine[:10], *[forgery] * BACKLOG_ITEMS, genuine[10])
+        g.settle()
+        assert len(g.take()) == 10
+
+    def test_a_trailer_that_came_first_is_tried_again_under_the_new_time(self, pumped):
+        g = pumped([secured(COMPANION), plain()], route("a", "b", "strip"))
+        listen(g, partial(setattr, g.clock, "period", 20))
+        source = Ecu(g.vehicle, "Source")
+        source.clock.period = 20
+        run_without_python(g, TIME, *reversed(source.send()))
+        assert g.wait(0) == [(0x100, b"data", 0)]
+
+    def test_a_payload_does_not_expire_while_its_trailer_waits_for_python(self, pumped):
+        g = pumped([secured(COMPANION), plain()], route("a", "b", "strip"))
+        listen(g, lambda: None)
+        payload, trailer = g.sent_by_source()
+        run_without_python(g, TIME, payload, flipped(trailer, 20), trailer)
+        assert g.wait(0.3) == [(0x100, b"data", 0)]
 
     def test_frames_that_were_held_go_before_later_ones(self, g, source):
         (receiver,), held = g.station.receivers.values(), []

@@ -263,12 +263,11 @@ class Agent:
         self.stopped = _STOPPED[Reason(reason)]
         self.join_again()
         self._wallet.erase_all()
-        if (
-            reason == Reason.REVOKED
-        ):  # so that it does not start alone again; its folder may have been replaced
-            self._wallet.save(lambda error: None)
         self._owner.drop_runs(now)
         self._owner.keys_changed(now)
+        if reason == Reason.REVOKED:
+            # So that it does not start alone again. This may fail, since its folder may have been replaced.
+            self._wallet.save(lambda error: None)
         self._report(Event("stopped", self.stopped, reason=Reason(reason).name.lower()))
         return True
 

@@ -159,6 +159,7 @@ class Membership:
                 domain.time.member.clock.ask(now)
             self._hand_out(bus, now)
             domain.time.poke()
+        self._ends.plane.commit()  # before the store is written, which may take long
 
     def drop_runs(self, now: float) -> None:
         for domain in self.domains.values():

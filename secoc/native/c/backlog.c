@@ -17,11 +17,12 @@ static bool is_for_end(const Item *item)
 bool backlog_put(Pump *pump, ItemKind kind, uint32_t subject, const Frame *frame)
 {
     Backlog *backlog = &pump->backlog;
-    if (backlog->count == BACKLOG_ITEMS) {
+    if (pump->links[pump->source].in_backlog == BACKLOG_ITEMS) {
         return false;
     }
-    Item *item = &backlog->items[(backlog->first + backlog->count++) % BACKLOG_ITEMS];
-    *item = (Item){kind, subject, pump->arrived, *frame, pump->chain};
+    Item *item = &backlog->items[(backlog->first + backlog->count++) % backlog->capacity];
+    *item = (Item){kind, subject, pump->source, pump->arrived, *frame, pump->chain};
+    pump->links[pump->source].in_backlog++;
     backlog->frames += kind == ITEM_FRAME;
     if (is_for_end(item)) {
         pump->ends[subject].in_backlog++;
@@ -32,25 +33,28 @@ bool backlog_put(Pump *pump, ItemKind kind, uint32_t subject, const Frame *frame
 /* Whether a frame that has failed will be tried again. */
 bool backlog_defer(Pump *pump, End *end, const Frame *frame)
 {
-    return pump->backlog.frames != 0 && backlog_put(pump, ITEM_RECEIVE, end_number(pump, end), frame);
+    return pump->backlog.frames != 0 && pump->links[pump->source].in_backlog < DEFERRED_ITEMS &&
+           backlog_put(pump, ITEM_RECEIVE, end_number(pump, end), frame);
 }
 
 static void remove_first(Pump *pump)
 {
     Backlog *backlog = &pump->backlog;
     const Item *item = &backlog->items[backlog->first];
+    pump->links[item->source].in_backlog--;
     backlog->frames -= item->kind == ITEM_FRAME;
     if (is_for_end(item)) {
         pump->ends[item->subject].in_backlog--;
     }
     backlog->count--;
-    backlog->first = backlog->count == 0 ? 0U : (backlog->first + 1U) % BACKLOG_ITEMS;
+    backlog->first = backlog->count == 0 ? 0U : (backlog->first + 1U) % backlog->capacity;
     backlog->taken = false;
 }
 
 static void resume(Pump *pump, const Item *item)
 {
     End *end = &pump->ends[item->subject];
+    pump->source = item->source;
     pump->arrived = item->arrived;
     pump->chain = item->chain;
     if (item->kind == ITEM_RECEIVE) {
@@ -123,6 +127,12 @@ bool backlog_take_hop(Pump *pump, Item *item)
     *item = backlog->items[backlog->first];
     remove_first(pump);
     return true;
+}
+
+/* The time up to which all frames of this end have been dealt with. */
+double backlog_reached(const Pump *pump, const End *end)
+{
+    return end->in_backlog == 0 ? pump->now : pump->backlog.items[pump->backlog.first].arrived;
 }
 
 bool backlog_wants_python(const Pump *pump)

@@ -126,11 +126,12 @@ void end_receive_now(Pump *pump, End *end, const Frame *frame, bool may_wait)
     }
 }
 
-/* With the backlog full, a frame gets its verdict out of turn. */
+/* A frame never overtakes those that wait, since it would move the counter past them. */
 void end_receive(Pump *pump, End *end, const Frame *frame)
 {
-    bool waits = end->standing.diverted || end->in_backlog != 0;
-    if (!(waits && backlog_put(pump, ITEM_RECEIVE, end_number(pump, end), frame))) {
+    if (!end->standing.diverted && end->in_backlog == 0) {
         end_receive_now(pump, end, frame, true);
+    } else if (!backlog_put(pump, ITEM_RECEIVE, end_number(pump, end), frame)) {
+        count(pump, end->link, OVERFLOWS);
     }
 }

@@ -10,6 +10,7 @@
 #include <string.h>
 
 #define WAIT_S 0.25
+#define OVERDUE_POLL_S 0.01 /* for a half whose other may be in the backlog */
 
 static secoc_pdu pdu_of(const End *end, const Half *payload, const uint8_t *trailer)
 {
@@ -79,12 +80,13 @@ static void drop_early(Pump *pump, const End *end)
 
 static void wake_for(Pump *pump, const Half *half)
 {
-    if (half->until < pump->halves_due) {
-        pump->halves_due = half->until;
+    double due = half->until > pump->now ? half->until : pump->now + OVERDUE_POLL_S;
+    if (due < pump->halves_due) {
+        pump->halves_due = due;
     }
 }
 
-static void receive_payload(Pump *pump, End *end, const Frame *frame)
+static void receive_payload(Pump *pump, End *end, const Frame *frame, bool may_wait)
 {
     Halves *halves = end->halves;
     secoc_pdu pdu;
@@ -100,6 +102,9 @@ static void receive_payload(Pump *pump, End *end, const Frame *frame)
     memcpy(payload.frame.data, pdu.payload, pdu.length);
     if (halves->has_early && try_pair(pump, end, &payload, halves->early.frame.data) == CARRIED) {
         halves->has_early = false;
+        return;
+    }
+    if (halves->has_early && may_wait && backlog_defer(pump, end, frame)) {
         return;
     }
     if (halves->count == COMPANION_PAYLOADS) {
@@ -152,19 +157,21 @@ void companion_receive(Pump *pump, End *end, const Frame *frame, bool may_wait)
     if (frame->can_id == end->companion_id) {
         receive_trailer(pump, end, frame, may_wait);
     } else {
-        receive_payload(pump, end, frame);
+        receive_payload(pump, end, frame, may_wait);
     }
 }
 
 static void expire(Pump *pump, const End *end)
 {
     const Halves *halves = end->halves;
+    double reached = backlog_reached(pump, end);
+    pump->source = end->link;
     pump->arrived = pump->now;
     pump->chain.count = 0;
-    while (halves->count != 0 && halves->payloads[0].until <= pump->now) {
+    while (halves->count != 0 && halves->payloads[0].until <= reached) {
         give_up_oldest(pump, end);
     }
-    if (halves->early.until <= pump->now) {
+    if (halves->early.until <= reached) {
         drop_early(pump, end);
     }
     if (halves->count != 0) {

@@ -111,6 +111,7 @@ static void take_in(Pump *pump, uint32_t number, const Frame *frame)
         return;
     }
     count(pump, number, CARRIED);
+    pump->source = number;
     pump->arrived = pump->now;
     pump->chain.count = 0;
     link->bus_off = false; /* a controller that is off says nothing more */

@@ -192,11 +192,12 @@ static void set_time(Pump *pump, double now)
 }
 
 /* What Python sends for an item goes on with that item's chain. */
-static void begin_call(Pump *pump, const Call *call)
+static void begin_call(Pump *pump, const Call *call, uint32_t link)
 {
     const Backlog *backlog = &pump->backlog;
     pump_lock(pump);
     set_time(pump, call->now);
+    pump->source = link;
     pump->arrived = call->now;
     pump->chain = backlog->taken ? backlog->items[backlog->first].chain : (Chain){0};
 }
@@ -217,7 +218,7 @@ static PyObject *transmit(PumpObject *self, PyObject *arguments)
     if (!read_call(&call, arguments, self->pump->link_count)) {
         return NULL;
     }
-    begin_call(self->pump, &call);
+    begin_call(self->pump, &call, call.subject);
     route_out(self->pump, call.subject, &call.frame, (Account){NONE, NONE});
     return finish_call(self->pump);
 }
@@ -228,7 +229,7 @@ static PyObject *pass_on(PumpObject *self, PyObject *arguments)
     if (!read_call(&call, arguments, self->pump->link_count)) {
         return NULL;
     }
-    begin_call(self->pump, &call);
+    begin_call(self->pump, &call, call.subject);
     route_past_guard(self->pump, call.subject, &call.frame);
     return finish_call(self->pump);
 }
@@ -247,7 +248,7 @@ static PyObject *receive(PumpObject *self, PyObject *arguments)
     if (end == NULL) {
         return NULL;
     }
-    begin_call(self->pump, &call);
+    begin_call(self->pump, &call, end->link);
     end_receive_now(self->pump, end, &call.frame, false);
     return finish_call(self->pump);
 }
@@ -261,7 +262,7 @@ static PyObject *send_payload(PumpObject *self, PyObject *arguments)
                 "payload")) {
         return NULL;
     }
-    begin_call(self->pump, &call);
+    begin_call(self->pump, &call, end->link);
     end_send_now(self->pump, end, &call.frame, NONE);
     return finish_call(self->pump);
 }

@@ -36,7 +36,8 @@ Pump *pump_new(uint32_t link_count, uint32_t end_count)
     pump->halves_due = pump->sleeps_until = INFINITY;
     pump->links = calloc(link_count + 1U, sizeof *pump->links);
     pump->ends = calloc(end_count + 1U, sizeof *pump->ends);
-    pump->backlog.items = malloc(BACKLOG_ITEMS * sizeof *pump->backlog.items);
+    pump->backlog.capacity = secoc_max(link_count, 1) * BACKLOG_ITEMS;
+    pump->backlog.items = malloc(pump->backlog.capacity * sizeof *pump->backlog.items);
     if (open_descriptors(pump) && pump->links != NULL && pump->ends != NULL && pump->backlog.items != NULL) {
         pump->link_count = link_count;
         pump->end_count = end_count;
@@ -206,7 +207,7 @@ int pump_start(Pump *pump)
     }
     /* Touch it now, so that the first stall of Python costs no page faults and does not look like a leak. */
     if (pump->backlog.count == 0) {
-        memset(pump->backlog.items, 0, BACKLOG_ITEMS * sizeof *pump->backlog.items);
+        memset(pump->backlog.items, 0, pump->backlog.capacity * sizeof *pump->backlog.items);
     }
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);

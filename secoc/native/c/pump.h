@@ -13,8 +13,9 @@
 #include "frames.h"
 #include "secoc_aes.h"
 
-#define BATCH_FRAMES 64U /* read or written in one call, so that a flooded bus cannot hold up another */
-#define BACKLOG_ITEMS 4096U
+#define BATCH_FRAMES 64U    /* read or written in one call, so that a flooded bus cannot hold up another */
+#define BACKLOG_ITEMS 1024U /* for each link, so that a flooded bus takes no room from another */
+#define DEFERRED_ITEMS 256U /* beyond these, a frame that fails is not tried again */
 #define CHAIN_VISITS 64U
 #define CHAIN_FRAMES 256U
 #define COMPANION_PAYLOADS 4U
@@ -249,6 +250,7 @@ typedef struct {
     bool softcan;
     bool fd;
     bool bus_off;
+    uint32_t in_backlog;
     Outbox outbox;
     uint32_t batched;
     Account accounts[BATCH_FRAMES];
@@ -274,6 +276,7 @@ typedef enum {
 typedef struct {
     ItemKind kind;
     uint32_t subject;
+    uint32_t source; /* the link whose share it takes */
     double arrived;
     Frame frame;
     Chain chain;
@@ -281,6 +284,7 @@ typedef struct {
 
 typedef struct {
     Item *items;
+    uint32_t capacity;
     uint32_t first;
     uint32_t count;
     uint32_t frames; /* any of which may bring a new period or new keys */
@@ -305,7 +309,8 @@ struct Pump {
     int poller;
     int waker;
     double now;
-    double arrived; /* of the frame in hand */
+    double arrived;  /* of the frame in hand */
+    uint32_t source; /* and its link */
     double sleeps_until;
     double halves_due;
     Link *links;
@@ -393,6 +398,7 @@ bool backlog_put(Pump *pump, ItemKind kind, uint32_t subject, const Frame *frame
 bool backlog_defer(Pump *pump, End *end, const Frame *frame);
 bool backlog_take(Pump *pump, Item *item);
 bool backlog_take_hop(Pump *pump, Item *item);
+double backlog_reached(const Pump *pump, const End *end);
 bool backlog_wants_python(const Pump *pump);
 void backlog_ring(Pump *pump);
 

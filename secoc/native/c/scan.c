@@ -94,6 +94,7 @@ PyObject *scan(PumpObject *self, PyObject *arguments)
         if (channel == NULL || then >= due || then >= pump->halves_due) {
             break;
         }
+        pump->source = channel->link;
         now = pump->now = pump->arrived = then;
         playback.timestamp = line.timestamp;
         playback.channel = channel;
