@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import time
+from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
@@ -21,7 +22,7 @@ BUSES = "abcd"
 MESSAGES = 20  # from each bus to the next
 FRAMES_PER_S = 10_000
 TICK_S = 0.01
-CHANGE_S = 5  # between a rotation and a reload
+SLACK_KB = 512  # a reload builds a whole vehicle, and now and then raises the heap's peak by about 240 kB
 BUS = """[buses.{bus}]
 dbc = "{bus}.dbc"
 data_bitrate = 8_000_000
@@ -82,7 +83,18 @@ def write_all(link, data):
         data = data[os.write(link.fileno(), data) :]
 
 
-def four_buses(folder, seconds):
+def print_losses(*statuses):
+    for status in statuses:
+        losses = Counter(overflows=sum(bus["overflows"] for bus in status["buses"].values()))
+        for row in (*status["buses"].values(), *status["messages"], *status.get("routes", ())):
+            for column in ("dropped", "rejected", "not_sent"):
+                losses.update(row.get(column, {}))
+        if +losses:
+            print(f"{status['node']} lost {dict(+losses)}")
+
+
+def four_buses(folder, seconds, change_ms=5000):
+    """A rotation and a reload take turns, with `change_ms` between them."""
     vehicle = ring(folder)
     with ExitStack() as cleanup:
         gateway = Process(
@@ -94,7 +106,7 @@ def four_buses(folder, seconds):
         for changes in count():
             if not usage.running():
                 break
-            time.sleep(CHANGE_S)
+            time.sleep(change_ms / 1000)
             if changes % 2:
                 gateway.popen.send_signal(signal.SIGHUP)
             else:
@@ -104,7 +116,10 @@ def four_buses(folder, seconds):
         took = time.monotonic() - began
         time.sleep(1)
         sent, verified = sum(ecu.sent for ecu in ecus), sum(ecu.verified() for ecu in ecus)
+        print_losses(
+            ask(vehicle, "G", Request("status")), *(run.loop.call(run.status).result() for run in runs)
+        )
         reloads = gateway.err.count("reloaded")
     print(f"{verified:,} of {sent:,} frames were verified on the far bus, {sent / took:,.0f} a second")
     print(f"{(changes + 1) // 2} rotations and {reloads} reloads")
-    return usage.flat() and verified == sent >= 0.99 * len(BUSES) * FRAMES_PER_S * took
+    return usage.flat(SLACK_KB) and verified == sent >= 0.99 * len(BUSES) * FRAMES_PER_S * took
