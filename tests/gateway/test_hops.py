@@ -424,6 +424,14 @@ class TestChains:
         )
         assert build_table(vehicle.routes).middles == set()
 
+    def test_a_proxys_patterns_put_nothing_under_a_secured_id(self, vehicle_of, open_gateway):
+        vehicle = vehicle_of([secured(can_id=0x7E0)])
+        role, routes = proxy_routes(vehicle, vehicle.role("On_a"), {"a": "local"}, None)
+        crossed = open_gateway(vehicle, routes, role).carry(
+            (0x7E0, b"data", 0), (0x7E1, b"data", 0), source="a (plain)"
+        )
+        assert crossed == [(0x7E1, b"data", 0)]
+
     def test_a_proxy_does_not_send_a_frame_back(self, tmp_path, open_gateway):
         vehicle = routed(tmp_path, [plain(dbc=message("Any", 0x200, sender="Vector__XXX"))])
         role, routes = proxy_routes(vehicle, vehicle.role("On_a"), {"a": "local"}, None)
