@@ -68,6 +68,7 @@ def marked(wire, receiver, mark):
 
 
 @pytest.mark.parametrize("victims", ["A", "B", "T", "ABT"])
+@pytest.mark.slow
 def test_after_kill_9_a_replay_of_the_whole_drive_delivers_nothing(tiny, open_bus, spawn, victims):
     before, wire = stores(tiny), open_bus("pt")
     running = {"T": listen(spawn, tiny, "T"), "B": listen(spawn, tiny, "B")}
@@ -138,6 +139,7 @@ def test_a_gateway_that_hosts_the_service_restarts_with_most_ecus_off(truck, ope
 
 
 @pytest.mark.parametrize("revoked", "AT")
+@pytest.mark.slow
 def test_a_revoked_ecu_is_not_believed_after_all_restart_alone(tiny, open_bus, spawn, revoked):
     stolen = shutil.copytree(tiny.parent / "keys" / revoked, tiny.parent / "stolen")
     wire, service = open_bus("pt"), spawn("keyserver", tiny, *QUIET)

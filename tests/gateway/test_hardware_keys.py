@@ -29,6 +29,7 @@ def secure(path, node):
 
 
 @pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.slow
 def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token, format):
     truck = write_truck(tmp_path, format)
     extra = on_token("key_service.hsm", token("service")) + on_token("nodes.Radar.hsm", token())
@@ -88,6 +89,7 @@ def test_a_lost_token_is_named_fails_closed_and_recovers(
         spawn("keyserver", truck, *QUIET),
         spawn("dump", truck, "--node", "Brake").expect("Listening"),
     )
+    dump.expect("joined")  # in format 2 it listens before that, on its stored keys
     with secure(truck, "Cruise") as cruise:
         shutil.move(softhsm_folder / "tokens", softhsm_folder / "unplugged")
         try:
@@ -130,7 +132,10 @@ def enrolling(truck):
 
 
 @both_formats
-@pytest.mark.parametrize("interface", ["softcan", pytest.param("socketcan", marks=pytest.mark.vcan)])
+@pytest.mark.parametrize(
+    "interface",
+    [pytest.param("softcan", marks=pytest.mark.slow), pytest.param("socketcan", marks=pytest.mark.vcan)],
+)
 def test_a_blank_ecu_enrols_joins_and_talks_and_others_are_refused(truck, enrolling, spawn, interface):
     text = truck.read_text()
     for number, bus in enumerate(("powertrain", "chassis", "body", "trailer")):

@@ -28,6 +28,7 @@ from tests.support import MIXED, MIXED_2, TRUCK_1, cli, cli_json
 
 
 @pytest.mark.parametrize(("vehicle", "seeds"), [(MIXED, 8), (TRUCK_1, 2), (MIXED_2, 8), (SAMPLE_TRUCK, 2)])
+@pytest.mark.slow
 def test_a_few_seeds_hold(vehicle, seeds):
     result = cli_json("simulate", vehicle, "--seed", 1, "--seeds", seeds)
     assert result["violations"] == [] and result["delivered"] > 1000 and result["restarts"] > 10
