@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-c test-pump test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
+.PHONY: demo test test-c test-pump test-pump-arm test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
 
 demo: $(VENV)/.base
 	$(BIN)/secoc demo
@@ -20,9 +20,13 @@ test-c: $(VENV)/.test
 	    SECOC_C_COVERAGE=$$counts $(BIN)/pytest -q -n 2 --dist worksteal -m c && \
 	    $(BIN)/python -m tests.c.coverage $$counts
 
-# The native plane under the sanitizers, and on aarch64. It needs the same packages, and fetches Debian's arm64 Python.
+# These need the same packages. The second also fetches Debian's arm64 Python.
 test-pump: $(VENV)/.test
-	for build in address thread aarch64; do tools/test-pump $(BIN)/python $$build || exit; done
+	tools/test-pump $(BIN)/python address
+	tools/test-pump $(BIN)/python thread
+
+test-pump-arm: $(VENV)/.test
+	tools/test-pump $(BIN)/python aarch64
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
