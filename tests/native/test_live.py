@@ -159,3 +159,12 @@ def test_no_forgery_slips_through_a_reload_that_adds_a_route_and_enforces(tmp_pa
     gateway.reload()
     plane.collect = collect
     assert tries and got == []
+
+
+def test_the_pump_stops_with_the_loop_that_would_hear_of_a_revocation(tmp_path, open_bus, forwarder):
+    near, far = open_bus("a"), open_bus("b")
+    gateway = forwarder(routed(tmp_path, [plain(), plain(can_id=0x140)], route("a", "b", "pass")))
+    assert arrives(near, far, frame(0x100, b"live"), 0x140)
+    gateway.loop.close()
+    near.send(frame(0x100, b"late"))
+    assert b"late" not in crossed(far)
