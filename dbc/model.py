@@ -24,6 +24,7 @@ from dbc.frames import (
     segments,
 )
 from dbc.layout import Layout
+from dbc.pacing import UNPACED, Pacing
 
 # Freshness schemes. Any other name is a plug-in's.
 SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
@@ -133,6 +134,7 @@ class Secured(Message):
     observe: bool = field(compare=False)
     refuses_other_sources: bool = False  # J1939: of its PGN
     reserve_frames: int | None = None  # how far a single counter is stored ahead
+    pacing: Pacing = UNPACED  # of its slowest receiver
 
     __hash__ = Message.__hash__
 
@@ -149,6 +151,10 @@ class Secured(Message):
     def segmented(self) -> bool:
         return self.carrier in ("isotp", "j1939")
 
+    @property
+    def block_frames(self) -> int:
+        return self.pacing.block_frames or BLOCK_FRAMES
+
     def frames(self) -> list[tuple[int, int, int]]:
         layout = self.layout
         if self.by_transport:
@@ -157,7 +163,7 @@ class Secured(Message):
             sizes, flags = segments(layout.pdu_bytes, self.bus_is_fd), self.fd_flags if self.bus_is_fd else 0
             frames = [(self.id, size, flags) for size in sizes]
             if self.flow_control_id is not None:
-                frames += [(self.flow_control_id, 8, flags)] * blocks(len(sizes), BLOCK_FRAMES)
+                frames += [(self.flow_control_id, 8, flags)] * blocks(len(sizes), self.block_frames)
             return frames
         parts = [(self.id, layout.pdu_bytes)]
         if self.companion_id is not None:
@@ -223,6 +229,8 @@ class Bus:
     key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # to the service, to the node
     time_ids: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by whose time, and who speaks
     other_traffic: tuple[schema.Traffic, ...] = ()
+    diagnostic_ids: frozenset[int] = frozenset()  # beyond the usual ones
+    pacings: Mapping[str, Pacing] = field(default_factory=dict)  # by node, and for the service
     max_load_percent: float = 70
     max_pdu_bytes: int = 4095
     brs: bool = True  # for our own FD frames
@@ -242,6 +250,10 @@ class Bus:
     def security_ids(self) -> dict[int, str]:
         """Every id that security depends on, with what it is for."""
         return dict(self.security_uses())
+
+    def key_pacing(self, receiver: str) -> Pacing:
+        pacing = self.pacings.get(receiver, UNPACED)
+        return pacing._replace(block_frames=pacing.block_frames or KEY_BLOCK_FRAMES)
 
     def listed(self, can_id: int) -> int:
         """The id under which tables list this one. They differ only for a J1939 destination."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,13 +21,15 @@ from keymgmt.events import Event
 from secoc.core.freshness import SendError
 from secoc.links.link import Frame
 from secoc.links.messages import to_frame, to_message
+from secoc.runtime.attachment import Attachment
 from secoc.runtime.event_log import ROUTINE, EventLog
 from secoc.runtime.mailbox import Mailbox
 from secoc.runtime.run import JOIN_TIMEOUT_S, Listener
 from secoc.runtime.sharing import leave_run, share_run
 
 _QUEUED_FRAMES = 16_384
-_SEND_PATIENCE_S = 1.0
+_RETRY_S = 0.001
+_STATES = {"active": can.BusState.ACTIVE, "passive": can.BusState.PASSIVE}
 
 
 class SecureBus(can.BusABC):
@@ -71,16 +74,35 @@ class SecureBus(can.BusABC):
         self._run.loop.ended.add_done_callback(lambda _: self._arrived.set())
         super().__init__(channel or "", can_filters)
 
+    @property
+    def state(self) -> can.BusState:
+        """ERROR while the controller is off the bus, or the interface is down."""
+        assert self._bus
+        return _STATES.get(self._run.attachments[self._bus].state, can.BusState.ERROR)
+
+    @state.setter
+    def state(self, new_state: can.BusState) -> None:
+        raise NotImplementedError("the controller's state cannot be set")
+
     def send(self, msg: can.Message, timeout: float | None = None) -> None:
-        deadline = time.monotonic() + (_SEND_PATIENCE_S if timeout is None else timeout)
-        while True:
-            try:
-                return self._run.loop.call(partial(self._send, msg)).result()
-            except (SecocError, ValueError) as error:
-                full = isinstance(error, SendError) and error.reason == "queue_full"
-                if not full or time.monotonic() > deadline:
-                    raise can.CanOperationError(str(error)) from error
-            time.sleep(0.002)
+        """With no time-out, it waits until the interface has taken the frame. With one, only for room."""
+        loop = self._run.loop
+        timeout = 0 if loop.is_current else timeout  # a modifier_callback must not wait for its own thread
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            while True:
+                try:
+                    waiting = loop.call(partial(self._send, msg, keep=timeout is None)).result()
+                    break
+                except SendError as error:
+                    if error.reason != "queue_full" or time.monotonic() > deadline:
+                        raise
+                time.sleep(_RETRY_S)
+            while waiting:
+                time.sleep(_RETRY_S)
+                waiting = loop.call(partial(self._is_waiting, to_frame(msg)[0])).result()
+        except (SecocError, ValueError) as error:
+            raise can.CanOperationError(str(error)) from error
 
     def recv(self, timeout: float | None = None) -> can.Message | None:
         """python-can's own counts the time-out in wall time, which jumps on an ECU."""
@@ -121,14 +143,28 @@ class SecureBus(can.BusABC):
         self.channel_info = f"secoc {self._bus} as {role.name}"
         self._can_protocol = can.CanProtocol.CAN_FD if buses[name].fd else can.CanProtocol.CAN_20
 
-    def _send(self, message: can.Message) -> None:
-        if self._is_shutdown or not self._bus:
-            raise SecocError("the bus is shut down")
+    def _send(self, message: can.Message, *, keep: bool = False) -> bool:
+        """Returns whether the frame is waiting for the bus, if it is to `keep` doing so."""
+        attachment = self._attachment()
         can_id, data, flags = to_frame(message)
         data = data if message.is_remote_frame else bytes(message.data)
-        self._run.send(self._bus, can_id, data, flags)
+        self._run.send(attachment.port.bus.name, can_id, data, flags)
         if self._echo:
             self._frames.put(((can_id, data, flags), time.time(), False))
+        return keep and attachment.outbox.keep(can_id)
+
+    def _is_waiting(self, can_id: int) -> bool:
+        attachment = self._attachment()
+        if attachment.state in ("down", "bus_off"):
+            raise SecocError(attachment.trouble)
+        return attachment.outbox.keeps(can_id)
+
+    def _attachment(self) -> Attachment:
+        if self._is_shutdown or not self._bus:
+            raise SecocError("the bus is shut down")
+        attachment = self._run.attachments[self._bus]
+        assert isinstance(attachment, Attachment)  # only a gateway or a proxy has another kind
+        return attachment
 
     def _deliver(self, bus: str, message: object, can_id: int, data: bytes, flags: int, status: str) -> None:
         if bus == self._bus:

@@ -23,7 +23,20 @@ from dbc.files import read_text
 from dbc.formats.databases import read_databases
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
 from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
-from dbc.model import MULTIPLE, SESSION, Bus, Group, Message, Route, Secured, StaticSync, Vehicle, beside
+from dbc.model import (
+    MULTIPLE,
+    SERVICE,
+    SESSION,
+    Bus,
+    Group,
+    Message,
+    Route,
+    Secured,
+    StaticSync,
+    Vehicle,
+    beside,
+)
+from dbc.pacing import UNPACED, Pacing, slowest
 
 SAMPLE_TRUCK = Path(__file__).parents[1] / "truck"
 
@@ -194,7 +207,12 @@ class _Builder:
             observe=keys.get("mode") == "observe",
             refuses_other_sources=keys.get("other_sources") == "refuse",
             reserve_frames=keys.get("reserve_frames"),
+            pacing=slowest(map(self._pacing, audience)) if carrier == "isotp" else UNPACED,
         )
+
+    def _pacing(self, node: str | None) -> Pacing:
+        settings = self._document.nodes.get(node or "", schema.Node())
+        return Pacing(settings.isotp_block_frames, settings.isotp_separation_ms)
 
     def _check_profile(self, draft: Draft, full_bits: int | None) -> None:
         name, keys = draft.definition.name, draft.keys
@@ -285,6 +303,8 @@ class _Builder:
             key_sync_id=key_sync_id,
             key_ids=key_ids,
             other_traffic=tuple(table.other_traffic),
+            diagnostic_ids=frozenset(map(self._given_id, table.diagnostic_ids)),
+            pacings={node: self._pacing(node) for node in keyed} | {SERVICE: self._pacing(resolved.service)},
             max_load_percent=table.max_load_percent,
             max_pdu_bytes=table.max_pdu_bytes,
             brs=table.brs is not False,

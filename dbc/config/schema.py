@@ -119,6 +119,7 @@ class Bus(MessageKeys, frozen=True, kw_only=True):
     addresses: Annotated[dict[Name, Address], Meta(max_length=MAX_NODES)] = {}
     sync: Sync = Sync()
     other_traffic: Annotated[list[Traffic], Meta(max_length=MAX_MESSAGES)] = []
+    diagnostic_ids: Annotated[tuple[CanId, ...], Meta(max_length=MAX_MESSAGES)] = ()
     messages: Annotated[dict[Name, Message], Meta(max_length=MAX_MESSAGES)] = {}
 
 
@@ -143,6 +144,8 @@ class Hsm(Struct, frozen=True, kw_only=True):
 class Node(Struct, frozen=True, kw_only=True):
     hsm: Hsm | None = None
     fitted: bool = True
+    isotp_block_frames: Annotated[int, Meta(ge=1, le=255)] | None = None
+    isotp_separation_ms: Annotated[float, Meta(ge=0, le=127)] = 0
 
 
 class Enrolment(Struct, frozen=True, kw_only=True):

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dbc.frames import BIT_RATE_SWITCH, FD, FD_FLAGS, J1939_EVERYONE, segments, with_flag, worst_case_bits
-from dbc.model import KEY_BLOCK_FRAMES, Bus, Message, Secured, Vehicle, blocks
+from dbc.model import KEY_BLOCK_FRAMES, SEGMENT_POLL_S, Bus, Message, Secured, Vehicle, blocks
+from dbc.pacing import UNPACED, separation_s
 from dbc.transport import BAM_GAP_S, ends_of, is_transport
 
 # The key protocol's sizes, which a test holds against the protocol itself
@@ -45,6 +46,8 @@ def message_stream(message: Message, *, secured: bool = True) -> Stream:
     segmented = message.segmented if secured and isinstance(message, Secured) else len(frames) > 1
     announced = len(frames) > 1 and is_transport(frames[0][0]) and ends_of(message.id)[1] == J1939_EVERYONE
     pauses_s = BAM_GAP_S * (len(frames) - 1) if announced else 0
+    if secured and isinstance(message, Secured) and message.pacing != UNPACED:
+        pauses_s = _pacing_s(message)
     return Stream(
         message.name,
         tuple(frames),
@@ -85,6 +88,14 @@ def background(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> Iterator[
             keys = _transfer(down, up, KEYS_BYTES + KEY_ENTRY_BYTES * len(role.groups), _flags(bus, bus.fd))
             rotation = (*keys, *_transfer(up, down, ACK_BYTES, _flags(bus, bus.fd)))
             yield Stream(f"keys for {role.name}", rotation, service.rotate_after_s, True, has_deadline=False)
+
+
+def _pacing_s(message: Secured) -> float:
+    """What a small receiver adds: a pause after each segment, and a wait after each block."""
+    count = len(segments(message.layout.pdu_bytes, message.bus_is_fd))
+    pause_s = separation_s(message.pacing.stmin)
+    pauses_s = max(count - 2, 0) * (pause_s + SEGMENT_POLL_S) if pause_s else 0
+    return pauses_s + blocks(count, message.block_frames) * SEGMENT_POLL_S
 
 
 def _time_streams(vehicle: Vehicle, bus: Bus) -> Iterator[Stream]:

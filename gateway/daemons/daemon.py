@@ -1,9 +1,7 @@
 """What the gateway, the proxy and the key server share: signals, logs, control, metrics and systemd."""
 
 import gc
-import os
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -20,12 +18,14 @@ from gateway.daemons.audit import event_json
 from gateway.daemons.control import GATEWAY, ControlServer, Request, alias_path, socket_path
 from gateway.daemons.forwarder import Arrange, Forwarder
 from gateway.daemons.hosted_service import HostedService
+from gateway.daemons.watchdog import BEAT_S, Watchdog
 from keymgmt.events import Event
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.mailbox import Mailbox, Waker
 
 DEFAULT_METRICS = ("127.0.0.1", 9464)
-_BEAT_S = 0.5
+_FORWARDER_PATIENCE_S = 2.0
+_SERVICE_PATIENCE_S = 120.0  # a slow token may hold it up, and a restart would stop the routes too
 _SWITCH_S = 50e-6  # by default a busy thread may keep the forwarding one waiting for 5 ms
 _QUEUED_LINES = 4096
 _REMINDER_S = 600
@@ -53,6 +53,7 @@ class Daemon:
         self._forwarder: Forwarder | None = None
         self._server: HostedService | None = None
         self._signals: set[int] = set()
+        self._watchdog = Watchdog()
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT. Raises SecocError if it has to stop."""
@@ -63,8 +64,12 @@ class Daemon:
             cleanup.callback(self._write_lines)
             self._start(cleanup)
             gc.freeze()  # a collection stops Python's threads, and need not walk what is here to stay
-            cleanup.callback(_notify, "STOPPING=1")
-            _notify("READY=1")
+            if self._forwarder:
+                self._watchdog.watch(self._forwarder.ping, _FORWARDER_PATIENCE_S)
+            if self._server:
+                self._watchdog.watch(self._server.ping, _SERVICE_PATIENCE_S)
+            self._watchdog.start()
+            cleanup.callback(self._watchdog.close)
             self._lines.put(Event("started", str(self._vehicle.path)))
             self._supervise()
 
@@ -108,7 +113,7 @@ class Daemon:
                 gc.collect()  # or the vehicles of many reloads would pile up first
                 remind_at = 0
             if (now := time.monotonic()) >= beat_at:
-                beat_at = now + _BEAT_S
+                beat_at = now + BEAT_S
                 self._beat()
             if now >= remind_at and self._forwarder:
                 remind_at = now + _REMINDER_S
@@ -116,16 +121,13 @@ class Daemon:
                     self._lines.put(Event("unprotected", f"in observe mode: {', '.join(names)}"))
             self._log.flush()
             self._write_lines()
-            select([self._waker], [], [], _BEAT_S)
+            select([self._waker], [], [], BEAT_S)
 
     def _beat(self) -> None:
-        for part in (self._forwarder, self._server):
-            if part:
-                part.ping()  # a receive loop that hangs stops the watchdog with it
+        alive = self._watchdog.check()
         if self._forwarder and not self._server:  # a key service carries on, to be told what to do
             self._forwarder.run.check()
-        _notify("WATCHDOG=1")
-        if self._options.heartbeat and (self._forwarder is None or self._forwarder.ready):
+        if alive and self._options.heartbeat and (self._forwarder is None or self._forwarder.ready):
             with suppress(OSError):  # then the health check fails, which says enough
                 self._options.heartbeat.touch()
 
@@ -156,12 +158,3 @@ class Daemon:
             line = event_json(event) if self._options.json else f"{time.strftime('%H:%M:%S')} {event}"
             with suppress(OSError):  # nobody is reading, and the vehicle still needs its gateway
                 print(line, file=sys.stderr, flush=True)
-
-
-def _notify(state: str) -> None:
-    """sd_notify(3)."""
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
-            connection.sendto(
-                state.encode(), socket.MSG_DONTWAIT, "\0" + address[1:] if address[0] == "@" else address
-            )

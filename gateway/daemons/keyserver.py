@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from keymgmt.enrolment.exchange import Registrar, tls_context
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import Conditioner, open_sources
 from keymgmt.events import Event, Report
+from keymgmt.hsm.backends import CHIPS
 from keymgmt.storage.folder import open_store, store_folder
-from keymgmt.storage.provision import replace_device
+from keymgmt.storage.provision import key_new_device
 from keymgmt.store import Identity, KeyStore
 from secoc.core.service_station import service_station_for
 from secoc.core.v2 import service_station as protocol_2
@@ -131,8 +133,12 @@ class KeyServer:
         self.loop.call(revoke).result()
 
     def replace(self, node: str, folder: Path | None) -> None:
+        make_key = partial(key_new_device, self._vehicle, self._store, node, folder)
+        # Tokens may take many seconds over it, in which the service must go on.
+        records = make_key() if self._store.contents.backend in CHIPS else self.loop.call(make_key).result()
+
         def replace() -> None:
-            replace_device(self._vehicle, self._store, node, folder)
+            self._store.set_device(node, records)
             self._expel(node, "replaced")
 
         self.loop.call(replace).result()

@@ -113,12 +113,15 @@ def _node_metrics(status: dict[str, Any]) -> Iterator[Metric]:
                 counter.add_metric([*(row[label] for label in labels), *[reason] * by_reason], count)
         yield counter
     yield GaugeMetricFamily("secoc_ready", "Whether the node has its keys", status["ready"])
+    buses = [bus | {"passive": bus["state"] == "passive"} for bus in status["buses"]]
     for name, field, text in (
-        ("bus_up", "up", "Whether the link is open"),
+        ("bus_up", "up", "Whether the link is open, and the controller on the bus"),
+        ("bus_error_passive", "passive", "Whether the controller is error-passive"),
+        ("bus_no_ack", "no_ack", "Whether frames wait in vain for another node to acknowledge them"),
         ("queue_depth", "queued", "Frames waiting"),
     ):
         gauge = GaugeMetricFamily(f"secoc_{name}", text, labels=["bus"])
-        for bus in status["buses"]:
+        for bus in buses:
             gauge.add_metric([bus["bus"]], bus[field])
         yield gauge
     unprotected = GaugeMetricFamily("secoc_unprotected", "1 for a message in observe mode", labels=_MESSAGE)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 
 from dbc.errors import InputError, suggest
+from dbc.frames import EXTENDED, ID_MASK
 from dbc.model import Bus, Message, Role, Route, Secured, Vehicle
 from dbc.services import DIAGNOSTIC_IDS, DIAGNOSTICS, service_of
 
@@ -28,6 +29,7 @@ def proxy_routes(
             data_bitrate=bus.data_bitrate or bus.bitrate,  # a payload that came in segments may need FD
             messages={m.name: _plain_copy(m, name) for m in bus.messages.values() if m.length <= 64},
             nodes=frozenset(),
+            diagnostic_ids=bus.diagnostic_ids,
         )
         if (plain.interface, plain.channel) in in_use:
             raise InputError(f"{plain.channel} is in use; the plain side needs a channel of its own")
@@ -46,10 +48,14 @@ def _plain_copy(message: Message, bus: str) -> Message:
 def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
     routes = []
     sends, receives = set(role.sends), set(role.receives)
+    patterns = list(DIAGNOSTIC_IDS)
+    for can_id in sorted(bus.diagnostic_ids):
+        if not any(can_id & mask == value for value, mask in DIAGNOSTIC_IDS):
+            patterns.append((can_id, EXTENDED | ID_MASK))
     for copy in plain.messages.values():
         message = bus.messages[copy.name]
         unsecured = not isinstance(message, Secured) and message.id not in bus.security_ids
-        if unsecured and any(message.id & mask == value for value, mask in DIAGNOSTIC_IDS):
+        if unsecured and any(message.id & mask == value for value, mask in patterns):
             continue  # the patterns below carry it
         # A DBC often names no sender for these, or one for all ECUs.
         either_way = not message.senders or service_of(message.definition) == DIAGNOSTICS
@@ -57,7 +63,7 @@ def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
             routes.append(Route(bus.name, plain.name, "pass" if unsecured else "strip", ((message, copy),)))
         if message in sends or (unsecured and (either_way or role.name in message.senders)):
             routes.append(Route(plain.name, bus.name, "pass" if unsecured else "sign", ((copy, message),)))
-    for pattern in DIAGNOSTIC_IDS:  # most DBCs leave them out
+    for pattern in patterns:  # most DBCs leave them out
         routes += [
             Route(*ends, "pass", (), pattern) for ends in ((bus.name, plain.name), (plain.name, bus.name))
         ]

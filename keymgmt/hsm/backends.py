@@ -12,7 +12,9 @@ _BUILT_IN = {
     "cryptography": "keymgmt.hsm.openssl:OpensslHsm",
     "pycryptodome": "keymgmt.hsm.pycryptodome:PycryptodomeHsm",
     "pkcs11": "keymgmt.hsm.pkcs11:Pkcs11Hsm",
+    "tpm": "keymgmt.hsm.tpm:TpmHsm",
 }
+CHIPS = ("pkcs11", "tpm")  # they may be slow, and any thread may call them
 
 
 def backend_names() -> list[str]:

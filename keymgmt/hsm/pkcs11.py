@@ -1,43 +1,35 @@
-"""Keys inside a PKCS#11 token. Device keys are token objects; session keys are session objects."""
+"""Keys inside a PKCS#11 token. Device keys are token objects; session keys are session objects.
+
+A token without CMAC or key wrap still holds the stored keys, and its session keys are in memory.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pkcs11 import Attribute, KeyType, Mechanism, MechanismFlag, ObjectClass, exceptions
+from pkcs11 import Attribute, KeyType, Mechanism, ObjectClass, exceptions
 from pkcs11.mechanisms import GCMParams
 
 from dbc.errors import InputError, suggest
 from keymgmt.hsm import KEY_BYTES, Hsm, HsmError, Key, KeyLostError, Use
+from keymgmt.hsm.modes import BLOCK_BYTES, ModesKey, xor
+from keymgmt.hsm.openssl import OpensslKey
+from keymgmt.hsm.pkcs11_abilities import template
 from keymgmt.hsm.pkcs11_token import Token
+from keymgmt.hsm.pkcs11_transport import transport
 from keymgmt.storage.secret_files import read_secret
 
 T = TypeVar("T")
 
 _OPTIONS = ("module", "token", "pin_file", "pin_credential")
 _BAD_TAG = (exceptions.EncryptedDataInvalid, exceptions.GeneralError, exceptions.SignatureInvalid)
+_AEAD_DECRYPT_FAILED = "code 0x35"  # PKCS#11 3.0's bad tag, which python-pkcs11 gives only as a number
+_MODES = "aes:"  # begins the record of a key that is plain AES to its token
 _AES = {Attribute.CLASS: ObjectClass.SECRET_KEY, Attribute.KEY_TYPE: KeyType.AES}
-
-
-def _template(use: Use, *, wrappable: bool = False, exportable: bool = False, record: str = "") -> Any:
-    return {
-        Attribute.TOKEN: bool(record),
-        Attribute.ID: bytes.fromhex(record),
-        Attribute.LABEL: "secoc",
-        Attribute.PRIVATE: True,
-        Attribute.SENSITIVE: not exportable,
-        Attribute.EXTRACTABLE: wrappable or exportable,
-        Attribute.SIGN: Use.MAC in use,
-        Attribute.VERIFY: False,
-        Attribute.ENCRYPT: Use.AEAD in use,
-        Attribute.DECRYPT: Use.AEAD in use,
-        Attribute.WRAP: Use.WRAP in use,
-        Attribute.UNWRAP: Use.WRAP in use,
-    }
 
 
 class Pkcs11Hsm(Hsm):
@@ -53,64 +45,70 @@ class Pkcs11Hsm(Hsm):
         self.volatile: set[Pkcs11Key] = set()
 
     def import_key(self, material: bytes, use: Use) -> Key:
-        template = _AES | _template(use, wrappable=True) | {Attribute.VALUE: material}
-        return self.token.call("importing a key", lambda s: Pkcs11Key(self, s.create_object(template)))
+        if not self.token.abilities.holds_session_keys:
+            return OpensslKey(material)
+        attributes = _AES | template(use, wrappable=True) | {Attribute.VALUE: material}
+        return self.token.call("importing a key", lambda s: Pkcs11Key(self, s.create_object(attributes)))
 
-    def generate(self, use: Use) -> Pkcs11Key:
-        template = _template(use, wrappable=True)
+    def generate(self, use: Use) -> Pkcs11Key | None:
+        if not self.token.abilities.makes_keys:
+            return None
+        attributes = template(use, wrappable=True)
         return self.token.call(
             "generating a key (CKM_AES_KEY_GEN)",
-            lambda s: Pkcs11Key(self, s.generate_key(KeyType.AES, 8 * KEY_BYTES, template=template)),
+            lambda s: Pkcs11Key(self, s.generate_key(KeyType.AES, 8 * KEY_BYTES, template=attributes)),
         )
 
     def random(self, count: int) -> bytes:
         return bytes(self.token.call("drawing random bytes", lambda s: s.generate_random(8 * count)))
 
     def store(self, material: bytes, use: Use) -> str:
-        record = os.urandom(16).hex()
-        template = _AES | _template(use, record=record) | {Attribute.VALUE: material}
-        self.token.call("storing a key", lambda session: session.create_object(template))
-        return record
+        abilities, key_id = self.token.abilities, os.urandom(16).hex()
+        modes = abilities.needs_modes(use)
+        if modes and not (abilities.cbc or abilities.ecb):
+            raise HsmError(
+                f"token {self.token.label!r} has neither CKM_AES_CMAC with CKM_AES_KEY_WRAP, "
+                "nor CKM_AES_CBC or CKM_AES_ECB; use another token"
+            )
+
+        def create(session: Any) -> None:
+            try:
+                session.create_object(
+                    _AES | template(use, key_id=key_id, modes=modes) | {Attribute.VALUE: material}
+                )
+            except (exceptions.AttributeValueInvalid, exceptions.FunctionNotSupported):
+                raise HsmError(
+                    f'token {self.token.label!r} takes no AES key; if it is a TPM, set backend = "tpm"'
+                ) from None
+
+        self.token.call("storing a key", create)
+        return _MODES + key_id if modes else key_id
 
     def store_shared(self, peer: Hsm, use: Use) -> tuple[str, str]:
-        if not isinstance(peer, Pkcs11Hsm):
+        if not (isinstance(peer, Pkcs11Hsm) and self.transports and peer.transports):
             return super().store_shared(peer, use)
         key = self.generate(use)
+        if key is None:
+            return super().store_shared(peer, use)
         try:
-            return self._receive(key, use), peer._receive(key, use)
+            return transport(self.token, use, key.wrapped_for), transport(peer.token, use, key.wrapped_for)
         finally:
             key.destroy()
 
-    def _receive(self, key: Pkcs11Key, use: Use) -> str:
-        """Bring a key from any token under a one-off RSA key, so that it never passes through memory."""
-        record, oaep = os.urandom(16).hex(), Mechanism.RSA_PKCS_OAEP
-
-        def transport(session: Any) -> None:
-            wrapping = MechanismFlag.WRAP | MechanismFlag.UNWRAP
-            made = list(session.generate_keypair(KeyType.RSA, 2048, capabilities=wrapping))
-            try:
-                public, private = made
-                template = {name: public[name] for name in (Attribute.MODULUS, Attribute.PUBLIC_EXPONENT)}
-                template |= {Attribute.CLASS: ObjectClass.PUBLIC_KEY, Attribute.KEY_TYPE: KeyType.RSA}
-                made.append(key.handle.session.create_object(template | {Attribute.WRAP: True}))
-                wrapped = made[-1].wrap_key(key.handle, mechanism=oaep)
-                kept = _template(use, record=record)
-                private.unwrap_key(
-                    ObjectClass.SECRET_KEY, KeyType.AES, wrapped, mechanism=oaep, template=kept
-                )
-            finally:
-                for handle in made:
-                    handle.destroy()
-
-        self.token.call("moving a device key (CKM_RSA_PKCS_OAEP)", transport)
-        return record
+    @property
+    def transports(self) -> bool:
+        """Whether a device key can reach it from another token without passing through memory."""
+        return self.token.abilities.holds_session_keys and self.token.abilities.rsa_transport
 
     def load(self, record: str, use: Use) -> Key:
-        return Pkcs11Key(self, None, record)
+        key = Pkcs11Key(self, None, record.removeprefix(_MODES))
+        return ModesKey(self, lambda: nullcontext(_TokenAes(key, self.token))) if _MODES in record else key
 
     def erase(self, record: str) -> None:
+        key_id = bytes.fromhex(record.removeprefix(_MODES))
+
         def destroy(session: Any) -> None:
-            for handle in list(session.get_objects({Attribute.ID: bytes.fromhex(record)})):
+            for handle in list(session.get_objects({Attribute.ID: key_id})):
                 handle.destroy()
 
         self.token.call("erasing a key", destroy)
@@ -129,23 +127,26 @@ class Pkcs11Key(Key):
 
     def cmac(self, data: bytes) -> bytes:
         # Tokens refuse to verify a truncated MAC, so callers sign and compare.
-        return bytes(self._call("CKM_AES_CMAC", lambda key: key.sign(data, mechanism=Mechanism.AES_CMAC)))
+        return bytes(self.call("CKM_AES_CMAC", lambda key: key.sign(data, mechanism=Mechanism.AES_CMAC)))
 
     def encrypt(self, nonce: bytes, associated: bytes, plaintext: bytes) -> bytes:
         gcm = {"mechanism": Mechanism.AES_GCM, "mechanism_param": GCMParams(nonce, associated or None)}
-        return bytes(self._call("CKM_AES_GCM", lambda key: key.encrypt(plaintext, **gcm)))
+        return bytes(self.call("CKM_AES_GCM", lambda key: key.encrypt(plaintext, **gcm)))
 
     def decrypt(self, nonce: bytes, associated: bytes, ciphertext: bytes, tag: bytes) -> bytes | None:
         parameters = GCMParams(nonce, associated or None, 8 * len(tag))
 
         def attempt(key: Any) -> bytes | None:
-            with suppress(*_BAD_TAG):
+            try:
                 return bytes(
                     key.decrypt(ciphertext + tag, mechanism=Mechanism.AES_GCM, mechanism_param=parameters)
                 )
-            return None
+            except exceptions.PKCS11Error as error:
+                if isinstance(error, _BAD_TAG) or str(error).endswith(_AEAD_DECRYPT_FAILED):
+                    return None
+                raise
 
-        return self._call("CKM_AES_GCM", attempt)
+        return self.call("CKM_AES_GCM", attempt)
 
     def wrap(self, key: Key) -> bytes:
         assert isinstance(key, Pkcs11Key)
@@ -153,29 +154,39 @@ class Pkcs11Key(Key):
         def under_this(inner: Any) -> bytes:
             return bytes(self._live(inner.session).wrap_key(inner, mechanism=Mechanism.AES_KEY_WRAP))
 
-        return key._call("CKM_AES_KEY_WRAP", under_this)
+        return key.call("CKM_AES_KEY_WRAP", under_this)
 
     def unwrap(self, wrapped: bytes, use: Use, *, exportable: bool = False) -> Key:
-        how = {"mechanism": Mechanism.AES_KEY_WRAP, "template": _template(use, exportable=exportable)}
-        return self._call(
+        how = {"mechanism": Mechanism.AES_KEY_WRAP, "template": template(use, exportable=exportable)}
+        return self.call(
             "CKM_AES_KEY_WRAP",
             lambda key: Pkcs11Key(
                 self._hsm, key.unwrap_key(ObjectClass.SECRET_KEY, KeyType.AES, wrapped, **how)
             ),
         )
 
+    def wrapped_for(self, public_key: dict[Attribute, Any]) -> bytes:
+        def wrap(key: Any) -> bytes:
+            public = key.session.create_object(public_key)
+            try:
+                return bytes(public.wrap_key(key, mechanism=Mechanism.RSA_PKCS_OAEP))
+            finally:
+                public.destroy()
+
+        return self.call("CKM_RSA_PKCS_OAEP", wrap)
+
     def export(self) -> bytes:
-        return bytes(self._call("reading a key's value", lambda key: key[Attribute.VALUE]))
+        return bytes(self.call("reading a key's value", lambda key: key[Attribute.VALUE]))
 
     def destroy(self) -> None:
-        with Token.lock, suppress(exceptions.PKCS11Error):
+        with self._hsm.token.lock, suppress(exceptions.PKCS11Error):
             if self in self._hsm.volatile:
                 self._hsm.volatile.remove(self)
                 handle, self.handle = self.handle, None
                 if handle.session is self._hsm.token.session:
                     handle.destroy()
 
-    def _call(self, what: str, work: Callable[[Any], T]) -> T:
+    def call(self, what: str, work: Callable[[Any], T]) -> T:
         return self._hsm.token.call(f"using {what}", lambda session: work(self._live(session)))
 
     def _live(self, session: Any) -> Any:
@@ -191,3 +202,24 @@ class Pkcs11Key(Key):
                 text = f"token {self._hsm.token.label!r} lacks a key that the store names; key it anew"
                 raise HsmError(text) from None
         return self.handle
+
+
+class _TokenAes(NamedTuple):
+    key: Pkcs11Key
+    token: Token
+
+    def encrypt(self, iv: bytes, blocks: bytes) -> bytes:
+        if self.token.abilities.cbc:
+            return self._run("encrypt", blocks, iv)
+        result = iv
+        for start in range(0, len(blocks), BLOCK_BYTES):
+            result += self._run("encrypt", xor(blocks[start : start + BLOCK_BYTES], result[-BLOCK_BYTES:]))
+        return result[BLOCK_BYTES:]
+
+    def decrypt(self, block: bytes) -> bytes:
+        return self._run("decrypt", block, bytes(BLOCK_BYTES) if self.token.abilities.cbc else None)
+
+    def _run(self, direction: str, data: bytes, iv: bytes | None = None) -> bytes:
+        mechanism = Mechanism.AES_CBC if iv else Mechanism.AES_ECB
+        how = {"mechanism": mechanism, "mechanism_param": iv}
+        return bytes(self.key.call(f"CKM_{mechanism.name}", lambda key: getattr(key, direction)(data, **how)))

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import pkcs11
-from pkcs11 import Mechanism, exceptions
+from pkcs11 import exceptions
 
 from keymgmt.hsm import HsmError, KeyLostError
+from keymgmt.hsm.pkcs11_abilities import Abilities
 
 T = TypeVar("T")
 
 _RETRY_S = 0.2
-_NEEDED = {Mechanism.AES_CMAC, Mechanism.AES_KEY_WRAP}
 _BAD_PIN = (exceptions.PinIncorrect, exceptions.PinInvalid, exceptions.PinLenRange, exceptions.PinLocked)
 _GONE = (
     exceptions.DeviceError,
@@ -32,13 +32,18 @@ _GONE = (
 
 
 class Token:
-    """A login belongs to the process, so everyone in it who uses a token shares one of these."""
+    """A login belongs to the process, so everyone in it who uses a token shares one of these.
 
-    lock: ClassVar = threading.RLock()
+    A module need not be thread-safe, so its tokens share a lock.
+    """
+
+    abilities: Abilities
+    _locks: ClassVar[dict[str, threading.RLock]] = {}
     _open: ClassVar[dict[tuple[str, str], Token]] = {}
 
     def __init__(self, module: str, label: str, pin: str) -> None:
         self.module, self.label, self._pin = module, label, pin
+        self.lock = self._lock_of(module)
         self.session: Any = None
         self._users = 0
         self._retry_at = 0.0
@@ -47,11 +52,20 @@ class Token:
 
     @classmethod
     def acquire(cls, module: str, label: str, pin: str) -> Token:
-        with cls.lock:
+        with cls._lock_of(module):
             token = cls._open.get((module, label)) or cls(module, label, pin)
             token.call("opening", lambda session: None)
             token._users += 1
             return cls._open.setdefault((module, label), token)
+
+    @classmethod
+    def _lock_of(cls, module: str) -> threading.RLock:
+        return cls._locks.setdefault(module, threading.RLock())
+
+    @property
+    def login(self) -> tuple[str, str, str]:
+        """The arguments of `acquire`, the PIN among them."""
+        return self.module, self.label, self._pin
 
     def release(self) -> None:
         with self.lock:
@@ -98,15 +112,12 @@ class Token:
             raise HsmError(f"cannot load the PKCS#11 module {self.module}: {error}; check `module`") from None
         try:
             if self._lost:  # many modules look for tokens only as they start, which voids every handle
-                for other in self._open.values():
+                for other in list(self._open.values()):
                     if other.module == self.module:
                         other._drop()
                 library.reinitialize()
             token = library.get_token(token_label=self.label)
-            if missing := sorted(mechanism.name for mechanism in _NEEDED - token.slot.get_mechanisms()):
-                raise HsmError(
-                    f"token {self.label!r} lacks the mechanism CKM_{missing[0]}; use another token"
-                )
+            self.abilities = Abilities.of(token.slot)
             try:
                 session = token.open(rw=True, user_pin=self._pin)
             except exceptions.UserAlreadyLoggedIn:  # the program that we are part of has
@@ -134,4 +145,4 @@ class Token:
 
 
 def _name(error: Exception) -> str:
-    return type(error).__name__
+    return str(error) if type(error) is exceptions.PKCS11Error else type(error).__name__

@@ -39,10 +39,15 @@ def provision(vehicle: Vehicle) -> dict[str, list[str]]:
 
 def replace_device(vehicle: Vehicle, service: KeyStore, node: str, folder: Path | None = None) -> None:
     """The new ECU's store is written first, so the old ECU is revoked only once there is a new one."""
+    service.set_device(node, key_new_device(vehicle, service, node, folder))
+
+
+def key_new_device(vehicle: Vehicle, service: KeyStore, node: str, folder: Path | None) -> tuple[str, str]:
+    """The slow half of `replace_device`. Returns the service's records, and leaves its store as it is."""
     with open_store(vehicle, node, "replace", folder) as ecu:
         at_service, at_ecu = _new_device_key(service, ecu)
         ecu.set_device(node, at_ecu)
-        service.set_device(node, at_service)
+    return at_service
 
 
 def import_static(vehicle: Vehicle, name: str, material: bytes) -> list[str]:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Literal
 
-from dbc.model import KEY_BLOCK_FRAMES
+from dbc.model import SERVICE
+from dbc.pacing import Pacing
 from keymgmt.session.channels import MAX_ANSWER_BYTES, MAX_REQUEST_BYTES
+from keymgmt.session.errands import UnderwayError
 from secoc.core.carriers.segments import FLOW_CONTROL, TIMEOUT_S, Reassembler, Segmenter
 from secoc.core.port import Port
 from secoc.core.timers import Timers
@@ -17,7 +19,6 @@ _QUEUED_MESSAGES = 4
 _TRANSFERS = 4  # that are followed at once
 _STALLED_S = 0.05
 _TIMEOUT_S = 30.0  # far above ISO-TP's second, for a starved CPU; a new message does not wait for it
-_LONGEST_SEPARATION_S = 0.005  # so that one forged flow control cannot hold up a revocation
 
 
 class KeyChannels:
@@ -37,11 +38,9 @@ class KeyChannels:
             for route, port in enumerate(port for port in ports.values() if node in port.bus.key_ids):
                 up, down = port.bus.key_ids[node]
                 if side != "node":
-                    self._listen(
-                        port, node, route, up, down if side == "service" else None, MAX_REQUEST_BYTES
-                    )
+                    self._listen(port, node, route, SERVICE, up, down if side == "service" else None)
                 if side != "service":
-                    self._listen(port, node, route, down, up if side == "node" else None, MAX_ANSWER_BYTES)
+                    self._listen(port, node, route, node, down, up if side == "node" else None)
 
     def send(self, node: str, route: int, message: bytes) -> None:
         routes, now = self._outgoing[node], self._timers.clock()
@@ -55,9 +54,10 @@ class KeyChannels:
         return any(each.busy and each.stalled_s(now) < patience_s for _, each in self._outgoing[node])
 
     def _listen(
-        self, port: Port, node: str, route: int, can_id: int, own_id: int | None, max_bytes: int
+        self, port: Port, node: str, route: int, receiver: str, can_id: int, own_id: int | None
     ) -> None:
-        inbox = _Inbox(port, self._timers, own_id, max_bytes)
+        peer, max_bytes = (node, MAX_REQUEST_BYTES) if receiver == SERVICE else (SERVICE, MAX_ANSWER_BYTES)
+        inbox = _Inbox(port, self._timers, own_id, max_bytes, port.bus.key_pacing(receiver))
         segmenter = None
         if own_id is not None:
             segmenter = Segmenter(
@@ -67,8 +67,8 @@ class KeyChannels:
                 _QUEUED_MESSAGES,
                 on_abort=lambda: None,  # the protocol itself sends a lost message again
                 flow=True,
+                pacing=port.bus.key_pacing(peer),
                 timeout_s=_TIMEOUT_S,
-                longest_separation_s=_LONGEST_SEPARATION_S,
             )
             self._outgoing[node].append((own_id, segmenter))
 
@@ -79,24 +79,37 @@ class KeyChannels:
                 return
             completed = inbox.feed(data, now)
             for message in completed:
-                if not self._on_message(node, route, message, now):
+                if not self._take(node, route, message, now):
                     # Of transfers that end in the same frame, all but one have taken another's segments.
                     port.reject("key_message", "unusable" if len(completed) == 1 else "bad_transfer")
 
         port.listen(can_id, receive)
 
+    def _take(self, node: str, route: int, message: bytes, now: float) -> bool:
+        try:
+            return self._on_message(node, route, message, now)
+        except UnderwayError as underway:
+            underway.then = lambda: self._take(node, route, message, self._timers.clock())
+            return True
+
 
 class _Inbox:
-    """Follows a few transfers at once, so that a forged first frame does not end the genuine one."""
+    """Follows a few transfers at once, so that a forged first frame does not end the genuine one.
 
-    def __init__(self, port: Port, timers: Timers, answer_id: int | None, max_bytes: int) -> None:
+    Some drivers swap two frames now and then, so a frame that is one early waits for the other.
+    """
+
+    def __init__(
+        self, port: Port, timers: Timers, answer_id: int | None, max_bytes: int, pacing: Pacing
+    ) -> None:
+        self._early: dict[Reassembler, bytes] = {}
         self._transfers = [
             Reassembler(
                 port,
                 timers,
                 partial(port.reject, "key_message", "bad_transfer"),
                 answer_id=answer_id,
-                block_frames=KEY_BLOCK_FRAMES,
+                pacing=pacing,
                 max_bytes=max_bytes,
                 timeout_s=_TIMEOUT_S,
             )
@@ -108,7 +121,17 @@ class _Inbox:
         takers = [transfer for transfer in self._transfers if transfer.busy]
         if Reassembler.starts(data) or not takers:
             takers = [min(self._transfers, key=_worth)]
-        return [message for transfer in takers if (message := transfer.feed(data, now))]
+        return [message for transfer in takers if (message := self._feed(transfer, data, now))]
+
+    def _feed(self, transfer: Reassembler, data: bytes, now: float) -> bytes | None:
+        early = self._early.pop(transfer, None)
+        if early is None and transfer.is_one_early(data):
+            self._early[transfer] = data
+            return None
+        message = transfer.feed(data, now)
+        if early and transfer.busy and not Reassembler.starts(data):
+            return transfer.feed(early, now)
+        return message
 
 
 def _worth(transfer: Reassembler) -> tuple[int, float]:

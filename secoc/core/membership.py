@@ -34,6 +34,10 @@ class Membership(Protocol):
         """Why it is not ready."""
 
     @property
+    def unanswered(self) -> bool:
+        """Whether that cause is only that no answer has come."""
+
+    @property
     def stopped(self) -> bool:
         """Whether it is revoked or superseded."""
 

@@ -28,6 +28,16 @@ def each(handlers: Sequence[Handler]) -> Handler:
     return call_each
 
 
+class Departures:
+    """Tells when a frame has left the driver's own queue too. This one takes it to leave at once."""
+
+    def expect(self, can_id: int) -> None:
+        """Call it before the frame is sent."""
+
+    def pending(self, can_id: int) -> bool:
+        return False
+
+
 class Port:
     """A driver gives each frame to `receive`.
 
@@ -39,6 +49,7 @@ class Port:
     ) -> None:
         self.bus, self.transmit, self.backlog = bus, transmit, backlog
         self.fd_flags = FD_FLAGS if bus.brs else FD  # of frames that are no message's
+        self.departures = Departures()
         self.handlers: dict[int, Handler] = {}
         self.fallback: Handler = ignore  # for the ids that security has no use for
         self.by_pgn: dict[int, Handler] = {}  # J1939: these come before taps and the fallback

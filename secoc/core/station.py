@@ -12,6 +12,7 @@ from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, REMOTE
 from dbc.model import MULTIPLE, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
+from keymgmt.session.errands import AT_ONCE, Errands
 from keymgmt.store import KeyStore
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.carriers.transport import TransportSender
@@ -82,7 +83,7 @@ class Station:
         self._take_static_keys(lambda message: True)
         self._ends = Ends(self.senders, self.receivers, ports, timers, plane)
 
-    def join(self, store: KeyStore, random: Callable[[int], bytes]) -> None:
+    def join(self, store: KeyStore, random: Callable[[int], bytes], errands: Errands = AT_ONCE) -> None:
         for message, receiver in self.receivers.items():
             receiver.verifier.listening = not message.group
         if self.role.has_session_keys:
@@ -95,6 +96,7 @@ class Station:
                 random=random,
                 report=self._report,
                 on_failure=self._failed,
+                errands=errands,
             )
 
     def follow_recording(self, service_store: KeyStore) -> None:

@@ -35,7 +35,7 @@ class Rejected(NamedTuple):
 Verdict = Verified | Rejected
 
 _BAD_MAC, _REPLAY, _UNAVAILABLE = Rejected("bad_mac"), Rejected("replay"), Rejected("unavailable")
-_REORDERED, _RESYNC = Rejected("reordered"), Rejected("resync")
+_REORDERED, _LATE, _RESYNC = Rejected("reordered"), Rejected("late"), Rejected("resync")
 NO_KEY, NO_SYNC = Rejected("no_key"), Rejected("no_sync")
 
 
@@ -80,6 +80,8 @@ class Verifier:
         try:
             if verdict is _BAD_MAC and self._was_overtaken(payload, trailer, can_id):
                 verdict = _REORDERED
+            elif verdict is _BAD_MAC and self._is_late(payload, trailer, can_id):
+                verdict = _LATE
             elif verdict is _BAD_MAC and self._search(payload, trailer, now):
                 verdict = _RESYNC
         except SecocError as error:
@@ -115,6 +117,15 @@ class Verifier:
             for key, freshness in self.keys
             if isinstance(freshness, PeriodCounter | SingleCounter)
             for value in freshness.overtaken(sent)
+        )
+
+    def _is_late(self, payload: bytes, trailer: bytes, can_id: int) -> bool:
+        sent = self.codec.sent_freshness(trailer)
+        return any(
+            self.codec.open(key, payload, trailer, value, can_id) is not None
+            for key, freshness in self.keys
+            if isinstance(freshness, PeriodCounter)
+            for value in freshness.late(sent)
         )
 
     def _search(self, payload: bytes, trailer: bytes, now: float) -> bool:

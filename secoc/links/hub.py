@@ -2,7 +2,8 @@
 
 A client sends one line of JSON, {"channel": NAME, "only": [ID, ...]}, and gets one byte back. From
 then on both sides send `canfd_frame` structs, in which the FD flag tells the two formats apart. A
-frame that no bus could carry ends the connection.
+frame that no bus could carry ends the connection. With "timestamps": true in its line, a client is also
+told when the hub took the frames that follow.
 """
 
 import fcntl
@@ -10,6 +11,7 @@ import os
 import select
 import socket
 import struct
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,14 +23,16 @@ from dbc.frames import ERROR, fault
 
 HUB_FRAME = struct.Struct("<IBBxx64s")  # little-endian, so that a program for an emulated CPU can join
 OVERFLOW = ERROR | 0x0800_0000  # to a client that reads too slowly: its data counts the frames lost
+TIMESTAMP = ERROR | 0x0400_0000  # its data is the wall time, in nanoseconds
 MAX_CLIENTS = 1000
 _MAX_GREETING_BYTES = 1 << 16
 _MAX_BACKLOG_BYTES = 16_384 * HUB_FRAME.size
 
 
-class Greeting(msgspec.Struct):
+class Greeting(msgspec.Struct, omit_defaults=True):
     channel: Annotated[str, msgspec.Meta(max_length=1000)]
     only: frozenset[int] | None = None
+    timestamps: bool = False
 
 
 @dataclass(eq=False)
@@ -123,7 +127,7 @@ class Hub:
         records, sender.received = sender.received[:whole], sender.received[whole:]
         ids = []
         for can_id, length, flags, _ in HUB_FRAME.iter_unpack(records):
-            if why := fault(can_id, length, flags):
+            if why := "that id is the hub's own" if can_id == TIMESTAMP else fault(can_id, length, flags):
                 raise ValueError(why)
             ids.append(can_id)
         for client in self._channels[sender.greeting.channel]:
@@ -134,15 +138,15 @@ class Hub:
                         records[n * size : (n + 1) * size] for n, i in enumerate(ids) if i in only
                     )
                 if wanted:
-                    self._send(client, wanted)
+                    self._send(client, wanted, _timestamp() if client.greeting.timestamps else b"")
 
-    def _send(self, client: Client, records: bytes) -> None:
-        if len(client.backlog) + len(records) > _MAX_BACKLOG_BYTES:
+    def _send(self, client: Client, records: bytes, timestamp: bytes = b"") -> None:
+        if len(client.backlog) + len(records) > _MAX_BACKLOG_BYTES * (2 if timestamp else 1):
             client.lost += len(records) // HUB_FRAME.size
         elif client.backlog:
-            client.backlog += records
+            client.backlog += timestamp + records
         else:
-            client.backlog += records
+            client.backlog += timestamp + records
             self._flush(client)
 
     def _flush(self, client: Client) -> None:
@@ -156,3 +160,7 @@ class Hub:
             client.backlog += HUB_FRAME.pack(OVERFLOW, 8, 0, client.lost.to_bytes(8))
             client.lost = 0
         self._poll.modify(client.socket, select.POLLIN | (select.POLLOUT if client.backlog else 0))
+
+
+def _timestamp() -> bytes:
+    return HUB_FRAME.pack(TIMESTAMP, 8, 0, time.time_ns().to_bytes(8))

@@ -2,16 +2,38 @@
 
 import struct
 from abc import ABC, abstractmethod
+from typing import Literal, NamedTuple
+
+from secoc.core.port import Departures
 
 Frame = tuple[int, bytes, int]  # id, data, flags
+State = Literal["active", "passive", "bus_off"]
 
 CLASSIC_FRAME = struct.Struct("=IBBxx8s")  # can_frame: id, length, flags, data
 FD_FRAME = struct.Struct("=IBBxx64s")  # canfd_frame
 READ_BATCH = 64  # so that a flooded bus cannot hold up another
 
 
-class Link(ABC):
-    """Never blocks. `read` and `write` raise OSError when the interface is lost."""
+class Reading(NamedTuple):
+    """What a driver says of its controller."""
+
+    state: State
+    bitrate: int  # 0 if it does not say
+    sent_frames: int  # by all programs
+    waiting: bool  # frames of this link are in the kernel's queue
+
+
+class Link(Departures, ABC):
+    """Only `ask_driver` may block. `read` and `write` raise OSError when the interface is lost."""
+
+    first_reading: Reading | None = None  # None if there is no driver to ask
+
+    def ask_driver(self) -> Reading:
+        raise OSError("it has no controller")
+
+    def unsent(self) -> int:
+        """How many frames it has taken that are still in this process."""
+        return 0
 
     @abstractmethod
     def fileno(self) -> int:

@@ -1,4 +1,4 @@
-"""Any python-can interface, behind a reader thread.
+"""Any python-can interface, behind a thread that reads and one that writes.
 
 Many adapters can be opened only once. So the links of one process share a bus and hear each other,
 as sockets on SocketCAN do, which lets a gateway host the key service.
@@ -8,48 +8,95 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from contextlib import suppress
-from typing import Any
 
 import can
 
 from dbc.frames import fault
 from dbc.model import Bus
+from secoc.links.bit_timing import rate_options
 from secoc.links.link import READ_BATCH, Frame, Link
 from secoc.links.messages import to_frame, to_message
 from secoc.runtime.mailbox import Mailbox, Waker
 
 _QUEUED_FRAMES = 16_384
+_UNSENT_FRAMES = 16  # as short as a kernel's queue should be, since it knows no priority
 _LONGEST_FULL_S = 2.0
+_RETRY_S = 0.001
 _lock = threading.RLock()
 _adapters: dict[tuple[str, str], _Adapter] = {}
 
 
 class _Adapter:
     def __init__(self, bus: Bus) -> None:
-        options: dict[str, Any] = {"bitrate": bus.bitrate}
-        if bus.fd:
-            options |= {"fd": True, "data_bitrate": bus.data_bitrate}
         try:
-            self.bus = can.Bus(bus.channel, bus.interface, ignore_config=True, **options | dict(bus.options))
+            options = rate_options(bus) | dict(bus.options)
+            self.bus = can.Bus(bus.channel, bus.interface, ignore_config=True, **options)
         except Exception as error:  # each driver has errors of its own
             raise OSError(str(error)) from None
         self.links: tuple[PythonCanLink, ...] = ()
         self.failure: str | None = None
-        self.sending = threading.Lock()
-        self.reader = threading.Thread(target=self._read, name=f"secoc-{bus.interface}", daemon=True)
+        self.unsent: deque[tuple[Frame, PythonCanLink]] = deque()  # the first is being written
+        self.changed = threading.Condition()
+        self._threads = [
+            threading.Thread(target=work, name=f"secoc-{bus.interface}", daemon=True)
+            for work in (self._read, self._write)
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        """Call it once it has no links. What they have written goes out first."""
+        with self.changed:
+            self.changed.notify()
+        for thread in self._threads:
+            thread.join(_LONGEST_FULL_S)
+        with suppress(Exception):  # an unplugged adapter fails at this too
+            self.bus.shutdown()
 
     def _read(self) -> None:
-        while self.links:
-            try:
+        try:
+            while self.links:
                 message = self.bus.recv(0.05)
-            except Exception as error:
-                self.failure = str(error) or type(error).__name__
-                for link in self.links:
-                    link.waker.wake()
-                return
-            if message and message.is_rx:  # some drivers echo what we send
-                self.hand_out(message)
+                if message and message.is_rx:  # some drivers echo what we send
+                    self.hand_out(message)
+        except Exception as error:
+            self._fail(error)
+
+    def _write(self) -> None:
+        """A serial adapter blocks whatever the time-out, so only this thread may wait for it."""
+        try:
+            while self._wait_for_frame():
+                frame, sender = self.unsent[0]
+                self._send(message := to_message(*frame))
+                self.hand_out(message, sender)
+                with self.changed:
+                    self.unsent.popleft()
+        except Exception as error:
+            self._fail(error)
+
+    def _wait_for_frame(self) -> bool:
+        with self.changed:
+            self.changed.wait_for(lambda: self.unsent or not self.links)
+            return bool(self.unsent)
+
+    def _send(self, message: can.Message) -> None:
+        deadline = time.monotonic() + _LONGEST_FULL_S
+        while True:
+            try:
+                return self.bus.send(message, timeout=_LONGEST_FULL_S)
+            except can.CanError:  # drivers do not agree on how to say that their queue is full
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(_RETRY_S)
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = str(error) or type(error).__name__
+        for link in self.links:
+            link.waker.wake()
 
     def hand_out(self, message: can.Message, sender: PythonCanLink | None = None) -> None:
         try:
@@ -65,7 +112,6 @@ class _Adapter:
 class PythonCanLink(Link):
     def __init__(self, bus: Bus) -> None:
         self._name, self._fd = (bus.interface, bus.channel), bus.fd
-        self._refused_since = 0.0
         with _lock:
             shared = _adapters.get(self._name)
             self._adapter = _adapters[self._name] = shared if shared and not shared.failure else _Adapter(bus)
@@ -73,7 +119,7 @@ class PythonCanLink(Link):
             self.frames: Mailbox[Frame] = Mailbox(_QUEUED_FRAMES, self.waker.wake)
             self._adapter.links += (self,)
             if self._adapter is not shared:
-                self._adapter.reader.start()
+                self._adapter.start()
 
     def fileno(self) -> int:
         return self.waker.fileno()
@@ -87,22 +133,23 @@ class PythonCanLink(Link):
     def write(self, can_id: int, data: bytes, flags: int) -> bool:
         if why := "this is no CAN FD bus" if flags and not self._fd else fault(can_id, len(data), flags):
             raise ValueError(why)
-        message = to_message(can_id, data, flags)
-        with self._adapter.sending:
-            try:
-                self._adapter.bus.send(message, timeout=0)
-            except Exception as error:  # drivers do not agree on how to say that their queue is full
-                self._refused_since = self._refused_since or time.monotonic()
-                if (
-                    isinstance(error, can.CanError)
-                    and time.monotonic() < self._refused_since + _LONGEST_FULL_S
-                ):
-                    return False
-                self._adapter.failure = str(error) or type(error).__name__
-                raise OSError(self._adapter.failure) from None
-            self._refused_since = 0
-            self._adapter.hand_out(message, self)
+        adapter = self._adapter
+        if adapter.failure:
+            raise OSError(adapter.failure)
+        with adapter.changed:
+            if len(adapter.unsent) >= _UNSENT_FRAMES:
+                return False
+            adapter.unsent.append(((can_id, data, flags), self))
+            adapter.changed.notify()
         return True
+
+    def unsent(self) -> int:
+        with self._adapter.changed:
+            return sum(sender is self for _, sender in self._adapter.unsent)
+
+    def pending(self, can_id: int) -> bool:
+        with self._adapter.changed:
+            return any(frame[0] == can_id for frame, _ in self._adapter.unsent)
 
     def overflows(self) -> int:
         return self.frames.dropped
@@ -115,7 +162,5 @@ class PythonCanLink(Link):
             if last and _adapters.get(self._name) is adapter:
                 del _adapters[self._name]
         if last:
-            adapter.reader.join()
-            with suppress(Exception):  # an unplugged adapter fails at this too
-                adapter.bus.shutdown()
+            adapter.close()
         self.waker.close()

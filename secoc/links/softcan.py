@@ -18,14 +18,18 @@ _FRAME_BYTES = HUB_FRAME.size
 
 
 class SoftcanLink(Link):
-    def __init__(self, channel: str, fd: bool, only: Collection[int] | None = None) -> None:
+    """With `timestamps`, `read` also gives the hub's TIMESTAMP records."""
+
+    def __init__(
+        self, channel: str, fd: bool, only: Collection[int] | None = None, *, timestamps: bool = False
+    ) -> None:
         self._fd, self._lost = fd, 0
         # One buffer for good: a new one for each read would fragment the heap.
         self._buffer = self._room = memoryview(bytearray(READ_BATCH * _FRAME_BYTES))
         self._kept, self._unsent = 0, b""
         self._socket = _connect()
         try:
-            greeting = Greeting(channel, None if only is None else frozenset(only))
+            greeting = Greeting(channel, None if only is None else frozenset(only), timestamps)
             self._socket.sendall(msgspec.json.encode(greeting) + b"\n")
             if not self._socket.recv(1):
                 raise ConnectionResetError("the softcan hub refused the connection")

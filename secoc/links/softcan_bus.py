@@ -8,6 +8,7 @@ from typing import Any
 
 import can
 
+from secoc.links.hub import TIMESTAMP
 from secoc.links.link import Frame
 from secoc.links.messages import to_frame, to_message
 from secoc.links.softcan import SoftcanLink
@@ -21,10 +22,11 @@ class SoftcanBus(can.BusABC):
         if kwargs.get("receive_own_messages"):
             raise can.CanInitializationError("softcan has no receive_own_messages; open a second bus")
         self._channel, self._fd = str(channel), fd
-        self._frames: deque[Frame] = deque()  # one read's worth
+        self._frames: deque[tuple[Frame, float]] = deque()  # one read's worth
+        self._hub_time: float | None = None  # a hub of version 0.1 gives none
         self._lock = threading.RLock()
         try:
-            self._link = SoftcanLink(self._channel, fd)
+            self._link = SoftcanLink(self._channel, fd, timestamps=True)
         except OSError as error:
             raise can.CanInitializationError(
                 f"cannot reach the softcan hub: {error}; check SECOC_SOFTCAN, or run `secoc bus`"
@@ -58,13 +60,21 @@ class SoftcanBus(can.BusABC):
         link = self._link
         try:
             if not self._frames and self._wait(select.POLLIN, timeout):
-                self._frames.extend(link.read())
+                self._take(link.read())
         except (OSError, ValueError) as error:
             if link is self._link:
                 self._reconnect(error)
         if not self._frames:
             return None, False
-        return to_message(*self._frames.popleft(), time.time(), self._channel), False
+        frame, timestamp = self._frames.popleft()
+        return to_message(*frame, timestamp, self._channel), False
+
+    def _take(self, frames: list[Frame]) -> None:
+        for frame in frames:
+            if frame[0] == TIMESTAMP:
+                self._hub_time = int.from_bytes(frame[1]) / 1e9
+            else:
+                self._frames.append((frame, self._hub_time or time.time()))
 
     def _reconnect(self, error: Exception) -> None:
         """The hub may have ended with the program that it ran in."""
@@ -72,8 +82,9 @@ class SoftcanBus(can.BusABC):
             if self._is_shutdown:
                 raise can.CanOperationError("the bus is shut down")
             self._link.close()
+            self._hub_time = None
             try:
-                self._link = SoftcanLink(self._channel, self._fd)
+                self._link = SoftcanLink(self._channel, self._fd, timestamps=True)
             except OSError:
                 raise can.CanOperationError(str(error)) from None
 

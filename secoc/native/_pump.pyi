@@ -22,6 +22,9 @@ class Pump:
     def link_state(self, link: int, /) -> tuple[int, bool]:
         """How many frames are queued, and whether the controller is off the bus."""
 
+    def set_bus_off(self, link: int, bus_off: bool, /) -> None:
+        """What the driver says. From then on, a frame that arrives no longer ends bus-off."""
+
     def waiting(self, link: int, can_id: int, /) -> int: ...
     def start(self) -> None: ...
     def stop(self) -> None:

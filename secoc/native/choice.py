@@ -40,7 +40,10 @@ def choose(vehicle: Vehicle, role: Role, setting: str | None = None) -> Choice:
         if bus.interface not in _INTERFACES
     )
     settings = hsm_settings(vehicle, role.name)
-    return _choose(role, setting, next(other_interfaces, ""), settings.session_backend or settings.backend)
+    backend = settings.session_backend or settings.backend
+    if backend.lower() == "tpm":  # it keeps session keys in memory
+        backend = _BACKEND
+    return _choose(role, setting, next(other_interfaces, ""), backend)
 
 
 def choose_for_log(role: Role, setting: str | None = None) -> Choice:

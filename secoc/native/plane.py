@@ -33,7 +33,7 @@ _LAST_PERIOD = (1 << SESSION_COUNTERS.period_bits) - 1
 
 class _Link(NamedTuple):
     port: Port
-    on_error_frame: Callable[[int], None]
+    on_error_frame: Callable[[int, bytes], None]
     on_loss: Callable[[OSError], None]
 
 
@@ -72,7 +72,7 @@ class NativePlane(Plane):
         bus: Bus,
         report: Report,
         *,
-        on_error_frame: Callable[[int], None] = lambda can_id: None,
+        on_error_frame: Callable[[int, bytes], None] = lambda can_id, data: None,
         on_loss: Callable[[OSError], None] = lambda error: None,
     ) -> Port:
         link = self.links[bus.name]
@@ -146,7 +146,7 @@ class NativePlane(Plane):
             kind, subject, can_id, data, flags, arrived = item
             match kind:
                 case Item.FRAME if can_id & ERROR:
-                    self._links[subject].on_error_frame(can_id)
+                    self._links[subject].on_error_frame(can_id, data)
                 case Item.FRAME:
                     self._links[subject].port.receive(can_id, data, flags, now)
                 case Item.HOP if subject in self.python_hops:

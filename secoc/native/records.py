@@ -13,6 +13,7 @@ class Outcome(IntEnum):
     BAD_MAC = auto()
     REPLAY = auto()
     REORDERED = auto()
+    LATE = auto()
     BAD_LINK = auto()
     BAD_LENGTH = auto()
     NO_TRAILER = auto()
@@ -23,6 +24,7 @@ class Outcome(IntEnum):
     UNAVAILABLE = auto()
     COUNTER_SPENT = auto()
     LINK_DOWN = auto()
+    BUS_OFF = auto()
     UNFIT = auto()
     QUEUE_FULL = auto()
     TOO_OLD = auto()
@@ -145,6 +147,7 @@ class Entry(NamedTuple):
     message: int | None = None  # any number that only this message of the bus has
     reserved: bool = False  # no pattern may send under it
     patient: bool = False  # it may wait in the queue as long as ISO-TP lets it
+    segments: bool = False  # of transfers
     companion_id: int | None = None
 
 
@@ -162,3 +165,4 @@ class Table(NamedTuple):
     exits: list[range]  # by end
     buses: list[Bus]  # by link
     latency_limits: list[float]
+    transfer_ids: list[tuple[int, int]]  # a value and a mask, for the ids that have no entry

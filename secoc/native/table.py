@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, REMOTE
 from dbc.model import Bus, Message, Secured
+from dbc.services import TRANSFER_IDS, carries_transfers
 from secoc.core.port import Port, ignore
 from secoc.core.station import Station
 from secoc.native import records
@@ -46,7 +47,13 @@ class Draft:
         self._plane.commit()
         self._plane.pump.load(
             records.Table(
-                row_count, self._hops, self._entries, self._exits, self._buses, list(latency_limits)
+                row_count,
+                self._hops,
+                self._entries,
+                self._exits,
+                self._buses,
+                list(latency_limits),
+                list(TRANSFER_IDS),
             )
         )
 
@@ -78,7 +85,7 @@ class _Entries:
 
     def __iter__(self) -> Iterator[Entry]:
         port, bus = self._port, self._port.bus
-        ids = {*port.listeners, *self._taps, *bus.security_ids}
+        ids = {*port.listeners, *self._taps, *bus.security_ids, *bus.diagnostic_ids}
         ids.update(can_id for message in bus.messages.values() for can_id in message.ids)
         if bus.for_any_destination:  # or these would count as frames to a destination that no message names
             ids.update([can_id | REMOTE for can_id in ids])
@@ -104,6 +111,7 @@ class _Entries:
             message=message_number(message),
             reserved=bus.security_use(can_id) is not None or message in self._taken,
             patient=can_id in self._key_ids,
+            segments=carries_transfers(bus, can_id),
             companion_id=message.companion_id if isinstance(message, Secured) else None,
         )
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection
 
-from dbc.frames import ERROR, priority
+from dbc.frames import ERROR
 from dbc.model import Bus
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
@@ -34,11 +34,11 @@ class Attachment(Connection):
 
     @property
     def queued(self) -> int:
-        return len(self.outbox.heap)
+        return len(self.outbox)
 
     def check_room(self, can_id: int) -> None:
         super().check_room(can_id)
-        if self.queued > self.outbox.capacity // 2 and priority(can_id) >= self.outbox.heap[0][0]:
+        if self.outbox.is_crowded_for(can_id):
             self.outbox.dropped["refused"] += 1
             raise SendError(
                 "queue_full",
@@ -51,8 +51,13 @@ class Attachment(Connection):
 
     def _end(self, link: Link) -> None:
         self._loop.unwatch(link.fileno())
-        while self.queued:
-            self.outbox.pop("link_down")
+        self.outbox.clear("link_down")
+        if unsent := link.unsent():
+            self.outbox.dropped["link_down"] += unsent
+
+    def _follow_health(self) -> None:
+        if self.health.state == "bus_off":
+            self.outbox.clear("bus_off")
 
     def _read(self) -> None:
         assert self.link
@@ -62,18 +67,20 @@ class Attachment(Connection):
         except OSError as error:
             return self._down(error)
         self._received += len(frames)
-        if frames:
-            self._bus_off = False
+        health = self.health
         for can_id, data, flags in frames:
             if can_id & ERROR:
-                self._note_error_frame(can_id)
-            else:
-                self.port.receive(can_id, data, flags, now)
+                self._note_error_frame(can_id, data)
+                continue
+            if health.state == "bus_off" and not health.asks_driver:
+                health.enter("active")
+            self.port.receive(can_id, data, flags, now)
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
-        if self.link is None:
-            self.outbox.dropped["link_down"] += 1
-            return "link_down"
+        if self.link is None or self.health.state == "bus_off":
+            reason = "bus_off" if self.link else "link_down"
+            self.outbox.dropped[reason] += 1
+            return reason
         try:
             if self.queued or not self.link.write(can_id, data, flags):
                 now = time.monotonic()
@@ -88,9 +95,9 @@ class Attachment(Connection):
             try:
                 if not self.link.write(*frame):
                     return self._retry.set(now + _WRITE_RETRY_S)
-                self.outbox.pop()
+                self.outbox.pop(now)
             except (OSError, ValueError) as error:
-                self.outbox.pop()
+                self.outbox.pop(now)
                 self._not_written(error)
 
     def _not_written(self, error: OSError | ValueError) -> str:

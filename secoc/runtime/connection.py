@@ -13,15 +13,16 @@ from dbc.errors import SecocError
 from dbc.files import describe
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
-from secoc.core.port import Port
+from secoc.core.port import Departures, Port
 from secoc.links import open_link
-from secoc.links.link import Link
+from secoc.links.link import Link, Reading
+from secoc.runtime.health import OVERRUN, Health
 from secoc.runtime.loop import Loop
 
 _FIRST_REOPEN_S = 0.001
 _REOPEN_S = 0.1
 _OVERFLOW_POLL_S = 1.0
-_BUS_OFF = 0x40
+_DRIVER_POLL_S = 0.5
 
 
 class Connection(ABC):
@@ -40,9 +41,11 @@ class Connection(ABC):
         self.port = port
         self.link: Link | None = None
         self._loop, self._dropped, self._report, self._only = loop, dropped, report, only
-        self._received = self._error_frames = self._overflows = self._overflows_of_link = 0
-        self._bus_off, self._closed = False, threading.Event()
-        self._audit = loop.timers.timer(self._count_overflows)
+        self.health = Health(port.bus, report)
+        self._received = self._overflows = self._overflows_of_link = 0
+        self._why_down = ""
+        self._closed = threading.Event()
+        self._audit = loop.timers.timer(self._audit_link)
         try:
             self._adopt(open_link(port.bus, only))
         except OSError as error:
@@ -60,13 +63,30 @@ class Connection(ABC):
         if self.link is None:
             self._dropped["link_down"] += 1
             raise SendError("link_down", f"the interface of {self.port.bus.name} is down; run `secoc doctor`")
+        if self.health.state == "bus_off":
+            self._dropped["bus_off"] += 1
+            raise SendError("bus_off", self.trouble)
+
+    @property
+    def state(self) -> str:
+        return self.health.state if self.link else "down"
+
+    @property
+    def trouble(self) -> str:
+        """What is wrong with the bus, or an empty string."""
+        trouble = self.health.trouble(time.monotonic())
+        if self.link is None:
+            return self._why_down
+        return trouble and f"{self.port.bus.interface} {self.port.bus.channel}: {trouble}"
 
     def status(self) -> dict[str, Any]:
-        self._count_overflows(time.monotonic())
+        self._audit_link(time.monotonic())
         return {
-            "up": self.link is not None and not self._bus_off,
+            "up": self.state in ("active", "passive"),
+            "state": self.state,
+            "no_ack": self.health.no_ack and self.link is not None,
             "received": self._received,
-            "error_frames": self._error_frames,
+            "error_frames": self.health.error_frames,
             "overflows": self._overflows,
             "queued": self.queued,
             "dropped": dict(self._dropped),
@@ -86,19 +106,28 @@ class Connection(ABC):
     def _end(self, link: Link) -> None:
         """Stop using the link, and drop what waits for it."""
 
+    @abstractmethod
+    def _follow_health(self) -> None:
+        """At bus-off the kernel takes frames and throws them away, so they must be dropped here."""
+
     def _adopt(self, link: Link) -> None:
         self._begin(link)
-        self.link, self._overflows_of_link, self._bus_off = link, 0, False
+        self.link, self.port.departures, self._overflows_of_link = link, link, 0
+        self.health.start_over(link.first_reading)
+        self._follow_health()
         self._audit.set(time.monotonic() + _OVERFLOW_POLL_S)
+        if link.first_reading:
+            threading.Thread(target=self._watch, args=(link,), name="secoc-controller", daemon=True).start()
 
     def _detach(self) -> Link | None:
-        link, self.link = self.link, None
+        link, self.link, self.port.departures = self.link, None, Departures()
         if link:
             self._end(link)
         return link
 
     def _down(self, error: OSError) -> None:
-        self._report(Event("link_down", self._cause(error), bus=self.port.bus.name))
+        self._why_down = self._cause(error)
+        self._report(Event("link_down", self._why_down, bus=self.port.bus.name))
         threading.Thread(
             target=self._reopen, args=(self._detach(),), name="secoc-reopen", daemon=True
         ).start()
@@ -119,17 +148,33 @@ class Connection(ABC):
                     return self._report(Event("link_up", bus=self.port.bus.name))
                 link.close()
 
-    def _note_error_frame(self, can_id: int) -> None:
-        self._error_frames += 1
-        self._bus_off = bool(can_id & _BUS_OFF)  # a controller that is off says nothing more
-        if self._bus_off:
-            self._report(Event("bus_off", bus=self.port.bus.name))
+    def _watch(self, link: Link) -> None:
+        """On a thread of its own, since the kernel may make it wait."""
+        while not self._closed.wait(_DRIVER_POLL_S) and self.link is link:
+            with suppress(OSError):
+                state_frames = self.health.state_frames
+                self._loop.call(
+                    partial(self._take_reading, link, link.ask_driver(), state_frames)
+                ).exception()
+
+    def _take_reading(self, link: Link, reading: Reading, state_frames: int) -> None:
+        if self.health.state_frames != state_frames:  # an error frame is newer than the reading
+            reading = reading._replace(state=self.health.state)
+        if self.link is link:
+            self.health.take_reading(reading)
+            self._follow_health()
+
+    def _note_error_frame(self, can_id: int, data: bytes) -> None:
+        if self.health.take_error_frame(can_id, data):
+            self._overflows += 1
+            self.health.note_loss(OVERRUN, time.monotonic())
+        self._follow_health()
 
     def _note_overflows(self, lost: int) -> None:
         self._overflows += lost
-        self._report(Event("overflow", f"{lost} frames were not read in time", bus=self.port.bus.name))
+        self.health.note_loss(f"{lost} frames were not read in time", time.monotonic())
 
-    def _count_overflows(self, now: float) -> None:
+    def _audit_link(self, now: float) -> None:
         if self.link:
             self._audit.set(now + _OVERFLOW_POLL_S)
             if lost := self.link.overflows() - self._overflows_of_link:

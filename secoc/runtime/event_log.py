@@ -8,7 +8,15 @@ from collections.abc import Callable
 from keymgmt.events import Event, Report
 
 _KEY_CHANGES = {"joined", "keys_received", "rotated", "rotation_started", "service_started", "reloaded"}
-ROUTINE = _KEY_CHANGES | {"link_up", "asleep", "awake", "following", "keeping_time", "yielded_time"}
+ROUTINE = _KEY_CHANGES | {
+    "link_up",
+    "bus_active",
+    "asleep",
+    "awake",
+    "following",
+    "keeping_time",
+    "yielded_time",
+}
 # Only a key holder or an operator can cause these, and an audit needs every one.
 _UNLIMITED = _KEY_CHANGES | {"revoked", "replaced", "enrolled", "enrolment_opened", "stopped"}
 _WINDOW_S = 10.0

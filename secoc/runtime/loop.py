@@ -31,6 +31,7 @@ class Loop:
         self._poll = select.poll()
         self._readers: dict[int, Callable[[], object]] = {}
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._soon: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
         self._open = True
         self._waker = Waker()
@@ -72,6 +73,11 @@ class Loop:
                 self._waker.wake()
         return future
 
+    def soon(self, work: Callable[[], object]) -> None:
+        """From any thread, for callers that have one call under way at most. An exception ends the loop."""
+        self._soon.append(work)
+        self._waker.wake()
+
     def close(self) -> None:
         with self._lock:
             self._open = False
@@ -106,6 +112,8 @@ class Loop:
 
     def _run_calls(self) -> None:
         self._waker.clear()
+        while self._soon:
+            self._soon.popleft()()
         for _ in range(len(self._calls)):
             _complete(*self._calls.popleft())
 

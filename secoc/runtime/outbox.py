@@ -1,56 +1,129 @@
 """Frames that wait for the bus: few, the most urgent first, and never stale."""
 
 import heapq
+import math
 from collections import Counter
 from itertools import count
+from typing import NamedTuple
 
 from dbc.frames import priority
 from dbc.model import Bus
+from dbc.services import carries_transfers
 from secoc.links.link import Frame
 
-_PATIENT_S = 1.0
+SEGMENT_CAPACITY = 2400  # four transfers of 4,095 bytes
+
+_PATIENT_S = 1.0  # ISO-TP's time-out between two frames
+
+
+class _Entry(NamedTuple):
+    rank: int
+    order: int
+    until: float
+    frame: Frame
 
 
 class Outbox:
-    """Frames of the key channels may wait as long as ISO-TP lets them."""
+    """Frames of the key channels may wait as long as ISO-TP lets them.
+
+    No newer frame makes up for a segment of a transfer, and a faster bus brings hundreds at once. So
+    segments have room of their own, and wait for as long as others keep leaving.
+    """
 
     def __init__(self, bus: Bus, capacity: int = 1024, max_age_s: float = 0.25) -> None:
         self.capacity, self.max_age_s = capacity, max_age_s
-        self._listed = bus.listed
+        self._bus = bus
         self._patient = {can_id for ids in bus.key_ids.values() for can_id in ids}
         self._companions = {
             i: m.companion_id for m in bus.secured for i in m.ids if m.companion_id is not None
         }
         self.dropped: Counter[str] = Counter()
-        self.heap: list[tuple[int, int, float, Frame]] = []
+        self._frames: list[_Entry] = []  # both are heaps
+        self._segments: list[_Entry] = []
+        self._segment_left_at = -math.inf
         self._waiting: Counter[int] = Counter()
         self._order = count()
+
+    def __len__(self) -> int:
+        return len(self._frames) + len(self._segments)
 
     def backlog(self, can_id: int) -> int:
         return self._waiting[can_id]
 
+    def is_crowded_for(self, can_id: int) -> bool:
+        """Whether it is half full, and a frame of this id would not go first."""
+        if carries_transfers(self._bus, can_id):
+            return len(self._segments) > SEGMENT_CAPACITY // 2
+        return len(self._frames) > self.capacity // 2 and priority(can_id) >= self._frames[0].rank
+
     def put(self, frame: Frame, now: float) -> None:
+        if carries_transfers(self._bus, frame[0]):
+            return self._put_segment(frame, now)
         until = now + (_PATIENT_S if frame[0] in self._patient else self.max_age_s)
         # A payload never overtakes earlier trailers, since a receiver keeps only a few payloads waiting.
-        companion = self._companions.get(self._listed(frame[0]), frame[0])
-        rank = priority(companion if companion in self._waiting else frame[0])
-        heapq.heappush(self.heap, (rank, next(self._order), until, frame))
-        self._waiting[frame[0]] += 1
-        if len(self.heap) > self.capacity:
-            stale = [entry for entry in self.heap if entry[2] < now]
-            least_urgent = max(self.heap)[0]  # of one id the oldest goes, since newer values matter more
-            for entry in stale or [min(entry for entry in self.heap if entry[0] == least_urgent)]:
-                self.heap.remove(entry)
-                self._forget(entry[3], "too_old" if stale else "queue_full")
-            heapq.heapify(self.heap)
+        companion = self._companion_of(frame[0])
+        self._push(
+            self._frames, priority(companion if companion in self._waiting else frame[0]), until, frame
+        )
+        if len(self._frames) > self.capacity:
+            stale = [entry for entry in self._frames if entry.until < now]
+            least_urgent = max(self._frames).rank  # of one id the oldest goes, since newer values matter more
+            for entry in stale or [min(entry for entry in self._frames if entry.rank == least_urgent)]:
+                self._frames.remove(entry)
+                self._forget(entry.frame, "too_old" if stale else "queue_full")
+            heapq.heapify(self._frames)
+
+    def keep(self, can_id: int) -> bool:
+        """Let this id's frames wait without limit, as their sender does. Returns whether there are any."""
+        ids = (can_id, self._companion_of(can_id))
+        if not any(each in self._waiting for each in ids):
+            return False
+        for heap in (self._frames, self._segments):
+            heap[:] = [entry._replace(until=math.inf) if entry.frame[0] in ids else entry for entry in heap]
+        return True
+
+    def keeps(self, can_id: int) -> bool:
+        ids = (can_id, self._companion_of(can_id))
+        return any(
+            entry.until == math.inf and entry.frame[0] in ids for entry in self._frames + self._segments
+        )
 
     def peek(self, now: float) -> Frame | None:
-        while self.heap and self.heap[0][2] < now:
-            self.pop("too_old")
-        return self.heap[0][3] if self.heap else None
+        while self._frames and self._frames[0].until < now:
+            self._forget(heapq.heappop(self._frames).frame, "too_old")
+        while self._segments and max(self._segments[0].until, self._segment_left_at + _PATIENT_S) < now:
+            self._forget(heapq.heappop(self._segments).frame, "too_old")
+        return self._next_heap()[0].frame if self else None
 
-    def pop(self, dropped_as: str | None = None) -> None:
-        self._forget(heapq.heappop(self.heap)[3], dropped_as)
+    def pop(self, now: float) -> None:
+        """The frame that `peek` gave has left."""
+        heap = self._next_heap()
+        if heap is self._segments:
+            self._segment_left_at = now
+        self._forget(heapq.heappop(heap).frame, None)
+
+    def clear(self, dropped_as: str) -> None:
+        for heap in (self._frames, self._segments):
+            while heap:
+                self._forget(heap.pop().frame, dropped_as)
+
+    def _companion_of(self, can_id: int) -> int:
+        return self._companions.get(self._bus.listed(can_id), can_id)
+
+    def _put_segment(self, frame: Frame, now: float) -> None:
+        if len(self._segments) < SEGMENT_CAPACITY:
+            self._push(self._segments, priority(frame[0]), now + _PATIENT_S, frame)
+        else:
+            self.dropped["queue_full"] += 1
+
+    def _push(self, heap: list[_Entry], rank: int, until: float, frame: Frame) -> None:
+        heapq.heappush(heap, _Entry(rank, next(self._order), until, frame))
+        self._waiting[frame[0]] += 1
+
+    def _next_heap(self) -> list[_Entry]:
+        if self._segments and (not self._frames or self._segments[0] < self._frames[0]):
+            return self._segments
+        return self._frames
 
     def _forget(self, frame: Frame, dropped_as: str | None) -> None:
         self._waiting[frame[0]] -= 1

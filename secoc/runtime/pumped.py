@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
 
 from dbc.model import Bus, Message, Role, Vehicle
 from keymgmt.events import Event, Report
@@ -54,15 +53,21 @@ class _PumpedConnection(Connection):
         queued, _ = self._pump.link_state(self._number)
         return queued
 
-    def status(self) -> dict[str, Any]:
-        _, self._bus_off = self._pump.link_state(self._number)
-        return super().status()
-
     def _begin(self, link: Link) -> None:
         self._pump.attach(self._number, link.fileno(), self.port.bus.interface == "softcan")
 
     def _end(self, link: Link) -> None:
         self._pump.detach(self._number)
+
+    def _follow_health(self) -> None:
+        if self.health.asks_driver:  # or else the pump knows as much, and sooner
+            self._pump.set_bus_off(self._number, self.health.state == "bus_off")
+
+    def _audit_link(self, now: float) -> None:
+        super()._audit_link(now)
+        _, bus_off = self._pump.link_state(self._number)
+        if self.health.state == "bus_off" and not bus_off:  # the pump has heard a frame since
+            self.health.enter("active")
 
     def _count(self, column: int, frames: int) -> None:
         outcome = Outcome(column)

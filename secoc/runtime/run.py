@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ from dbc.errors import SecocError
 from dbc.model import Bus, Message, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
-from keymgmt.storage.folder import COUNTER_FILE, open_store, store_folder
+from keymgmt.hsm.backends import CHIPS
+from keymgmt.session.errands import AT_ONCE
+from keymgmt.storage.folder import COUNTER_FILE, hsm_settings, open_store, store_folder
 from keymgmt.store import KeyStore
 from secoc.core.carriers import ends
 from secoc.core.counters import CounterStore
@@ -23,6 +25,7 @@ from secoc.core.verifier import Verified
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.connection import Connection
 from secoc.runtime.counter_file import CounterFile
+from secoc.runtime.errands import BackgroundErrands
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
 from secoc.runtime.sending import repeat, send_frame
@@ -77,8 +80,11 @@ class Run:
                 report=self.report,
                 plane=plane,
             )
+            errands = AT_ONCE
+            if hsm_settings(vehicle, role.name).backend.lower() in CHIPS:
+                errands = cleanup.enter_context(closing(BackgroundErrands(self.loop)))
             if store:
-                self.station.join(store, os.urandom)
+                self.station.join(store, os.urandom, errands)
             cleanup.callback(self._save_counters)
             self._cleanup = cleanup.pop_all()
 
@@ -91,7 +97,7 @@ class Run:
             if time.monotonic() > deadline and self.loop.call(lambda: membership.ready).result():
                 return
             if membership.stopped or membership.refused or time.monotonic() > deadline:
-                cause = self.loop.call(lambda: membership.cause).result()
+                cause = self.loop.call(self._cause).result()
                 raise SecocError(f"{self.role.name} cannot join: {cause}")
             self.loop.call(membership.keep_asking)
             time.sleep(_POLL_S)
@@ -139,7 +145,7 @@ class Run:
         return {
             "node": self.role.name,
             "ready": station.ready,
-            "cause": membership.cause if membership and not station.ready else "",
+            "cause": "" if station.ready else self._cause(),
             "generation": 0,
             "period": 0,
             **(membership.status() if membership else {}),
@@ -147,6 +153,13 @@ class Run:
             "messages": messages,
             "unprotected": [f"{m['bus']}/{m['message']}" for m in messages if m.get("mode") == "observe"],
         }
+
+    def _cause(self) -> str:
+        """Why it is not ready. On a bus that is in trouble, the protocol's own guess would mislead."""
+        membership = self.station.membership
+        assert membership
+        troubles = "; ".join(filter(None, (each.trouble for each in self.attachments.values())))
+        return troubles if troubles and membership.unanswered else membership.cause
 
     def _busy(self) -> bool:
         return self.station.busy or any(attachment.queued for attachment in self.attachments.values())

@@ -28,6 +28,8 @@ class _Commands(click.Group):
         return list(_MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        if os.name == "nt":
+            raise click.ClickException("secoc does not run on Windows; use Linux")
         module = _MODULE_OF.get(cmd_name)
         return module and getattr(import_module(f"secoc_tools.cli.{module}"), cmd_name.replace("-", "_"))
 

@@ -14,7 +14,8 @@ from dbc.errors import SecocError
 from dbc.files import write_bytes
 from dbc.model import SERVICE, Vehicle
 from dbc.planner.cpu import PROFILE_FORMAT
-from keymgmt.hsm.backends import backend_names, open_hsm
+from keymgmt.hsm import KEY_BYTES, Use
+from keymgmt.hsm.backends import CHIPS, backend_names, open_hsm
 from keymgmt.storage.folder import hsm_settings
 from secoc_tools.cli.common import (
     FILE,
@@ -131,6 +132,7 @@ def bench(vehicle: Vehicle | None, output: Path | None, seconds: float, as_json:
     Example:
       secoc bench -o this-host.json
     """
+    from keymgmt.hsm.openssl import OpensslKey
     from secoc_tools.hsm_bench import measure, profile
 
     settings = [hsm_settings(vehicle, owner) for owner in (SERVICE, *vehicle.roles)] if vehicle else []
@@ -141,7 +143,10 @@ def bench(vehicle: Vehicle | None, output: Path | None, seconds: float, as_json:
             with closing(
                 open_hsm(backend, options.get(backend), vehicle.path.parent if vehicle else Path())
             ) as hsm:
-                results[backend] = measure(hsm, seconds)
+                if backend in CHIPS and isinstance(hsm.import_key(bytes(KEY_BYTES), Use.MAC), OpensslKey):
+                    note(f"{backend} is left out: its session keys are in memory, as with cryptography")
+                else:
+                    results[backend] = measure(hsm, seconds)
         except SecocError as error:
             if backend in options:
                 raise

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dbc.frames import FD, FD_FLAGS
 from dbc.layout import Layout
-from dbc.model import TimeDomain
+from dbc.model import BLOCK_FRAMES, TimeDomain
 from dbc.version import version_of
 from keymgmt.session.v2 import derivation
 from keymgmt.session.v2.time.sleep import POLL_S
@@ -175,6 +175,8 @@ def _channels(tables: Tables) -> Iterator[Value]:
             "capacity": channel.capacity,
             "message": c_text.index(tables.messages.index(message) if message else None),
             "burst_ms": channel.burst_ms,
+            "block_frames": channel.pacing(tables.node).block_frames or BLOCK_FRAMES,
+            "separation": channel.pacing(tables.node).stmin,
             "bus": _bus_number(tables, bus.name),
             "flags": fd_flags if bus.fd else 0,
             "sends": channel.sends,

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from dbc.errors import InputError
 from dbc.frames import padded, priority, worst_case_bits
-from dbc.model import BLOCK_FRAMES, Bus, Role, Secured, TimeDomain, Vehicle
+from dbc.model import BLOCK_FRAMES, SERVICE, Bus, Role, Secured, TimeDomain, Vehicle
+from dbc.pacing import Pacing
 from keymgmt.session.v2.derivation import subject_code
 from keymgmt.session.v2.messages import KEY_ID, LEAST_BUFFER_BYTES
 from keymgmt.session.v2.needs import needs_of
@@ -27,6 +28,10 @@ class Channel(NamedTuple):
     sends: bool
     flow_control: bool
     message: Secured | None = None  # None for key messages
+
+    def pacing(self, node: str) -> Pacing:
+        """Of the receiving end."""
+        return self.message.pacing if self.message else self.bus.key_pacing(SERVICE if self.sends else node)
 
     @property
     def burst_ms(self) -> int:

@@ -158,6 +158,8 @@ def _find_cause(check: Verification, message: Secured, attempt: _Attempt, verdic
         return {"cause": "its key comes with its nodes' joins; give a --log that starts before they do"}
     if verdict == "reordered":
         return {"cause": "it is genuine, but behind: a later frame has overtaken it, or it is a replay"}
+    if verdict == "late":
+        return {"cause": "it is genuine, but more than two sync periods old: a queue or an attacker held it"}
     if verdict == "no_sync":
         failed = check.ports[message.bus].rejected["sync"]
         return {"cause": _SYNC_FAILS if failed else "the receiver has no sync yet; give its sync frame first"}

@@ -199,7 +199,7 @@ def node_status(status: dict[str, Any], earlier: dict[str, Any] | None, seconds:
     buses = (
         (
             name,
-            "up" if bus["up"] else Text("down", "red"),
+            _bus_state(bus),
             bus["received"],
             bus["queued"],
             bus["overflows"],
@@ -238,3 +238,12 @@ def node_status(status: dict[str, Any], earlier: dict[str, Any] | None, seconds:
         Text(),
         table(("Bus", "Message", ">Per s", ">Verified", ">Sent", "Rejected or not sent"), messages),
     )
+
+
+def _bus_state(bus: dict[str, Any]) -> Text:
+    state = bus.get("state", "active" if bus["up"] else "down")  # a daemon of version 0.1 gives none
+    if bus.get("no_ack"):
+        return Text("no ACK", "red")
+    if state == "passive":
+        return Text("error-passive", "yellow")
+    return Text("up") if state == "active" else Text(state.replace("_", "-"), "red")

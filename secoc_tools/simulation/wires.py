@@ -65,7 +65,7 @@ class Controller:
     def recover(self) -> None:
         """From bus-off. What was queued before goes out now, unless it is too old."""
         self.off = False
-        if self.outbox.heap:
+        if self.outbox:
             self.wire.offer(self)
 
     def heal(self) -> None:
@@ -115,7 +115,7 @@ class Wire:
             if shape not in self._seconds:
                 self._seconds[shape] = frame_seconds(self.bus, shape[0], shape[1], shape[2])
             if not (self.repeat and self.schedule.random.random() < self.repeat):
-                controller.outbox.pop()
+                controller.outbox.pop(self.schedule.now)
             self.schedule.at(now + self._seconds[shape], self._deliver, controller, frame)
 
     def _deliver(self, sender: Controller, frame: Frame) -> None:

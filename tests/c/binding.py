@@ -48,4 +48,5 @@ class CPort(Structure):
         ("deliver", CFUNCTYPE(None, c_void_p, c_uint32, Pointer(CFrame))),
         ("deliver_unverified", CFUNCTYPE(None, c_void_p, c_uint32, Pointer(CFrame))),
         ("report", CFUNCTYPE(None, c_void_p, c_int, c_uint32)),
+        ("pending", CFUNCTYPE(c_bool, c_void_p, c_uint32, c_uint32)),
     )

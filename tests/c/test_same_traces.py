@@ -58,7 +58,7 @@ BUSES = {
     "j1939": ("", 'BA_ "ProtocolType" "J1939";\n', J1939),
 }
 # Python remembers PDUs to tell these apart, and C has no room for that.
-ONE_REASON = dict.fromkeys(("replay", "reordered", "bad_link"), "bad_mac")
+ONE_REASON = dict.fromkeys(("replay", "reordered", "late", "bad_link"), "bad_mac")
 
 
 def same_bytes(count):

@@ -122,7 +122,10 @@ class NativeGateway(Gateway):
         self.plane.pump.attach(self.plane.links[bus.name], pumps_end.fileno(), True)
         self.plane.accounts[self.plane.links[bus.name]] = count
         port = self.plane.port(
-            bus, self.events.append, on_error_frame=self.error_frames.append, on_loss=self.losses.append
+            bus,
+            self.events.append,
+            on_error_frame=lambda can_id, data: self.error_frames.append(can_id),
+            on_loss=self.losses.append,
         )
         port.backlog = None  # as on the other plane's bench, the bus takes no time
         return port

@@ -1,5 +1,6 @@
 import json
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -68,7 +69,7 @@ class TestPkcs11:
             with pytest.raises(HsmError, match="Unextractable"):
                 theirs.wrap(received)
 
-    def test_each_failure_is_named(self, token, tmp_path, monkeypatch):
+    def test_each_failure_is_named(self, token, tmp_path):
         (tmp_path / "pin").write_text("0000")
         for change, cause in (
             ({"module": "/no/such.so"}, "cannot load"),
@@ -77,11 +78,19 @@ class TestPkcs11:
         ):
             with pytest.raises(HsmError, match=cause):
                 open_hsm("pkcs11", token() | change)
-        from pkcs11 import Mechanism
 
-        monkeypatch.setattr("keymgmt.hsm.pkcs11_token._NEEDED", {Mechanism.AES_GMAC})
-        with pytest.raises(HsmError, match="lacks the mechanism CKM_AES_GMAC"):
-            open_hsm("pkcs11", token())
+    def test_pkcs11_3s_answer_to_a_bad_tag_is_no_failure_of_the_token(self, token):
+        from pkcs11 import PKCS11Error
+
+        with closing(open_hsm("pkcs11", token())) as hsm:
+            key = hsm.import_key(KEY, Use.AEAD)
+            key.handle = Mock(wraps=key.handle, session=key.handle.session)
+            key.handle.decrypt.side_effect = [
+                PKCS11Error(f"Unmapped error code {n}") for n in ("0x35", "0x135")
+            ]
+            assert key.decrypt(bytes(12), b"", b"body", bytes(16)) is None
+            with pytest.raises(HsmError, match="0x135"):
+                key.decrypt(bytes(12), b"", b"body", bytes(16))
 
     def test_pin_from_a_systemd_credential(self, token, softhsm_folder, monkeypatch):
         monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(softhsm_folder))

@@ -106,7 +106,7 @@ def test_outbox_sends_by_priority_and_drops_by_age_and_rank():
     outbox = Outbox(bus("softcan"), capacity=3, max_age_s=0.1)
     for can_id, data in ((0x300, b"old"), (0x300, b"new"), (0x100 << 18 | EXTENDED, b"ext"), (0x100, b"std")):
         outbox.put((can_id, data, 0), 0)
-    order = [(outbox.peek(0.1)[1], outbox.pop())[0] for _ in range(2)]
+    order = [(outbox.peek(0.1)[1], outbox.pop(0.1))[0] for _ in range(2)]
     assert (order, outbox.peek(0.1)[1], outbox.peek(0.11)) == ([b"std", b"ext"], b"new", None)
     assert outbox.dropped == {"queue_full": 1, "too_old": 1}
 
@@ -116,7 +116,7 @@ def test_queued_companions_stay_in_pairs(tmp_path):
     outbox = Outbox(rig.vehicle.buses["pt"])
     for frame in (frame for n in range(20) for frame in rig.send(bytes([n]) * 8)):
         outbox.put(frame, 0)
-    assert len(rig.hear(*((outbox.peek(0), outbox.pop())[0] for _ in range(40)))) == 20
+    assert len(rig.hear(*((outbox.peek(0), outbox.pop(0))[0] for _ in range(40)))) == 20
 
 
 def test_a_runtime_folder_that_others_control_is_refused(tmp_path, monkeypatch):

@@ -10,12 +10,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from dbc.errors import InputError, some
 from dbc.model import Role
 from keymgmt.events import Event, Report
 from keymgmt.hsm import WRAPPED_BYTES, HsmError, Key, Use
 from keymgmt.session.channels import MAX_BACKOFF_S, MAX_PATIENCE_S, Channels
+from keymgmt.session.errands import AT_ONCE, Errands
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.keyring import Keyring
 from keymgmt.session.v1.protocol import ID_BYTES, LINK_BYTES, NONCE_BYTES, Kind, Reason, State
@@ -55,7 +57,10 @@ class Agent:
         channels: Channels,
         random: Callable[[int], bytes],
         report: Report,
+        *,
+        errands: Errands = AT_ONCE,
     ) -> None:
+        self._errands = errands
         device = store.device(role.name)
         if device is None:
             raise InputError(f"{role.name} has no device key; run `secoc provision` or `secoc enrol`")
@@ -103,10 +108,13 @@ class Agent:
         if kind == Kind.CHALLENGE:
             return self._challenge(route, message[2:], now)
         if kind in (Kind.GRANT, Kind.REFUSAL) and self._context and self._tries < _MAX_TRIES:
+            answer = partial(self._open_answer, message, self._context)
+            body, grant = self._errands.run((message, self._context), answer)
             self._tries += 1
-            body = protocol.unseal(self._device.mac, message, self._context)
-            if body:
-                return self._grant(route, body, now) if kind == Kind.GRANT else self._refusal(body, now)
+            if grant:
+                return self._grant(route, *grant, now)
+            if body and kind == Kind.REFUSAL:
+                return self._refusal(body, now)
         elif kind in (Kind.KEYS, Kind.STOP) and self._link:
             body = protocol.unseal(self._link.mac, message)
             if body:
@@ -160,22 +168,26 @@ class Agent:
         if not self._needs_grant and run and run.id == run_id:  # the prompt was a replay or a forgery
             self._rest()
             return True
-        self._context = self._nonce + run_id + cookie
-        self._nonce, self._tries = b"", 0
+        context = self._nonce + run_id + cookie
+        seal = partial(protocol.seal, self._device.mac, Kind.PROOF, context + self._run + self._digest)
+        proof = self._errands.run(context, seal)
+        self._context, self._nonce, self._tries = context, b"", 0
         self._wait(self._patience_s, now)
-        proof = protocol.seal(self._device.mac, Kind.PROOF, self._context + self._run + self._digest)
         self.cause = (
-            "the key service answers but grants nothing; it is another vehicle's, its device key "
-            "for this node differs, or its pool is empty (see `secoc keys status`)"
+            "the key service answers but grants nothing; frames are being lost, it is another vehicle's, "
+            "its device key for this node differs, or its pool is empty (see `secoc keys status`)"
         )
         self._channels.send(self._role.name, route, proof)
         return True
 
-    def _grant(self, route: int, body: bytes, now: float) -> bool:
-        opened = open_grant(self._store, self._device, body, len(self._groups))
-        if opened is None:
-            return False
-        link, state = opened
+    def _open_answer(self, message: bytes, context: bytes) -> tuple[bytes | None, tuple[Pair, State] | None]:
+        """Its body if it is authentic, and what it grants."""
+        body = protocol.unseal(self._device.mac, message, context)
+        if body and protocol.kind_of(message) == Kind.GRANT:
+            return body, open_grant(self._store, self._device, body, len(self._groups))
+        return body, None
+
+    def _grant(self, route: int, link: Pair, state: State, now: float) -> bool:
         try:
             self._keyring.apply(self._context[NONCE_BYTES:-ID_BYTES], state, self._groups, link.wrap)
         except HsmError:

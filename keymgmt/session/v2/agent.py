@@ -9,12 +9,14 @@ import math
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from dbc.errors import InputError, SecocError, some
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.session.channels import MAX_BACKOFF_S, MAX_PATIENCE_S, MAX_REQUEST_BYTES, Channels
+from keymgmt.session.errands import AT_ONCE, Errands
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.derivation import CODE_BYTES, data_id_at, derive_join_key, unknown_message_at
 from keymgmt.session.v2.messages import ID_BYTES, NONCE_BYTES, Flags, Kind, Order, Reason
@@ -68,12 +70,14 @@ class Agent:
         channels: Channels,
         random: Callable[[int], bytes],
         report: Report,
+        errands: Errands = AT_ONCE,
     ) -> None:
         device = store.device(node)
         if device is None:
             raise InputError(f"{node} has no device key; run `secoc provision` or `secoc enrol`")
         self._node, self._store, self._device, self._wallet, self._owner = node, store, device, wallet, owner
         self._channels, self._random, self._report = channels, random, report
+        self._errands = errands
         self._run = random(ID_BYTES)
         self._join: _Join | None = None  # that the service has welcomed
         self._attempt: _Join | None = None  # of its latest proof
@@ -114,8 +118,10 @@ class Agent:
         if kind == Kind.CHALLENGE and len(message) == 2 + messages.CHALLENGE.size:
             return self._challenge(route, message[2:], now)
         if kind == Kind.REFUSAL and self._attempt and self._attempt.tries < _MAX_TRIES:
+            context = self._attempt.context
+            unseal = partial(messages.unseal, self._device.mac, message, context)
+            body = self._errands.run((message, context), unseal)
             self._attempt.tries += 1
-            body = messages.unseal(self._device.mac, message, self._attempt.context)
             return self._refusal(body[0], now) if body else False
         if kind == Kind.PAGE and len(message) >= messages.PAGE_OVERHEAD:
             for join in filter(None, (self._attempt, self._join)):
@@ -161,14 +167,17 @@ class Agent:
             holdings.head,
             bytes.fromhex(self._owner.version),
         )
-        proof = messages.seal(self._device.mac, Kind.PROOF, fields)
-        key = derive_join_key(self._store.session_hsm, self._device.mac, context)
+        proof, key = self._errands.run(fields, partial(self._prove, fields, context))
         if self._attempt:
             self._attempt.key.destroy()
         self._attempt, self._nonce = _Join(context, epoch, key), b""
         self.deadline = now + self._patience_s
         self._channels.send(self._node, route, proof)
         return True
+
+    def _prove(self, fields: bytes, context: bytes) -> tuple[bytes, Key]:
+        proof = messages.seal(self._device.mac, Kind.PROOF, fields)
+        return proof, derive_join_key(self._store.session_hsm, self._device.mac, context)
 
     def _rest(self) -> None:
         self._nonce, self._hellos = b"", 0
@@ -247,7 +256,8 @@ class Agent:
         if (revocations, head) != (self._wallet.holdings.revocations, self._wallet.holdings.head):
             return None
         if storage_key != self._wallet.holdings.storage_key:
-            self._wallet.replace_storage_key(storage_key)
+            unwrap = partial(self._store.unwrap_from, self._device, storage_key)
+            self._wallet.replace_storage_key(storage_key, self._errands.run(storage_key, unwrap))
             self._owner.drop_runs(now)
         digest = messages.inventory_digest(join.key, self._wallet.inventory())
         if self._join:

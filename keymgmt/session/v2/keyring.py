@@ -90,6 +90,10 @@ class Keyring:
             key.destroy()
         self._storage_key, self._open = None, {}
 
+    def start_over(self, storage_key: Key) -> None:
+        self.close()
+        self._storage_key = storage_key
+
     def _once(self, subject: str, stored: StoredKey, purpose: _Purpose, make: Callable[[], Key]) -> Key:
         keys = self._open.setdefault((subject, stored), {})
         if purpose not in keys:

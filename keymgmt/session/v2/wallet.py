@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from msgspec.structs import replace
 
 from dbc.errors import SecocError
+from keymgmt.hsm import Key
 from keymgmt.records import Holdings, StoredKey
 from keymgmt.session.v2.derivation import (
     is_volatile_subject,
@@ -59,9 +60,9 @@ class Wallet:
     def set_generation(self, generation: int) -> None:
         self.holdings = replace(self.holdings, generation=generation)
 
-    def replace_storage_key(self, wrapped: bytes) -> None:
+    def replace_storage_key(self, wrapped: bytes, opened: Key) -> None:
         """Every key goes with the old one, since it was wrapped under that."""
-        self.keyring.close()
+        self.keyring.start_over(opened)
         self.holdings, self._volatile = replace(self.holdings, storage_key=wrapped, keys={}), {}
 
     def take(self, entries: Iterable[Entry]) -> None:

@@ -80,6 +80,7 @@ typedef enum {
     SECOC_EVENT_UNVERIFIED,       /* delivered in observe mode */
     SECOC_EVENT_BAD_MAC,          /* rejected: forged, damaged, or too old to recognise */
     SECOC_EVENT_REPLAY,           /* rejected: authentic, but used already or overtaken */
+    SECOC_EVENT_LATE,             /* rejected: authentic and unused, but more than two periods old */
     SECOC_EVENT_BAD_LENGTH,       /* rejected */
     SECOC_EVENT_NO_TRAILER,       /* rejected: a bare payload */
     SECOC_EVENT_NO_PAYLOAD,       /* rejected: a companion frame alone */
@@ -166,6 +167,12 @@ typedef struct {
 
     /* May be NULL. */
     void (*report)(void *context, secoc_event event, uint32_t subject);
+
+    /*
+     * May be NULL. Whether a frame with this id still waits in the controller or its queue. ISO-TP then
+     * counts a receiver's separation time from when the frame has left, and not from `transmit`.
+     */
+    bool (*pending)(void *context, uint32_t bus, uint32_t id);
 } secoc_port;
 
 /* ---- The node ---- */

@@ -87,8 +87,10 @@ typedef struct {
     uint32_t id;     /* on which this end sends segments or flow control */
     uint32_t buffer; /* an offset */
     uint16_t capacity;
-    uint16_t message;  /* SECOC_NO_INDEX for key messages */
-    uint16_t burst_ms; /* how long the bus takes for a block of frames */
+    uint16_t message;     /* SECOC_NO_INDEX for key messages */
+    uint16_t burst_ms;    /* how long the bus takes for a block of frames */
+    uint8_t block_frames; /* these two are the receiving end's flow control */
+    uint8_t separation;
     uint8_t bus;
     uint8_t flags;
     bool sends;
@@ -291,6 +293,8 @@ typedef struct {
     uint8_t pause_ms;
     uint8_t waits;
     uint8_t frame_bytes; /* of a first frame that has arrived */
+    uint8_t early_bytes; /* of a frame that has overtaken the one that is due */
+    bool leaving;        /* the pause starts when the latest frame has left */
     uint16_t length;
     uint16_t done;
     uint32_t id;

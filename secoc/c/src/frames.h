@@ -60,6 +60,7 @@ typedef struct {
 
 bool secoc_freshness_next(secoc_freshness *last, uint32_t period);
 uint32_t secoc_freshness_candidates(const secoc_window *window, secoc_freshness *candidates);
+uint32_t secoc_freshness_late(const secoc_window *window, secoc_freshness *values);
 secoc_freshness secoc_freshness_used(const secoc_window *window);
 
 /* pdu.c */

@@ -66,3 +66,23 @@ secoc_freshness secoc_freshness_used(const secoc_window *window)
     }
     return used;
 }
+
+/* Unused values from before the window: the first after the last one accepted, and the latest. Returns how
+ * many. */
+uint32_t secoc_freshness_late(const secoc_window *window, secoc_freshness *values)
+{
+    uint32_t lowest = secoc_max(window->floor, window->last.period);
+    uint32_t skipped = (window->sent - lowest) & FLAG_MASK;
+    if ((window->period <= lowest) || ((window->period - lowest) <= (skipped + REACH))) {
+        return 0U;
+    }
+    values[0].period = lowest + skipped;
+    values[0].low = window->sent;
+    if (values[0].period == window->last.period) {
+        uint32_t next = window->last.low + 1U;
+        values[0].low = next + ((window->sent - next) & window->sent_mask);
+    }
+    values[1].period = earliest_period(window) - STEP;
+    values[1].low = window->sent;
+    return (values[1].period > values[0].period) ? 2U : 1U;
+}

@@ -1,7 +1,6 @@
 /* Reassemble ISO-TP (ISO 15765-2), with normal addressing and one transfer at a time. */
 #include "node.h"
 
-#define KEY_BLOCK_FRAMES 32U
 #define QUIET_MS 1000U /* the rest of a spoiled transfer is not counted again */
 
 static void count_spoiled(secoc_node *node, uint32_t channel)
@@ -29,12 +28,11 @@ static void spoil(secoc_node *node, uint32_t channel)
 static void send_flow_control(secoc_node *node, uint32_t channel, uint32_t status)
 {
     const secoc_channel *ends = &node->tables->channels[channel];
-    uint8_t block_frames = (ends->message == SECOC_NO_INDEX) ? KEY_BLOCK_FRAMES : SECOC_BLOCK_FRAMES;
-    node->transfers[channel].block_left = block_frames;
+    node->transfers[channel].block_left = ends->block_frames;
     if (ends->flow_control) {
         node->out[0] = (uint8_t)(((uint32_t)SECOC_FLOW_CONTROL << 4U) | status);
-        node->out[1] = block_frames;
-        node->out[2] = 0U;
+        node->out[1] = ends->block_frames;
+        node->out[2] = ends->separation;
         (void)secoc_send_segment(node, ends, ends->id, 3U);
     }
 }
@@ -71,9 +69,26 @@ static uint32_t start(secoc_node *node, uint32_t channel, const secoc_frame *fra
     transfer->length = (uint16_t)length;
     transfer->done = 0U;
     transfer->sequence = 0U;
+    transfer->early_bytes = 0U;
     transfer->block_left = 1U;
     transfer->frame_bytes = (uint8_t)frame->length;
     return head;
+}
+
+/* Some drivers swap two frames now and then. In a key message, one that is one early is put in its place. */
+static bool keep_early(secoc_node *node, uint32_t channel, const secoc_frame *frame)
+{
+    secoc_transfer *transfer = &node->transfers[channel];
+    uint32_t place = (uint32_t)transfer->done + transfer->frame_bytes - 1U;
+    bool is_early = ((frame->data[0] & 0xFU) == ((transfer->sequence + 1U) & 0xFU)) &&
+                    (node->tables->channels[channel].message == SECOC_NO_INDEX) &&
+                    (transfer->early_bytes == 0U) && (transfer->block_left > 1U) &&
+                    (place < transfer->length);
+    if (is_early) {
+        transfer->early_bytes = (uint8_t)secoc_min(frame->length - 1U, transfer->length - place);
+        secoc_copy(&secoc_buffer_of(node, channel)[place], &frame->data[1], transfer->early_bytes);
+    }
+    return is_early;
 }
 
 /* Returns whether the frame completes a PDU, which then lies in the channel's buffer. */
@@ -91,6 +106,9 @@ bool secoc_segments_feed(secoc_node *node, uint32_t channel, const secoc_frame *
         transfer->timers[SECOC_TRANSFER_PAUSE] = 0U;
         head = start(node, channel, frame);
     } else if ((kind == (uint32_t)SECOC_CONSECUTIVE_FRAME) && (transfer->state == (uint8_t)SECOC_ARRIVING)) {
+        if (keep_early(node, channel, frame)) {
+            return false;
+        }
         head = ((frame->data[0] & 0xFU) == (transfer->sequence & 0xFU)) ? 1U : 0U;
     } else {
         /* It belongs to no transfer. */
@@ -101,13 +119,18 @@ bool secoc_segments_feed(secoc_node *node, uint32_t channel, const secoc_frame *
     }
     uint32_t left = (uint32_t)transfer->length - transfer->done;
     uint32_t size = secoc_min(frame->length - head, left);
-    if ((size < left) &&
+    if (((size < left) || (transfer->early_bytes != 0U)) &&
         (frame->length != transfer->frame_bytes)) { /* only the last may have another length */
         count_spoiled(node, channel);
         return false;
     }
     secoc_copy(&secoc_buffer_of(node, channel)[transfer->done], &frame->data[head], size);
-    transfer->done = (uint16_t)(transfer->done + size);
+    transfer->done = (uint16_t)(transfer->done + size + transfer->early_bytes);
+    if (transfer->early_bytes != 0U) {
+        transfer->early_bytes = 0U;
+        transfer->sequence++;
+        transfer->block_left--;
+    }
     if (transfer->done == transfer->length) {
         transfer->state = (uint8_t)SECOC_IDLE;
         transfer->timers[SECOC_TRANSFER_TIMEOUT] = 0U;

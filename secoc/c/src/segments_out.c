@@ -5,7 +5,6 @@
 #define MAX_SHORT_LENGTH 0xFFFU
 #define MAX_WAITS 16U
 #define MAX_SEPARATION_MS 0x7FU
-#define KEY_SEPARATION_MS 5U /* so that one forged flow control cannot hold up a revocation */
 
 /* Pad and send the first `used` bytes of the node's `out`. */
 bool secoc_send_segment(secoc_node *node, const secoc_channel *ends, uint32_t id, uint32_t used)
@@ -70,6 +69,21 @@ static void abort_transfer(secoc_node *node, uint32_t channel)
     }
 }
 
+/* In ticks of the clock, the first of which may be nearly over. */
+static uint8_t pause_for(uint32_t separation)
+{
+    bool microseconds = (separation >= 0xF1U) && (separation <= 0xF9U);
+    uint32_t wanted_ms = microseconds ? 1U : secoc_min(separation, MAX_SEPARATION_MS);
+    return (wanted_ms == 0U) ? 0U : (uint8_t)(wanted_ms + 1U);
+}
+
+static bool is_pending(const secoc_node *node, uint32_t channel)
+{
+    const secoc_port *port = node->port;
+    return (port->pending != NULL) &&
+           port->pending(port->context, node->tables->channels[channel].bus, node->transfers[channel].id);
+}
+
 void secoc_segments_pump(secoc_node *node, uint32_t channel)
 {
     secoc_transfer *transfer = &node->transfers[channel];
@@ -82,12 +96,17 @@ void secoc_segments_pump(secoc_node *node, uint32_t channel)
     }
     while ((transfer->state == (uint8_t)SECOC_LEAVING) && (*pause_ms == 0U)) {
         frames++;
-        if (!send_next(node, channel)) {
+        if (transfer->leaving) {
+            transfer->leaving = is_pending(node, channel);
+            *pause_ms = transfer->leaving ? 1U : transfer->pause_ms;
+        } else if (!send_next(node, channel)) {
             *pause_ms = 1U;
+        } else if (transfer->pause_ms != 0U) {
+            transfer->leaving = true;
         } else if (frames == SECOC_BLOCK_FRAMES) {
             *pause_ms = node->tables->channels[channel].burst_ms;
         } else {
-            *pause_ms = transfer->pause_ms;
+            /* The burst goes on. */
         }
     }
 }
@@ -102,33 +121,32 @@ void secoc_segments_send(secoc_node *node, uint32_t channel, uint32_t id, uint32
     transfer->id = id;
     transfer->length = (uint16_t)length;
     transfer->block_left = ends->flow_control ? 1U : 0U;
+    transfer->pause_ms = ends->flow_control ? 0U : pause_for(ends->separation);
     transfer->timers[SECOC_TRANSFER_TIMEOUT] = secoc_timeout_ms(ends);
     secoc_segments_pump(node, channel);
-}
-
-/* In ticks of the clock, the first of which may be nearly over. */
-static uint8_t pause_for(const secoc_channel *ends, uint32_t separation)
-{
-    bool microseconds = (separation >= 0xF1U) && (separation <= 0xF9U);
-    uint32_t most_ms = (ends->message == SECOC_NO_INDEX) ? KEY_SEPARATION_MS : MAX_SEPARATION_MS;
-    uint32_t wanted_ms = microseconds ? 1U : secoc_min(separation, most_ms);
-    return (wanted_ms == 0U) ? 0U : (uint8_t)(wanted_ms + 1U);
 }
 
 void secoc_segments_hear_flow(secoc_node *node, uint32_t channel, const secoc_frame *frame)
 {
     const secoc_channel *ends = &node->tables->channels[channel];
     secoc_transfer *transfer = &node->transfers[channel];
-    if ((transfer->state != (uint8_t)SECOC_AWAITING_FLOW) || (frame->length < 3U) ||
-        (secoc_segment_kind(frame) != (uint32_t)SECOC_FLOW_CONTROL)) {
+    if ((frame->length < 3U) || (secoc_segment_kind(frame) != (uint32_t)SECOC_FLOW_CONTROL)) {
         return;
     }
     uint32_t status = frame->data[0] & 0xFU;
+    uint32_t pause_ms = secoc_max(pause_for(frame->data[2]), pause_for(ends->separation));
+    if (transfer->state != (uint8_t)SECOC_AWAITING_FLOW) {
+        if (status ==
+            (uint32_t)SECOC_FLOW_CONTINUE) { /* so that a forged one which came first holds nothing up */
+            transfer->pause_ms = (uint8_t)secoc_min(transfer->pause_ms, pause_ms);
+        }
+        return;
+    }
     transfer->timers[SECOC_TRANSFER_TIMEOUT] = secoc_timeout_ms(ends);
     if (status == (uint32_t)SECOC_FLOW_CONTINUE) {
         transfer->state = (uint8_t)SECOC_LEAVING;
         transfer->block_left = frame->data[1];
-        transfer->pause_ms = pause_for(ends, frame->data[2]);
+        transfer->pause_ms = (uint8_t)pause_ms;
         transfer->waits = 0U;
         secoc_segments_pump(node, channel);
     } else if ((status == (uint32_t)SECOC_FLOW_WAIT) && (transfer->waits < MAX_WAITS)) {

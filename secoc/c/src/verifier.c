@@ -98,7 +98,8 @@ bool secoc_verify(secoc_node *node, const secoc_arrival *arrival)
     return true;
 }
 
-static bool is_replay(secoc_node *node, const secoc_arrival *arrival)
+/* Only with the keys that it has at hand, so that junk costs little. */
+static secoc_event name_failure(secoc_node *node, const secoc_arrival *arrival)
 {
     const secoc_message *message = arrival->message;
     secoc_window window;
@@ -108,13 +109,17 @@ static bool is_replay(secoc_node *node, const secoc_arrival *arrival)
         if (stream->key_choice != 0U) {
             open_window(&window, stream,
                         &secoc_time_of(node, message)->runs[secoc_slot_of(stream->key_choice)]);
-            secoc_freshness used = secoc_freshness_used(&window);
-            if (secoc_pdu_opens(&arrival->pdu, &node->crypto, &stream->key, &used)) {
-                return true;
+            secoc_freshness values[1U + SECOC_CANDIDATES];
+            uint32_t late = secoc_freshness_late(&window, values);
+            values[late] = secoc_freshness_used(&window);
+            for (uint32_t at = 0U; at <= late; at++) {
+                if (secoc_pdu_opens(&arrival->pdu, &node->crypto, &stream->key, &values[at])) {
+                    return (at < late) ? SECOC_EVENT_LATE : SECOC_EVENT_REPLAY;
+                }
             }
         }
     }
-    return false;
+    return SECOC_EVENT_BAD_MAC;
 }
 
 /* Count a PDU that did not verify, and that will not be tried again. */
@@ -125,7 +130,7 @@ void secoc_reject_pdu(secoc_node *node, const secoc_arrival *arrival)
     if (secoc_has_message_key(node, arrival->message)) {
         reason = SECOC_EVENT_NO_TIME;
         if ((run != NULL) && run->confirmed) {
-            reason = is_replay(node, arrival) ? SECOC_EVENT_REPLAY : SECOC_EVENT_BAD_MAC;
+            reason = name_failure(node, arrival);
         }
     }
     secoc_reject(node, arrival->message, reason);

@@ -1,6 +1,5 @@
 """`isotp`: the PDU in ISO-TP segments."""
 
-from dbc.model import BLOCK_FRAMES
 from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.carriers.segments import Reassembler, Segmenter
 from secoc.core.freshness import SendError
@@ -22,6 +21,7 @@ class SegmentedSender(Sender):
             _QUEUED_PDUS,
             self._aborted,
             flow=flow_control_id is not None,
+            pacing=self.message.pacing,
             fd_flags=self.message.fd_flags,
         )
         if flow_control_id is not None:
@@ -62,7 +62,7 @@ class SegmentedReceiver(Receiver):
             timers,
             lambda: self.verifier.reject("bad_transfer"),
             answer_id=self.message.flow_control_id if self.answers else None,
-            block_frames=BLOCK_FRAMES,
+            pacing=self.message.pacing,
             max_bytes=max(self.message.layout.pdu_bytes, 8),
         )
 

@@ -10,12 +10,14 @@ from typing import Any
 import isotp
 
 from dbc.model import BLOCK_FRAMES, SEGMENT_POLL_S
+from dbc.pacing import Pacing, separation_s, valid_stmin
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
 TIMEOUT_S = 1.0  # N_Bs and N_Cr
 FLOW_CONTROL = 3
-_LOCAL_FLOW_CONTROL = bytes([FLOW_CONTROL << 4, BLOCK_FRAMES, 0])
+_CONSECUTIVE, _GO_ON = 0x20, 0x30  # first bytes
+_LOCAL_FLOW_CONTROL = bytes([_GO_ON, BLOCK_FRAMES, 0])
 _NEVER_MS = 1 << 40  # the library reads the real clock, so its time-outs are set out of reach
 _MAX_WAIT_FRAMES = 16
 
@@ -55,7 +57,7 @@ class _Logic:
 
 
 class Segmenter:
-    """Sends PDUs one after another. With no flow control, it waits for no receiver."""
+    """Sends PDUs one after another. With no flow control, it waits for no receiver, and keeps to `pacing`."""
 
     def __init__(
         self,
@@ -66,19 +68,20 @@ class Segmenter:
         on_abort: Callable[[], None],
         *,
         flow: bool,
+        pacing: Pacing,
         timeout_s: float = TIMEOUT_S,
-        longest_separation_s: float = math.inf,
         fd_flags: int = 0,
     ) -> None:
         self._port, self._id, self._flow = port, can_id, flow
-        self._timeout_s, self._longest_separation_s = timeout_s, longest_separation_s
+        self._timeout_s = timeout_s
         self._capacity, self._on_abort = capacity, on_abort
         self._flags = (fd_flags or port.fd_flags) if port.bus.fd else 0
         self._frame_s = port.full_frame_s(can_id) if port.backlog else 0
         self._queue: deque[tuple[int, Callable[[], bytes | None]]] = deque()
         self._timer = timers.timer(self._pump)
-        self._separation_s = 0.0
+        self._separation_s = self._least_separation_s = separation_s(pacing.stmin)
         self._send_after = -math.inf
+        self._handed_over_at: float | None = None  # of a frame whose separation starts when it has left
         self.waiting_since: float | None = None  # for flow control
         self.dropped: str | None = None  # why the port dropped the latest frame, if it did
         self.busy = False
@@ -96,15 +99,18 @@ class Segmenter:
         return True
 
     def flow_control(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        if self.waiting_since is None or len(data) < 3 or data[0] >> 4 != FLOW_CONTROL:
+        if len(data) < 3 or data[0] >> 4 != FLOW_CONTROL:
             return
-        separation = data[2] if data[2] <= 0x7F or 0xF1 <= data[2] <= 0xF9 else 0x7F  # as ISO 15765-2 says
-        self._logic.feed(data[:2] + bytes([separation]))
+        wanted_s = max(separation_s(data[2]), self._least_separation_s)
+        if self.waiting_since is None:
+            if data[0] == _GO_ON:  # so that a forged one which came first cannot hold up the transfer
+                self._separation_s = min(self._separation_s, wanted_s)
+            return
+        self._logic.feed(data[:2] + bytes([valid_stmin(data[2])]))
         if self._logic.failed and not self._logic.layer.transmitting():
             self.abort()
         elif not self._logic.failed:
-            wanted_s = separation / 1e3 if separation <= 0x7F else (separation & 0xF) / 1e4
-            self._separation_s = min(wanted_s, self._longest_separation_s)
+            self._separation_s = wanted_s
             self.waiting_since = None
         self._pump(now)
 
@@ -115,21 +121,38 @@ class Segmenter:
     def abort(self) -> None:
         self._logic.layer.stop_sending()
         self._logic.sent.clear()
-        self.waiting_since = None
+        self.waiting_since = self._handed_over_at = None
         self._on_abort()
 
     def _pump(self, now: float) -> None:
         self.busy = True
-        frames, backlog = self._logic.sent, self._port.backlog
+        frames = self._logic.sent
         while frames or self._refill(now):
             if now < self._send_after:
                 return self._timer.set(self._send_after)
-            if backlog and backlog(self._id):
+            if self._port.backlog and self._port.backlog(self._id):
                 return self._timer.set(now + SEGMENT_POLL_S)
-            burst = 1 if self._separation_s else min(BLOCK_FRAMES, len(frames))
-            for _ in range(burst):
-                self.dropped = self._port.transmit(self._id, frames.popleft(), self._flags)
-            self._send_after = now + burst * self._frame_s + self._separation_s
+            if self._handed_over_at is not None:
+                self._await_departure(self._handed_over_at, now)
+            elif self._separation_s and frames[0][0] & 0xF0 == _CONSECUTIVE:
+                self._port.departures.expect(self._id)
+                self._send_burst(1, now)
+                self._handed_over_at = None if self.dropped else now
+            else:
+                self._send_burst(min(BLOCK_FRAMES, len(frames)), now)
+
+    def _send_burst(self, count: int, now: float) -> None:
+        for _ in range(count):
+            self.dropped = self._port.transmit(self._id, self._logic.sent.popleft(), self._flags)
+        self._send_after = now + count * self._frame_s
+
+    def _await_departure(self, handed_over_at: float, now: float) -> None:
+        if not self._port.departures.pending(self._id):
+            self._handed_over_at, self._send_after = None, now + self._separation_s
+        elif now < handed_over_at + TIMEOUT_S:
+            self._send_after = now + SEGMENT_POLL_S
+        else:
+            self.abort()
 
     def _refill(self, now: float) -> bool:
         layer = self._logic.layer
@@ -145,7 +168,7 @@ class Segmenter:
             self.abort()
         while self._queue:
             self._id, make_pdu = self._queue.popleft()
-            self.dropped = None
+            self.dropped = self._handed_over_at = None
             if pdu := make_pdu():
                 layer.send(pdu)
                 layer.process()
@@ -164,14 +187,15 @@ class Reassembler:
         on_spoiled: Callable[[], None],
         *,
         answer_id: int | None,
-        block_frames: int,
+        pacing: Pacing,
         max_bytes: int,
         timeout_s: float = TIMEOUT_S,
     ) -> None:
         self._timeout_s = timeout_s
         self._port, self._answer_id, self._on_spoiled = port, answer_id, on_spoiled
         self._params = {
-            "blocksize": block_frames,
+            "blocksize": pacing.block_frames or BLOCK_FRAMES,
+            "stmin": pacing.stmin,
             "max_frame_size": max_bytes,
             "listen_mode": answer_id is None,
         }
@@ -188,6 +212,10 @@ class Reassembler:
     @staticmethod
     def starts(data: bytes) -> bool:
         return data[:1] < b"\x20"
+
+    def is_one_early(self, data: bytes) -> bool:
+        """Whether this is the frame after the one that is due."""
+        return self.busy and data[:1] == bytes([_CONSECUTIVE | (self.frames + 1) % 16])
 
     def feed(self, data: bytes, now: float) -> bytes | None:
         """The PDU that this frame completes."""

@@ -13,6 +13,7 @@ from dbc.model import Counters
 from secoc.core.freshness import OVERTAKEN_BY, Freshness, SendError
 
 NO_PERIOD = -3  # before the first sync: too far from period 0 to give a candidate
+_REACH = 2
 
 
 class Clock(Protocol):
@@ -64,8 +65,7 @@ class PeriodCounter(Freshness):
         values = []
         for offset in self._offsets[(sent - latest) & self._flag_mask]:
             period = latest + offset
-            used = self.value if period == self._period else (period << self._period_shift) - 1
-            value = used + 1 + ((sent - used - 1) & self._sent_mask)
+            value = self._lowest_unused(period, sent)
             in_period = value >> self._period_shift == period
             if in_period and period >= self._period and self.clock.floor <= period <= self._last_period:
                 values.append(value)
@@ -82,6 +82,13 @@ class PeriodCounter(Freshness):
         unused = max(self._before + 1, (period - 1) << self._period_shift)
         return [unused + ((sent - unused) & self._sent_mask)]
 
+    def late(self, sent: int) -> list[int]:
+        """Unused values from before the window: the first after the last one accepted, and the latest."""
+        lowest = max(self.clock.floor, self._period)
+        first = lowest + ((sent - lowest) & self._flag_mask)
+        periods = range(first, self.clock.period - _REACH, self._step)
+        return [self._lowest_unused(period, sent) for period in sorted({*periods[:1], *periods[-1:]})]
+
     def accept(self, value: int) -> None:
         period = value >> self._period_shift
         if period != self._period:
@@ -90,6 +97,10 @@ class PeriodCounter(Freshness):
             self._before = self.value
             self._enter(period)
         self.value = value
+
+    def _lowest_unused(self, period: int, sent: int) -> int:
+        used = self.value if period == self._period else (period << self._period_shift) - 1
+        return used + 1 + ((sent - used - 1) & self._sent_mask)
 
     def _enter(self, period: int) -> None:
         self._period, self._period_end = period, (period + 1) << self._period_shift

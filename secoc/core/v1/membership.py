@@ -6,6 +6,7 @@ from typing import Any
 from dbc.errors import InputError, SecocError
 from dbc.model import Role, Secured, Vehicle
 from keymgmt.events import Report
+from keymgmt.session.errands import Errands
 from keymgmt.session.v1.agent import Agent
 from keymgmt.session.v1.follower import Follower
 from keymgmt.session.v1.keyring import HeldKey, Keyring
@@ -30,12 +31,14 @@ class Membership:
         random: Callable[[int], bytes],
         report: Report,
         on_failure: Callable[[SecocError], None],
+        errands: Errands,
     ) -> None:
         self._node, self._on_failure = role.name, on_failure
+        self._failure = ""
         self.keyring = keyring = keyring_for(ends)
         self._channels = KeyChannels(ends.ports, ends.timers, "node", [role.name], self._receive)
         period_s = vehicle.key_service.sync_period_ms / 1000
-        self.agent = Agent(role, store, keyring, period_s, self._channels, random, report)
+        self.agent = Agent(role, store, keyring, period_s, self._channels, random, report, errands=errands)
         self._timer = ends.timers.timer(self._tick)
         self._timer.set(ends.timers.clock())
         hear_syncs(
@@ -54,6 +57,10 @@ class Membership:
     @property
     def cause(self) -> str:
         return self.agent.cause
+
+    @property
+    def unanswered(self) -> bool:
+        return not (self.stopped or self.refused or self.agent.cause == self._failure)
 
     @property
     def stopped(self) -> bool:
@@ -97,7 +104,7 @@ class Membership:
             return step()
         except SecocError as error:
             self._on_failure(error)
-            self.agent.cause = str(error)
+            self.agent.cause = self._failure = str(error)
             return True
         finally:
             self._timer.set(self.agent.deadline)

@@ -8,6 +8,7 @@ from dbc.errors import SecocError, some
 from dbc.model import Role, TimeDomain, Vehicle
 from dbc.version import version_of
 from keymgmt.events import Report
+from keymgmt.session.errands import Errands
 from keymgmt.session.v2.agent import Agent
 from keymgmt.session.v2.needs import needs_of
 from keymgmt.session.v2.time.frames import RunId
@@ -42,6 +43,7 @@ class Membership:
         random: Callable[[int], bytes],
         report: Report,
         on_failure: Callable[[SecocError], None],
+        errands: Errands,
     ) -> None:
         self._vehicle, self._node, self._ends = vehicle, role.name, ends
         self._random, self._report, self._on_failure = random, report, on_failure
@@ -49,7 +51,14 @@ class Membership:
         self.wallet = Wallet(store, role.name, needs_of(role))
         self._channels = KeyChannels(ends.ports, ends.timers, "node", [role.name], self._receive)
         self.agent = Agent(
-            role.name, store, self.wallet, self, channels=self._channels, random=random, report=report
+            role.name,
+            store,
+            self.wallet,
+            self,
+            channels=self._channels,
+            random=random,
+            report=report,
+            errands=errands,
         )
         self._dropped: set[RunId] = set()
         self._failure = ""
@@ -101,6 +110,10 @@ class Membership:
                     "`secoc keyserver` or `secoc gateway`. After a revocation, only the service will do"
                 )
         return ""
+
+    @property
+    def unanswered(self) -> bool:
+        return self._working
 
     @property
     def stopped(self) -> bool:

@@ -10,6 +10,7 @@
 
 #define RETRY_S 0.001 /* the kernel gives no sign when ENOBUFS is over */
 #define HUB_OVERFLOW (CAN_ERR_FLAG | 0x08000000U)
+#define STATES 0x7CU /* in the controller's byte of an error frame: warning, passive and active */
 #define NEVER_WAIT (MSG_DONTWAIT | MSG_NOSIGNAL)
 
 /* Whether a real bus could carry it. */
@@ -31,7 +32,7 @@ int link_attach(Pump *pump, uint32_t number, int socket, bool softcan)
 {
     Link *link = &pump->links[number];
     struct epoll_event readable = {EPOLLIN, {.u32 = number}};
-    if (pump->stopped || link->socket >= 0 || link->outbox.frames == NULL) {
+    if (pump->stopped || link->socket >= 0 || link->outbox.ordinary.frames == NULL) {
         return EINVAL;
     }
     if (epoll_ctl(pump->poller, EPOLL_CTL_ADD, socket, &readable) != 0) {
@@ -39,7 +40,7 @@ int link_attach(Pump *pump, uint32_t number, int socket, bool softcan)
     }
     link->socket = socket;
     link->softcan = softcan;
-    link->bus_off = false;
+    link->bus_off = link->has_driver = false;
     link->lost = 0;
     return 0;
 }
@@ -49,11 +50,19 @@ void link_detach(Pump *pump, uint32_t number)
     Link *link = &pump->links[number];
     if (link->socket >= 0) {
         epoll_ctl(pump->poller, EPOLL_CTL_DEL, link->socket, NULL);
-        pump->rows[number][LINK_DOWN] += link->outbox.count;
+        outbox_clear(pump, number, LINK_DOWN);
     }
     link->socket = -1;
-    link->outbox.count = 0;
     link->unread_bytes = link->unsent_bytes = 0;
+}
+
+/* At bus-off the kernel takes frames and throws them away, so they are dropped here, and counted. */
+void link_set_bus_off(Pump *pump, uint32_t number, bool bus_off)
+{
+    pump->links[number].bus_off = bus_off;
+    if (bus_off) {
+        outbox_clear(pump, number, BUS_OFF);
+    }
 }
 
 static void lose(Pump *pump, uint32_t number, int cause)
@@ -99,6 +108,18 @@ static int read_softcan(Link *link, Frame *frames)
     return (int)whole;
 }
 
+static void take_error_frame(Pump *pump, uint32_t number, const Frame *frame)
+{
+    bool names_state =
+        (frame->can_id & CAN_ERR_CRTL) != 0 && frame->len > 1 && (frame->data[1] & STATES) != 0;
+    if (names_state || (frame->can_id & (CAN_ERR_BUSOFF | CAN_ERR_RESTARTED)) != 0) {
+        link_set_bus_off(pump, number, (frame->can_id & CAN_ERR_BUSOFF) != 0);
+    }
+    if (!backlog_put(pump, ITEM_FRAME, number, frame)) {
+        count(pump, number, OVERFLOWS);
+    }
+}
+
 static void take_in(Pump *pump, uint32_t number, const Frame *frame)
 {
     Link *link = &pump->links[number];
@@ -114,14 +135,11 @@ static void take_in(Pump *pump, uint32_t number, const Frame *frame)
     pump->source = number;
     pump->arrived = pump->now;
     pump->chain.count = 0;
-    link->bus_off = false; /* a controller that is off says nothing more */
     if ((frame->can_id & CAN_ERR_FLAG) != 0) {
-        link->bus_off = (frame->can_id & CAN_ERR_BUSOFF) != 0;
-        if (!backlog_put(pump, ITEM_FRAME, number, frame)) {
-            count(pump, number, OVERFLOWS);
-        }
+        take_error_frame(pump, number, frame);
         return;
     }
+    link->bus_off = link->bus_off && link->has_driver;
     chain_visit(pump, number, frame->can_id);
     route_frame(pump, number, frame);
     chain_finish(pump);
@@ -227,7 +245,9 @@ static void flush(Pump *pump, uint32_t number)
     while (done < link->batched) {
         Outcome outcome = QUEUE_FULL;
         uint32_t settled = 0;
-        if (link->outbox.count == 0) {
+        if (link->bus_off) {
+            outcome = BUS_OFF;
+        } else if (outbox_count(&link->outbox) == 0) {
             settled = write_some(pump, number, &link->batch[done], link->batched - done, &outcome);
         }
         if (outcome == QUEUE_FULL) {
@@ -251,12 +271,23 @@ void links_flush(Pump *pump)
     }
 }
 
+static Outcome obstacle(const Link *link, const Frame *frame)
+{
+    if (link->socket < 0) {
+        return LINK_DOWN;
+    }
+    if (link->bus_off) {
+        return BUS_OFF;
+    }
+    return frame_fits(frame) && (frame->flags == 0 || link->fd) ? CARRIED : UNFIT;
+}
+
 /* Add a frame to the batch, or say why it is dropped at once. Either way its fate will be counted. */
 Outcome link_transmit(Pump *pump, uint32_t number, const Frame *frame, Account account)
 {
     Link *link = &pump->links[number];
-    if (link->socket < 0 || !frame_fits(frame) || (frame->flags != 0 && !link->fd)) {
-        Outcome dropped = link->socket < 0 ? LINK_DOWN : UNFIT;
+    Outcome dropped = obstacle(link, frame);
+    if (dropped != CARRIED) {
         count(pump, number, dropped);
         count_fate(pump, account, dropped, 0);
         return dropped;
@@ -293,7 +324,7 @@ void link_retry(Pump *pump, uint32_t number)
             count(pump, number, UNFIT);
         }
         if (outcome == CARRIED || outcome == UNFIT) {
-            link->outbox.count--;
+            outbox_pop(pump, number);
         }
     }
 }

@@ -76,6 +76,8 @@ static void read_entry(Draft *draft, PyObject *record)
     entry.patient = flag_field(record, "patient");
     uint32_t link = index_field(record, "link", draft->pump->link_count);
     Match match = number_field(record, "match", BY_PGN);
+    entry.segments = flag_field(record, "segments");
+    entry.listed = match != BY_PGN;
     uint32_t value = number_field(record, "value", UINT32_MAX);
     if (expect(match >= BY_ID, "match")) {
         table_add(&draft->table, link, match, value, &entry);
@@ -109,6 +111,18 @@ static void read_parts(Draft *draft, PyObject *hops, PyObject *entries, PyObject
     }
 }
 
+static void read_transfer_ids(Table *table, PyObject *patterns)
+{
+    if (!expect(size_of(patterns) <= TRANSFER_PATTERNS, "transfer_ids")) {
+        return;
+    }
+    table->transfer_id_count = size_of(patterns);
+    for (uint32_t at = 0; at < table->transfer_id_count && !PyErr_Occurred(); at++) {
+        Pattern *pattern = &table->transfer_ids[at];
+        PyArg_ParseTuple(PyList_GetItem(patterns, at), "II", &pattern->value, &pattern->mask);
+    }
+}
+
 static void read_latency_limits(Table *table, PyObject *limits)
 {
     uint32_t limit_count = secoc_min(size_of(limits), LATENCY_BUCKETS);
@@ -123,9 +137,11 @@ PyObject *load(PumpObject *self, PyObject *table)
     Draft draft = {.pump = pump, .row_count = number_field(table, "row_count", 1U << 20U)};
     PyObject *hops = field(table, "hops"), *entries = field(table, "entries");
     PyObject *exits = field(table, "exits"), *buses = field(table, "buses");
-    PyObject *limits = field(table, "latency_limits");
+    PyObject *limits = field(table, "latency_limits"), *transfer_ids = field(table, "transfer_ids");
     read_parts(&draft, hops, entries, exits, buses);
     read_latency_limits(&draft.table, limits);
+    read_transfer_ids(&draft.table, transfer_ids);
+    Py_XDECREF(transfer_ids);
     Py_XDECREF(hops);
     Py_XDECREF(entries);
     Py_XDECREF(exits);

@@ -92,18 +92,21 @@ static PyObject *describe_link(PumpObject *self, PyObject *arguments)
     int fd;
     double max_age_s;
     if (!PyArg_ParseTuple(arguments, "IpId", &number, &fd, &capacity, &max_age_s) || !is_link(self, number) ||
-        !expect(self->pump->links[number].outbox.frames == NULL && capacity <= MOST_QUEUED_FRAMES,
+        !expect(self->pump->links[number].outbox.ordinary.frames == NULL && capacity <= MOST_QUEUED_FRAMES,
                 "outbox")) {
         return NULL;
     }
-    Queued *frames = calloc(capacity + 1U, sizeof *frames);
+    Queued *frames = calloc(capacity + 1U + SEGMENT_CAPACITY, sizeof *frames);
     if (frames == NULL) {
         return PyErr_NoMemory();
     }
     pump_lock(self->pump);
     self->pump->links[number].fd = fd != 0;
-    self->pump->links[number].outbox =
-        (Outbox){.frames = frames, .capacity = capacity, .max_age_s = max_age_s};
+    self->pump->links[number].outbox = (Outbox){.ordinary.frames = frames,
+                                                .segments.frames = &frames[capacity + 1U],
+                                                .capacity = capacity,
+                                                .max_age_s = max_age_s,
+                                                .segment_left_at = -INFINITY};
     pump_unlock(self->pump);
     Py_RETURN_NONE;
 }
@@ -141,10 +144,24 @@ static PyObject *link_state(PumpObject *self, PyObject *arguments)
     }
     const Link *link = &self->pump->links[number];
     pump_lock(self->pump);
-    uint32_t queued = link->outbox.count + (link->unsent_bytes != 0);
+    uint32_t queued = outbox_count(&link->outbox) + (link->unsent_bytes != 0);
     bool bus_off = link->bus_off;
     pump_unlock(self->pump);
     return Py_BuildValue("IO", queued, bus_off ? Py_True : Py_False);
+}
+
+static PyObject *set_bus_off(PumpObject *self, PyObject *arguments)
+{
+    unsigned int number;
+    int bus_off;
+    if (!PyArg_ParseTuple(arguments, "Ip", &number, &bus_off) || !is_link(self, number)) {
+        return NULL;
+    }
+    pump_lock(self->pump);
+    self->pump->links[number].has_driver = true;
+    link_set_bus_off(self->pump, number, bus_off != 0);
+    pump_unlock(self->pump);
+    Py_RETURN_NONE;
 }
 
 static PyObject *waiting(PumpObject *self, PyObject *arguments)
@@ -358,6 +375,7 @@ static PyMethodDef methods[] = {
     {"attach", (PyCFunction)attach, METH_VARARGS, NULL},
     {"detach", (PyCFunction)detach, METH_VARARGS, NULL},
     {"link_state", (PyCFunction)link_state, METH_VARARGS, NULL},
+    {"set_bus_off", (PyCFunction)set_bus_off, METH_VARARGS, NULL},
     {"waiting", (PyCFunction)waiting, METH_VARARGS, NULL},
     {"transmit", (PyCFunction)transmit, METH_VARARGS, NULL},
     {"pass_on", (PyCFunction)pass_on, METH_VARARGS, NULL},

@@ -59,7 +59,7 @@ void pump_free(Pump *pump)
 {
     pump_stop(pump);
     for (uint32_t link = 0; link < pump->link_count; link++) {
-        free(pump->links[link].outbox.frames);
+        free(pump->links[link].outbox.ordinary.frames); /* and with it the other lane */
     }
     for (uint32_t end = 0; end < pump->end_count; end++) {
         free(pump->ends[end].halves);
@@ -111,7 +111,8 @@ double pump_deadline(const Pump *pump)
     double deadline = pump->halves_due;
     for (uint32_t number = 0; number < pump->link_count; number++) {
         const Link *link = &pump->links[number];
-        if ((link->outbox.count != 0 || link->unsent_bytes != 0) && link->outbox.retry_at < deadline) {
+        if ((outbox_count(&link->outbox) != 0 || link->unsent_bytes != 0) &&
+            link->outbox.retry_at < deadline) {
             deadline = link->outbox.retry_at;
         }
     }

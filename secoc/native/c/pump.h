@@ -20,6 +20,8 @@
 #define CHAIN_FRAMES 256U
 #define COMPANION_PAYLOADS 4U
 #define REMEMBERED_PDUS 128U
+#define SEGMENT_CAPACITY 2400U /* four transfers of 4,095 bytes */
+#define TRANSFER_PATTERNS 4U
 #define LATENCY_BUCKETS 10U
 #define NONE UINT32_MAX
 #define FLAG_FD 0x04U
@@ -36,6 +38,7 @@ typedef enum {
     BAD_MAC,
     REPLAY,
     REORDERED,
+    LATE,
     BAD_LINK,
     BAD_LENGTH,
     NO_TRAILER,
@@ -46,6 +49,7 @@ typedef enum {
     UNAVAILABLE,
     COUNTER_SPENT,
     LINK_DOWN,
+    BUS_OFF,
     UNFIT,
     QUEUE_FULL,
     TOO_OLD,
@@ -186,6 +190,8 @@ typedef struct {
     uint8_t use;
     bool reserved;
     bool patient;
+    bool segments;
+    bool listed; /* or else the table's patterns say whether it carries segments */
 } Entry;
 
 typedef enum {
@@ -206,11 +212,18 @@ typedef struct {
 } Bus;
 
 typedef struct {
+    uint32_t value;
+    uint32_t mask;
+} Pattern;
+
+typedef struct {
     Hop *hops;
     Hops *exits; /* by end */
     Bus *buses;  /* by link */
     Slot *slots;
     uint32_t slot_mask;
+    Pattern transfer_ids[TRANSFER_PATTERNS];
+    uint32_t transfer_id_count;
     double latency_limits[LATENCY_BUCKETS];
 } Table;
 
@@ -232,6 +245,7 @@ typedef struct {
 typedef struct {
     Frame frame;
     double until;
+    uint64_t order;
     uint32_t rank;
 } Queued;
 
@@ -239,8 +253,16 @@ typedef struct {
 typedef struct {
     Queued *frames;
     uint32_t count;
-    uint32_t capacity;
+} Lane;
+
+/* `secoc.runtime.outbox` is the reference. */
+typedef struct {
+    Lane ordinary;
+    Lane segments;
+    uint32_t capacity; /* of the first */
+    uint64_t order;
     double max_age_s;
+    double segment_left_at;
     double retry_at;
 } Outbox;
 
@@ -250,6 +272,7 @@ typedef struct {
     bool softcan;
     bool fd;
     bool bus_off;
+    bool has_driver; /* which Python asks, so a frame that arrives proves nothing */
     uint32_t in_backlog;
     Outbox outbox;
     uint32_t batched;
@@ -349,6 +372,7 @@ void count_fate(Pump *pump, Account account, Outcome outcome, double latency_s);
 /* link.c */
 int link_attach(Pump *pump, uint32_t link, int socket, bool softcan);
 void link_detach(Pump *pump, uint32_t link);
+void link_set_bus_off(Pump *pump, uint32_t link, bool bus_off);
 void link_read(Pump *pump, uint32_t link);
 Outcome link_transmit(Pump *pump, uint32_t link, const Frame *frame, Account account);
 void link_retry(Pump *pump, uint32_t link);
@@ -358,12 +382,16 @@ bool frame_fits(const Frame *frame);
 /* outbox.c */
 void outbox_put(Pump *pump, uint32_t link, const Frame *frame);
 const Frame *outbox_peek(Pump *pump, uint32_t link);
+void outbox_pop(Pump *pump, uint32_t link);
+void outbox_clear(Pump *pump, uint32_t link, Outcome dropped_as);
+uint32_t outbox_count(const Outbox *outbox);
 uint32_t outbox_backlog(const Outbox *outbox, uint32_t id);
 
 /* table.c */
 bool table_make(Table *table, const Pump *pump, uint32_t hop_count, uint32_t entry_count);
 void table_add(Table *table, uint32_t link, Match match, uint32_t value, const Entry *entry);
 const Entry *table_find(const Table *table, uint32_t link, uint32_t id);
+bool table_has_segments(const Table *table, const Entry *entry, uint32_t id);
 void table_free(Table *table);
 
 /* router.c */

@@ -8,7 +8,7 @@
 #define J1939_FIRST_BROADCAST 240U
 #define GOLDEN_RATIO 0x9E3779B97F4A7C15U
 
-static const Entry unlisted = {{0, 0}, NONE, NONE, NONE, USE_PATTERNS, false, false};
+static const Entry unlisted = {.end = NONE, .message = NONE, .companion_id = NONE, .use = USE_PATTERNS};
 
 /* At most half of the slots are ever used, so a search ends soon, whatever id an attacker sends. */
 bool table_make(Table *table, const Pump *pump, uint32_t hop_count, uint32_t entry_count)
@@ -72,4 +72,14 @@ const Entry *table_find(const Table *table, uint32_t link, uint32_t id)
         }
     }
     return slot->key != 0 ? &slot->entry : &unlisted;
+}
+
+/* Whether frames of this id belong to transfers. */
+bool table_has_segments(const Table *table, const Entry *entry, uint32_t id)
+{
+    bool matches = false;
+    for (uint32_t at = 0; at < table->transfer_id_count; at++) {
+        matches |= (id & table->transfer_ids[at].mask) == table->transfer_ids[at].value;
+    }
+    return entry->listed ? entry->segments : matches;
 }

@@ -158,6 +158,21 @@ static bool was_overtaken(Pump *pump, End *end, const secoc_pdu *pdu)
     return false;
 }
 
+static bool is_late(Pump *pump, End *end, const secoc_pdu *pdu)
+{
+    for (uint32_t number = 0; number < end->standing.key_count; number++) {
+        Key *key = &end->standing.keys[number];
+        secoc_window window = window_of(key->counter, pdu);
+        secoc_freshness values[SECOC_CANDIDATES];
+        for (uint32_t left = secoc_freshness_late(&window, values); left != 0; left--) {
+            if (secoc_pdu_opens(pdu, use(pump, key), &key->cmac, &values[left - 1U])) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 /* Count the rejection of a PDU that will not be tried again. */
 void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict)
 {
@@ -165,6 +180,8 @@ void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict)
         verdict = REPLAY;
     } else if (verdict == BAD_MAC && was_overtaken(pump, end, pdu)) {
         verdict = REORDERED;
+    } else if (verdict == BAD_MAC && is_late(pump, end, pdu)) {
+        verdict = LATE;
     }
     reject(pump, end, verdict);
 }

@@ -94,13 +94,14 @@ static bool open_softcan(secoc_link *link, const char *channel)
 static bool open_socketcan(secoc_link *link, const char *channel)
 {
     struct sockaddr_can address = {.can_family = AF_CAN, .can_ifindex = (int)if_nametoindex(channel)};
-    int with_fd = 1;
+    int on = 1;
     if (address.can_ifindex == 0) {
         return false;
     }
     link->socket = socket(PF_CAN, SOCK_RAW | SOCK_CLOEXEC, CAN_RAW);
     return (link->socket >= 0) &&
-           (setsockopt(link->socket, SOL_CAN_RAW, CAN_RAW_FD_FRAMES, &with_fd, sizeof with_fd) == 0) &&
+           (setsockopt(link->socket, SOL_CAN_RAW, CAN_RAW_FD_FRAMES, &on, sizeof on) == 0) &&
+           (setsockopt(link->socket, SOL_CAN_RAW, CAN_RAW_RECV_OWN_MSGS, &on, sizeof on) == 0) &&
            (bind(link->socket, (const struct sockaddr *)&address, sizeof address) == 0);
 }
 
@@ -108,6 +109,7 @@ bool secoc_link_open(secoc_link *link, const char *interface, const char *channe
 {
     link->socket = -1;
     link->filled = 0U;
+    (void)memset(link->pending, 0, sizeof link->pending);
     link->is_softcan = strcmp(interface, "softcan") == 0;
     if (!link->is_softcan && (strcmp(interface, "socketcan") != 0)) {
         errno = EPROTONOSUPPORT;
@@ -130,17 +132,24 @@ bool secoc_link_write(secoc_link *link, const secoc_frame *frame)
     /* The hub is a stream, in which a frame must not be left half written. It reads at once. */
     if (send(link->socket, &raw, size, MSG_NOSIGNAL | (link->is_softcan ? 0 : MSG_DONTWAIT)) ==
         (ssize_t)size) {
+        link->pending[frame->id % SECOC_LINK_PENDING_IDS] = !link->is_softcan;
         return true;
     }
     return link->is_softcan && fail(link);
+}
+
+bool secoc_link_pending(const secoc_link *link, uint32_t id)
+{
+    return link->pending[id % SECOC_LINK_PENDING_IDS];
 }
 
 bool secoc_link_read(secoc_link *link, secoc_frame *frame)
 {
     struct canfd_frame *raw = &link->incoming;
     while (link->socket >= 0) {
-        ssize_t size =
-            recv(link->socket, &((uint8_t *)raw)[link->filled], CANFD_MTU - link->filled, MSG_DONTWAIT);
+        struct iovec room = {&((uint8_t *)raw)[link->filled], CANFD_MTU - link->filled};
+        struct msghdr header = {.msg_iov = &room, .msg_iovlen = 1U};
+        ssize_t size = recvmsg(link->socket, &header, MSG_DONTWAIT);
         if ((size < 0) && ((errno == EAGAIN) || (errno == EINTR))) {
             return false;
         }
@@ -150,6 +159,10 @@ bool secoc_link_read(secoc_link *link, secoc_frame *frame)
         }
         link->filled = link->is_softcan ? ((link->filled + (size_t)size) % CANFD_MTU) : 0U;
         uint32_t id = link->is_softcan ? le32toh(raw->can_id) : raw->can_id;
+        if ((header.msg_flags & MSG_CONFIRM) != 0) { /* our own, which is now on the bus */
+            link->pending[id % SECOC_LINK_PENDING_IDS] = false;
+            continue;
+        }
         if ((link->filled == 0U) && ((id & CAN_ERR_FLAG) == 0U) && (raw->len <= CANFD_MAX_DLEN)) {
             bool is_fd = link->is_softcan ? ((raw->flags & SECOC_FD) != 0U) : ((size_t)size == CANFD_MTU);
             frame->data = raw->data;

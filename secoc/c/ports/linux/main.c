@@ -36,6 +36,7 @@ static const char *const events[SECOC_EVENTS] = {
     [SECOC_EVENT_NOT_SENT] = "not sent",
     [SECOC_EVENT_BAD_MAC] = "rejected: bad_mac",
     [SECOC_EVENT_REPLAY] = "rejected: replay",
+    [SECOC_EVENT_LATE] = "rejected: late",
     [SECOC_EVENT_BAD_LENGTH] = "rejected: bad_length",
     [SECOC_EVENT_NO_TRAILER] = "rejected: no_trailer",
     [SECOC_EVENT_NO_PAYLOAD] = "rejected: no_payload",

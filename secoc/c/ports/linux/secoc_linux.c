@@ -37,6 +37,12 @@ static bool transmit(void *context, const secoc_frame *frame)
     return secoc_link_write(&ecu->links[frame->bus], frame);
 }
 
+static bool pending(void *context, uint32_t bus, uint32_t id)
+{
+    const secoc_linux *ecu = context;
+    return secoc_link_pending(&ecu->links[bus], id);
+}
+
 static bool put_row(const secoc_linux *ecu, uint32_t bank, uint32_t offset, const uint8_t *row)
 {
     off_t place = ((off_t)bank * (off_t)ecu->port.bank_bytes) + (off_t)offset;
@@ -121,6 +127,7 @@ const char *secoc_linux_open(secoc_linux *ecu, const char *image_path)
     port->random = draw_random;
     port->now_ms = now_ms;
     port->transmit = transmit;
+    port->pending = pending;
     port->erase = erase;
     port->write = write_row;
     for (uint32_t bus = 0U; bus < SECOC_BUSES; bus++) {

@@ -1,0 +1,66 @@
+"""Stored keys inside a TPM 2.0. The key store holds a blob that only this TPM can load."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dbc.errors import InputError, suggest
+from keymgmt.hsm import Key, Use
+from keymgmt.hsm.modes import BLOCK_BYTES, ModesKey
+from keymgmt.hsm.openssl import OpensslHsm
+from keymgmt.hsm.tpm_commands import PERSISTENT_HANDLES, Tpm
+
+DEFAULT_DEVICE = "/dev/tpmrm0"
+
+_OPTIONS = ("device", "parent")
+
+
+class TpmHsm(OpensslHsm):
+    """A TPM is far too slow for frames, so volatile keys are in memory.
+
+    Each operation connects, loads its key and flushes it, so other programs can use the TPM in between.
+    """
+
+    def __init__(self, options: Mapping[str, Any], folder: Path) -> None:
+        super().__init__(options, folder)
+        for name in options.keys() - set(_OPTIONS):
+            raise InputError(f"unknown tpm option {name!r}{suggest(name, _OPTIONS)}")
+        self.device = folder / str(options.get("device", DEFAULT_DEVICE))
+        self._parent = options.get("parent")
+        if self._parent is not None and not (
+            isinstance(self._parent, int) and self._parent in PERSISTENT_HANDLES
+        ):
+            raise InputError("the tpm option `parent` must be a persistent handle, such as 0x81000001")
+
+    def random(self, count: int) -> bytes:
+        with Tpm(self.device) as tpm:
+            return tpm.random(count)
+
+    def store(self, material: bytes, use: Use) -> str:
+        with Tpm(self.device) as tpm:
+            record = tpm.create(self._parent or tpm.create_primary(), material).hex()
+        self.load(record, use).cmac(b"")  # some TPMs take an AES key, and have no command to use it
+        return record
+
+    def load(self, record: str, use: Use) -> Key:
+        return ModesKey(self, partial(self._loaded, bytes.fromhex(record)))
+
+    @contextmanager
+    def _loaded(self, blob: bytes) -> Iterator[_TpmAes]:
+        with Tpm(self.device) as tpm:
+            yield _TpmAes(tpm, tpm.load(self._parent or tpm.create_primary(), blob))
+
+
+class _TpmAes(NamedTuple):
+    tpm: Tpm
+    handle: int
+
+    def encrypt(self, iv: bytes, blocks: bytes) -> bytes:
+        return self.tpm.cbc(self.handle, iv, blocks, decrypt=False)
+
+    def decrypt(self, block: bytes) -> bytes:
+        return self.tpm.cbc(self.handle, bytes(BLOCK_BYTES), block, decrypt=True)

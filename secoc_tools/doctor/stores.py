@@ -1,0 +1,65 @@
+"""Do the key stores open, and do their keys work?"""
+
+import os
+import shlex
+
+from dbc.errors import SecocError
+from dbc.model import SERVICE, Role, Vehicle
+from keymgmt.session.v2.needs import needs_of
+from keymgmt.session.v2.wallet import Wallet
+from keymgmt.storage.folder import (
+    COUNTER_FILE,
+    STORE_FILE,
+    OtherBackendError,
+    has_store,
+    open_store,
+    store_folder,
+)
+from keymgmt.store import KeyStore
+from secoc.runtime.counter_file import CounterFile
+from secoc_tools.doctor.finding import Finding
+
+
+def examine_store(vehicle: Vehicle, owner: str) -> Finding:
+    folder, subject = store_folder(vehicle, owner), f"store {owner}"
+    provision, quoted = f"secoc provision {shlex.quote(str(vehicle.path))}", shlex.quote(str(folder))
+    if not has_store(vehicle, owner):
+        return Finding("problem", subject, f"{folder / STORE_FILE} is missing or unreadable", provision)
+    if any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())):
+        return Finding("problem", subject, "others have access to it", f"chmod -R go-rwx {quoted}")
+    role = vehicle.roles.get(owner)
+    try:
+        with open_store(vehicle, owner, "read") as store:
+            nodes = [each.name for each in vehicle.session_roles if owner in (SERVICE, each.name)]
+            for node in nodes:
+                if (device := store.device(node)) is None:
+                    return Finding("problem", subject, f"it lacks the device key of {node}", provision)
+                device.mac.cmac(b"")
+            if role and role.domains and (lacking := _lacking_keys(store, role)):
+                text = f"it lacks {lacking} keys, so it cannot start without the key service"
+                return Finding("warning", subject, text, provision)
+            if owner == SERVICE and vehicle.domains and store.contents.format == 1:
+                return Finding("problem", subject, "it has no keys of format 2", provision)
+            for name in role.static_keys if role else ():
+                store.static(name).cmac(b"")
+            if role and role.static_keys:
+                CounterFile(folder / COUNTER_FILE, lambda event: None)
+    except OtherBackendError as error:
+        return Finding("problem", subject, str(error), f"mv {quoted} {quoted}.old && {provision}")
+    except SecocError as error:
+        mend = provision if "secoc provision" in str(error) else f"ls -l {quoted}"
+        return Finding("problem", subject, str(error), mend)
+    if (owner == SERVICE or (role and role.static_keys)) and not os.access(folder, os.W_OK):
+        return Finding("problem", subject, "it must be writable", f"sudo chown -R {os.getuid()} {quoted}")
+    if role and role.domains and not os.access(folder, os.W_OK):
+        return Finding(
+            "warning",
+            subject,
+            "it is read-only, so it cannot keep new keys",
+            f"sudo chown -R {os.getuid()} {quoted}",
+        )
+    return Finding("ok", subject, "opens, and its keys work")
+
+
+def _lacking_keys(store: KeyStore, role: Role) -> int:
+    return sum(not need.volatile for need in Wallet(store, role.name, needs_of(role)).lacking())
