@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-c test-pump test-pump-arm test-slow lint test-vcan test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
+.PHONY: demo test test-c test-pump test-arm test-slow lint test-vcan test-controllers test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
 
 demo: $(VENV)/.base
 	$(BIN)/secoc demo
@@ -25,7 +25,7 @@ test-pump: $(VENV)/.test
 	tools/test-pump $(BIN)/python address
 	tools/test-pump $(BIN)/python thread
 
-test-pump-arm: $(VENV)/.test
+test-arm: $(VENV)/.test
 	tools/test-pump $(BIN)/python aarch64
 
 lint: $(VENV)/.dev
@@ -39,6 +39,11 @@ lint: $(VENV)/.dev
 test-vcan: $(VENV)/.test
 	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
 	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/pytest -q -m vcan -p no:cacheprovider
+
+# In QEMU, on SJA1000 controllers and a TPM, under systemd. It needs swtpm, softhsm2, can-utils and systemd.
+test-controllers: $(VENV)/.test
+	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
+	tools/test-controllers $(BIN)/pytest
 
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest

@@ -4,7 +4,9 @@ import os
 import re
 import socket
 import subprocess
+import time
 from contextlib import closing
+from pathlib import Path
 
 import can
 import isotp
@@ -258,3 +260,21 @@ def test_j1939_transfers_to_and_from_the_kernel(tmp_path, pgn, destination, leng
         kernel.sendto(pdu, ("vcan0", socket.J1939_NO_NAME, pgn, destination))
         got = ours.recv(PATIENCE_S)
         assert (got.arbitration_id, bytes(got.data)) == (can_id & ~EXTENDED, payload)
+
+
+@pytest.mark.usefixtures("plane")
+def test_waiting_for_a_deleted_interface_does_not_make_the_kernel_look_for_a_module(wired, spawn):
+    """It would run modprobe at each try, while Python holds all of the gateway's threads."""
+    wired.write_text(wired.read_text().replace("vcan3", "gone0"))
+    shell("ip link add dev gone0 up type vcan")
+    gateway = spawn("gateway", wired, "--metrics", "off").expect("joined: ")
+    started = processes_started()
+    shell("ip link delete gone0"), gateway.expect("link_down trailer")
+    time.sleep(3)
+    shell("ip link add dev gone0 up type vcan"), gateway.expect("link_up trailer")
+    assert processes_started() - started < 15  # it has tried about 30 times
+    shell("ip link delete gone0")
+
+
+def processes_started():
+    return int(re.search(r"processes (\d+)", Path("/proc/stat").read_text())[1])

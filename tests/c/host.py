@@ -203,6 +203,9 @@ class CHost(NodeHost):
             self._transmit(self.controllers[self.buses[bus].name], can_id, data, flags)
         return self.takes_frames
 
+    def pending(self, bus, can_id):
+        return self.controllers[self.buses[bus].name].port.departures.pending(can_id)
+
     def may_write(self, offset):
         """The simulator's cut comes in one of the change's first steps, or in the erase after its seal."""
         hardware, flash = self.hardware, self.flash

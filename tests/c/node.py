@@ -92,6 +92,9 @@ class CNode:
     def _transmit(self, frame):
         return self._platform.transmit(frame[0].bus, *_unpacked(frame[0]))
 
+    def _pending(self, bus, can_id):
+        return self._platform.pending(bus, can_id)
+
     def _erase(self, bank):
         return self._platform.may_write(None) and self.flash.erase(bank)
 

@@ -208,6 +208,25 @@ class TestQueue:
         g.take()
         assert (g.wait(0.11), g.link_counts["b", "too_old"]) == ([], 1)
 
+    @pytest.mark.parametrize("offered", [586, 2500])
+    def test_segments_have_room_of_their_own_and_wait_while_others_leave(self, g, offered):
+        segments = [(0x7E8, n.to_bytes(2), 0) for n in range(offered)]
+        for segment in segments:
+            self.offer(g, segment)
+        self.offer(g, (0x400, b"", 0)), g.take()
+        left = g.wait(0.05)
+        while more := g.wait(0.9):
+            left += more
+        assert left == [(0x400, b"", 0), (0x6FF, b"", 0), *segments[:2400]]
+
+    def test_segments_are_dropped_once_none_has_left_for_a_second(self, g):
+        self.offer(g, (0x7E8, b"", 0)), g.take()
+        assert (g.wait(1.01), g.link_counts["b", "too_old"]) == ([], 2)
+
+    def test_what_waits_at_bus_off_is_counted(self, g):
+        g.hear((ERROR | 0x40, bytes(8), 0), bus="b")
+        assert g.link_counts["b", "bus_off"] == 1
+
     def test_what_waits_for_a_lost_link_is_counted(self, g):
         g.lose_link("b")
         assert g.link_counts["b", "link_down"] == 1

@@ -182,3 +182,18 @@ def test_every_j1939_destination_and_priority(tmp_path):
         ]
         pair.check_counts()
     assert 0 < sum(map(len, crossed)) < len(crossed)
+
+
+def test_frames_from_every_earlier_period(tmp_path):
+    vehicle = routed(tmp_path, *LAYOUTS["append"], session=True)
+    source, held = Ecu(vehicle, "Source"), []
+    with closing(Pair(vehicle)) as pair:
+        pair.hear(*source.send())
+        for _ in range(20):
+            held += source.send()
+            for each in (source, *pair.both):
+                each.clock.period += 1
+        for frame in held[:-2]:
+            pair.hear(frame)
+        pair.check_counts()
+        assert pair.both[1].station.counts()[-1]["rejected"] == {"late": 8, "bad_mac": 10}

@@ -157,3 +157,28 @@ class TestForgedFirstFrames:
     def test_a_single_frame_gets_through_in_the_middle_of_a_transfer(self, service):
         service.hear(service.up, FIRST, b"\x02hi", SECOND, THIRD)
         assert service.messages == [(0, b"hi"), (0, LONG)]
+
+
+class TestSeparation:
+    def frames_after(self, service, *flow_controls):
+        """How many have left after 1, 50, 100 and 150 ms."""
+        service.channels.send("A", 0, bytes(100))
+        service.hear(service.up, *flow_controls)
+        return [[service.wait(0.001) for _ in range(ms)] and len(service.frames) for ms in (1, 49, 50, 50)]
+
+    def test_a_long_one_is_honoured(self, service):
+        assert self.frames_after(service, b"\x30\x00\x3c") == [2, 2, 3, 4]
+
+    @pytest.mark.parametrize("order", [1, -1])
+    def test_one_forged_flow_control_holds_up_one_frame_at_most(self, service, order):
+        assert self.frames_after(service, *[b"\x30\x00\x7f", GO_ON][::order])[-1] == 15
+
+
+class TestSwaps:
+    def test_a_swapped_pair_spoils_nothing(self, service):
+        service.hear(service.up, FIRST, THIRD, SECOND)
+        assert (service.messages, service.ports["pt"].rejected) == ([(0, LONG)], {})
+
+    def test_a_frame_whose_forerunner_was_lost_goes_into_no_later_transfer(self, service):
+        service.hear(service.up, *[FIRST, b"\x22" + bytes(7)] * 4, FIRST, SECOND, THIRD, gap_s=0.001)
+        assert (0, LONG) in service.messages

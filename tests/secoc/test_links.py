@@ -3,6 +3,7 @@
 import select
 import socket
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from unittest.mock import Mock
 
 import can
@@ -156,3 +157,31 @@ def test_softcan_puts_together_frames_that_the_stream_has_cut(monkeypatch, piece
             hub.send(stream[at : at + piece])
             got += link.read() + link.read()
     assert got == frames
+
+
+class TestSegments:
+    def drain(self, outbox, now, frame_s):
+        left = []
+        while frame := outbox.peek(now):
+            left.append(frame), outbox.pop(now)
+            now += frame_s
+        return left
+
+    @pytest.mark.parametrize("can_id", [0x7E8, EXTENDED | 0x18DAF110, EXTENDED | 0x1CEB2103, 0x612])
+    def test_a_whole_transfer_waits_for_a_slow_bus_behind_more_urgent_frames(self, can_id):
+        outbox = Outbox(replace(bus("softcan"), diagnostic_ids={0x612}), capacity=4, max_age_s=0.1)
+        frames = [(can_id, n.to_bytes(2), 0) for n in range(586)]
+        for frame in (*frames, (0x100, b"", 0)):
+            outbox.put(frame, 0)
+        assert self.drain(outbox, 0, frame_s=0.005) == [(0x100, b"", 0), *frames]
+
+    def test_they_are_dropped_once_none_has_left_for_a_second(self):
+        outbox = Outbox(bus("softcan"))
+        outbox.put((0x7E8, b"", 0), 0)
+        assert (outbox.peek(1.01), outbox.dropped) == (None, {"too_old": 1})
+
+    def test_a_flood_of_them_is_bounded_and_pushes_nothing_else_out(self):
+        outbox = Outbox(bus("softcan"), capacity=4)
+        for can_id in (EXTENDED | 0x1FFFFFFF, *[0x700] * 3000):
+            outbox.put((can_id, b"", 0), 0)
+        assert (len(outbox), outbox.dropped) == (2401, {"queue_full": 600})

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbc.model import Counters
+from dbc.model import SESSION_COUNTERS, Counters
 from secoc.core.freshness import SendError
 from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 
@@ -142,3 +142,27 @@ def test_candidates_equal_a_search_through_every_value(flag_bits):
                 [v for v in values_of(p) if v > last and v % (1 << sent_bits) == sent] for p in periods
             )
             assert receiver.candidates(sent) == [values[0] for values in fitting if values]
+
+
+@pytest.mark.parametrize(
+    ("floor", "accepted_in", "now_in", "sent_in", "is_late"),
+    [
+        (0, 10, 12, 10, False),  # still within reach
+        (0, 10, 13, 10, True),
+        (0, 10, 500, 10, True),  # what a stalled queue holds follows the last frame that got through
+        (0, 10, 500, 13, True),
+        (0, 10, 500, 14, False),
+        (0, 10, 500, 493, False),
+        (0, 10, 500, 494, True),  # and of a message that is seldom sent, it is recent
+        (0, 10, 500, 497, True),
+        (0, 10, 20, 9, False),  # anything older could be a replay
+        (12, 10, 20, 11, False),
+    ],
+)
+def test_which_values_are_known_as_late(floor, accepted_in, now_in, sent_in, is_late):
+    clock = SimpleNamespace(period=accepted_in, floor=floor)
+    counter = PeriodCounter(clock, SESSION_COUNTERS, 8)
+    counter.accept(accepted_in << 32 | 100 << 2 | accepted_in % 4)
+    clock.period = now_in
+    value = sent_in << 32 | (110 if sent_in == accepted_in else 5) << 2 | sent_in % 4
+    assert (value in counter.late(value & 0xFF)) == is_late
