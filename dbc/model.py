@@ -152,6 +152,13 @@ class Secured(Message):
         return self.carrier in ("isotp", "j1939")
 
     @property
+    def own_ids(self) -> list[int]:
+        """The ids on which its sender should never hear a frame. With several senders there are none."""
+        if len(self.senders) != 1 or self.sender in self.receivers:
+            return []
+        return self.ids if self.companion_id is None else [*self.ids, self.companion_id]
+
+    @property
     def block_frames(self) -> int:
         return self.pacing.block_frames or BLOCK_FRAMES
 
@@ -391,6 +398,7 @@ class Vehicle:
     format: int = 1
     domains: tuple[TimeDomain, ...] = ()
     time_routes: tuple[Route, ...] = ()
+    collector: schema.Collector = field(default_factory=schema.Collector)
 
     @cached_property
     def secured(self) -> list[Secured]:

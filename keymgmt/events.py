@@ -1,7 +1,7 @@
 """What the state machines tell their drivers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -14,6 +14,9 @@ class Event:
     bus: str | None = None
     message: str | None = None
     reason: str | None = None
+    time: float | None = field(default=None, compare=False)  # as `time.time()` counts; a driver sets it
+    frame: str | None = field(default=None, compare=False)  # the one that caused it, as can-utils writes it
+    count: int | None = None  # of frames, where it stands for several
 
     def __str__(self) -> str:
         subject = "/".join(filter(None, (self.bus, self.message)))

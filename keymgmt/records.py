@@ -1,15 +1,15 @@
 """Format 2: the session keys that a store holds. Each is wrapped under the store's storage key."""
 
-import hashlib
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dbc.model import SERVICE
+from keymgmt.chain import NO_HEAD, NOBODY, Link, links_in, mark_of, next_head
 
-HEAD_BYTES = 16
-NO_HEAD = bytes(HEAD_BYTES)
-RETIRED_KEYS = 4  # for each subject
+RETIRED_KEYS = 8  # for each subject
 _NAMED_VERSIONS = 16
 
 
@@ -75,6 +75,13 @@ class OpenUpdate(Struct, frozen=True):
     age_s: float = 0  # how long the service has run since
 
 
+class Testimony(NamedTuple):
+    """The chain of revocations as one node has stored it."""
+
+    revocations: int
+    head: bytes
+
+
 class Ledger(Struct, frozen=True):
     """The service's keys."""
 
@@ -87,9 +94,24 @@ class Ledger(Struct, frozen=True):
     due: frozenset[str] = frozenset()  # subjects whose rotation is ordered, and has yet to begin
     version: Version | None = None
     update: OpenUpdate | None = None
+    adopted: frozenset[Testimony] = frozenset()  # of a chain that was lost with an earlier store
+    recovered: frozenset[Link] = frozenset()  # what those named
 
     def head(self, revocations: int) -> bytes:
         return self.chain[revocations - 1] if revocations else NO_HEAD
+
+    def covers(self, testimony: Testimony) -> bool:
+        """Whether every revocation that a node has stored is in force here."""
+        revocations, head = testimony
+        return testimony in self.adopted or (
+            revocations <= len(self.chain) and self.head(revocations) == head
+        )
+
+    def knows(self, link: Link) -> bool:
+        own = (
+            link.position <= len(self.chain) and links_in(link.position, self.head(link.position))[0] == link
+        )
+        return own or link in self.recovered
 
     def taking(self, version: Version) -> "Ledger":
         """Other files open an update, or go on with one. A rollback is just that too."""
@@ -110,10 +132,22 @@ class Ledger(Struct, frozen=True):
 
     def revoking(self, node: str) -> "Ledger":
         """Without any key that the node has held. New ones are made later, so this needs no randomness."""
-        void = {subject: state.keys for subject, state in self.keys.items() if held_by(state, node)}
-        # With the voided keys' ids in it, a restored backup adds the same link only by voiding the same keys.
+        return self._voiding(lambda state: held_by(state, node), mark_of(node))
+
+    def adopting(self, testimonies: Collection[Testimony], missed: Collection[Link]) -> "Ledger":
+        """With no key, since it cannot know who held them, and a chain that is longer than any node's."""
+        ledger = self._voiding(lambda state: True, NOBODY)
+        known = [*(each.revocations for each in testimonies), *(link.position for link in missed)]
+        while len(ledger.chain) <= max(known, default=0):
+            ledger = ledger._voiding(lambda state: False, NOBODY)
+        return replace(
+            ledger, adopted=self.adopted.union(testimonies), recovered=self.recovered.union(missed)
+        )
+
+    def _voiding(self, is_void: Callable[[KeyState], bool], mark: bytes) -> "Ledger":
+        void = {subject: state.keys for subject, state in self.keys.items() if is_void(state)}
         ids = b"".join(key.id.to_bytes(4) for keys in void.values() for key in keys)
-        link = hashlib.sha256(self.head(len(self.chain)) + ids + node.encode()).digest()[:HEAD_BYTES]
+        link = next_head(self.head(len(self.chain)), mark, ids)
         holders = {holder for keys in void.values() for key in keys for holder in key.holders}
         return replace(
             self,

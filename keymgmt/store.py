@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -10,8 +10,9 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from dbc.errors import InputError, SecocError
+from keymgmt.chain import Link
 from keymgmt.hsm import Hsm, HsmError, Key, Use
-from keymgmt.records import Holdings, Ledger
+from keymgmt.records import Holdings, Ledger, Testimony
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -25,6 +26,8 @@ class Contents(msgspec.Struct, frozen=True):
     barred: frozenset[str] = frozenset()  # the fingerprints of revoked devices
     holdings: Holdings | UnsetType = UNSET  # format 2, at a node
     ledger: Ledger | UnsetType = UNSET  # format 2, at the service
+    vehicle: str = ""  # its id, if it was provisioned with one
+    changed_at: dict[str, int] = {}  # node: the number of the revocation that last replaced or revoked it
 
     @property
     def format(self) -> int:
@@ -50,6 +53,12 @@ ANONYMOUS = Identity()  # a device that was provisioned, not enrolled
 
 class BarredError(SecocError):
     pass
+
+
+def check_same_vehicle(ours: str, theirs: str, what: str) -> None:
+    """A store that was provisioned without an id may be any vehicle's."""
+    if ours and theirs and ours != theirs:
+        raise InputError(f"{what} belongs to another vehicle: {theirs!r}, and not {ours!r}")
 
 
 class Pair(NamedTuple):
@@ -107,6 +116,9 @@ class KeyStore:
         """Replacing a device key revokes the old device."""
         old = self.contents.devices.get(node, ())
         self._update(
+            changed_at=self._changing(node)
+            if old and self.contents.owner != node
+            else self.contents.changed_at,
             devices=self.contents.devices | {node: records},
             revoked=self.contents.revoked - {node},
             revocations=self.contents.revocations + bool(old),
@@ -133,11 +145,29 @@ class KeyStore:
     def revoke(self, node: str) -> None:
         """Its device key stays, only so that the node can be told why it is refused."""
         self._update(
+            changed_at=self._changing(node),
             revoked=self.contents.revoked | {node},
             revocations=self.contents.revocations + 1,
             barred=self._barring(node),
             ledger=self._ledger_without(node),
         )
+
+    def adopt(self, testimonies: Collection[Testimony], missed: Collection[Link]) -> None:
+        """Go on from a chain of revocations that was lost, with later numbers than any of it."""
+        if self.contents.ledger is UNSET:
+            self._update(revocations=max([self.contents.revocations, *(link.position for link in missed)]))
+        else:
+            ledger = self.ledger.adopting(testimonies, missed)
+            self._update(ledger=ledger, revocations=max(self.contents.revocations, len(ledger.chain)))
+
+    def label(self, vehicle: str, keyed_at: int | None = None) -> None:
+        """`keyed_at` is for a replacement ECU: the number of the revocation that makes room for it."""
+        changed_at = self.contents.changed_at if keyed_at is None else {self.contents.owner: keyed_at}
+        self._update(vehicle=vehicle, changed_at=changed_at)
+
+    def set_contents(self, contents: Contents) -> None:
+        self._write(contents)
+        self.contents = contents
 
     @property
     def holdings(self) -> Holdings:
@@ -178,6 +208,9 @@ class KeyStore:
         finally:
             copy.destroy()
 
+    def _changing(self, node: str) -> dict[str, int]:
+        return self.contents.changed_at | {node: self.contents.revocations + 1}
+
     def _ledger_without(self, node: str) -> Ledger | UnsetType:
         return UNSET if self.contents.ledger is UNSET else self.contents.ledger.revoking(node)
 
@@ -185,9 +218,7 @@ class KeyStore:
         return (self.contents.barred | {self.contents.certificates.get(node, "")}) - {""}
 
     def _update(self, **changes: Any) -> None:
-        contents = msgspec.structs.replace(self.contents, **changes)
-        self._write(contents)
-        self.contents = contents
+        self.set_contents(msgspec.structs.replace(self.contents, **changes))
 
     def _erase(self, *records: str | None) -> None:
         for record in filter(None, records):

@@ -216,7 +216,9 @@ class Node:
                 self._silent.discard(message)
             elif message not in self._silent:
                 self._silent.add(message)
-                self._listener.report(Event("timeout", bus=message.bus, message=message.name))
+                self._listener.report(
+                    Event("timeout", bus=message.bus, message=message.name, time=time.time())
+                )
                 if self._on_timeout:
                     self._soon(self._on_timeout, message.name)
             timer.set(due if now < due else now + timeout_s / 2)

@@ -15,15 +15,16 @@ from rich.text import Text
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.errors import InputError, SecocError
 from dbc.frames import frame_text
-from dbc.model import Secured, Vehicle
+from dbc.model import Bus, Secured, Vehicle
 from gateway.daemons.forwarder import Forwarder, gateway_routes
 from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
 from keymgmt.storage.provision import provision
 from secoc.node import Message, Node
-from secoc_tools.sample import attacks, drive
+from secoc_tools.sample import attacks, drive, forge
 
 _PATIENCE_S = 10
+_FORGERIES = 50
 
 
 def copy_truck(folder: Path) -> Path:
@@ -49,6 +50,7 @@ class _Demo:
         self._vehicle, self._console, self._start = vehicle, console, time.monotonic()
         self._latest: dict[tuple[str, str], Message] = {}
         self._rejections: list[Event] = []
+        self._reports: list[Event] = []
         self._verified = 0
         self._nodes: dict[str, Node] = {}
         self._running: dict[str, AsyncExitStack] = {}
@@ -105,14 +107,18 @@ class _Demo:
     async def _attack(self) -> str:
         """Returns the reasons for which the frames were rejected."""
         self._step("Someone with no key sends the Brake a BrakeRequest")
-        bus = self._vehicle.buses["chassis"]
-        request = bus.messages["BrakeRequest"]
-        assert isinstance(request, Secured)
+        bus, request = self._target()
         self._rejections.clear()
         for number, (kind, frame) in enumerate(await asyncio.to_thread(list, attacks(bus, request))):
             await self._until(lambda: len(self._rejections) > number)  # noqa: B023 - awaited at once
             self._say("rejected", f"{kind} {frame_text(*frame)}: {self._rejections[number].reason}", "red")
         return ", ".join(str(event.reason) for event in self._rejections)
+
+    def _target(self) -> tuple[Bus, Secured]:
+        bus = self._vehicle.buses["chassis"]
+        request = bus.messages["BrakeRequest"]
+        assert isinstance(request, Secured)
+        return bus, request
 
     async def _kill_timekeeper(self, bus: str) -> str:
         """Returns its name."""
@@ -137,18 +143,42 @@ class _Demo:
 
     async def _serve(self) -> None:
         self._step("The key service boots at last. Only GMAC and GCM messages have waited for it")
-        with closing(KeyServer(self._vehicle, lambda event: None)) as server:
+        with closing(KeyServer(self._vehicle, self._note_report)) as server:
             await self._until(lambda: not server.status()["pending"])
             joined = [node for node, state in server.status()["nodes"].items() if state == "joined"]
             self._say("joined", ", ".join(joined))
             await self._show("Cruise", "RadarTargets")
             await self._show("Dashboard", "Position")
+            await self._attack_again()
             self._step("Key rotation under traffic")
             server.rotate()
             await self._until(lambda: not server.status()["rotating"])
             status = server.status()
             self._say("rotated", f"all {status['groups']} keys; now generation {status['generation']}")
             await self._show("Brake", "BrakeRequest")
+
+    def _note_report(self, event: Event) -> None:
+        if event.kind == "reported" and event.message == "BrakeRequest":
+            self._reports.append(event)
+
+    async def _attack_again(self) -> None:
+        self._step(f"The ECUs report that attack to the gateway, and then {_FORGERIES} more forged frames")
+        await self._until(lambda: self._reported("Brake") >= 2)
+        self._say_reports(None)
+        began = time.time()
+        await asyncio.to_thread(forge, *self._target(), _FORGERIES)
+        await self._until(lambda: self._reported("Brake") >= _FORGERIES)
+        self._say_reports(began)
+
+    def _reported(self, node: str) -> int:
+        return sum(event.count or 0 for event in self._reports if event.node == node)
+
+    def _say_reports(self, began: float | None) -> None:
+        reports, self._reports = self._reports, []
+        for event in reports:
+            delay = f", after {event.time - began:.1f} s" if began and event.time else ""
+            text = f"{event.node}: {event.count} x {event.reason} on {event.bus}/{event.message}{delay}"
+            self._say("reported", text, "yellow")
 
     async def _show(self, receiver: str, name: str, how: str = "") -> None:
         self._latest.pop((receiver, name), None)

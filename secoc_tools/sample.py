@@ -102,6 +102,14 @@ def attacks(bus: Bus, message: Secured) -> Iterator[tuple[str, Frame]]:
             yield kind, frame
 
 
+def forge(bus: Bus, message: Secured, count: int) -> None:
+    """So many frames, each a recorded one with a payload of its own."""
+    with closing(open_link(bus, {message.id})) as link:
+        can_id, data, flags = capture(link, message.id)
+        for number in range(count):
+            link.write(can_id, bytes([0xFF, number % 256]) + data[2:], flags)
+
+
 async def _ecu(path: str, name: str, heartbeat: Path) -> None:
     """The heartbeat is touched while verified traffic is coming in, or for a pure sender going out."""
     vehicle = load_vehicle(path)

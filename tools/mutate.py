@@ -46,7 +46,7 @@ TARGETS = {
     "secoc/core/stored_counters.py": STATIC,
     "secoc/core/station.py": tests_in("secoc", "station", "recordings", "j1939") + STATIC + CARRIERS,
     **{f"secoc/core/carriers/{name}.py": CARRIERS for name in ("ends", "frame", "companion", "isotp")},
-    "secoc/core/key_channels.py": tests_in("secoc", "key_channels", "key_transfers"),
+    "secoc/core/key_channels.py": tests_in("secoc", "key_transfers"),
     "gateway/routing/router.py": ROUTING,
     "gateway/routing/table.py": ROUTING,
     "dbc/config/route_rules.py": tests_in("dbc", "route_rules"),

@@ -101,6 +101,7 @@ class _Builder:
             stores=document.stores,
             hsm=document.hsm,
             node_settings=document.nodes,
+            collector=document.collector,
             repairs=tuple(
                 dict.fromkeys(r for database in self._databases.values() for r in database.repairs)
             ),

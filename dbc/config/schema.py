@@ -176,6 +176,12 @@ class Gateway(Struct, frozen=True, kw_only=True):
     max_age_ms: Duration = 100
 
 
+class Collector(Struct, frozen=True, kw_only=True):
+    json: File | None = None
+    idsm: File | None = None
+    syslog_socket: File = "/dev/log"
+
+
 class Stores(Struct, frozen=True, kw_only=True):
     folder: File = "keys"
     checkpoint_ms: Annotated[float, Meta(ge=100, le=3_600_000)] = 1000
@@ -189,6 +195,7 @@ class Document(Struct, frozen=True, kw_only=True):
     key_service: KeyService = KeyService()
     gateway: Gateway = Gateway()
     stores: Stores = Stores()
+    collector: Collector = Collector()
     hsm: Hsm = Hsm()
     nodes: Annotated[dict[Name, Node], Meta(max_length=MAX_NODES)] = {}
 

@@ -13,24 +13,24 @@ from keymgmt.events import Event
 AUDIT_FILE = "audit.log"
 _FILE_BYTES = 4 << 20
 _OLD_FILES = 4
-_FIELDS = [field.name for field in fields(Event)]
+_FIELDS = [field.name for field in fields(Event) if field.name != "time"]
 
 
-def event_json(event: Event) -> str:
+def event_json(event: Event, vehicle: str = "") -> str:
     given = {name: value for name in _FIELDS if (value := getattr(event, name))}
     # Not `datetime`, whose calls by name leave strings in CPython's type cache: it would look like a leak.
-    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
+    seconds, milliseconds = divmod(int(1000 * (event.time or time.time())), 1000)
     stamp = time.strftime(f"%Y-%m-%dT%H:%M:%S.{milliseconds:03}+00:00", time.gmtime(seconds))
-    return json.dumps({"time": stamp} | given)
+    return json.dumps({"time": stamp} | ({"vehicle": vehicle} if vehicle else {}) | given)
 
 
 class AuditLog(logging.handlers.RotatingFileHandler):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, vehicle: str) -> None:
         super().__init__(path, maxBytes=_FILE_BYTES, backupCount=_OLD_FILES, encoding="utf-8", delay=True)
-        self._failing = False
+        self._vehicle, self._failing = vehicle, False
 
     def write(self, event: Event) -> None:
-        self.handle(logging.makeLogRecord({"msg": event_json(event)}))
+        self.handle(logging.makeLogRecord({"msg": event_json(event, self._vehicle)}))
 
     def flush(self) -> None:
         super().flush()

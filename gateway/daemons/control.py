@@ -30,11 +30,12 @@ _ANSWER_S = 60.0
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    command: Literal["status", "rotate", "revoke", "replace", "admit", "reload", "finish"]
+    command: Literal["status", "rotate", "revoke", "replace", "admit", "reload", "finish", "recover"]
     node: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""
     folder: File | None = None
     seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 300
     force: bool = False
+    nodes: tuple[Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)], ...] = ()
 
 
 class NotRunningError(SecocError):

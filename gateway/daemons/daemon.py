@@ -20,6 +20,7 @@ from gateway.daemons.forwarder import Arrange, Forwarder
 from gateway.daemons.hosted_service import HostedService
 from gateway.daemons.watchdog import BEAT_S, Watchdog
 from keymgmt.events import Event
+from keymgmt.store import check_same_vehicle
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.mailbox import Mailbox, Waker
 
@@ -87,6 +88,9 @@ class Daemon:
                 self._vehicle, self._arrange, self._log.report, self._options.data_plane
             )
             cleanup.callback(self._forwarder.close)
+            if self._server:
+                run = self._forwarder.run
+                check_same_vehicle(self._server.vehicle_id, run.vehicle_id, f"the store of {run.role.name}")
             cleanup.callback(self._listen(self._forwarder.run.role.name, self._command_forwarder).close)
         if address := self._options.metrics:
             from gateway.daemons.metrics import serve_metrics

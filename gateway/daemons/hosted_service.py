@@ -1,7 +1,8 @@
 """The key service inside a daemon: the operator's commands, and taking new files without a restart."""
 
 import threading
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +10,36 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
 from dbc.model import SERVICE, Vehicle
 from dbc.version import version_of
+from gateway.daemons.collector import Collector
 from gateway.daemons.control import Request
 from gateway.daemons.keyserver import NO_UPDATES, KeyServer, check_needed
-from gateway.daemons.operator import outcome, session_node
+from gateway.daemons.operator import outcome, recover_store, session_node
 from keymgmt.events import Event, Report
 from keymgmt.storage.folder import hsm_settings, open_store, store_folder
+from keymgmt.storage.recovery import Recovery
 
 
 class HostedService:
     """Any thread may call it."""
 
     def __init__(self, vehicle: Vehicle, report: Report) -> None:
-        self._vehicle, self._report = vehicle, report
+        self._vehicle, self._outer_report = vehicle, report
         check_needed(vehicle)
         with ExitStack() as cleanup:
             self._store = cleanup.enter_context(open_store(vehicle, SERVICE))  # and so locked, throughout
-            self._server = KeyServer(vehicle, report, store=self._store)
+            self._collector = Collector(vehicle, self.vehicle_id, report)
+            cleanup.callback(self._collector.close)
+            self._server = KeyServer(vehicle, self._report, store=self._store)
             cleanup.pop_all()
         self._lock = threading.RLock()  # held while one server gives way to the next
 
+    @property
+    def vehicle_id(self) -> str:
+        return self._store.contents.vehicle
+
     def status(self) -> dict[str, Any]:
         with self._lock:
-            return self._server.status()
+            return self._server.status() | self._collector.status()
 
     def ping(self) -> None:
         """Returns once its thread has answered."""
@@ -47,7 +56,9 @@ class HostedService:
             if 1 in (old.format, new.format):
                 raise InputError(NO_UPDATES)
             if _host_settings(new, old) != _host_settings(old, new):
-                raise InputError(f"{new.path}: another store, HSM, entropy source or channel takes a restart")
+                raise InputError(
+                    f"{new.path}: another store, HSM, entropy source, channel or collector takes a restart"
+                )
             if new == old:
                 return
             self._server.close()
@@ -56,6 +67,7 @@ class HostedService:
             except Exception:
                 self._server = KeyServer(old, self._report, store=self._store)
                 raise
+            self._collector.vehicle = new
             self._report(Event("reloaded", f"the key service has version {version_of(new)}"))
 
     def command(self, request: Request, opened: Path | None) -> Any:
@@ -66,13 +78,28 @@ class HostedService:
                 self._server.finish_update(force=request.force)
             elif request.command == "reload":
                 self.reload()
+            elif request.command == "recover":
+                return {"recovery": self._recover(request.nodes)._asdict()}
             elif request.command != "status":
                 return self._command_about_node(request, opened)
             return self.status()
 
     def close(self) -> None:
-        with self._lock, self._store:
+        with self._lock, self._store, closing(self._collector):
             self._server.close()
+
+    def _report(self, event: Event) -> None:
+        if event.kind == "reported":
+            self._collector.take(event)
+        self._outer_report(event)
+
+    def _recover(self, named: Sequence[str]) -> Recovery:
+        heard = self._server.testimonies()
+        self._server.close()
+        try:
+            return recover_store(self._vehicle, self._store, heard, named)
+        finally:
+            self._server = KeyServer(self._vehicle, self._report, store=self._store)
 
     def _command_about_node(self, request: Request, opened: Path | None) -> Any:
         server, vehicle = self._server, self._vehicle
@@ -100,4 +127,10 @@ def _host_settings(vehicle: Vehicle, other: Vehicle) -> object:
         service.entropy_stall_s,
         service.on_entropy_failure,
     )
-    return store_folder(vehicle, SERVICE).resolve(), hsm_settings(vehicle, SERVICE), entropy, links
+    return (
+        store_folder(vehicle, SERVICE).resolve(),
+        hsm_settings(vehicle, SERVICE),
+        entropy,
+        links,
+        vehicle.collector,
+    )

@@ -10,12 +10,14 @@ from typing import Any
 from dbc.errors import InputError, SecocError
 from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import AUDIT_FILE, AuditLog
+from gateway.daemons.history import HistoryWriter
 from gateway.daemons.operator import removable
 from keymgmt.enrolment.exchange import Registrar, tls_context
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import Conditioner, open_sources
 from keymgmt.events import Event, Report
 from keymgmt.hsm.backends import CHIPS
+from keymgmt.records import Testimony
 from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import key_new_device
 from keymgmt.store import Identity, KeyStore
@@ -32,7 +34,15 @@ _QUEUED_FRAMES = 4096
 _WATCH_S = 0.1
 _ANYONE_CAN_CAUSE = {"bad_proof", "enrolment_closed", "rejoined"}  # so these must not push out older lines
 _JUNK_SPACING_S = 3600
-_NOT_AUDITED = {"key_message_rejected", "sync_rejected", "overflow", "asleep", "awake", "following"}
+_NOT_AUDITED = {
+    "key_message_rejected",
+    "sync_rejected",
+    "overflow",
+    "asleep",
+    "awake",
+    "following",
+    "reported",
+}
 
 
 def check_needed(vehicle: Vehicle) -> None:
@@ -55,9 +65,10 @@ class KeyServer:
         settings = vehicle.key_service
         with ExitStack() as cleanup:
             self._store = store = store or cleanup.enter_context(open_store(vehicle, SERVICE))
-            audit = AuditLog(store_folder(vehicle, SERVICE) / AUDIT_FILE)
+            audit = AuditLog(store_folder(vehicle, SERVICE) / AUDIT_FILE, store.contents.vehicle)
             cleanup.callback(audit.close)
             self._audit = EventLog(audit.write)
+            self._history = HistoryWriter(store_folder(vehicle, SERVICE), self._report)
             # Enough for everything to start at once, and then for one rotation.
             keys = len(vehicle.groups if vehicle.format == 1 else vehicle.session_messages)
             needed = 1 + keys + 2 * len(vehicle.session_roles)
@@ -107,6 +118,7 @@ class KeyServer:
         def read() -> dict[str, Any]:
             now, pool = time.monotonic(), self.pool
             return self._station.status() | {
+                "vehicle": self._store.contents.vehicle,
                 "pool": {"keys": len(pool), "low": pool.low, "high": pool.high},
                 "entropy": {"sources": pool.sources, "failed": pool.failures},
                 "enrolment_open": self._registrar.open_for(now),
@@ -123,6 +135,12 @@ class KeyServer:
         if not isinstance(station, protocol_2.ServiceStation):
             raise InputError(NO_UPDATES)
         self.loop.call(lambda: station.finish_update(force=force)).result()
+
+    def testimonies(self) -> dict[str, Testimony]:
+        station = self._station
+        if not isinstance(station, protocol_2.ServiceStation):
+            return {}
+        return self.loop.call(station.service.testimonies).result()
 
     def revoke(self, node: str) -> None:
         def revoke() -> None:
@@ -171,6 +189,8 @@ class KeyServer:
     def _watch(self, now: float) -> None:
         self._watchman.set(now + _WATCH_S)
         self._audit.flush()
+        if isinstance(self._station, protocol_2.ServiceStation):
+            self._history.keep(self._station.present())
         if self.pool.stopped:
             causes = "; ".join(f"{name}: {why}" for name, why in self.pool.failures.items())
             raise SecocError(
@@ -178,6 +198,7 @@ class KeyServer:
             )
 
     def _report(self, event: Event) -> None:
+        event.time = time.time()
         if event.kind == "keys_lost":
             self.pool.discard()
         elif event.kind == "joined" and event.node:

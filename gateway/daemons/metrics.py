@@ -18,6 +18,7 @@ _MESSAGE, _ROUTE = ("bus", "message"), ("from", "to", "action", "message")
 _COUNTERS = (  # name, section, field, labels, help; a field that is a table adds the label `reason`
     ("sent", "messages", "sent", _MESSAGE, "PDUs secured and sent"),
     ("not_sent", "messages", "not_sent", _MESSAGE, "PDUs that could not be sent"),
+    ("own_id", "messages", "own_id", _MESSAGE, "Frames that another node sent under this node's id"),
     ("verified", "messages", "verified", _MESSAGE, "PDUs verified"),
     ("unverified", "messages", "unverified", _MESSAGE, "PDUs delivered unverified in observe mode"),
     ("rejected", "messages", "rejected", _MESSAGE, "PDUs that failed verification"),
@@ -51,6 +52,7 @@ class Collector:
             yield GaugeMetricFamily(
                 "secoc_entropy_failed", "Failed sources", len(service["entropy"]["failed"])
             )
+            yield from _report_metrics(service)
         if service and service["serving"]:
             yield GaugeMetricFamily(
                 "secoc_key_age_seconds", "Time since the last rotation", service["key_age_s"]
@@ -70,6 +72,17 @@ class Collector:
             )
             yield from _version_metrics(service)
         yield from _time_metrics((service or {}).get("time", {}) | status.get("time", {}))
+
+
+def _report_metrics(service: dict[str, Any]) -> Iterator[Metric]:
+    labels = ["node", "bus", "message", "reason"]
+    reported = CounterMetricFamily("secoc_reported", "Bad frames that a node has reported", labels=labels)
+    for row in service["reports"]:
+        reported.add_metric([row[label] for label in labels], row["count"])
+    yield reported
+    yield CounterMetricFamily(
+        "secoc_reports_unwritten", "Reports that an output did not take", service["reports_unwritten"]
+    )
 
 
 def _nodes(name: str, text: str, nodes: Iterable[str]) -> Metric:

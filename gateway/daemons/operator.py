@@ -1,7 +1,7 @@
 """An operator's orders: to the key service if it is running, and else straight to its store."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +10,11 @@ from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import AUDIT_FILE, AuditLog
 from gateway.daemons.control import BrokenFile, NotRunningError, Request, ask
 from keymgmt.events import Event
+from keymgmt.records import Testimony
+from keymgmt.storage import backup, recovery
 from keymgmt.storage.folder import make_folder, open_store, store_folder
 from keymgmt.storage.provision import replace_device
+from keymgmt.storage.recovery import Recovery
 from keymgmt.store import KeyStore
 
 
@@ -60,7 +63,7 @@ def revoke(vehicle: Vehicle | BrokenFile, node: str) -> tuple[dict[str, Any], Ou
         with open_store(vehicle, SERVICE) as store:
             name = session_node(vehicle, node, removable(store))
             store.revoke(name)
-            _audit(vehicle, Event("revoked", node=name))
+            _audit(vehicle, store.contents.vehicle, Event("revoked", node=name))
         return {}, outcome(vehicle, name, "revoke")
 
 
@@ -74,8 +77,36 @@ def replace(vehicle: Vehicle | BrokenFile, node: str, folder: Path | None) -> Ou
         name = session_node(vehicle, node)
         with open_store(vehicle, SERVICE) as store:
             replace_device(vehicle, store, name, folder)
-            _audit(vehicle, Event("replaced", node=name))
+            _audit(vehicle, store.contents.vehicle, Event("replaced", node=name))
         return outcome(vehicle, name, "replace")
+
+
+def recover(vehicle: Vehicle | BrokenFile, named: Sequence[str]) -> Recovery:
+    try:
+        return Recovery(**ask(vehicle, SERVICE, Request("recover", nodes=tuple(named)))["recovery"])
+    except NotRunningError:
+        assert isinstance(vehicle, Vehicle)
+        with open_store(vehicle, SERVICE) as store:
+            return recover_store(vehicle, store, {}, named)
+
+
+def recover_store(
+    vehicle: Vehicle, store: KeyStore, heard: Mapping[str, Testimony], named: Sequence[str]
+) -> Recovery:
+    names = [session_node(vehicle, node, removable(store)) for node in named]
+    result = recovery.recover(vehicle, store, heard, names or None)
+    _audit_recovery(vehicle, store.contents.vehicle, result)
+    return result
+
+
+def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Sequence[str]) -> backup.Restored:
+    result = backup.restore(
+        vehicle, path, passphrase, [session_node(vehicle, node) for node in named] or None
+    )
+    if result.taken:
+        _audit(vehicle, result.vehicle_id, Event("restored", f"{result.revocations} revocations"))
+        _audit_recovery(vehicle, result.vehicle_id, result.recovery)
+    return result
 
 
 def admit(vehicle: Vehicle | BrokenFile, node: str, seconds: float) -> Outcome:
@@ -103,7 +134,14 @@ def _order(
     return status, outcome(vehicle, session_node(vehicle, request.node), request.command)
 
 
-def _audit(vehicle: Vehicle, event: Event) -> None:
-    log = AuditLog(store_folder(vehicle, SERVICE) / AUDIT_FILE)
+def _audit_recovery(vehicle: Vehicle, vehicle_id: str, result: Recovery) -> None:
+    if result.witnesses:
+        _audit(vehicle, vehicle_id, Event("recovered", f"from what {', '.join(result.witnesses)} had stored"))
+    for node in result.revoked:
+        _audit(vehicle, vehicle_id, Event("replaced" if node in result.replaced else "revoked", node=node))
+
+
+def _audit(vehicle: Vehicle, vehicle_id: str, event: Event) -> None:
+    log = AuditLog(store_folder(vehicle, SERVICE) / AUDIT_FILE, vehicle_id)
     log.write(event)
     log.close()

@@ -140,7 +140,7 @@ class _Chain:
                 handler(can_id, data, flags, now)
                 while self._sent:
                     port, frame = self._sent.popleft()
-                    port.receive(*frame, now)
+                    port.take_up(*frame, now)
             finally:
                 self._visited.clear()
 
@@ -151,7 +151,7 @@ class _Chain:
             self._visited.add((port.bus.name, can_id))
             self._sent.append((port, (can_id, data, flags)))
         else:  # a later ISO-TP segment, sent from a timer
-            port.receive(can_id, data, flags, self._clock())
+            port.take_up(can_id, data, flags, self._clock())
 
     def first_visit(self, bus: str, can_id: int) -> bool:
         if (bus, can_id) in self._visited:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shlex
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,8 +17,13 @@ from dbc.files import read_text, write_bytes
 from dbc.limits import MAX_STORE_BYTES
 
 FORMAT = 2  # the newest; a file has the oldest format that can hold it
+_PASSPHRASES = 64
 
 T = TypeVar("T")
+
+
+class DamagedError(InputError):
+    pass
 
 
 class _Envelope(msgspec.Struct, omit_defaults=True):
@@ -55,7 +61,7 @@ def write_file(path: Path, encoded: bytes) -> None:
 
 def decode(path: Path, text: str, kind: type[T], passphrase: str | None = None) -> tuple[T, bool]:
     """The content, and whether it was encrypted."""
-    damaged = InputError(f"{path}: damaged; restore it, or key this node anew (docs/keys.md)")
+    damaged = DamagedError(f"{path}: damaged; restore it, or key this node anew (docs/keys.md)")
     try:
         if (number := msgspec.json.decode(text, type=_Version).format) not in range(1, FORMAT + 1):
             raise InputError(
@@ -85,7 +91,7 @@ def encode(content: object, passphrase: str | None = None, number: int = 1) -> b
         plain = msgspec.to_builtins(content)
         envelope = _Envelope(number, plain, _digest(plain))
     else:
-        salt, nonce = os.urandom(16), os.urandom(12)
+        salt, nonce = _salt(passphrase), os.urandom(12)
         encrypted = _cipher(passphrase, salt).encrypt(nonce, msgspec.json.encode(content), None)
         envelope = _Envelope(number, salt=salt, nonce=nonce, encrypted=encrypted)
     return msgspec.json.format(msgspec.json.encode(envelope)) + b"\n"
@@ -95,6 +101,13 @@ def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+@lru_cache(maxsize=_PASSPHRASES)
+def _salt(passphrase: str) -> bytes:
+    """One for a process, since scrypt takes a tenth of a second. Every write has a nonce of its own."""
+    return os.urandom(16)
+
+
+@lru_cache(maxsize=_PASSPHRASES)
 def _cipher(passphrase: str, salt: bytes) -> AESGCM:
     return AESGCM(
         hashlib.scrypt(passphrase.encode(), salt=salt, n=1 << 15, r=8, p=1, maxmem=1 << 26, dklen=32)

@@ -37,8 +37,22 @@ class NotEncryptedError(InputError):
 
 
 def store_folder(vehicle: Vehicle, owner: str) -> Path:
-    name = owner if owner == SERVICE else quote(owner, safe="").replace(".", "%2E")
-    return vehicle.resolve(vehicle.stores.folder) / name
+    return vehicle.resolve(vehicle.stores.folder) / (owner if owner == SERVICE else folder_name(owner))
+
+
+def folder_name(text: str) -> str:
+    return quote(text, safe="").replace(".", "%2E")
+
+
+def is_unencrypted(vehicle: Vehicle, owner: str) -> bool:
+    settings = hsm_settings(vehicle, owner)
+    return settings.backend.lower() in _SOFTWARE and not (
+        settings.passphrase_file or settings.passphrase_credential
+    )
+
+
+def reads_stores_of(backend: str, other: str) -> bool:
+    return backend == other or {backend, other} <= _SOFTWARE
 
 
 def hsm_settings(vehicle: Vehicle, owner: str) -> schema.Hsm:
@@ -88,6 +102,17 @@ def open_store(
         return KeyStore(contents, tiers[0], tiers[-1], file.write, cleanup.pop_all().close)
 
 
+def stores_at_hand(vehicle: Vehicle) -> Iterator[tuple[str, KeyStore]]:
+    """Each node's store that is in its usual folder and can be read here. It is open until the next."""
+    for role in vehicle.session_roles:
+        try:
+            store = open_store(vehicle, role.name, "read")
+        except SecocError:
+            continue
+        with store:
+            yield role.name, store
+
+
 def make_folder(folder: Path) -> None:
     try:
         for level in (folder.parent, folder):
@@ -112,7 +137,7 @@ class _StoreFile:
                 f"{self.path}: this is the store of {contents.owner}, not of {owner}; "
                 "give each ECU its own folder"
             )
-        if contents.backend != backend and not {contents.backend, backend} <= _SOFTWARE:
+        if not reads_stores_of(backend, contents.backend):
             raise OtherBackendError(
                 f"{self.path}: made for the back end {contents.backend}, not {backend}; "
                 "move its folder away, then run `secoc provision`"

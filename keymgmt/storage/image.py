@@ -6,8 +6,9 @@ import struct
 import zlib
 
 from dbc.errors import InputError
+from keymgmt.chain import HEAD_BYTES
 from keymgmt.hsm import KEY_BYTES, WRAPPED_BYTES, HsmError
-from keymgmt.records import HEAD_BYTES, Holdings
+from keymgmt.records import Holdings
 from keymgmt.session.v2.derivation import CODE_BYTES, NAME_BYTES, name_code, subject_code
 from keymgmt.store import KeyStore
 

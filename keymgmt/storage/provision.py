@@ -14,19 +14,23 @@ from keymgmt.session.v2.issuer import Issuer, start_ledger
 from keymgmt.session.v2.needs import Files
 from keymgmt.storage.first_keys import draw_directly
 from keymgmt.storage.folder import NotEncryptedError, has_store, open_store, store_folder
-from keymgmt.store import KeyStore
+from keymgmt.store import KeyStore, check_same_vehicle
 
 COPIED = ", copied from another store"
 
 
-def provision(vehicle: Vehicle) -> dict[str, list[str]]:
+def store_owners(vehicle: Vehicle) -> list[str]:
+    nodes = [role.name for role in vehicle.roles.values() if role.has_session_keys or role.static_keys]
+    return [*nodes, SERVICE] if vehicle.groups else nodes
+
+
+def provision(vehicle: Vehicle, vehicle_id: str = "") -> dict[str, list[str]]:
     """Add the keys that are missing, and replace none. Returns what each store gained."""
-    roles = [role for role in vehicle.roles.values() if role.has_session_keys or role.static_keys]
-    owners = [role.name for role in roles]
-    if vehicle.groups:
-        owners.append(SERVICE)
+    owners = store_owners(vehicle)
+    roles = [vehicle.roles[owner] for owner in owners if owner != SERVICE]
     with ExitStack() as cleanup:
         stores = Stores(vehicle, owners, cleanup)
+        _label(vehicle, stores, vehicle_id)
         for role in roles:
             if role.has_session_keys:
                 _add_device_key(vehicle, stores, role.name)
@@ -45,8 +49,13 @@ def replace_device(vehicle: Vehicle, service: KeyStore, node: str, folder: Path 
 def key_new_device(vehicle: Vehicle, service: KeyStore, node: str, folder: Path | None) -> tuple[str, str]:
     """The slow half of `replace_device`. Returns the service's records, and leaves its store as it is."""
     with open_store(vehicle, node, "replace", folder) as ecu:
+        where = folder or store_folder(vehicle, node)
+        check_same_vehicle(
+            service.contents.vehicle, ecu.contents.vehicle, f"{where}: the store that is there"
+        )
         at_service, at_ecu = _new_device_key(service, ecu)
         ecu.set_device(node, at_ecu)
+        ecu.label(service.contents.vehicle, keyed_at=service.contents.revocations + 1)
     return at_service
 
 
@@ -82,6 +91,17 @@ class Stores:
             self.opened[owner] = self._cleanup.enter_context(open_store(self._vehicle, owner, "provision"))
             self._locked.add(owner)
         return self.opened[owner]
+
+
+def _label(vehicle: Vehicle, stores: Stores, vehicle_id: str) -> None:
+    """Give every store the vehicle's id, which is that of the others if none is given."""
+    ids = {owner: store.contents.vehicle for owner, store in stores.opened.items()}
+    vehicle_id = vehicle_id or next(filter(None, ids.values()), "")
+    for owner, its_id in ids.items():
+        check_same_vehicle(vehicle_id, its_id, f"{store_folder(vehicle, owner)}: this store")
+    for owner, its_id in ids.items():
+        if its_id != vehicle_id:
+            stores.locked(owner).label(vehicle_id)
 
 
 def _add_device_key(vehicle: Vehicle, stores: Stores, node: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from dbc.model import Secured
+from keymgmt.events import Event
 from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.plane import Plane
 from secoc.core.port import Port
@@ -50,6 +51,9 @@ class Membership(Protocol):
         """Whether closing now would leave others waiting."""
 
     def status(self) -> dict[str, Any]: ...
+
+    def note(self, event: Event) -> None:
+        """It is shown every event of the station, and reports those that tell of bad traffic."""
 
     def start_over(self) -> None:
         """The HSM has lost its volatile keys."""

@@ -8,7 +8,7 @@ from keymgmt.events import Report
 from secoc.core.carriers import SENDERS, make_receiver
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.freshness import Freshness
-from secoc.core.freshness.periods import Clock, PeriodCounter
+from secoc.core.freshness.periods import Clock, Gap, PeriodCounter, RecordedCounter
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Verifier
@@ -30,7 +30,9 @@ class Plane:
     ) -> Receiver:
         return make_receiver(verifier, port, timers, deliver, passive=passive)
 
-    def session_counter(self, clock: Clock, message: Secured) -> Freshness:
+    def session_counter(self, clock: Clock, message: Secured, gap: Gap | None = None) -> Freshness:
+        if gap:
+            return RecordedCounter(clock, SESSION_COUNTERS, message.layout.freshness_bits, gap)
         """The plane that makes a counter is the only one that ever moves it."""
         return PeriodCounter(clock, SESSION_COUNTERS, message.layout.freshness_bits)
 

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from dbc.frames import EXTENDED, FD, FD_FLAGS, ID_MASK, j1939_pgn, worst_case_bits
+from dbc.frames import EXTENDED, FD, FD_FLAGS, ID_MASK, frame_text, j1939_pgn, worst_case_bits
 from dbc.model import Bus
 from keymgmt.events import Event, Report
 
+Frame = tuple[int, bytes, int]  # id, data, flags
 Handler = Callable[[int, bytes, int, float], object]  # id, data, flags, now
 Transmit = Callable[[int, bytes, int], str | None]  # id, data, flags; the reason, if it is dropped at once
 
@@ -49,6 +50,7 @@ class Port:
     ) -> None:
         self.bus, self.transmit, self.backlog = bus, transmit, backlog
         self.fd_flags = FD_FLAGS if bus.brs else FD  # of frames that are no message's
+        self.hears_itself = False
         self.departures = Departures()
         self.handlers: dict[int, Handler] = {}
         self.fallback: Handler = ignore  # for the ids that security has no use for
@@ -56,7 +58,7 @@ class Port:
         self.rejected: Counter[str] = Counter()  # sync and key traffic
         self.listeners: dict[int, Handler] = {}
         self._taps: Mapping[int, Handler] = {}
-        self._to_bus, self._report = transmit, report
+        self._to_bus, self.report = transmit, report
 
     def listen(self, can_id: int, handler: Handler) -> None:
         """Take an id for the station, in place of any earlier listener."""
@@ -100,6 +102,14 @@ class Port:
     def receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.handler(can_id)(can_id, data, flags, now)
 
+    def take_up(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        """A frame that this node has sent, for the routes that go on from this bus."""
+        self.hears_itself = True
+        try:
+            self.receive(can_id, data, flags, now)
+        finally:
+            self.hears_itself = False
+
     def flags_for(self, length: int) -> int:
         return self.fd_flags if length > 8 else 0
 
@@ -107,6 +117,8 @@ class Port:
         bits = worst_case_bits(can_id, 64 if self.bus.fd else 8, self.bus.fd)
         return bits.seconds(self.bus.bitrate, self.bus.data_bitrate if self.bus.brs else None)
 
-    def reject(self, what: str, reason: str) -> None:
+    def reject(self, what: str, reason: str, frame: Frame | None = None) -> None:
         self.rejected[what] += 1
-        self._report(Event(f"{what}_rejected", bus=self.bus.name, reason=reason))
+        self.report(
+            Event(f"{what}_rejected", bus=self.bus.name, reason=reason, frame=frame and frame_text(*frame))
+        )

@@ -66,7 +66,7 @@ class StaticKeys:
         def follow(can_id: int, data: bytes, flags: int, now: float) -> None:
             try:
                 if reason := clock.follow(data):
-                    port.reject("sync", reason)
+                    port.reject("sync", reason, (can_id, data, flags))
             except SecocError as error:
                 self._report(Event("sync_failed", str(error), bus=port.bus.name))
 

@@ -13,6 +13,8 @@ from dbc.model import MULTIPLE, Role, Secured, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.session.errands import AT_ONCE, Errands
+from keymgmt.session.v2.follower import Follower
+from keymgmt.session.v2.recorded_keys import KeySource
 from keymgmt.store import KeyStore
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.carriers.transport import TransportSender
@@ -49,7 +51,7 @@ class Station:
         plane: Plane | None = None,
     ) -> None:
         self.vehicle, self.role, self.ports = vehicle, role, ports
-        self._report = report
+        self._outer_report, report = report, self._report
         self.plane = plane = plane or Plane()
         self.membership: Membership | None = None
         checkpoint_s = vehicle.stores.checkpoint_ms / 1000
@@ -70,8 +72,12 @@ class Station:
             )
             for m in role.receives
         }
+        for message, sender in self.senders.items():
+            for can_id in message.own_ids:
+                ports[message.bus].listen(can_id, sender.hear_own_id)
         for port in ports.values():
             self._refuse_lookalikes(port)
+            port.report = report
         self.guards = {
             name: Guard(port, timers, self.receivers, None if passive else role.name, report)
             for name, port in ports.items()
@@ -99,10 +105,12 @@ class Station:
                 errands=errands,
             )
 
-    def follow_recording(self, service_store: KeyStore) -> None:
-        """Take session keys from what is overheard, in place of `join`."""
-        follow = membership_1.follow_recording if self.vehicle.format == 1 else recording_2.follow_recording
-        follow(self.vehicle, service_store, self._ends)
+    def follow_recording(self, keys: KeyStore | KeySource) -> Follower | None:
+        """Take session keys from what is overheard, in place of `join`. Format 1 takes a store."""
+        if isinstance(keys, KeySource):
+            return recording_2.follow_recording(self.vehicle, keys, self._ends, self._report)
+        membership_1.follow_recording(self.vehicle, keys, self._ends)
+        return None
 
     @property
     def ready(self) -> bool:
@@ -124,7 +132,13 @@ class Station:
     def counts(self) -> list[dict[str, Any]]:
         self.plane.collect()
         rows: list[dict[str, Any]] = [
-            {"bus": m.bus, "message": m.name, "sent": sender.sent, "not_sent": dict(sender.unsent)}
+            {
+                "bus": m.bus,
+                "message": m.name,
+                "sent": sender.sent,
+                "not_sent": dict(sender.unsent),
+                "own_id": sender.impersonated,
+            }
             for m, sender in self.senders.items()
         ]
         for message, receiver in self.receivers.items():
@@ -163,6 +177,11 @@ class Station:
     def _restart_counters(self, bus: str) -> None:
         """The bus's trip counter has wrapped."""
         self._take_static_keys(lambda message: message.bus == bus and message.scheme == MULTIPLE)
+
+    def _report(self, event: Event) -> None:
+        if self.membership:
+            self.membership.note(event)
+        self._outer_report(event)
 
     def _failed(self, error: SecocError) -> None:
         self._report(Event("hsm_failed" if isinstance(error, HsmError) else "store_failed", str(error)))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dbc.errors import SecocError
+from dbc.frames import frame_text
 from dbc.model import Secured
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
@@ -13,6 +14,7 @@ from secoc.core.freshness import Freshness
 from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.pdu import Codec
+from secoc.core.port import Frame
 
 CountedKey = tuple[Key, Freshness]  # a key, with one message's freshness under it
 
@@ -75,7 +77,15 @@ class Verifier:
             return NO_SYNC
         return _BAD_MAC
 
-    def give_up(self, verdict: Rejected, payload: bytes, trailer: bytes, now: float, can_id: int = 0) -> None:
+    def give_up(
+        self,
+        verdict: Rejected,
+        payload: bytes,
+        trailer: bytes,
+        now: float,
+        can_id: int = 0,
+        frame: Frame | None = None,
+    ) -> None:
         """Count the rejection of a PDU that will not be tried again. A single counter searches ahead here."""
         try:
             if verdict is _BAD_MAC and self._was_overtaken(payload, trailer, can_id):
@@ -86,12 +96,12 @@ class Verifier:
                 verdict = _RESYNC
         except SecocError as error:
             self._on_failure(error)
-        self.reject(verdict.reason)
+        self.reject(verdict.reason, frame)
 
-    def reject(self, reason: str) -> None:
+    def reject(self, reason: str, frame: Frame | None = None) -> None:
         if self.listening:
             self.rejected[reason] += 1
-            self._report(self._rejection(reason))
+            self._report(self._rejection(reason, frame))
 
     def counts(self) -> dict[str, object]:
         return {
@@ -106,9 +116,15 @@ class Verifier:
             if isinstance(freshness, PeriodCounter):
                 freshness.pinned = freshness.clock.period
 
-    def _rejection(self, reason: str) -> Event:
+    def _rejection(self, reason: str, frame: Frame | None) -> Event:
         kind = "unverified" if self.observe else "rejected"
-        return Event(kind, bus=self.message.bus, message=self.message.name, reason=reason)
+        return Event(
+            kind,
+            bus=self.message.bus,
+            message=self.message.name,
+            reason=reason,
+            frame=frame and frame_text(*frame),
+        )
 
     def _was_overtaken(self, payload: bytes, trailer: bytes, can_id: int) -> bool:
         sent = self.codec.sent_freshness(trailer)

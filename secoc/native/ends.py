@@ -4,7 +4,7 @@ A membership sets their keys as it does any other's. Each change is noted, for t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 from dbc.errors import SecocError
@@ -13,7 +13,7 @@ from keymgmt.events import Event, Report
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.freshness import Freshness, SendError
 from secoc.core.plane import OnFailure
-from secoc.core.port import Handler, Port
+from secoc.core.port import Frame, Handler, Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import CountedKey, Verifier
 from secoc.native.records import Outcome, Standing
@@ -65,13 +65,19 @@ class End:
         number: int,
         carry: Callable[[int, int, bytes, int, float], Outcome],
         on_change: Callable[["End"], None],
+        suspect: Callable[[int, int], Frame | None],
     ) -> None:
+        self._suspect = suspect
         self.number, self._carry, self._on_change = number, carry, on_change
         self.owner: NativeSender | NativeReceiver
         self._committed: Wanted | None = None
 
     def carry(self, can_id: int, data: bytes, flags: int, now: float) -> Outcome:
         return self._carry(self.number, can_id, data, flags, now)
+
+    def suspect(self, outcome: Outcome) -> Frame | None:
+        """The latest frame that it has refused, if that was for this reason."""
+        return self._suspect(self.number, outcome)
 
     def note_change(self) -> None:
         self._on_change(self)
@@ -134,6 +140,9 @@ class NativeSender(Sender):
         if outcome is Outcome.CARRIED:
             self.sent += frames
             return
+        if outcome is Outcome.OWN_ID:
+            self.impersonated += frames
+            return _report_each(self._report, self._impersonation(self.end.suspect(outcome)), frames)
         self.unsent[outcome.reason] += frames
         if outcome in _WHY_NOT_SENT:  # the link reports its own trouble
             text = self._why(outcome)
@@ -169,7 +178,7 @@ class NativeVerifier(Verifier):
             self.unverified += frames
         else:
             self.rejected[outcome.reason] += frames
-            _report_each(self._report, self._rejection(outcome.reason), frames)
+            _report_each(self._report, self._rejection(outcome.reason, self.end.suspect(outcome)), frames)
 
 
 class NativeReceiver(Receiver):
@@ -214,9 +223,12 @@ class Lookalike:
     reason: str
 
     def __call__(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        self.receiver.verifier.reject(self.reason)
+        self.receiver.verifier.reject(self.reason, (can_id, data, flags))
 
 
 def _report_each(report: Report, event: Event, frames: int) -> None:
-    for _ in range(min(frames, _MOST_EVENTS)):
-        report(event)
+    """Only the last one has its frame."""
+    without_frame = replace(event, frame=None)
+    for _ in range(min(frames, _MOST_EVENTS) - 1):
+        report(without_frame)
+    report(event)

@@ -13,7 +13,7 @@ from dbc.model import SESSION_COUNTERS, Bus, Message, Role, Secured
 from keymgmt.events import Report
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.freshness import Freshness, SendError
-from secoc.core.freshness.periods import Clock
+from secoc.core.freshness.periods import Clock, Gap
 from secoc.core.plane import OnFailure, Plane
 from secoc.core.port import Handler, Port
 from secoc.core.timers import Timers
@@ -106,12 +106,12 @@ class NativePlane(Plane):
             return NativeReceiver(verifier, port, timers, deliver)
         return super().receiver(verifier, port, timers, deliver, passive=passive)
 
-    def session_counter(self, clock: Clock, message: Secured) -> Freshness:
+    def session_counter(self, clock: Clock, message: Secured, gap: Gap | None = None) -> Freshness:
         if message not in self._carried:
-            return super().session_counter(clock, message)
+            return super().session_counter(clock, message, gap)
         if clock not in self._clocks:
             self._clocks[clock] = _ClockCopy()
-        return NativeCounter(_pump.new_counter(self._clocks[clock].handle))
+        return NativeCounter(_pump.new_counter(self._clocks[clock].handle, *(gap or Gap(0, 0))))
 
     def row_of(self, end: End) -> int:
         return len(self.links) + end.number
@@ -168,7 +168,7 @@ class NativePlane(Plane):
             self._links[self.links[end.owner.message.bus]].port.receive(can_id, data, flags, now)
 
     def _new_end(self, message: Secured, call: _Call) -> End:
-        end = End(len(self.ends), partial(self._call, call), self._changed.add)
+        end = End(len(self.ends), partial(self._call, call), self._changed.add, self.pump.suspect)
         self.pump.describe_end(end.number, _shape(message, self.links[message.bus]))
         self.ends.append(end)
         return end

@@ -31,6 +31,7 @@ class Outcome(IntEnum):
     RATE_LIMIT = auto()
     OTHER_MESSAGE = auto()
     OTHER_DESTINATION = auto()
+    OWN_ID = auto()
 
     @property
     def reason(self) -> str:
@@ -131,7 +132,9 @@ class Use(IntEnum):
     NOTHING = auto()
     PYTHON = auto()
     GUARD = auto()  # J1939: Python sees it before any hop does
+    OWN_ID_IN_PYTHON = auto()
     RECEIVE = auto()
+    OWN_ID = auto()
     LOOKALIKE = auto()
 
 

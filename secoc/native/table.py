@@ -8,7 +8,7 @@ from dbc.services import TRANSFER_IDS, carries_transfers
 from secoc.core.port import Port, ignore
 from secoc.core.station import Station
 from secoc.native import records
-from secoc.native.ends import Lookalike, NativeReceiver
+from secoc.native.ends import Lookalike, NativeReceiver, NativeSender
 from secoc.native.plane import NativePlane
 from secoc.native.records import Entry, Hop, Match, Use
 
@@ -76,6 +76,12 @@ class _Entries:
     ) -> None:
         self._link, self._port, self._taps, self._taken = link, port, taps, taken
         self._key_ids = {can_id for ids in port.bus.key_ids.values() for can_id in ids}
+        self._senders = {
+            can_id: sender
+            for message, sender in station.senders.items()
+            if message.bus == port.bus.name
+            for can_id in message.own_ids
+        }
         self._ends = {
             can_id: receiver.end.number
             for message, receiver in station.receivers.items()
@@ -119,6 +125,12 @@ class _Entries:
         listener = self._port.listeners.get(can_id)
         if can_id in self._ends:
             return Use.RECEIVE, self._ends[can_id]
+        if sender := self._senders.get(can_id):
+            return (
+                (Use.OWN_ID, sender.end.number)
+                if isinstance(sender, NativeSender)
+                else (Use.OWN_ID_IN_PYTHON, None)
+            )
         if isinstance(listener, Lookalike):
             return Use.LOOKALIKE, listener.receiver.end.number
         if listener is None:

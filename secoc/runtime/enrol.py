@@ -27,9 +27,12 @@ def enrol(vehicle: Vehicle, node: str, context: ssl.SSLContext, timeout_s: float
     patience_s = _RETRY_S
     with ExitStack() as cleanup:
         store = cleanup.enter_context(open_store(vehicle, role.name, "provision"))
-        applicant = Applicant(
-            context, vehicle.key_service.node or "", lambda mac, wrap: store.keep_device(role.name, mac, wrap)
-        )
+
+        def keep(mac: bytes, wrap: bytes) -> None:
+            store.keep_device(role.name, mac, wrap)
+            store.label("", keyed_at=0)  # it may have been in another vehicle, and is not told this one's id
+
+        applicant = Applicant(context, vehicle.key_service.node or "", keep)
         loop = Loop("enrol")
         cleanup.callback(loop.close)
         attachment = Attachment(loop, bus, Outbox(bus), lambda event: None, patient=False)

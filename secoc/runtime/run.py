@@ -61,6 +61,7 @@ class Run:
             store, counters = None, CounterStore()
             if role.has_session_keys or role.static_keys:
                 store = cleanup.enter_context(open_store(vehicle, role.name))
+            self.vehicle_id = store.contents.vehicle if store else ""
             if role.static_keys:
                 counters = CounterFile(store_folder(vehicle, role.name) / COUNTER_FILE, self.report)
             self.loop = Loop(role.name)
@@ -128,6 +129,7 @@ class Run:
         self._cleanup.close()
 
     def report(self, event: Event) -> None:
+        event.time = time.time()
         for listener in self.listeners:
             listener.report(event)
 
@@ -144,6 +146,7 @@ class Run:
         membership = station.membership
         return {
             "node": self.role.name,
+            "vehicle": self.vehicle_id,
             "ready": station.ready,
             "cause": "" if station.ready else self._cause(),
             "generation": 0,

@@ -12,10 +12,11 @@ from dbc.files import cannot, describe
 
 _MODULES = {
     "planning": ("plan", "check", "diff", "upgrade", "export-dbc"),
-    "keys": ("provision", "keys", "enrol"),
+    "factory": ("provision",),
+    "keys": ("keys", "enrol"),
     "she": ("she",),
     "firmware": ("generate",),
-    "logs": ("protect", "verify", "explain"),
+    "logs": ("protect", "verify", "explain", "export-wireshark"),
     "live": ("dump", "send", "top"),
     "daemons": ("keyserver", "gateway", "proxy", "bus"),
     "tools": ("demo", "simulate", "doctor", "bench"),

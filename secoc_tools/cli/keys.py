@@ -1,4 +1,4 @@
-"""provision, keys, enrol"""
+"""keys, enrol"""
 
 import time
 from pathlib import Path
@@ -14,8 +14,9 @@ from gateway.daemons.control import BrokenFile, Request, ask
 from keymgmt.session.v2.needs import needs_of
 from keymgmt.storage import image
 from keymgmt.storage import provision as provisioning
-from keymgmt.storage.folder import hsm_settings, open_store
+from keymgmt.storage.folder import open_store
 from keymgmt.storage.secret_files import read_key
+from secoc_tools.cli import backups
 from secoc_tools.cli.common import (
     FILE,
     SECONDS,
@@ -29,38 +30,6 @@ from secoc_tools.cli.common import (
 from secoc_tools.report import terminal
 
 _ROTATION_PATIENCE_S = 90
-
-
-@click.command()
-@vehicle_argument
-@json_option
-def provision(vehicle: Vehicle, as_json: bool) -> None:
-    """Make the key stores and keys that are missing. No key is ever replaced.
-
-    \b
-    Example:
-      secoc provision vehicle/vehicle.toml
-    """
-    if vehicle.groups and hsm_settings(vehicle, SERVICE).backend.lower() == "pkcs11":
-        note("Moving a new key between tokens takes a second or two for each node.")
-    gained = provisioning.provision(vehicle)
-    for node in (node for node in gained if any(each.endswith(provisioning.COPIED) for each in gained[node])):
-        click.echo(
-            f"warning: {node} got a static key that others have, with its counters at zero. If it has "
-            "ever run under that key, replace the key with `secoc keys import`.",
-            err=True,
-        )
-    if as_json:
-        return print_json({"added": gained})
-    if not gained:
-        raise InputError(f"no node needs a key; set `sender` and `receivers` in {vehicle.path}")
-    changed = sum(map(bool, gained.values()))
-    click.echo(
-        f"{len(gained)} stores are ready in {vehicle.resolve(vehicle.stores.folder)}; {changed} got keys."
-    )
-    if changed:
-        service = f" {SERVICE} is the key service's." if SERVICE in gained else ""
-        click.echo(f"Give each ECU its own folder and no other.{service}")
 
 
 @click.group()
@@ -126,6 +95,23 @@ def export(
     click.echo(
         f"Wrote two banks of {len(banks) // 2:,} bytes to {output}. It is secret, and for one ECU only."
     )
+
+
+@keys.command()
+@vehicle_argument
+@click.argument("log", type=FILE)
+@click.option("-o", "--output", required=True, type=FILE)
+def extract(vehicle: Vehicle, log: Path, output: Path) -> None:
+    """Write the keys with which an analyst can verify this recording, and no other drive.
+
+    \b
+    Example:
+      secoc keys extract vehicle/vehicle.toml crash.log -o crash.keys
+    """
+    from secoc_tools.recording.drive_keys import extract_keys
+
+    runs = extract_keys(vehicle, log, output)
+    click.echo(f"Wrote the keys of {runs} runs to {output}, for `secoc verify --drive-keys`. It is secret.")
 
 
 @keys.command()
@@ -299,6 +285,11 @@ def enrol(
 
     enrol_node(vehicle, node, tls_context(ca, certificate, private_key, service=False), timeout)
     click.echo(f"{node} is enrolled, and can now join.")
+
+
+keys.add_command(backups.backup)
+keys.add_command(backups.restore)
+keys.add_command(backups.recover)
 
 
 def _warn(outcome: operator.Outcome) -> None:

@@ -1,4 +1,4 @@
-"""protect, verify, explain"""
+"""protect, verify, explain, export-wireshark"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from dbc.errors import InputError
+from dbc.files import replacing, write_bytes
 from dbc.model import Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.storage.secret_files import read_key
@@ -26,7 +27,7 @@ from secoc_tools.cli.common import (
     vehicle_argument,
 )
 from secoc_tools.recording.formats.records import Write
-from secoc_tools.recording.logs import LogReader, keeps_date, log_writer
+from secoc_tools.recording.logs import LogReader, check_distinct, keeps_date, log_writer
 from secoc_tools.recording.playback import LogKeys, open_log
 from secoc_tools.recording.verify import Verification, listening_role
 
@@ -51,6 +52,11 @@ _key_option = click.option(
     metavar="NAME=FILE",
     callback=_read_keys,
     help="A static key, in place of the stores'.",
+)
+
+
+_drive_keys_option = click.option(
+    "--drive-keys", type=FILE, help="From `secoc keys extract`, in place of the key service's store."
 )
 
 
@@ -81,9 +87,14 @@ def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], a
 @vehicle_argument
 @click.argument("log", type=FILE)
 @click.option(
-    "-o", "--output", type=FILE, metavar="LOG", help="What receivers would deliver, and unsecured frames."
+    "-o",
+    "--output",
+    type=FILE,
+    metavar="LOG",
+    help="What receivers would deliver, and unsecured frames. A .pcapng gets every frame, with its verdict.",
 )
 @_key_option
+@_drive_keys_option
 @json_option
 @data_plane_option
 def verify(
@@ -91,25 +102,31 @@ def verify(
     log: Path,
     output: Path | None,
     keys: dict[str, bytes],
+    drive_keys: Path | None,
     as_json: bool,
     data_plane: str | None,
 ) -> None:
-    """Check a recording. Exits 1 if any PDU is rejected.
+    """Check a recording. Exits 1 if any PDU is rejected, or any run is a replay.
 
     \b
     Example:
       secoc verify vehicle/vehicle.toml secured.log -o plain.log
     """
-    reader, shown = open_log(vehicle, log), count()
+    reader, shown = open_log(vehicle, log), (count(), count())
 
     def report(event: Event) -> None:
-        if next(shown) < _REJECTIONS_SHOWN:
+        if next(shown[event.kind == "replayed_run"]) < _REJECTIONS_SHOWN:
             note(f"{reader.where}: {event}")
 
     with ExitStack() as cleanup:
-        held = LogKeys(vehicle, keys, cleanup)
-        write = cleanup.enter_context(log_writer(output, reader)) if output else None
-        result = _verification(vehicle, held, reader, write, report, data_plane).run(reader)
+        held = _log_keys(vehicle, keys, drive_keys, cleanup)
+        if output and output.suffix.lower() == ".pcapng":
+            check_distinct(output, reader)
+            check = _annotation(vehicle, held, output, report, cleanup)
+        else:
+            write = cleanup.enter_context(log_writer(output, reader)) if output else None
+            check = _verification(vehicle, held, reader, write, report, data_plane)
+        result = check.run(reader)
     text = (
         f"{result['verified']:,} verified, {result['rejected']:,} rejected, {result['unsecured']:,} unsecured"
     )
@@ -120,10 +137,12 @@ def verify(
         text += (
             f"\n{result['unfinished']:,} could not be checked, since the log begins or ends in their middle"
         )
+    if result["replayed_runs"]:
+        text += f"\n{result['replayed_runs']:,} of its runs are replays of earlier ones"
     if result["rejected"]:
         text += "\nTo see why, run `secoc explain` with --log and --line."
     _conclude(result, text, reader, as_json, output)
-    finish(not result["rejected"])
+    finish(not (result["rejected"] or result["replayed_runs"]))
 
 
 @click.command()
@@ -136,6 +155,7 @@ def verify(
     "--last", type=lambda text: int(text, 0), metavar="N", help="The freshness value accepted last."
 )
 @_key_option
+@_drive_keys_option
 @json_option
 def explain(
     vehicle: Vehicle,
@@ -145,6 +165,7 @@ def explain(
     line: int | None,
     last: int | None,
     keys: dict[str, bytes],
+    drive_keys: Path | None,
     as_json: bool,
 ) -> None:
     """Show why a frame fails, and which common mistake would explain it.
@@ -162,8 +183,9 @@ def explain(
     if bool(parsed) == bool(line) or (line and not log):
         raise click.UsageError("give either frames, or --log with --line")
     with ExitStack() as cleanup:
-        check = Verification(vehicle, LogKeys(vehicle, keys, cleanup), None, lambda event: None)
+        check = Verification(vehicle, _log_keys(vehicle, keys, drive_keys, cleanup), None, lambda event: None)
         if reader := log and open_log(vehicle, log):
+            check.look_ahead(reader)
             for name, _, can_id, data, flags in check.time.play(reader):
                 if reader.position == line:
                     frames_of_it = reader.transfer.frames if reader.transfer else [(can_id, data)]
@@ -180,6 +202,24 @@ def explain(
         result = explained(check, bus_named(vehicle, bus or [*having, *vehicle.buses][0]).name, parsed, last)
     print_json(result) if as_json else _print_explanation(result)
     finish(result["verdict"] == "verified")
+
+
+@click.command("export-wireshark")
+@vehicle_argument
+@click.option("-o", "--output", required=True, type=FILE)
+def export_wireshark(vehicle: Vehicle, output: Path) -> None:
+    """Write a Lua dissector for the vehicle's trailers, and its key and time frames.
+
+    \b
+    Example:
+      secoc export-wireshark vehicle/vehicle.toml -o truck.lua
+    """
+    from secoc_tools.wireshark import dissector
+
+    write_bytes(output, dissector(vehicle).encode())
+    click.echo(
+        f"Wrote {output}. Put it in Wireshark's plug-in folder, or start that with -X lua_script:FILE."
+    )
 
 
 def _print_explanation(result: dict[str, Any]) -> None:
@@ -217,6 +257,28 @@ def _conclude(
         note(f"note: the times count from {date}, for which the output has no place")
     if reader.cut_off:
         raise reader.cut_off
+
+
+def _log_keys(
+    vehicle: Vehicle, static: dict[str, bytes], drive_keys: Path | None, cleanup: ExitStack
+) -> LogKeys:
+    if drive_keys is None:
+        return LogKeys(vehicle, static, cleanup)
+    from secoc_tools.recording.drive_keys import DriveKeys
+
+    if vehicle.format == 1:
+        raise InputError(f"{vehicle.path} has format 1, and --drive-keys needs format 2")
+    return LogKeys(vehicle, static, cleanup, DriveKeys(drive_keys))
+
+
+def _annotation(
+    vehicle: Vehicle, keys: LogKeys, output: Path, report: Report, cleanup: ExitStack
+) -> Verification:
+    from secoc_tools.recording.annotate import AnnotatedVerification
+    from secoc_tools.recording.formats import pcapng
+
+    file = cleanup.enter_context(cleanup.enter_context(replacing(output)).open("wb"))
+    return AnnotatedVerification(vehicle, keys, pcapng.Writer(file), report)
 
 
 def _verification(

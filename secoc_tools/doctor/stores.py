@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import suppress
 
 from dbc.errors import SecocError
 from dbc.model import SERVICE, Role, Vehicle
@@ -15,7 +16,7 @@ from keymgmt.storage.folder import (
     open_store,
     store_folder,
 )
-from keymgmt.store import KeyStore
+from keymgmt.store import KeyStore, check_same_vehicle
 from secoc.runtime.counter_file import CounterFile
 from secoc_tools.doctor.finding import Finding
 
@@ -30,6 +31,9 @@ def examine_store(vehicle: Vehicle, owner: str) -> Finding:
     role = vehicle.roles.get(owner)
     try:
         with open_store(vehicle, owner, "read") as store:
+            if owner != SERVICE:
+                check_same_vehicle(_services_vehicle(vehicle), store.contents.vehicle, "it")
+            label = f", for the vehicle {store.contents.vehicle}" if store.contents.vehicle else ""
             nodes = [each.name for each in vehicle.session_roles if owner in (SERVICE, each.name)]
             for node in nodes:
                 if (device := store.device(node)) is None:
@@ -58,7 +62,13 @@ def examine_store(vehicle: Vehicle, owner: str) -> Finding:
             "it is read-only, so it cannot keep new keys",
             f"sudo chown -R {os.getuid()} {quoted}",
         )
-    return Finding("ok", subject, "opens, and its keys work")
+    return Finding("ok", subject, f"opens, and its keys work{label}")
+
+
+def _services_vehicle(vehicle: Vehicle) -> str:
+    with suppress(SecocError), open_store(vehicle, SERVICE, "read") as service:
+        return service.contents.vehicle
+    return ""
 
 
 def _lacking_keys(store: KeyStore, role: Role) -> int:

@@ -27,7 +27,7 @@ _SIZES = {
     "secoc_tables": 68,
     "secoc_time": 284,
     "secoc_stream": 76,
-    "secoc_agent": 184,
+    "secoc_agent": 280,
     "secoc_transfer": 36,
     "secoc_keeper": 92,
     "secoc_peer": 26,

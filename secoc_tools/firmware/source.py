@@ -9,6 +9,7 @@ from dbc.layout import Layout
 from dbc.model import BLOCK_FRAMES, TimeDomain
 from dbc.version import version_of
 from keymgmt.session.v2 import derivation
+from keymgmt.session.v2.reports import MAX_ENTRIES, spacing_s
 from keymgmt.session.v2.time.sleep import POLL_S
 from secoc_tools.firmware import c_text
 from secoc_tools.firmware.c_text import Value
@@ -74,11 +75,18 @@ def node_source(tables: Tables) -> str:
     return "\n".join(parts)
 
 
+def _report_pauses_ms(tables: Tables) -> list[int]:
+    if not tables.key_channels:
+        return [0]
+    return [round(1000 * spacing_s(tables.role, entries)) for entries in range(1, MAX_ENTRIES + 1)]
+
+
 def _settings(tables: Tables) -> dict[str, Value]:
     service = tables.vehicle.key_service
     return {
         "period_ms": round(service.sync_period_ms),
         "run_ms": min(round(1000 * service.rotate_after_s), _LONGEST_RUN_MS),
+        "report_ms": "{" + ", ".join(f"{ms}U" for ms in _report_pauses_ms(tables)) + "}",
         "code": derivation.name_code(tables.node),
         "version": bytes.fromhex(version_of(tables.vehicle)),
         "message_count": "SECOC_MESSAGES",
@@ -115,6 +123,7 @@ def _messages(tables: Tables) -> Iterator[Value]:
             "flags": message.flags,
             "fd_flags": message.fd_flags,
             "sends": tables.sends(message),
+            "sends_alone": tables.sends(message) and bool(message.own_ids),
             "observe": message.observe,
         }
         stream += len(tables.stream_senders(message))

@@ -154,7 +154,7 @@ def _fields(check: Verification, message: Secured, value: int) -> dict[str, int]
 def _find_cause(check: Verification, message: Secured, attempt: _Attempt, verdict: str) -> dict[str, Any]:
     if verdict == "no_key":
         if check.station.vehicle.format > 1 and message.layout.algorithm == "cmac":
-            return {"cause": "its key depends on the run; give a --log that has a beacon before this frame"}
+            return {"cause": "its key depends on the run; give a --log that has a beacon near this frame"}
         return {"cause": "its key comes with its nodes' joins; give a --log that starts before they do"}
     if verdict == "reordered":
         return {"cause": "it is genuine, but behind: a later frame has overtaken it, or it is a replay"}

@@ -16,6 +16,7 @@ from dbc.frames import ERROR_PASSIVE, FD_FLAGS, fault
 from dbc.limits import MAX_MESSAGES
 from secoc_tools.recording.formats import asc, candump, tables, trc
 from secoc_tools.recording.formats.records import BadRecord, CutOff, Lines, Record, Source, Unwritable, Write
+from secoc_tools.recording.formats.rewinding import Rewindable
 from secoc_tools.recording.formats.skimming import Skimmer, SkimmerError, skimmed_lines
 
 _CANDUMP = ("", ".log", ".txt", ".candump")
@@ -47,6 +48,15 @@ class LogReader:
         self.transfer: Any = None  # see TransferReader
         self.skimmer: Skimmer | None = None  # if it `can_be_skimmed`, this gets most lines instead
         self._lines: Lines | None = None
+        self._stream: IO[bytes] | None = None  # in place of the path
+
+    def preview(self) -> "LogReader":
+        """Another reader, for a look at the start. Use it first."""
+        ahead = LogReader(self.path, Source(None, self.source.id_named))
+        if str(self.path) == "-" or self.path.is_fifo():
+            pipe = Rewindable(sys.stdin.buffer if str(self.path) == "-" else self.path.open("rb"))
+            ahead._stream, self._stream = pipe.preview(), pipe.whole()
+        return ahead
 
     @property
     def can_be_skimmed(self) -> bool:
@@ -93,7 +103,9 @@ class LogReader:
         suffix = _suffix(self.path)
         try:
             piped = str(self.path) == "-"
-            raw = sys.stdin.buffer if piped else cleanup.enter_context(_open_with_progress(self.path))
+            raw = self._stream or (
+                sys.stdin.buffer if piped else cleanup.enter_context(_open_with_progress(self.path))
+            )
         except OSError as error:
             raise InputError(cannot("read", self.path, error)) from None
         if _is_gzipped(self.path):
@@ -128,8 +140,7 @@ def keeps_date(path: Path) -> bool:
 def log_writer(path: Path, log: LogReader) -> Iterator[Write]:
     """A file takes its place only when it is whole. What its format would lose raises InputError."""
     suffix = _suffix(path)
-    if path.is_file() and log.path.is_file() and path.samefile(log.path):
-        raise InputError(f"{path}: the output would replace the input; name another file")
+    check_distinct(path, log)
     if suffix not in _READERS and (suffix != ".blf" or _is_gzipped(path)):
         raise InputError(f"{path}: secoc does not write this format; use .log, .asc, .blf, .csv or .trc")
     if str(path) == "-":
@@ -150,6 +161,11 @@ def log_writer(path: Path, log: LogReader) -> Iterator[Write]:
             writer = _WRITERS[suffix](file, log.source)
         yield _refusing_losses(path, writer.write)
         writer.close()
+
+
+def check_distinct(output: Path, log: LogReader) -> None:
+    if output.is_file() and log.path.is_file() and output.samefile(log.path):
+        raise InputError(f"{output}: the output would replace the input; name another file")
 
 
 def _refusing_losses(path: Path, write: Write) -> Write:

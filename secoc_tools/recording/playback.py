@@ -7,9 +7,11 @@ from pathlib import Path
 from dbc.errors import InputError
 from dbc.frames import J1939_PRIORITY
 from dbc.model import SERVICE, Secured, Vehicle
+from gateway.daemons.history import read_history
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.storage.folder import has_store, open_store
+from keymgmt.session.v2.recorded_keys import KeySource, ServiceKeys
+from keymgmt.storage.folder import has_store, open_store, store_folder
 from keymgmt.store import KeyStore
 from secoc.core.timers import Timers
 from secoc_tools.recording.formats.records import Source
@@ -73,7 +75,15 @@ class LogTime:
 class LogKeys:
     """Keys from `--key` files, or else from the stores, which are neither locked nor written."""
 
-    def __init__(self, vehicle: Vehicle, given: Mapping[str, bytes], cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        vehicle: Vehicle,
+        given: Mapping[str, bytes],
+        cleanup: ExitStack,
+        session: KeySource | None = None,
+    ) -> None:
+        """`session` stands in for the service's store."""
+        self.session_source = session
         self._vehicle, self._given, self._cleanup = vehicle, given, cleanup
         for name in given:
             vehicle.check_static_key(name)
@@ -88,6 +98,16 @@ class LogKeys:
 
     def service(self) -> KeyStore:
         return self._store(SERVICE)
+
+    def session(self) -> KeyStore | KeySource:
+        if self._vehicle.format == 1:
+            return self.service()
+        return self.session_source or self.from_service()
+
+    def from_service(self) -> KeySource:
+        store = self.service()
+        in_memory = KeyStore(store.contents, store.hsm, open_hsm("cryptography"))
+        return ServiceKeys(self._vehicle, in_memory, read_history(store_folder(self._vehicle, SERVICE)))
 
     def _store(self, owner: str) -> KeyStore:
         return self._cleanup.enter_context(open_store(self._vehicle, owner, "read"))

@@ -1,9 +1,12 @@
 """Check a recording: one station that receives everything and sends nothing."""
 
 from collections import Counter
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
+from dbc.errors import InputError
 from dbc.frames import ERROR, padded
 from dbc.model import Role, Secured, Vehicle
 from keymgmt.events import Event, Report
@@ -12,8 +15,9 @@ from secoc.core.carriers.segments import TIMEOUT_S
 from secoc.core.carriers.transport import TransportReceiver
 from secoc.core.counters import CounterStore
 from secoc.core.plane import Plane
-from secoc.core.port import Port
+from secoc.core.port import Frame, Port
 from secoc.core.station import Station
+from secoc.core.v2.recording import timekeepers_on
 from secoc.core.verifier import Verified
 from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader
@@ -21,6 +25,9 @@ from secoc_tools.recording.playback import LogKeys, LogTime
 from secoc_tools.recording.transfers import Transfer
 
 _EDGE_S = 0.025  # a payload and its companion lie closer together than this
+_PREVIEW_PERIODS = 2.2
+_PREVIEW_FRAMES = 1_000_000
+_SAME_MOMENT_S = 0.05  # in which the beacons of two runs come
 
 
 def listening_role(vehicle: Vehicle) -> Role:
@@ -34,7 +41,7 @@ class Verification:
         self.time = LogTime(vehicle)
         self._write, self._report, self._unsecured = write, report, 0
         self._excused: Counter[tuple[str | None, ...]] = Counter()
-        self._past_end = False
+        self._past_end, self._replayed_runs = False, 0
         self._channels = {name: bus.channel for name, bus in vehicle.buses.items()}
         role = listening_role(vehicle)
         plane, self.ports = self._make_plane(vehicle, role)
@@ -50,17 +57,33 @@ class Verification:
             passive=True,
             plane=plane,
         )
-        if vehicle.groups:
-            self.station.follow_recording(keys.service())
+        self.follower = self.station.follow_recording(keys.session()) if vehicle.groups else None
         for name, port in self.ports.items():
             port.fallback = partial(self._pass, name)
 
+    def look_ahead(self, log: LogReader) -> None:
+        """Read the first beacons early, so that the frames before them can be checked too."""
+        if self.follower is None:
+            return
+        vehicle, time = self.station.vehicle, LogTime(self.station.vehicle)
+        speakers = {bus: timekeepers_on(vehicle, bus) for bus in vehicle.buses}
+        unheard = {domain.bus for domain in vehicle.domains}
+        until = _PREVIEW_PERIODS * vehicle.key_service.sync_period_ms / 1000
+        with suppress(InputError):  # the reading proper meets it again, and names it
+            for bus, _, can_id, data, _ in islice(time.play(log.preview()), _PREVIEW_FRAMES):
+                if time.now > until:
+                    return
+                if (speaker := speakers[bus].get(can_id)) and self.follower.foresee(*speaker, data):
+                    unheard.discard(speaker[0])
+                    until = until if unheard else min(until, time.now + _SAME_MOMENT_S)
+
     def run(self, log: LogReader) -> dict[str, Any]:
         time, ports = self.time, self.ports
+        self.look_ahead(log)
         for bus, channel, can_id, data, flags in time.play(log):
             self._channels[bus] = channel
             if log.transfer:
-                self._retell(bus, log.transfer)
+                self._retell(bus, log.transfer, (can_id, data, flags))
             else:
                 self._receive(bus, can_id, data, flags)
         time.run_until(time.now + COMPANION_WAIT_S - _EDGE_S)
@@ -75,6 +98,7 @@ class Verification:
             "unsecured": self._unsecured,
             "other_sources": sum(row.get("other_sources", 0) for row in rows),
             "unfinished": self._excused.total(),
+            "replayed_runs": self._replayed_runs,
             "reasons": dict(reasons),
             "control_rejected": dict(sum((port.rejected for port in ports.values()), Counter[str]())),
             "messages": rows,
@@ -94,7 +118,7 @@ class Verification:
                 data = data.ljust(padded(len(data)), b"\0")
             self._record(message.bus, can_id, data, flags)
 
-    def _retell(self, bus: str, transfer: Transfer) -> None:
+    def _retell(self, bus: str, transfer: Transfer, frame: Frame) -> None:
         """The plain transfer takes the secured one's times."""
         if not transfer.retold:
             message = self.ports[bus].bus.message_at(transfer.can_id)
@@ -119,6 +143,8 @@ class Verification:
 
     def _judge(self, event: Event) -> None:
         """Half of a PDU at either end of the log is no forgery."""
+        event.time = self.time.timestamp
+        self._replayed_runs += event.kind == "replayed_run"
         at_start = event.reason == "no_payload" and self.time.now <= COMPANION_WAIT_S + _EDGE_S
         if event.kind == "other_source":  # the summary has their number
             return

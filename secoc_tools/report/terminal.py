@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from time import localtime, strftime
 from typing import Any
 
 from rich import box
@@ -15,6 +16,8 @@ from dbc.planner import cpu
 from secoc_tools.report.units import cpu_load, duration, percent, start_time
 
 _BUSIEST_NODES = 5
+
+_REPORTS_SHOWN = 20
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -128,9 +131,30 @@ def service_status(status: dict[str, Any]) -> Group:
         "cannot start alone": status.get("cannot_start_alone", []),
         "enrolment open": status["enrolment_open"],
     }
-    return Group(
-        *map(Text, lines + [f"{state}: {', '.join(nodes)}" for state, nodes in named.items() if nodes])
+    lines += [f"{state}: {', '.join(nodes)}" for state, nodes in named.items() if nodes]
+    if status.get("vehicle"):
+        lines.insert(0, f"vehicle {status['vehicle']}")
+    return Group(*map(Text, lines), *_reports(status.get("reports", [])))
+
+
+def _reports(reports: list[dict[str, Any]]) -> list[Any]:
+    """The latest first."""
+    latest = sorted(reports, key=lambda row: -row["time"])
+    rows = (
+        (
+            row["node"],
+            row["bus"],
+            row["message"],
+            Text(row["reason"], "red"),
+            row["count"],
+            strftime("%H:%M:%S", localtime(row["time"])),
+        )
+        for row in latest[:_REPORTS_SHOWN]
     )
+    parts = [Text(), table(("Reported by", "Bus", "Message", "Reason", ">Frames", "Latest"), rows)]
+    if len(latest) > _REPORTS_SHOWN:
+        parts.append(Text(f"and {len(latest) - _REPORTS_SHOWN} earlier ones, which --json has"))
+    return parts if reports else []
 
 
 def _version_lines(status: dict[str, Any]) -> list[str]:

@@ -215,6 +215,7 @@ def test_any_python_can_interface_even_if_it_is_unplugged(vehicle, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(type(wire), "send", lambda *_, **__: 1 / 0)
             a.send(frame())
+            until(lambda: a.status()["buses"]["pt"]["dropped"])
         until(lambda: a.status()["buses"]["pt"]["up"])
         a.send(frame())
         assert (wire.recv(PATIENCE_S).data[:4], a.status()["buses"]["pt"]["dropped"]) == (

@@ -4,8 +4,9 @@ import hmac
 from collections.abc import Callable
 
 from keymgmt.events import Event, Report
+from keymgmt.records import Testimony
 from keymgmt.session.v2 import messages
-from keymgmt.session.v2.derivation import derive_join_key
+from keymgmt.session.v2.derivation import derive_join_key, name_code
 from keymgmt.session.v2.messages import ID_BYTES, NONCE_BYTES, Kind, Reason
 from keymgmt.session.v2.peers import Peer, Session
 from keymgmt.store import KeyStore
@@ -41,10 +42,13 @@ class Admission:
             self._report(
                 Event("refused", "the proof is not under its device key", peer.name, reason="bad_proof")
             )
+            if vehicle := self._store.contents.vehicle:
+                peer.send(route, messages.plain(Kind.STRANGER, name_code(vehicle)))
             return False
         peer.answered += 1
-        reason = self._objection(peer, node_run, revocations, head)
-        peer.stale_service = reason == Reason.STALE_SERVICE
+        testimony = Testimony(revocations, head)
+        reason = self._objection(peer, node_run, testimony)
+        peer.testimony = testimony if reason == Reason.STALE_SERVICE else None
         if reason:
             self._report(Event("refused", node=peer.name, reason=reason.name.lower()))
             peer.send(route, messages.seal(device.mac, Kind.REFUSAL, bytes([reason]), context))
@@ -53,7 +57,7 @@ class Admission:
         how = "" if peer.session is None else "again" if peer.session.run == node_run else "restarted"
         self._report(Event("joined", how, peer.name, reason="rejoined" if how == "again" else None))
         buffer_bytes = max(buffer_bytes, messages.LEAST_BUFFER_BYTES)
-        peer.begin(Session(node_run, key, buffer_bytes, revocations, version.hex()), route)
+        peer.begin(Session(node_run, key, buffer_bytes, testimony, version.hex()), route)
         return True
 
     def _cookie(self, peer: Peer, nonce: bytes) -> bytes:
@@ -64,12 +68,11 @@ class Admission:
         """It changes when the service starts, and when it doubts or loses the node's session."""
         return hmac.digest(self._secret, b"epoch" + peer.epoch.to_bytes(8), "sha256")[:ID_BYTES]
 
-    def _objection(self, peer: Peer, node_run: bytes, revocations: int, head: bytes) -> Reason | None:
-        ledger = self._store.ledger
+    def _objection(self, peer: Peer, node_run: bytes, testimony: Testimony) -> Reason | None:
         if peer.name in self._store.contents.revoked:
             return Reason.REVOKED
         if node_run in peer.superseded:
             return Reason.SUPERSEDED
-        if revocations > len(ledger.chain) or ledger.head(revocations) != head:
+        if not self._store.ledger.covers(testimony):
             return Reason.STALE_SERVICE
         return None

@@ -18,8 +18,15 @@ from keymgmt.hsm import Key
 from keymgmt.session.channels import MAX_BACKOFF_S, MAX_PATIENCE_S, MAX_REQUEST_BYTES, Channels
 from keymgmt.session.errands import AT_ONCE, Errands
 from keymgmt.session.v2 import messages
-from keymgmt.session.v2.derivation import CODE_BYTES, data_id_at, derive_join_key, unknown_message_at
+from keymgmt.session.v2.derivation import (
+    CODE_BYTES,
+    data_id_at,
+    derive_join_key,
+    name_code,
+    unknown_message_at,
+)
 from keymgmt.session.v2.messages import ID_BYTES, NONCE_BYTES, Flags, Kind, Order, Reason
+from keymgmt.session.v2.reports import Reporter
 from keymgmt.session.v2.wallet import Wallet
 from keymgmt.store import KeyStore
 
@@ -70,6 +77,7 @@ class Agent:
         channels: Channels,
         random: Callable[[int], bytes],
         report: Report,
+        reporter: Reporter,
         errands: Errands = AT_ONCE,
     ) -> None:
         device = store.device(node)
@@ -77,7 +85,7 @@ class Agent:
             raise InputError(f"{node} has no device key; run `secoc provision` or `secoc enrol`")
         self._node, self._store, self._device, self._wallet, self._owner = node, store, device, wallet, owner
         self._channels, self._random, self._report = channels, random, report
-        self._errands = errands
+        self.reporter, self._errands = reporter, errands
         self._run = random(ID_BYTES)
         self._join: _Join | None = None  # that the service has welcomed
         self._attempt: _Join | None = None  # of its latest proof
@@ -86,6 +94,7 @@ class Agent:
         self._hello_at = self.deadline = -math.inf
         self._patience_s = _WELCOME_WAIT_S
         self.stopped: str | None = None  # why
+        self.misplaced = ""  # why it takes this for another vehicle
         self.service_heard = self.served = False
         self.differences: list[str] = []
 
@@ -100,7 +109,13 @@ class Agent:
         self._join = self._attempt = None
         self.deadline = math.inf if self.stopped else -math.inf
 
+    @property
+    def next_tick(self) -> float:
+        return min(self.deadline, self.reporter.deadline if self._join else math.inf)
+
     def tick(self, now: float) -> None:
+        if self._join and now >= self.reporter.deadline:
+            self._send_report(self._join, now)
         if now < self.deadline:
             return
         if self._awaits_welcome:
@@ -117,6 +132,10 @@ class Agent:
             return True
         if kind == Kind.CHALLENGE and len(message) == 2 + messages.CHALLENGE.size:
             return self._challenge(route, message[2:], now)
+        if kind == Kind.RECEIPT and self._join:
+            return self.reporter.hear_receipt(self._join.key, message)
+        if kind == Kind.STRANGER and self._awaits_welcome:
+            return self._stranger(message[2:])
         if kind == Kind.REFUSAL and self._attempt and self._attempt.tries < _MAX_TRIES:
             context = self._attempt.context
             unseal = partial(messages.unseal, self._device.mac, message, context)
@@ -132,6 +151,11 @@ class Agent:
     @property
     def _awaits_welcome(self) -> bool:
         return self._attempt is not None and not self._nonce
+
+    def _send_report(self, join: _Join, now: float) -> None:
+        self.reporter.postpone(now)  # so that an HSM which fails is not asked again at once
+        if not self._channels.sending(self._node, _WELCOME_WAIT_S):
+            self._channels.send(self._node, self._route, self.reporter.due_report(join.key, now))
 
     def _prompted(self, route: int, now: float) -> None:
         if self._awaits_welcome:
@@ -183,11 +207,23 @@ class Agent:
         self._nonce, self._hellos = b"", 0
         self.deadline, self._patience_s = math.inf, _WELCOME_WAIT_S
 
+    def _stranger(self, vehicle_code: bytes) -> bool:
+        """Anyone could have sent it, so it changes nothing but what the node says."""
+        ours = self._store.contents.vehicle
+        if ours and vehicle_code != name_code(ours) and not self.misplaced:
+            self.misplaced = (
+                f"its store belongs to the vehicle {ours!r}, and the key service to another vehicle"
+            )
+            self._report(Event("refused", self.misplaced, reason="other_vehicle"))
+        return True
+
     def _refusal(self, reason: int, now: float) -> bool:
         if reason != Reason.STALE_SERVICE:
             return self._stop(reason, now)
-        self.deadline = now + MAX_PATIENCE_S
-        text = "the key service lacks a revocation that this node has stored; was its store restored?"
+        assert self._attempt
+        self._attempt.key.destroy()
+        self._attempt, self.deadline = None, now + MAX_PATIENCE_S  # a prompt may end that wait
+        text = "the key service lacks a revocation that this node has stored; run `secoc keys recover` there"
         self._report(Event("refused", text, reason="stale_service"))
         return True
 
@@ -207,6 +243,7 @@ class Agent:
             self._owner.keys_changed(now)
         elif number != join.pages - 1:
             return False
+        self._route = route
         self._wallet.save(self._not_stored)
         if join is self._join:  # unless the change itself has made it join again
             head = messages.REPLY.pack(number, Flags.UNSTORED if self._wallet.unstored else 0)
@@ -262,7 +299,8 @@ class Agent:
         digest = messages.inventory_digest(join.key, self._wallet.inventory())
         if self._join:
             self._join.key.destroy()
-        self._join, self._attempt, self.differences = join, None, []
+        self._join, self._attempt = join, None
+        self.differences, self.misplaced = [], ""
         self._rest()
         self._report(Event("joined", f"{revocations} revocations known"))
         return digest

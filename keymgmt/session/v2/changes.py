@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from keymgmt.events import Event, Report
-from keymgmt.records import KeyState, held_by
+from keymgmt.records import KeyState, StoredKey, held_by
 from keymgmt.session.v2.derivation import subject_code
+from keymgmt.session.v2.history import KeyMade
 from keymgmt.session.v2.issuer import Issuer
 from keymgmt.session.v2.needs import Needs
 from keymgmt.session.v2.peers import Peer
@@ -46,6 +47,13 @@ class Changes:
 
     def state(self, subject: str) -> KeyState | None:
         return (self._volatile if subject in self._needs.volatile else self._store.ledger.keys).get(subject)
+
+    def volatile_keys(self) -> list[KeyMade]:
+        return [
+            KeyMade(subject, StoredKey(key.id, key.wrapped))
+            for subject, state in self._volatile.items()
+            for key in state.keys
+        ]
 
     def valid_ids(self) -> set[int]:
         states = (*self._store.ledger.keys.values(), *self._volatile.values())

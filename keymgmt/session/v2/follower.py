@@ -1,149 +1,162 @@
-"""Read a recording with the service's store. Runs come from beacons, and GMAC and GCM keys from pages."""
+"""Follow the runs of a recording by their beacons, and tell a replayed run from a new one.
 
-import struct
+A recording has no nonce of ours in it, so freshness can only be judged by how runs follow each other. A new
+run begins at period 1, the old one then retires or falls silent, and it never comes back.
+"""
+
 from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import count
 
-from dbc.model import SERVICE, Secured, Vehicle
-from keymgmt.hsm import HsmError, Key, Use
-from keymgmt.records import IssuedKey
-from keymgmt.session.v2 import derivation, messages
-from keymgmt.session.v2.keyring import Keyring
-from keymgmt.session.v2.messages import Kind, Order
+from dbc.model import Secured, Vehicle
+from keymgmt.events import Event, Report
+from keymgmt.hsm import Key
+from keymgmt.session.v2.recorded_keys import KeySource
 from keymgmt.session.v2.time import frames
+from keymgmt.session.v2.time.frames import Beacon, RunId
 from keymgmt.session.v2.time.runs import HeldRun
-from keymgmt.store import KeyStore
 
 _RUNS = 3  # for each bus
 _RESTING_RUNS = 256  # which keep their counters, since replayed beacons may have pushed out the live run
 _ENDED_RUNS = 4096
-_VOLATILE_KEYS = 3
-_JOINS = 8  # for each node; a replayed proof must not hide the genuine one
+_SILENT_PERIODS = 3.2
+_YOUNG_PERIODS = 3  # by which a logger has seen a new run, even if it loses frames
+_RIVAL_PERIODS = 4  # two timekeepers have sorted themselves out by then
+_OLDER = "the key service's records put it before a run that this log has had"
 
 
-class _Followed(NamedTuple):
+@dataclass(eq=False)
+class Followed:
     run: HeldRun
-    sync_key: IssuedKey
+    order: int
+    first_period: int  # in which, and before which, frames may have gone by unrecorded
+    foreseen: bool  # its first beacon is still to come
 
 
 class Follower:
-    """`on_change` is given the bus whose runs or keys have changed."""
+    """`on_change` is given the bus whose runs have changed."""
 
-    def __init__(self, vehicle: Vehicle, store: KeyStore, on_change: Callable[[str], None]) -> None:
-        self._store, self._ledger, self._on_change = store, store.ledger, on_change
-        self._keyring = Keyring(store, SERVICE, lambda: self._ledger.storage_key, self._issued)
-        self._runs: dict[str, list[_Followed]] = defaultdict(list)  # the newest first
-        self._resting: dict[frames.RunId, _Followed] = {}
-        self._ended: deque[frames.RunId] = deque(maxlen=_ENDED_RUNS)
+    def __init__(
+        self, vehicle: Vehicle, source: KeySource, on_change: Callable[[str], None], report: Report
+    ) -> None:
+        self._source, self._on_change, self._report = source, on_change, report
+        self._period_s = vehicle.key_service.sync_period_ms / 1000
+        self._runs: dict[str, list[Followed]] = defaultdict(list)  # the latest to be heard first
+        self._resting: dict[RunId, Followed] = {}
+        self._ended: deque[RunId] = deque(maxlen=_ENDED_RUNS)
+        self.replayed: deque[RunId] = deque(maxlen=_ENDED_RUNS)
         self._heads: dict[tuple[str, str], deque[bytes]] = defaultdict(lambda: deque(maxlen=2))
-        self._join_keys: dict[str, deque[Key]] = defaultdict(lambda: deque(maxlen=_JOINS))
-        self._storage_keys: dict[str, Key] = {}
-        volatile = filter(derivation.is_volatile, vehicle.session_messages)
-        subjects = {derivation.message_subject(m, sender): m.home for m in volatile for sender in m.senders}
-        self._volatile = {
-            derivation.subject_code(subject): (subject, bus) for subject, bus in subjects.items()
-        }
-        self._overheard: dict[str, dict[int, Key]] = defaultdict(dict)
+        self._order = count()
 
-    def keys_for(self, message: Secured, sender: str) -> list[tuple[Key, HeldRun]]:
-        subject, found = derivation.message_subject(message, sender), []
-        for run, sync_key in self._runs[message.home]:
-            # A key that a revocation has voided counts only in the runs from before that.
-            stored = [
-                key for key in self._issued(subject) if key.until is None or key.until >= sync_key.since
-            ]
-            found += [(self._keyring.working_key(message, sender, key, run.id.code), run) for key in stored]
-            for base_key in reversed(self._overheard[subject].values()):
-                key = derivation.derive_working_key(
-                    self._store.session_hsm, base_key, run.id.code, message, sender
-                )
-                found.append((key, run))
-        return found
+    def keys_for(self, message: Secured, sender: str) -> list[tuple[Key, Followed]]:
+        return [
+            (key, followed)
+            for followed in self._runs[message.home]
+            for key in self._source.working_keys(message, sender, followed.run.id)
+        ]
 
-    def hear_time(self, bus: str, timekeeper: str, frame: bytes) -> bool:
+    def foresee(self, bus: str, timekeeper: str, frame: bytes) -> bool:
+        """Take a time frame early, for the frames before it. Returns whether it ends a beacon."""
+        beacon = self._beacon(bus, timekeeper, frame)
+        if beacon and self._find(beacon.run) is None:
+            self._take(beacon._replace(period=beacon.period - 1), beacon.period, 0, foreseen=True)
+        return beacon is not None
+
+    def hear_time(self, bus: str, timekeeper: str, frame: bytes, now: float) -> bool:
         """Returns False for a sync that fails."""
-        kind = frames.kind_of(frame)
+        if frames.kind_of(frame) not in frames.SYNCS:
+            if beacon := self._beacon(bus, timekeeper, frame):
+                self._follow(beacon, now)
+            return frames.kind_of(frame) is not None
+        for run in (followed.run for followed in self._runs[bus]):
+            if (period := self._source.read_sync(run.id, run.period, frame)) is not None:
+                run.period = period
+                return True
+        return not self._runs[bus]
+
+    def _beacon(self, bus: str, timekeeper: str, frame: bytes) -> Beacon | None:
+        kind, heads = frames.kind_of(frame), self._heads[bus, timekeeper]
         if kind == frames.Kind.BEACON_HEAD:
-            self._heads[bus, timekeeper].appendleft(frame)
-        elif kind in frames.BEACON_TAILS:
-            self._beacon(bus, timekeeper, frame)
-        elif kind in frames.SYNCS:
-            for run, sync_key in self._runs[bus]:
-                opened = self._keyring.opened(derivation.sync_subject(bus), sync_key)
-                if (period := frames.read_sync(opened, run.id, run.period, frame)) is not None:
-                    run.period = period
-                    return True
-            return not self._runs[bus]
-        return kind is not None
+            heads.appendleft(frame)
+        if kind not in frames.BEACON_TAILS:
+            return None
+        return next(
+            filter(None, (self._source.read_beacon(bus, timekeeper, head, frame) for head in heads)), None
+        )
 
-    def hear_message(self, node: str, message: bytes) -> bool:
-        """Takes the messages of both directions. Returns False for a forged one."""
-        kind, device = messages.kind_of(message), self._store.device(node)
-        if kind == Kind.PROOF:
-            body = device and messages.unseal(device.mac, message)
-            if device and body and len(body) == messages.PROOF.size:
-                context = messages.PROOF.unpack(body)[0]
-                self._join_keys[node].appendleft(
-                    derivation.derive_join_key(self._store.session_hsm, device.mac, context)
+    def _follow(self, beacon: Beacon, now: float) -> None:
+        if beacon.run in self.replayed:
+            return self._source.forget(beacon.run)
+        known = self._find(beacon.run)
+        if known:
+            self._hear_again(known, beacon, now)
+        elif beacon.run in self._ended:  # its counters are gone, so its frames would verify again
+            self._refuse(beacon.run, "it has been in this log before")
+        elif self._is_older(beacon.run):
+            self._refuse(beacon.run, _OLDER)
+        elif beacon.period > _YOUNG_PERIODS and any(
+            self._is_alive(each, now) for each in self._runs[beacon.run.bus]
+        ):
+            self._refuse(beacon.run, f"it appears in its period {beacon.period}, while another is live")
+        else:
+            self._take(beacon, beacon.period, now, foreseen=False)
+
+    def _hear_again(self, known: Followed, beacon: Beacon, now: float) -> None:
+        runs, run = self._runs[beacon.run.bus], known.run
+        later = [each for each in runs if each.order > known.order and not each.foreseen]
+        if not self._is_alive(known, now) and any(each.run.taken_at >= run.heard_at for each in later):
+            return self._refuse(run.id, "it had ended, and a newer one had begun")
+        if beacon.period > run.period and not beacon.retiring:
+            for rival in filter(lambda each: self._should_have_ended(run, each.run), later):
+                self._refuse(
+                    rival.run.id, "the run before it goes on; its frames so far were taken as genuine"
                 )
-            return bool(body)
-        if kind == Kind.PAGE and self._join_keys[node]:
-            body = next(filter(None, (messages.unseal(key, message) for key in self._join_keys[node])), None)
-            if body:
-                with suppress(struct.error, HsmError):
-                    self._page(node, messages.PAGE.unpack_from(body)[2], body[messages.PAGE.size :])
-            return bool(body)
-        return kind is not None
+        if known.foreseen:
+            if self._is_older(run.id):
+                return self._refuse(run.id, _OLDER)
+            known.foreseen, run.taken_at = False, now
+        if beacon.period >= run.period:
+            run.period, run.heard_at = beacon.period, now
+        if known not in runs:
+            self._put_first(self._resting.pop(run.id))
 
-    def _page(self, node: str, order: int, body: bytes) -> None:
-        device = self._store.device(node)
-        if order == Order.WELCOME and device:
-            self._storage_keys[node] = self._store.unwrap_from(device, messages.WELCOME.unpack(body)[0])
-        elif order == Order.KEYS and node in self._storage_keys:
-            for code, keys in messages.unpack_entries(body):
-                for key_id, wrapped in keys if code in self._volatile else ():
-                    self._overhear(*self._volatile[code], key_id, self._storage_keys[node], wrapped)
+    def _should_have_ended(self, run: HeldRun, successor: HeldRun) -> bool:
+        rivalry_s = successor.heard_at - successor.taken_at
+        return run.id.timekeeper == successor.id.timekeeper or rivalry_s > _RIVAL_PERIODS * self._period_s
 
-    def _overhear(self, subject: str, bus: str, key_id: int, storage_key: Key, wrapped: bytes) -> None:
-        known = self._overheard[subject]
-        if wrapped and key_id not in known:
-            known[key_id] = storage_key.unwrap(wrapped, Use.MAC)
-            if len(known) > _VOLATILE_KEYS:
-                known.pop(next(iter(known))).destroy()
-            self._on_change(bus)
+    def _is_alive(self, followed: Followed, now: float) -> bool:
+        return now <= followed.run.heard_at + _SILENT_PERIODS * self._period_s
 
-    def _beacon(self, bus: str, timekeeper: str, tail: bytes) -> None:
-        subject = derivation.sync_subject(bus)
-        for sync_key in self._issued(subject):
-            for head in self._heads[bus, timekeeper]:
-                if beacon := frames.read_beacon(
-                    self._keyring.opened(subject, sync_key), bus, timekeeper, head, tail
-                ):
-                    return self._follow(beacon, sync_key)
+    def _is_older(self, run: RunId) -> bool:
+        """Runs of two timekeepers may begin together, and reach the service in either order."""
+        settled = (each.run for each in self._runs[run.bus] if not each.foreseen and each.run.period > 1)
+        return any(self._source.came_before(run, other.id) for other in settled)
 
-    def _follow(self, beacon: frames.Beacon, sync_key: IssuedKey) -> None:
-        runs = self._runs[beacon.run.bus]
-        for run, _ in runs:
-            if run.id == beacon.run:
-                run.period = max(run.period, beacon.period)
-                return
-        if beacon.run in self._ended:  # its counters are gone, so its frames would verify again
-            return
-        followed = self._resting.pop(beacon.run, _Followed(HeldRun(beacon.run, 0, 0, 0, 0), sync_key))
-        followed.run.period = max(followed.run.period, beacon.period)
-        runs.insert(0, followed)
-        if len(runs) > _RUNS:
-            self._rest(runs.pop())
-        self._on_change(beacon.run.bus)
+    def _find(self, run: RunId) -> Followed | None:
+        return next((each for each in self._runs[run.bus] if each.run.id == run), self._resting.get(run))
 
-    def _rest(self, followed: _Followed) -> None:
+    def _take(self, beacon: Beacon, first_period: int, now: float, *, foreseen: bool) -> None:
+        run = HeldRun(beacon.run, 0, beacon.period, now, now)
+        self._put_first(Followed(run, next(self._order), first_period, foreseen))
+
+    def _put_first(self, followed: Followed) -> None:
+        bus = followed.run.id.bus
+        self._runs[bus].insert(0, followed)
+        if len(self._runs[bus]) > _RUNS:
+            self._rest(self._runs[bus].pop())
+        self._on_change(bus)
+
+    def _rest(self, followed: Followed) -> None:
         self._resting[followed.run.id] = followed
-        self._keyring.forget_runs([followed.run.id.code])
+        self._source.forget(followed.run.id)
         if len(self._resting) > _RESTING_RUNS:
             self._ended.append(self._resting.pop(next(iter(self._resting))).run.id)
 
-    def _issued(self, subject: str) -> list[IssuedKey]:
-        state = self._ledger.keys.get(subject)
-        return [*(state.keys if state else ()), *self._ledger.retired.get(subject, ())]
+    def _refuse(self, run: RunId, why: str) -> None:
+        self.replayed.append(run)
+        self._resting.pop(run, None)
+        self._runs[run.bus][:] = [each for each in self._runs[run.bus] if each.run.id != run]
+        self._on_change(run.bus)
+        self._source.forget(run)
+        self._report(Event("replayed_run", f"run {run.random.hex()} of {run.timekeeper}: {why}", bus=run.bus))

@@ -7,8 +7,8 @@ from hmac import compare_digest
 from typing import NamedTuple
 
 from dbc.version import VERSION_BYTES
+from keymgmt.chain import HEAD_BYTES
 from keymgmt.hsm import WRAPPED_BYTES, Key
-from keymgmt.records import HEAD_BYTES
 from keymgmt.session.v2.derivation import AGREEMENT_BYTES, CODE_BYTES
 
 VERSION = 2
@@ -27,6 +27,9 @@ class Kind(IntEnum):
     PAGE = 6
     REPLY = 7
     PROMPT = 8
+    STRANGER = 9  # the answer to a proof that fails
+    REPORT = 11  # 10 is taken by enrolment
+    RECEIPT = 12
 
 
 class Reason(IntEnum):

@@ -4,7 +4,7 @@ from functools import partial
 
 from dbc.errors import some
 from keymgmt.events import Event, Report
-from keymgmt.records import IssuedKey
+from keymgmt.records import IssuedKey, Testimony
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.changes import Changes
 from keymgmt.session.v2.derivation import storage_subject, subject_code, unknown_message_at
@@ -27,14 +27,13 @@ class Pages:
         if not session.pages:
             if storage_subject(peer.name) not in ledger.keys:
                 return None
-            known = session.revocations
-            body = messages.WELCOME.pack(self._issuer.storage_key_for(peer.name), known, ledger.head(known))
+            body = messages.WELCOME.pack(self._issuer.storage_key_for(peer.name), *session.chain)
             return page(Order.WELCOME, body, on_reply=partial(self._welcomed, peer, session))
         if session.inventory is None:
             return page(
                 Order.LIST, messages.LIST.pack(len(session.listed)), on_reply=partial(_listed, session)
             )
-        if session.revocations < len(ledger.chain):  # no new key is given before this is recorded
+        if session.chain.revocations < len(ledger.chain):  # no new key is given before this is recorded
             return self._revocation(session, session.inventory)
         if not self._changes.complete:
             return None
@@ -72,11 +71,11 @@ class Pages:
         held = dict.fromkeys(key_id for item in inventory.values() for key_id in item.ids)
         room = (session.room - messages.REVOKE.size) // messages.KEY_ID.size
         kept = [key_id for key_id in held if key_id in valid][:room]  # any beyond are sent again
-        revocations = len(ledger.chain)
-        body = messages.REVOKE.pack(ledger.head(session.revocations), revocations, ledger.head(revocations))
+        chain = Testimony(len(ledger.chain), ledger.chain[-1])
+        body = messages.REVOKE.pack(session.chain.head, *chain)
 
         def recorded(_: bytes) -> None:
-            session.revocations, survivors = revocations, set(kept)
+            session.chain, survivors = chain, set(kept)
             for code, item in inventory.items():
                 inventory[code] = item._replace(ids=tuple(each for each in item.ids if each in survivors))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from keymgmt.hsm import Key
+from keymgmt.records import Testimony
 from keymgmt.session.channels import MAX_PATIENCE_S, Channels
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.derivation import subject_code
@@ -32,7 +33,7 @@ class Session:
     run: bytes
     key: Key
     buffer_bytes: int
-    revocations: int
+    chain: Testimony
     version: str  # of the node's files
     pages: int = 0  # that are acknowledged
     page: Page | None = None  # that is under way
@@ -59,7 +60,7 @@ class Peer:
         self.route = self.tries = 0
         self.send_at = self.hello_after = self.proof_after = -math.inf
         self.reviewed = False  # nothing has changed since it was last found to need nothing
-        self.stale_service = False  # it knows of a revocation that the service does not
+        self.testimony: Testimony | None = None  # if it knows of a revocation that the service does not
         self._patience_s = 1.0
 
     @property

@@ -9,6 +9,7 @@ from dbc.errors import InputError, SecocError, some
 from dbc.model import SERVICE, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError
+from keymgmt.records import Testimony
 from keymgmt.session.channels import Channels
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.admission import Admission
@@ -19,6 +20,7 @@ from keymgmt.session.v2.messages import Kind, Order, Reason
 from keymgmt.session.v2.needs import Files
 from keymgmt.session.v2.pages import Pages
 from keymgmt.session.v2.peers import Page, Peer
+from keymgmt.session.v2.report_desk import ReportDesk
 from keymgmt.store import KeyStore
 
 _STORE_RETRY_S = 4.0  # how often a node that could not store its keys is made to try again
@@ -46,6 +48,7 @@ class Service:
         self._fitted = set(filter(vehicle.fitted, self.peers))
         self.changes = Changes(self.issuer, self.peers, self._fitted, report, now)
         self._admission = Admission(store, random, report)
+        self._desk = ReportDesk(vehicle, report)
         self._pages = Pages(self.issuer, self.changes, report)
         self._countdown = Countdown(self.issuer, vehicle.key_service.finish_update_after_s, now)
         self._rotation_begun = False
@@ -95,6 +98,8 @@ class Service:
             return False
         if kind == Kind.HELLO:
             return self._admission.challenge(peer, route, message[2:], now)
+        if kind == Kind.REPORT:
+            return self._desk.receive(peer, route, message, now)
         used = (kind == Kind.PROOF and self._admission.examine(peer, route, message, now)) or (
             kind == Kind.REPLY and peer.hear_reply(route, message)
         )
@@ -119,6 +124,10 @@ class Service:
         self.deadline = min(
             self.changes.deadline, self._countdown.deadline if awake else math.inf, *deadlines
         )
+
+    def testimonies(self) -> dict[str, Testimony]:
+        """Of the nodes that know of a revocation which the service does not."""
+        return {node: peer.testimony for node, peer in self.peers.items() if peer.testimony}
 
     def pending(self) -> list[str]:
         """The nodes that have yet to acknowledge all that they should hold."""
@@ -180,7 +189,7 @@ class Service:
             return "revoked"
         if peer.name not in contents.devices:
             return "no device key"
-        if peer.stale_service:
+        if peer.testimony:
             return "knows of more revocations than the service"
         if peer.session is None:
             return "not joined" if peer.name in self._fitted else "not fitted"
@@ -195,7 +204,7 @@ class Service:
                 and peer.name in contents.devices
                 and peer.name not in contents.revoked
             )
-            return peer.repeat(now) if awake and expected and not peer.stale_service else math.inf
+            return peer.repeat(now) if awake and expected and not peer.testimony else math.inf
         if session.page is None and not peer.reviewed:
             page = self._pages.next_for(peer, session)
             if page and not (session.refused and page.order == Order.KEYS):

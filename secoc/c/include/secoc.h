@@ -71,7 +71,10 @@ typedef enum {
     SECOC_WRONG_STORE    /* the store was exported for another node */
 } secoc_result;
 
-/* The node counts each event, and tells the port's `report`. */
+/*
+ * The node counts each event, and tells the port's `report`. A node that joins also reports those from
+ * BAD_MAC to FOREIGN_SYNC to the key service, so their order is part of the protocol.
+ */
 typedef enum {
     /* The subject of these is a SECOC_MESSAGE_ constant. */
     SECOC_EVENT_SENT,
@@ -89,6 +92,7 @@ typedef enum {
     SECOC_EVENT_OTHER_SOURCE,     /* a secured PGN from an unlisted address, rejected if the files say so */
     SECOC_EVENT_NO_KEY,           /* rejected: the store lacks the key */
     SECOC_EVENT_NO_TIME,          /* rejected: no timekeeper has answered */
+    SECOC_EVENT_OWN_ID,           /* another node has sent a message that only this one sends */
 
     /* The subject of these is a SECOC_BUS_ constant. */
     SECOC_EVENT_BAD_TIME_FRAME,

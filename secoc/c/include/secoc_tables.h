@@ -65,6 +65,7 @@ typedef struct {
     uint8_t flags; /* of its frames of up to 8 bytes */
     uint8_t fd_flags;
     bool sends;
+    bool sends_alone;
     bool observe;
 } secoc_message;
 
@@ -118,6 +119,8 @@ typedef struct {
     uint8_t speaker;
 } secoc_id;
 
+#define SECOC_REPORT_ENTRIES 7U
+
 /* An id is looked up as it is. J1939 then leaves out its priority, its destination and its source in turn. */
 #define SECOC_ID_LISTS 4U
 
@@ -142,6 +145,7 @@ typedef struct {
     const secoc_subject *subjects; /* sorted */
     uint32_t period_ms;
     uint32_t run_ms;
+    uint32_t report_ms[SECOC_REPORT_ENTRIES]; /* the pause after a report of 1 entry, of 2, and so on */
     secoc_name code;
     uint8_t version[4];
     uint16_t message_count;
@@ -318,8 +322,24 @@ typedef struct {
 enum {
     SECOC_AGENT_HELLO,
     SECOC_AGENT_PROMPT,
+    SECOC_AGENT_REPORT,
     SECOC_AGENT_TIMERS
 };
+
+typedef struct {
+    uint32_t count;
+    uint32_t sent; /* of that count, in the report that has no receipt yet */
+    uint16_t subject;
+    uint8_t reason;
+} secoc_tally;
+
+typedef struct {
+    secoc_tally tallies[SECOC_REPORT_ENTRIES];
+    uint32_t sequence;
+    uint8_t used;
+    uint8_t sent;   /* how many of them are in that report */
+    bool gathering; /* the first event has just come, and more may follow */
+} secoc_reports;
 
 typedef struct {
     bool has_life;
@@ -341,6 +361,7 @@ typedef struct {
     uint8_t join_key[SECOC_BLOCK_BYTES];
     uint8_t epoch[8];
     uint8_t row[SECOC_ROW_BYTES]; /* on its way to the store */
+    secoc_reports reports;
 } secoc_agent;
 
 struct secoc_node {

@@ -21,6 +21,8 @@
 #define MAX_PATIENCE_MS 16000U
 #define MAX_DOUBLINGS 4U
 #define PROMPT_SPACING_MS 500U
+#define GATHER_MS 100U
+#define RECEIPT_TAG_BYTES 5U
 #define MAX_REFUSALS 4U /* that it tries the device key on, for one proof */
 
 enum {
@@ -30,7 +32,9 @@ enum {
     REFUSAL = 5,
     PAGE,
     REPLY,
-    PROMPT
+    PROMPT,
+    REPORT = 11,
+    RECEIPT
 };
 
 /* Each bus has a channel from the service, and the one to it comes next. */
@@ -180,6 +184,7 @@ static bool hear_refusal(secoc_node *node, const secoc_frame *message)
     if (message->data[BODY] != STALE_SERVICE) {
         return secoc_stop(node, message->data[BODY]);
     }
+    agent->proved = false; /* so that a prompt may end the wait */
     agent->timers[SECOC_AGENT_HELLO] = MAX_PATIENCE_MS;
     secoc_report(node, SECOC_EVENT_STALE_SERVICE, 0U);
     return true;
@@ -231,12 +236,27 @@ static bool hear_page(secoc_node *node, uint32_t channel, const secoc_frame *mes
     } else {
         /* The service has missed the reply. */
     }
+    agent->channel = (uint8_t)channel;
     uint8_t *body = begin_message(node, channel, REPLY);
     secoc_write(body, 4U, number);
     body[4] = agent->refused ? FLAG_REFUSED : 0U;
     uint32_t size = REPLY_HEAD_BYTES + secoc_answer_page(node, &page, &body[REPLY_HEAD_BYTES]);
     secoc_mac_begin(&node->crypto, SECOC_KEY_SESSION, agent->join_key);
     send_sealed(node, channel, size);
+    return true;
+}
+
+static bool hear_receipt(secoc_node *node, const secoc_frame *message)
+{
+    secoc_agent *agent = node->agent;
+    secoc_mac_begin(&node->crypto, SECOC_KEY_SESSION, agent->join_key);
+    secoc_mac_add(&node->crypto, message->data, BODY);
+    secoc_mac_add_number(&node->crypto, 4U, agent->reports.sequence);
+    if (!secoc_equal(secoc_mac_end(&node->crypto), &message->data[BODY], RECEIPT_TAG_BYTES) ||
+        node->crypto.failed) {
+        return false;
+    }
+    secoc_reports_receipted(&agent->reports);
     return true;
 }
 
@@ -251,6 +271,9 @@ static bool hear_message(secoc_node *node, uint32_t channel, const secoc_frame *
     }
     if ((kind == (uint32_t)CHALLENGE) && (size == (BODY + (3U * ID_BYTES)))) {
         return hear_challenge(node, channel, &message->data[BODY]);
+    }
+    if ((kind == (uint32_t)RECEIPT) && (size == (BODY + RECEIPT_TAG_BYTES))) {
+        return node->agent->joined && hear_receipt(node, message);
     }
     if ((kind == (uint32_t)REFUSAL) && (size > (BODY + TAG_BYTES))) {
         return hear_refusal(node, message);
@@ -278,10 +301,33 @@ void secoc_agent_receive(secoc_node *node, uint32_t channel, const secoc_frame *
     }
 }
 
+static void poll_reports(secoc_node *node)
+{
+    secoc_agent *agent = node->agent;
+    uint32_t *pause_ms = &agent->timers[SECOC_AGENT_REPORT];
+    if (agent->reports.gathering) {
+        agent->reports.gathering = false;
+        *pause_ms = secoc_max(*pause_ms, GATHER_MS);
+    }
+    if ((agent->reports.used == 0U) || (*pause_ms != 0U) || !agent->joined) {
+        return;
+    }
+    *pause_ms = GATHER_MS;
+    uint32_t timeout_ms = secoc_timeout_ms(&node->tables->channels[agent->channel]);
+    uint32_t stalled_ms = timeout_ms - node->transfers[agent->channel + 1U].timers[SECOC_TRANSFER_TIMEOUT];
+    if (stalled_ms >= WELCOME_WAIT_MS) { /* or else another message is on its way */
+        uint32_t size = secoc_reports_write(node, begin_message(node, agent->channel, REPORT));
+        *pause_ms = node->tables->report_ms[agent->reports.sent - 1U];
+        secoc_mac_begin(&node->crypto, SECOC_KEY_SESSION, agent->join_key);
+        send_sealed(node, agent->channel, size);
+    }
+}
+
 /* Call it while any domain is awake. */
 void secoc_agent_poll(secoc_node *node)
 {
     secoc_agent *agent = node->agent;
+    poll_reports(node);
     if (agent->resting || (agent->timers[SECOC_AGENT_HELLO] != 0U)) {
         return;
     }

@@ -122,6 +122,8 @@ static bool receive(secoc_node *node, const secoc_frame *frame)
     case SECOC_ID_MESSAGE:
         if (is_data && (node->tables->messages[id->index].senders != 0U)) {
             secoc_message_receive(node, &node->tables->messages[id->index], frame);
+        } else if (is_data && node->tables->messages[id->index].sends_alone) {
+            secoc_report(node, SECOC_EVENT_OWN_ID, id->index);
         } else {
             reject_at(node, id, SECOC_EVENT_WRONG_FRAME_TYPE);
         }

@@ -320,6 +320,11 @@ bool secoc_stop(secoc_node *node, uint8_t reason);
 void secoc_agent_receive(secoc_node *node, uint32_t channel, const secoc_frame *frame);
 void secoc_agent_poll(secoc_node *node);
 
+/* reports.c */
+void secoc_reports_note(secoc_node *node, secoc_event event, uint32_t subject);
+uint32_t secoc_reports_write(secoc_node *node, uint8_t *body);
+void secoc_reports_receipted(secoc_reports *reports);
+
 /* ids.c */
 const secoc_id *secoc_look_up(const secoc_tables *tables, uint32_t bus, uint32_t id);
 const secoc_id *secoc_look_up_transfer(const secoc_tables *tables, const secoc_frame *frame);

@@ -1,9 +1,21 @@
 /* The node's side of the port, and the timers that run on the port's clock. */
 #include "node.h"
 
+/* What a message in observe mode fails is expected, and so are other addresses that send a secured PGN. */
+static bool is_for_the_service(const secoc_node *node, secoc_event event, uint32_t subject)
+{
+    if ((event >= SECOC_EVENT_BAD_MAC) && (event < SECOC_EVENT_OWN_ID)) {
+        return (event != SECOC_EVENT_OTHER_SOURCE) && !node->tables->messages[subject].observe;
+    }
+    return (event >= SECOC_EVENT_OWN_ID) && (event <= SECOC_EVENT_FOREIGN_SYNC);
+}
+
 void secoc_report(secoc_node *node, secoc_event event, uint32_t subject)
 {
     node->counts[event]++;
+    if (SECOC_WITH_JOINING && is_for_the_service(node, event, subject)) {
+        secoc_reports_note(node, event, subject);
+    }
     if (node->port->report != NULL) {
         node->port->report(node->port->context, event, subject);
     }

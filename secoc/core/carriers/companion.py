@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from dbc.frames import padded
 from dbc.model import COMPANION_PAYLOADS
 from secoc.core.carriers.ends import Receiver, Sender
-from secoc.core.port import Port
+from secoc.core.port import Frame, Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Rejected, Verdict, Verified
 
@@ -28,12 +28,19 @@ class CompanionSender(Sender):
 
 @dataclass(slots=True, eq=False)
 class _Waiting:
-    data: bytes
+    data: bytes  # the payload, or the trailer
     until: float
-    can_id: int = 0
-    flags: int = 0
+    frame: Frame
     counted: bool = False  # a trailer has failed against it, which was its rejection
     delivered: bool = False
+
+    @property
+    def can_id(self) -> int:
+        return self.frame[0]
+
+    @property
+    def flags(self) -> int:
+        return self.frame[2]
 
 
 class CompanionReceiver(Receiver):
@@ -54,11 +61,11 @@ class CompanionReceiver(Receiver):
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         parts = self._codec.split(data, 0)
         if parts is None:
-            self.verifier.reject("bad_length")
+            self.verifier.reject("bad_length", (can_id, data, flags))
             if self.verifier.observe:
                 self._deliver_unverified(can_id, data, flags, now)
             return
-        waiting = _Waiting(parts[0], now + COMPANION_WAIT_S, can_id, flags)
+        waiting = _Waiting(parts[0], now + COMPANION_WAIT_S, (can_id, data, flags))
         if self._early and isinstance(self._try(waiting, self._early.data, now), Verified):
             self._early = None
             return
@@ -72,7 +79,7 @@ class CompanionReceiver(Receiver):
     def _receive_trailer(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         size = self._codec.trailer_bytes
         if len(data) != size and len(data) != padded(size):
-            return self.verifier.reject("bad_length")
+            return self.verifier.reject("bad_length", (can_id, data, flags))
         trailer = data[:size]
         failures = []
         for waiting in reversed(self._payloads):
@@ -83,12 +90,12 @@ class CompanionReceiver(Receiver):
         suspect = self._payloads[-1] if self._payloads else None
         if suspect and not suspect.counted:
             suspect.counted = True
-            self.verifier.give_up(failures[0], suspect.data, trailer, now, suspect.can_id)
+            self.verifier.give_up(failures[0], suspect.data, trailer, now, suspect.can_id, suspect.frame)
             if self.verifier.observe:
                 self._release(suspect, now)
             return
         self._drop_early()
-        self._early = _Waiting(trailer, now + COMPANION_WAIT_S)
+        self._early = _Waiting(trailer, now + COMPANION_WAIT_S, (can_id, data, flags))
         self._timer.set(self._early.until)
 
     def _try(self, waiting: _Waiting, trailer: bytes, now: float) -> Verdict:
@@ -108,7 +115,7 @@ class CompanionReceiver(Receiver):
 
     def _give_up(self, waiting: _Waiting, now: float) -> None:
         if not waiting.counted:
-            self.verifier.reject("no_trailer")
+            self.verifier.reject("no_trailer", waiting.frame)
         if self.verifier.observe:
             self._paired = False
             for held in (waiting, *self._payloads):
@@ -116,8 +123,8 @@ class CompanionReceiver(Receiver):
 
     def _drop_early(self) -> None:
         if self._early:
-            self._early = None
-            self.verifier.reject("no_payload")
+            frame, self._early = self._early.frame, None
+            self.verifier.reject("no_payload", frame)
 
     def _expire(self, now: float) -> None:
         while self._payloads and self._payloads[0].until <= now:

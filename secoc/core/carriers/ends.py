@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 
 from dbc.errors import InputError, SecocError
-from dbc.frames import padded
+from dbc.frames import frame_text, padded
 from dbc.model import Secured
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
 from secoc.core.pdu import Codec
-from secoc.core.port import Handler, Port
+from secoc.core.port import Frame, Handler, Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import CountedKey, Verified, Verifier
 
@@ -46,7 +46,7 @@ class Sender(ABC):
         self.lacking = NOT_JOINED  # the reason and the cause, while it has no key
         self.carry: Carry = self.carry_now
         self.diverted = False
-        self.sent = 0
+        self.sent = self.impersonated = 0
         self.unsent: Counter[str] = Counter()
         self._port, self._report, self._on_failure = port, report, on_failure
         self._lengths = self.codec.lengths
@@ -69,6 +69,22 @@ class Sender(ABC):
     def divert(self, carry: Carry | None) -> None:
         """Give payloads to `carry` in place of the bus, until this is called with None."""
         self.carry, self.diverted = carry or self.carry_now, carry is not None
+
+    def hear_own_id(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        """A bus gives nobody their own frames back, so someone else has sent this one."""
+        if not self._port.hears_itself:
+            self.impersonated += 1
+            self._report(self._impersonation((can_id, data, flags)))
+
+    def _impersonation(self, frame: Frame | None) -> Event:
+        text = "another node has sent a frame under this id"
+        return Event(
+            "own_id",
+            text,
+            bus=self.message.bus,
+            message=self.message.name,
+            frame=frame and frame_text(*frame),
+        )
 
     @abstractmethod
     def _attach(self, timers: Timers) -> None: ...
@@ -144,7 +160,7 @@ class Receiver(ABC):
                 self._port.listen(can_id, partial(hold, listener) if hold else listener)
 
     def refusing(self, reason: str) -> Handler:
-        return lambda can_id, data, flags, now: self.verifier.reject(reason)
+        return lambda can_id, data, flags, now: self.verifier.reject(reason, (can_id, data, flags))
 
     @abstractmethod
     def _attach(self, port: Port, timers: Timers) -> None: ...

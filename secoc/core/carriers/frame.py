@@ -38,13 +38,15 @@ class FrameReceiver(Receiver):
                 data = verdict
             self.deliver(self.message, verdict, can_id, data, flags & self._kept_flags, now)
             return
-        self.verifier.give_up(verdict, payload, trailer, now, can_id)
+        self.verifier.give_up(verdict, payload, trailer, now, can_id, (can_id, data, flags))
         if self.verifier.observe:
             whole = self._inline or len(data) == padded(self.message.length)
             self._deliver_unverified(can_id, data if whole else payload, flags & self._kept_flags, now)
 
     def _refuse_length(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         plain_bytes = padded(self.message.length)
-        self.verifier.reject("no_trailer" if len(data) == plain_bytes else "bad_length")
+        self.verifier.reject(
+            "no_trailer" if len(data) == plain_bytes else "bad_length", (can_id, data, flags)
+        )
         if self.verifier.observe and len(data) <= plain_bytes:
             self._deliver_unverified(can_id, data, flags, now)

@@ -74,10 +74,10 @@ class SegmentedReceiver(Receiver):
             return
         parts = self._codec.split(pdu, self._codec.trailer_bytes)
         if parts is None:
-            return self.verifier.reject("bad_length")
+            return self.verifier.reject("bad_length", (can_id, data, flags))
         verdict = self.verifier.verify(*parts, can_id)
         if not isinstance(verdict, Verified):
-            return self.verifier.give_up(verdict, *parts, now, can_id)
+            return self.verifier.give_up(verdict, *parts, now, can_id, (can_id, data, flags))
         flags = self.message.fd_flags if len(verdict) > 8 else self.message.flags
         self.deliver(self.message, verdict, can_id, verdict, flags, now)
 

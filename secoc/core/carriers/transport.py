@@ -61,7 +61,7 @@ class TransportReceiver(Receiver):
         pass
 
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        self.verifier.reject("no_trailer")  # with its trailer it never fits one frame
+        self.verifier.reject("no_trailer", (can_id, data, flags))  # with its trailer it never fits one frame
 
     def open(self, pdu: bytes, can_id: int, now: float) -> Verified | None:
         parts = self._codec.split(pdu, self._codec.trailer_bytes)

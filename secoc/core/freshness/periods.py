@@ -7,7 +7,7 @@ never below the clock's floor, and never at or below the last value that it acce
 
 from collections.abc import Callable
 from functools import cache
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dbc.model import Counters
 from secoc.core.freshness import OVERTAKEN_BY, Freshness, SendError
@@ -19,6 +19,13 @@ _REACH = 2
 class Clock(Protocol):
     period: int
     floor: int
+
+
+class Gap(NamedTuple):
+    """Up to this period, the bits that are sent may have wrapped so often before a frame is seen."""
+
+    period: int
+    wraps: int
 
 
 @cache
@@ -104,3 +111,19 @@ class PeriodCounter(Freshness):
 
     def _enter(self, period: int) -> None:
         self._period, self._period_end = period, (period + 1) << self._period_shift
+
+
+class RecordedCounter(PeriodCounter):
+    """For a recording that begins in the middle of a period."""
+
+    def __init__(self, clock: Clock, widths: Counters, sent_bits: int, gap: Gap) -> None:
+        super().__init__(clock, widths, sent_bits)
+        self._gap = gap
+
+    def candidates(self, sent: int) -> list[int]:
+        values = super().candidates(sent)
+        if self._period != NO_PERIOD:
+            return values
+        early = [value for value in values if value >> self._period_shift <= self._gap.period]
+        window = self._sent_mask + 1
+        return values + [value + wraps * window for value in early for wraps in range(1, self._gap.wraps + 1)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from dbc.errors import InputError, SecocError
 from dbc.model import Role, Secured, Vehicle
-from keymgmt.events import Report
+from keymgmt.events import Event, Report
 from keymgmt.session.errands import Errands
 from keymgmt.session.v1.agent import Agent
 from keymgmt.session.v1.follower import Follower
@@ -77,6 +77,9 @@ class Membership:
     def status(self) -> dict[str, Any]:
         run = self.keyring.newest
         return {"generation": run.active, "period": run.period} if run else {}
+
+    def note(self, event: Event) -> None:
+        """Protocol 1 has no reports."""
 
     def keep_asking(self) -> None:
         """It always does."""
@@ -151,7 +154,7 @@ def hear_syncs(ports: Mapping[str, Port], follow: Callable[[bytes, float], bool]
 
         def receive(can_id: int, data: bytes, flags: int, now: float, port: Port = port) -> None:
             if len(data) != SYNC_BYTES or not follow(data, now):
-                port.reject("sync", "bad_mac")
+                port.reject("sync", "bad_mac", (can_id, data, flags))
 
         if port.bus.key_sync_id is not None:
             port.listen(port.bus.key_sync_id, receive)

@@ -95,7 +95,7 @@ class BusTime:
             return
         try:
             if not self.member.hear(speaker, data, now):
-                return self._port.reject("sync", "bad_mac")
+                return self._port.reject("sync", "bad_mac", (can_id, data, flags))
         except SecocError as error:
             self._on_failure(error)
         deadline = self.member.deadline

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from dbc.errors import SecocError, some
 from dbc.model import Role, TimeDomain, Vehicle
 from dbc.version import version_of
-from keymgmt.events import Report
+from keymgmt.events import Event, Report
 from keymgmt.session.errands import Errands
 from keymgmt.session.v2.agent import Agent
 from keymgmt.session.v2.needs import needs_of
+from keymgmt.session.v2.reports import Reporter, subject_of
 from keymgmt.session.v2.time.frames import RunId
 from keymgmt.session.v2.wallet import Wallet
 from keymgmt.store import KeyStore
@@ -45,7 +46,7 @@ class Membership:
         on_failure: Callable[[SecocError], None],
         errands: Errands,
     ) -> None:
-        self._vehicle, self._node, self._ends = vehicle, role.name, ends
+        self._vehicle, self._role, self._node, self._ends = vehicle, role, role.name, ends
         self._random, self._report, self._on_failure = random, report, on_failure
         self._progress_at = ends.timers.clock()  # its start, or the latest change of its keys
         self.wallet = Wallet(store, role.name, needs_of(role))
@@ -58,6 +59,7 @@ class Membership:
             channels=self._channels,
             random=random,
             report=report,
+            reporter=Reporter(role),
             errands=errands,
         )
         self._dropped: set[RunId] = set()
@@ -99,6 +101,8 @@ class Membership:
     def cause(self) -> str:
         if self.agent.stopped or self._failure:
             return self.agent.stopped or self._failure
+        if self.agent.misplaced and not self.ready:
+            return self.agent.misplaced
         if any(not need.label for need in self.wallet.lacking()):
             lacking = self._lacking(volatile=False)
             return f"it lacks the keys of {some(lacking)}; run `secoc provision`, or start the key service"
@@ -139,6 +143,11 @@ class Membership:
             "lacking_keys": self._lacking(volatile=False) + self._lacking(volatile=True),
             "differences": self.agent.differences,
         }
+
+    def note(self, event: Event) -> None:
+        if subject := subject_of(self._role, event):
+            self.agent.reporter.note(subject, self._ends.timers.clock())
+            self._timer.set(self.agent.next_tick)
 
     def start_over(self) -> None:
         """Counters are not in the HSM, so only the handles have to be made again."""
@@ -223,7 +232,7 @@ class Membership:
             domain.messages.release(now)
             domain.messages.listen()
         if awake:
-            self._timer.set(self.agent.deadline)
+            self._timer.set(self.agent.next_tick)
 
     def _try_again(self, now: float) -> None:
         self._failure = ""
@@ -271,9 +280,12 @@ class Membership:
             self._on_failure(error)
             return True
         finally:
-            self._timer.set(self.agent.deadline)
+            self._timer.set(self.agent.next_tick)
 
     def _tick(self, now: float) -> None:
         if any(domain.time.member.awake for domain in self.domains.values()):
-            self.agent.tick(now)
-            self._timer.set(self.agent.deadline)
+            try:
+                self.agent.tick(now)
+            except SecocError as error:
+                self._on_failure(error)
+            self._timer.set(self.agent.next_tick)

@@ -8,6 +8,7 @@ from dbc.model import SERVICE, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, KeyLostError
 from keymgmt.session.channels import Enrol, is_enrolment
+from keymgmt.session.v2.history import KeyMade, RunSeen
 from keymgmt.session.v2.issuer import Draw
 from keymgmt.session.v2.service import Service
 from keymgmt.store import KeyStore
@@ -72,6 +73,11 @@ class ServiceStation:
             "key_age_s": max(time["run_age_s"] for time in times.values()),
             "time": times,
         }
+
+    def present(self) -> list[RunSeen | KeyMade]:
+        """What its history must have of this moment."""
+        runs = [RunSeen(*run) for time in self.times.values() for run in time.runs.held]
+        return [*runs, *self.service.changes.volatile_keys()]
 
     def rotate(self, *, force: bool = False) -> None:
         self.service.rotate(force=force)

@@ -32,7 +32,7 @@ PyObject *none_unless_failed(void);
 
 /* load_ends.c */
 PyObject *new_clock(PyObject *module, PyObject *unused);
-PyObject *new_counter(PyObject *module, PyObject *clock);
+PyObject *new_counter(PyObject *module, PyObject *arguments);
 PyObject *describe_end(PumpObject *self, PyObject *arguments);
 PyObject *update(PumpObject *self, PyObject *arguments);
 

@@ -72,7 +72,7 @@ void deliver_unverified(Pump *pump, const End *end, const Frame *shown)
 static void refuse_length(Pump *pump, const End *end, const Frame *frame)
 {
     uint32_t plain = secoc_padded(end->dbc_length);
-    reject(pump, end, frame->len == plain ? NO_TRAILER : BAD_LENGTH);
+    reject(pump, end, frame->len == plain ? NO_TRAILER : BAD_LENGTH, frame);
     if (end->standing.observe && frame->len <= plain) {
         deliver_unverified(pump, end, frame);
     }
@@ -109,7 +109,7 @@ static void frame_receive(Pump *pump, End *end, const Frame *frame, bool may_wai
     if (may_wait && backlog_defer(pump, end, frame)) {
         return;
     }
-    give_up(pump, end, &pdu, verdict);
+    give_up(pump, end, &pdu, verdict, frame);
     if (end->standing.observe) {
         bool whole = is_inline || frame->len == secoc_padded(end->dbc_length);
         show(&shown, whole ? frame->data : pdu.payload, whole ? frame->len : pdu.length);

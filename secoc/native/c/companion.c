@@ -59,7 +59,7 @@ static void give_up_oldest(Pump *pump, const End *end)
 {
     Halves *halves = end->halves;
     if (!halves->payloads[0].counted) {
-        reject(pump, end, NO_TRAILER);
+        reject(pump, end, NO_TRAILER, &halves->payloads[0].frame);
     }
     if (end->standing.observe) {
         halves->paired = false;
@@ -74,7 +74,7 @@ static void drop_early(Pump *pump, const End *end)
 {
     if (end->halves->has_early) {
         end->halves->has_early = false;
-        reject(pump, end, NO_PAYLOAD);
+        reject(pump, end, NO_PAYLOAD, &end->halves->early.frame);
     }
 }
 
@@ -91,7 +91,7 @@ static void receive_payload(Pump *pump, End *end, const Frame *frame, bool may_w
     Halves *halves = end->halves;
     secoc_pdu pdu;
     if (!split(&pdu, end, frame, 0)) {
-        reject(pump, end, BAD_LENGTH);
+        reject(pump, end, BAD_LENGTH, frame);
         if (end->standing.observe) {
             deliver_unverified(pump, end, frame);
         }
@@ -122,7 +122,7 @@ static void receive_trailer(Pump *pump, End *end, const Frame *frame, bool may_w
     Halves *halves = end->halves;
     Outcome with_newest = NO_PAYLOAD;
     if (frame->len != end->layout.trailer_bytes && frame->len != secoc_padded(end->layout.trailer_bytes)) {
-        reject(pump, end, BAD_LENGTH);
+        reject(pump, end, BAD_LENGTH, frame);
         return;
     }
     for (uint32_t place = halves->count; place > 0; place--) {
@@ -140,7 +140,7 @@ static void receive_trailer(Pump *pump, End *end, const Frame *frame, bool may_w
         Half *suspect = &halves->payloads[halves->count - 1U];
         secoc_pdu pdu = pdu_of(end, suspect, frame->data);
         suspect->counted = true;
-        give_up(pump, end, &pdu, with_newest);
+        give_up(pump, end, &pdu, with_newest, &suspect->frame);
         if (end->standing.observe) {
             release(pump, end, suspect);
         }

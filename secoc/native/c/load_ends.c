@@ -28,14 +28,20 @@ PyObject *new_clock(PyObject *module, PyObject *unused)
     return zeros_in_capsule(sizeof(Clock), CLOCK_CAPSULE, free_clock);
 }
 
-PyObject *new_counter(PyObject *module, PyObject *clock)
+PyObject *new_counter(PyObject *module, PyObject *arguments)
 {
+    PyObject *clock;
+    unsigned int gap_period, gap_wraps;
     (void)module;
+    if (!PyArg_ParseTuple(arguments, "OII", &clock, &gap_period, &gap_wraps)) {
+        return NULL;
+    }
     const Clock *time = PyCapsule_GetPointer(clock, CLOCK_CAPSULE);
     PyObject *capsule =
         time != NULL ? zeros_in_capsule(sizeof(Counter), COUNTER_CAPSULE, free_counter) : NULL;
     if (capsule != NULL) {
-        ((Counter *)PyCapsule_GetPointer(capsule, COUNTER_CAPSULE))->clock = time;
+        Counter *counter = PyCapsule_GetPointer(capsule, COUNTER_CAPSULE);
+        *counter = (Counter){.clock = time, .gap_period = gap_period, .gap_wraps = gap_wraps};
         PyCapsule_SetContext(capsule, Py_NewRef(clock));
     }
     return capsule;

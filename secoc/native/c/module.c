@@ -357,6 +357,23 @@ static PyObject *collect(PumpObject *self, PyObject *unused)
     return counts;
 }
 
+static PyObject *suspect(PumpObject *self, PyObject *arguments)
+{
+    unsigned int number, outcome;
+    if (!PyArg_ParseTuple(arguments, "II", &number, &outcome) ||
+        !expect(number < self->pump->end_count, "end")) {
+        return NULL;
+    }
+    pump_lock(self->pump);
+    Frame frame = self->pump->ends[number].suspect;
+    bool fits = self->pump->ends[number].suspected_of == outcome;
+    pump_unlock(self->pump);
+    if (!fits) {
+        Py_RETURN_NONE;
+    }
+    return Py_BuildValue("Iy#B", frame.can_id, frame.data, (Py_ssize_t)frame.len, frame.flags);
+}
+
 static PyObject *aes_library(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
@@ -385,13 +402,14 @@ static PyMethodDef methods[] = {
     {"bell", (PyCFunction)bell, METH_NOARGS, NULL},
     {"take", (PyCFunction)take, METH_VARARGS, NULL},
     {"unmute", (PyCFunction)unmute, METH_NOARGS, NULL},
+    {"suspect", (PyCFunction)suspect, METH_VARARGS, NULL},
     {"collect", (PyCFunction)collect, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 static PyMethodDef functions[] = {
     {"new_clock", new_clock, METH_NOARGS, NULL},
-    {"new_counter", new_counter, METH_O, NULL},
+    {"new_counter", new_counter, METH_VARARGS, NULL},
     {"aes_library", aes_library, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -56,6 +56,7 @@ typedef enum {
     RATE_LIMIT,
     OTHER_MESSAGE,
     OTHER_DESTINATION,
+    OWN_ID,
     LATENCY_NS,
     FIRST_BUCKET,
     COLUMNS = FIRST_BUCKET + LATENCY_BUCKETS
@@ -81,6 +82,8 @@ typedef struct {
     const Clock *clock;
     secoc_freshness last;
     secoc_freshness before; /* the last one accepted in an earlier period */
+    uint32_t gap_period;    /* `secoc.core.freshness.periods.Gap` explains these two */
+    uint32_t gap_wraps;
 } Counter;
 
 typedef struct {
@@ -127,8 +130,10 @@ typedef struct {
     uint32_t in_backlog; /* while any of its frames wait there, later ones must too */
     Standing standing;
     Halves *halves;
+    Outcome suspected_of;
     uint32_t accepted;
     uint32_t recent[REMEMBERED_PDUS]; /* hashes, only to name the reason */
+    Frame suspect;                    /* the latest that it has refused */
 } End;
 
 /* ---- The table ---- */
@@ -177,7 +182,9 @@ typedef enum {
     USE_NOTHING,
     USE_PYTHON,
     USE_GUARD, /* J1939: Python sees it before any hop does */
+    USE_OWN_ID_IN_PYTHON,
     USE_RECEIVE,
+    USE_OWN_ID,
     USE_LOOKALIKE
 } Use;
 
@@ -349,6 +356,7 @@ struct Pump {
     Table table;
     Backlog backlog;
     Chain chain;
+    bool hears_itself;
     uint32_t echo_count;
     Echo echoes[CHAIN_FRAMES];
 };
@@ -408,8 +416,8 @@ bool key_open(Key *key, const uint8_t *value, Counter *counter);
 void standing_free(Standing *standing);
 Outcome seal(Pump *pump, End *end, const secoc_pdu *pdu, uint8_t *trailer);
 Outcome verify(Pump *pump, End *end, const secoc_pdu *pdu);
-void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict);
-void reject(Pump *pump, const End *end, Outcome reason);
+void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict, const Frame *frame);
+void reject(Pump *pump, const End *end, Outcome reason, const Frame *frame);
 
 /* carriers.c and companion.c */
 Outcome end_send(Pump *pump, End *end, const Frame *payload, uint32_t route);

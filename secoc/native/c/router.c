@@ -29,10 +29,12 @@ void chain_visit(Pump *pump, uint32_t link, uint32_t id)
 /* Take up what the frame in hand has caused to be sent. That may add more. */
 void chain_finish(Pump *pump)
 {
+    pump->hears_itself = true;
     for (uint32_t at = 0; at < pump->echo_count; at++) {
         route_frame(pump, pump->echoes[at].link, &pump->echoes[at].frame);
     }
     pump->echo_count = 0;
+    pump->hears_itself = false;
 }
 
 /* Every frame that the gateway sends leaves here. */
@@ -191,6 +193,13 @@ static void take_patterns(Pump *pump, uint32_t link, const Frame *frame)
     }
 }
 
+static void hand_to_python(Pump *pump, uint32_t link, const Frame *frame)
+{
+    if (!backlog_put(pump, ITEM_FRAME, link, frame)) {
+        count(pump, link, OVERFLOWS);
+    }
+}
+
 void route_frame(Pump *pump, uint32_t link, const Frame *frame)
 {
     const Entry *entry = table_find(&pump->table, link, frame->can_id);
@@ -205,13 +214,21 @@ void route_frame(Pump *pump, uint32_t link, const Frame *frame)
         end_receive(pump, &pump->ends[entry->end], frame);
         break;
     case USE_LOOKALIKE:
-        reject(pump, &pump->ends[entry->end], WRONG_FRAME_TYPE);
+        reject(pump, &pump->ends[entry->end], WRONG_FRAME_TYPE, frame);
+        break;
+    case USE_OWN_ID:
+        if (!pump->hears_itself) {
+            reject(pump, &pump->ends[entry->end], OWN_ID, frame);
+        }
+        break;
+    case USE_OWN_ID_IN_PYTHON:
+        if (!pump->hears_itself) {
+            hand_to_python(pump, link, frame);
+        }
         break;
     case USE_PYTHON:
     case USE_GUARD:
-        if (!backlog_put(pump, ITEM_FRAME, link, frame)) {
-            count(pump, link, OVERFLOWS);
-        }
+        hand_to_python(pump, link, frame);
         break;
     default:
         break;

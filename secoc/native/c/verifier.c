@@ -95,6 +95,23 @@ static void accept(End *end, Counter *counter, secoc_freshness value, const seco
     end->recent[end->accepted++ % REMEMBERED_PDUS] = fingerprint(pdu);
 }
 
+/* In a recording that begins in the middle of a period, try higher values that end in the same bits. */
+static bool opens_after_gap(Pump *pump, Key *key, const secoc_pdu *pdu, uint32_t sent_mask,
+                            secoc_freshness *value)
+{
+    const Counter *counter = key->counter;
+    if (counter->last.low != 0 || value->period > counter->gap_period) {
+        return false;
+    }
+    for (uint32_t wraps = 0; wraps < counter->gap_wraps; wraps++) {
+        value->low += sent_mask + 1U;
+        if (secoc_pdu_opens(pdu, use(pump, key), &key->cmac, value)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* A verified PDU is now counted as used. Any other has changed nothing. */
 Outcome verify(Pump *pump, End *end, const secoc_pdu *pdu)
 {
@@ -104,7 +121,8 @@ Outcome verify(Pump *pump, End *end, const secoc_pdu *pdu)
         secoc_freshness candidates[SECOC_CANDIDATES];
         uint32_t candidate_count = secoc_freshness_candidates(&window, candidates);
         for (uint32_t at = 0; at < candidate_count; at++) {
-            if (secoc_pdu_opens(pdu, use(pump, key), &key->cmac, &candidates[at])) {
+            if (secoc_pdu_opens(pdu, use(pump, key), &key->cmac, &candidates[at]) ||
+                opens_after_gap(pump, key, pdu, window.sent_mask, &candidates[at])) {
                 accept(end, key->counter, candidates[at], pdu);
                 count(pump, end->row, CARRIED);
                 return CARRIED;
@@ -174,7 +192,7 @@ static bool is_late(Pump *pump, End *end, const secoc_pdu *pdu)
 }
 
 /* Count the rejection of a PDU that will not be tried again. */
-void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict)
+void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict, const Frame *frame)
 {
     if (verdict == BAD_MAC && was_accepted(end, pdu)) {
         verdict = REPLAY;
@@ -183,12 +201,15 @@ void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict)
     } else if (verdict == BAD_MAC && is_late(pump, end, pdu)) {
         verdict = LATE;
     }
-    reject(pump, end, verdict);
+    reject(pump, end, verdict, frame);
 }
 
-void reject(Pump *pump, const End *end, Outcome reason)
+void reject(Pump *pump, const End *end, Outcome reason, const Frame *frame)
 {
     if (end->standing.listening) {
+        End *place = &pump->ends[end_number(pump, end)];
+        place->suspect = *frame;
+        place->suspected_of = reason;
         count(pump, end->row, reason);
     }
 }

@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.kdf.kbkdf import KBKDFCMAC, CounterLocation,
 from cryptography.hazmat.primitives.keywrap import aes_key_unwrap
 
 from dbc.planner import timekeepers as planned
+from keymgmt.chain import HEAD_BYTES
 from keymgmt.hsm import WRAPPED_BYTES
-from keymgmt.records import HEAD_BYTES
 from keymgmt.session.v2 import derivation, messages
 from keymgmt.session.v2.time import frames, member
 from secoc.core.key_channels import KeyChannels

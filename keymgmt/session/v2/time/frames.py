@@ -78,10 +78,14 @@ def beacon_frames(sync_key: Key, beacon: Beacon) -> tuple[bytes, bytes]:
     return _frame(Kind.BEACON_HEAD, head), bytes([(beacon.kind << 4) | last_bits]) + period + mac[:3]
 
 
-def read_beacon(sync_key: Key, bus: str, timekeeper: str, head: bytes, tail: bytes) -> Beacon | None:
+def unchecked_beacon(bus: str, timekeeper: str, head: bytes, tail: bytes) -> Beacon:
     random = ((_body(head) << 4) | (tail[0] & 0xF)).to_bytes(RANDOM_BYTES)
     retiring = kind_of(tail) == Kind.RETIRING_TAIL
-    beacon = Beacon(RunId(bus, timekeeper, random), int.from_bytes(tail[1:5]), retiring)
+    return Beacon(RunId(bus, timekeeper, random), int.from_bytes(tail[1:5]), retiring)
+
+
+def read_beacon(sync_key: Key, bus: str, timekeeper: str, head: bytes, tail: bytes) -> Beacon | None:
+    beacon = unchecked_beacon(bus, timekeeper, head, tail)
     return beacon if compare_digest(beacon_frames(sync_key, beacon)[1], tail) else None
 
 

@@ -45,6 +45,7 @@ static const char *const events[SECOC_EVENTS] = {
     [SECOC_EVENT_OTHER_SOURCE] = "its PGN came from an address that the files do not list",
     [SECOC_EVENT_NO_KEY] = "rejected: no_key",
     [SECOC_EVENT_NO_TIME] = "rejected: no_sync",
+    [SECOC_EVENT_OWN_ID] = "own_id: another node has sent a frame under this id",
     [SECOC_EVENT_BAD_TIME_FRAME] = "a time frame was rejected",
     [SECOC_EVENT_FOREIGN_SYNC] = "another node has announced a later period; beginning a new run",
     [SECOC_EVENT_BAD_KEY_MESSAGE] = "a key message was rejected",

@@ -1,0 +1,121 @@
+"""Back up the key service's store, and put a backup in the place of a store that is lost."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from dbc.errors import InputError, SecocError
+from dbc.files import read_text
+from dbc.limits import MAX_STORE_BYTES
+from dbc.model import SERVICE, Vehicle
+from keymgmt.records import Testimony
+from keymgmt.session.v2.derivation import is_stored_message
+from keymgmt.storage import envelope
+from keymgmt.storage.folder import (
+    STORE_FILE,
+    has_store,
+    open_store,
+    reads_stores_of,
+    store_folder,
+    stores_at_hand,
+)
+from keymgmt.storage.recovery import Recovery, recover
+from keymgmt.store import Contents, check_same_vehicle
+
+DAMAGED_SUFFIX = ".damaged"
+
+
+class _Backup(msgspec.Struct):
+    backup_of: Contents
+
+
+class Restored(NamedTuple):
+    taken: bool  # or else the store that was there is at least as new, and has stayed
+    vehicle_id: str
+    revocations: int
+    recovery: Recovery
+
+
+def back_up(vehicle: Vehicle, path: Path, passphrase: str) -> Contents:
+    """A store is replaced in one step, so this also gives a whole one while the service runs."""
+    if path.resolve() == (store_folder(vehicle, SERVICE) / STORE_FILE).resolve():
+        raise InputError(f"{path}: this is the store itself; name another file")
+    with open_store(vehicle, SERVICE, "read") as store:
+        envelope.write_file(path, envelope.encode(_Backup(store.contents), passphrase, store.contents.format))
+        return store.contents
+
+
+def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Collection[str] | None) -> Restored:
+    """A store that is no older than the backup stays as it is, so that no revocation is undone."""
+    backup = _read(path, passphrase)
+    for node, store in stores_at_hand(vehicle):
+        check_same_vehicle(backup.vehicle, store.contents.vehicle, f"{path}: the store of {node}")
+    present = _present(vehicle)
+    if present:
+        check_same_vehicle(backup.vehicle, present.vehicle, f"{path}: the service's present store")
+        if not set(present.devices.values()) & set(backup.devices.values()):
+            raise InputError(
+                f"{path}: it shares no key with {store_folder(vehicle, SERVICE)}, so it is another "
+                "vehicle's; if you are sure, move that folder away"
+            )
+        if _age(present) >= _age(backup):
+            return Restored(False, present.vehicle, present.revocations, Recovery([], []))
+    with open_store(vehicle, SERVICE, "provision") as store:
+        if not reads_stores_of(store.contents.backend, backup.backend):
+            raise InputError(f"{path}: made for the back end {backup.backend}, not {store.contents.backend}")
+        # It is written once, so that a power cut cannot leave the backup without what the other stores know.
+        draft = store.in_memory()
+        draft.set_contents(_with_rotation_due(backup))
+        recovery = recover(vehicle, draft, _testimony_of(present), named)
+        store.set_contents(draft.contents)
+        return Restored(True, backup.vehicle, backup.revocations, recovery)
+
+
+def _read(path: Path, passphrase: str) -> Contents:
+    try:
+        backup, encrypted = envelope.decode(path, read_text(path, MAX_STORE_BYTES), _Backup, passphrase)
+    except envelope.DamagedError:
+        raise InputError(f"{path}: not a backup, or damaged; give a file from `secoc keys backup`") from None
+    if not encrypted or backup.backup_of.owner != SERVICE:
+        raise InputError(f"{path}: not a backup; give a file from `secoc keys backup`")
+    return backup.backup_of
+
+
+def _present(vehicle: Vehicle) -> Contents | None:
+    """A store that is damaged is put aside."""
+    if not has_store(vehicle, SERVICE):
+        return None
+    with suppress(envelope.DamagedError), open_store(vehicle, SERVICE, "read") as store:
+        return store.contents
+    path = store_folder(vehicle, SERVICE) / STORE_FILE
+    try:
+        os.replace(path, path.with_name(STORE_FILE + DAMAGED_SUFFIX))
+    except OSError as error:
+        raise SecocError(f"{path}: it is damaged, and cannot be moved away: {error.strerror}") from None
+    return None
+
+
+def _testimony_of(present: Contents | None) -> dict[str, Testimony]:
+    """It may have come from an older backup, and have revocations of its own since."""
+    if present is None or present.ledger is UNSET:
+        return {}
+    revocations = len(present.ledger.chain)
+    return {SERVICE: Testimony(revocations, present.ledger.head(revocations))}
+
+
+def _age(contents: Contents) -> tuple[int, int]:
+    return contents.revocations, 0 if contents.ledger is UNSET else contents.ledger.generation
+
+
+def _with_rotation_due(backup: Contents) -> Contents:
+    """A backup does not know who has been given its keys since."""
+    if backup.ledger is UNSET:
+        return backup
+    due = frozenset(filter(is_stored_message, backup.ledger.keys))
+    return replace(backup, ledger=replace(backup.ledger, due=due))

@@ -1,0 +1,96 @@
+"""A Lua dissector for one vehicle: a table of its ids, and then `dissector.lua`, which reads that table."""
+
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
+
+from dbc.frames import j1939_pgn
+from dbc.model import MULTIPLE, SESSION, SESSION_COUNTERS, Bus, Secured, Vehicle
+from keymgmt.session.v2.reports import REASONS
+
+Value = bool | int | str | list["Value"] | Mapping[str, "Value"] | Mapping[int, "Value"]
+
+
+def dissector(vehicle: Vehicle) -> str:
+    buses = "".join(f"  {_lua(_bus(vehicle, bus))},\n" for bus in vehicle.buses.values())
+    return (
+        "-- Written by `secoc export-wireshark`. It holds no key.\n"
+        f"local reasons = {_lua(dict(enumerate(REASONS)))}\n"
+        f"local buses = {{\n{buses}}}\n\n"
+    ) + (files(__name__) / "dissector.lua").read_text()
+
+
+def _bus(vehicle: Vehicle, bus: Bus) -> Value:
+    any_destination = {
+        key: _message(bus, message) | {"kind": _first_kind(message)}
+        for key, message in bus.for_any_destination.items()
+        if isinstance(message, Secured)
+    }
+    transfers = {
+        j1939_pgn(message.id) << 8 | message.id & 0xFF: _message(bus, message)
+        for message in bus.secured
+        if message.by_transport
+    }
+    return {
+        "name": bus.name,
+        "channel": bus.channel,
+        "ids": dict(_ids(vehicle, bus)),
+        "any_destination": any_destination,
+        "transfers": transfers,
+    }
+
+
+def _ids(vehicle: Vehicle, bus: Bus) -> Iterator[tuple[int, Value]]:
+    for message in bus.secured:
+        facts = _message(bus, message)
+        yield from ((can_id, facts | {"kind": _first_kind(message)}) for can_id in message.ids)
+        if message.companion_id is not None:
+            yield message.companion_id, facts | {"kind": "companion"}
+        if message.flow_control_id is not None:
+            yield message.flow_control_id, facts | {"kind": "segment"}
+    if sync := bus.sync:
+        widths = {"trip_bits": sync.trip_bits, "reset_bits": sync.reset_bits, "mac_bits": sync.mac_bits}
+        yield sync.id, {"kind": "static sync", **widths}
+    if vehicle.format == 1 and bus.key_sync_id is not None:
+        yield bus.key_sync_id, {"kind": "key sync"}
+    for (home, speaker), can_id in bus.time_ids.items():
+        yield can_id, {"kind": "time", "home": home, "node": speaker}
+    for node, ids in bus.key_ids.items():
+        for can_id, direction in zip(ids, ("to the service", "to the node"), strict=True):
+            yield can_id, {"kind": "key", "node": node, "direction": direction}
+
+
+def _first_kind(message: Secured) -> str:
+    return {"companion": "payload", "isotp": "segment"}.get(message.carrier, "pdu")
+
+
+def _message(bus: Bus, message: Secured) -> dict[str, Value]:
+    layout = message.layout
+    flag_bits = {SESSION: SESSION_COUNTERS.flag_bits, MULTIPLE: bus.sync.flag_bits if bus.sync else 0}
+    return {
+        "message": message.name,
+        "data_id": layout.data_id,
+        "algorithm": layout.algorithm,
+        "header_bytes": layout.header_bytes,
+        "length": layout.length,
+        "trailer_bytes": layout.trailer_bytes,
+        "freshness_bits": layout.freshness_bits,
+        "flag_bits": flag_bits.get(message.scheme, 0),
+        "mac_bits": layout.mac_bits,
+        "link_bits": layout.link_bits,
+    }
+
+
+def _lua(value: Value) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, str):
+        return '"' + "".join(map(_escaped, value.encode(errors="replace"))) + '"'
+    if isinstance(value, list):
+        return "{" + ", ".join(map(_lua, value)) + "}"
+    return "{" + ", ".join(f"[{_lua(key)}] = {_lua(each)}" for key, each in value.items()) + "}"
+
+
+def _escaped(byte: int) -> str:
+    return chr(byte) if 0x20 <= byte < 0x7F and chr(byte) not in '"\\' else f"\\{byte:03}"
