@@ -91,7 +91,7 @@ class Pkcs11Hsm(Hsm):
         if key is None:
             return super().store_shared(peer, use)
         try:
-            return transport(self.token, use, key.wrapped_for), transport(peer.token, use, key.wrapped_for)
+            return self._receive(key, use), peer._receive(key, use)
         finally:
             key.destroy()
 
@@ -99,6 +99,12 @@ class Pkcs11Hsm(Hsm):
     def transports(self) -> bool:
         """Whether a device key can reach it from another token without passing through memory."""
         return self.token.abilities.holds_session_keys and self.token.abilities.rsa_transport
+
+    def _receive(self, key: Pkcs11Key, use: Use) -> str:
+        record = transport(self.token, use, key.wrapped_for)
+        # SoftHSM overlooks another process's new object for good, unless it looks before its own next write.
+        Pkcs11Key(self, None, record).call("a key that has just been moved", lambda handle: None)
+        return record
 
     def load(self, record: str, use: Use) -> Key:
         key = Pkcs11Key(self, None, record.removeprefix(_MODES))

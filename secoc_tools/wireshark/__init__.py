@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
+from typing import Any
 
 from dbc.frames import j1939_pgn
 from dbc.model import MULTIPLE, SESSION, SESSION_COUNTERS, Bus, Secured, Vehicle
 from keymgmt.session.v2.reports import REASONS
 
-Value = bool | int | str | list["Value"] | Mapping[str, "Value"] | Mapping[int, "Value"]
+Value = int | str | Mapping[Any, Any]
 
 
 def dissector(vehicle: Vehicle) -> str:
@@ -81,14 +82,10 @@ def _message(bus: Bus, message: Secured) -> dict[str, Value]:
 
 
 def _lua(value: Value) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
     if isinstance(value, int):
         return str(value)
     if isinstance(value, str):
         return '"' + "".join(map(_escaped, value.encode(errors="replace"))) + '"'
-    if isinstance(value, list):
-        return "{" + ", ".join(map(_lua, value)) + "}"
     return "{" + ", ".join(f"[{_lua(key)}] = {_lua(each)}" for key, each in value.items()) + "}"
 
 

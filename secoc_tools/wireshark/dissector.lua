@@ -232,9 +232,10 @@ local function gather(pinfo, line, data, at)
   end
 end
 
-local function begin(pinfo, line, length, entry)
+local function begin(pinfo, line, length, first_number, entry)
   if not pinfo.visited then
-    under_way[line] = length > 0 and { bytes = ByteArray.new(), length = length, next = 1, entry = entry } or nil
+    local transfer = { bytes = ByteArray.new(), length = length, next = first_number, entry = entry }
+    under_way[line] = length > 0 and transfer or nil
   end
 end
 
@@ -246,7 +247,7 @@ local function first_segment(tree, data, pinfo, line, is_single)
   local at = math.floor((first + bits) / 8)
   if has(tree, data, at) then
     add_number(tree, "segment.length", data, first, bits)
-    begin(pinfo, line, read_bits(data, first, bits))
+    begin(pinfo, line, read_bits(data, first, bits), 0)
     gather(pinfo, line, data, at)
   end
 end
@@ -369,7 +370,7 @@ local function j1939_transfer(bus, id, data, pinfo)
   local entry, control = nil, data(0, 1):uint()
   if byte_of(id, 2) == J1939_CONTROL and (control == J1939_RTS or control == J1939_BAM) then
     local message = bus.transfers[data(5, 3):le_uint() * 256 + byte_of(id, 0)]
-    begin(pinfo, line, message and data(1, 2):le_uint() or 0, message)
+    begin(pinfo, line, message and data(1, 2):le_uint() or 0, 1, message)
     entry = message and with_kind(message, "j1939", true)
   elseif byte_of(id, 2) == J1939_DATA and under_way[line] then
     entry = with_kind(under_way[line].entry, "j1939", false)

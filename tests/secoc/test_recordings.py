@@ -4,6 +4,8 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.model import Role
+from keymgmt.session.v2.history import History
+from keymgmt.session.v2.recorded_keys import ServiceKeys
 from secoc_tools.simulation.world import World
 from tests.bench import Ecu
 from tests.support import write_vehicle
@@ -18,5 +20,6 @@ def test_it_verifies_each_recorded_frame_once(tmp_path, format, algorithm):
     world.wires["pt"].on_frame = recorded.append
     world.start(), world.schedule.run(1), world.send(*vehicle.secured), world.schedule.run(0.01)
     reader = Ecu(vehicle, "", role=Role("", tuple(vehicle.buses.values()), (), tuple(vehicle.secured)))
-    reader.station.follow_recording(world.service.hardware.keys)
+    store = world.service.hardware.keys
+    reader.station.follow_recording(store if format == 1 else ServiceKeys(vehicle, store, History()))
     assert reader.hear(*recorded, recorded[-1]) == [b"\1\0\0\0"]

@@ -32,6 +32,7 @@ class Followed:
     order: int
     first_period: int  # in which, and before which, frames may have gone by unrecorded
     foreseen: bool  # its first beacon is still to come
+    retiring: bool
 
 
 class Follower:
@@ -104,8 +105,8 @@ class Follower:
 
     def _hear_again(self, known: Followed, beacon: Beacon, now: float) -> None:
         runs, run = self._runs[beacon.run.bus], known.run
-        later = [each for each in runs if each.order > known.order and not each.foreseen]
-        if not self._is_alive(known, now) and any(each.run.taken_at >= run.heard_at for each in later):
+        later = [each for each in runs if each.order > known.order and not (each.foreseen or each.retiring)]
+        if not self._is_alive(known, now) and any(self._has_succeeded(each.run, run) for each in later):
             return self._refuse(run.id, "it had ended, and a newer one had begun")
         if beacon.period > run.period and not beacon.retiring:
             for rival in filter(lambda each: self._should_have_ended(run, each.run), later):
@@ -117,13 +118,24 @@ class Follower:
                 return self._refuse(run.id, _OLDER)
             known.foreseen, run.taken_at = False, now
         if beacon.period >= run.period:
-            run.period, run.heard_at = beacon.period, now
+            run.period, run.heard_at, known.retiring = beacon.period, now, beacon.retiring
+        for ended in [
+            each for each in runs if self._has_succeeded(run, each.run) and not self._is_alive(each, now)
+        ]:
+            runs.remove(ended)
+            self._rest(ended)
+            self._on_change(run.id.bus)
         if known not in runs:
             self._put_first(self._resting.pop(run.id))
 
     def _should_have_ended(self, run: HeldRun, successor: HeldRun) -> bool:
-        rivalry_s = successor.heard_at - successor.taken_at
-        return run.id.timekeeper == successor.id.timekeeper or rivalry_s > _RIVAL_PERIODS * self._period_s
+        return run.id.timekeeper == successor.id.timekeeper or self._has_lasted(successor)
+
+    def _has_succeeded(self, successor: HeldRun, run: HeldRun) -> bool:
+        return self._has_lasted(successor) and successor.heard_at > run.heard_at
+
+    def _has_lasted(self, run: HeldRun) -> bool:
+        return run.heard_at - run.taken_at > _RIVAL_PERIODS * self._period_s
 
     def _is_alive(self, followed: Followed, now: float) -> bool:
         return now <= followed.run.heard_at + _SILENT_PERIODS * self._period_s
@@ -138,7 +150,7 @@ class Follower:
 
     def _take(self, beacon: Beacon, first_period: int, now: float, *, foreseen: bool) -> None:
         run = HeldRun(beacon.run, 0, beacon.period, now, now)
-        self._put_first(Followed(run, next(self._order), first_period, foreseen))
+        self._put_first(Followed(run, next(self._order), first_period, foreseen, beacon.retiring))
 
     def _put_first(self, followed: Followed) -> None:
         bus = followed.run.id.bus
