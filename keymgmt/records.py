@@ -96,6 +96,8 @@ class Ledger(Struct, frozen=True):
     update: OpenUpdate | None = None
     adopted: frozenset[Testimony] = frozenset()  # of a chain that was lost with an earlier store
     recovered: frozenset[Link] = frozenset()  # what those named
+    restored_at: int | None = None  # the chain's length in the backup; later links may differ at nodes
+    all_named: bool = False  # the operator has named everyone who was revoked after that
 
     def head(self, revocations: int) -> bytes:
         return self.chain[revocations - 1] if revocations else NO_HEAD
@@ -107,11 +109,16 @@ class Ledger(Struct, frozen=True):
             revocations <= len(self.chain) and self.head(revocations) == head
         )
 
+    @property
+    def common_length(self) -> int:
+        """How much of the chain every node shares."""
+        return len(self.chain) if self.restored_at is None else self.restored_at
+
     def knows(self, link: Link) -> bool:
-        own = (
-            link.position <= len(self.chain) and links_in(link.position, self.head(link.position))[0] == link
-        )
-        return own or link in self.recovered
+        """A later link of ours may name the same node at the same place, and yet be another revocation."""
+        if link.position > self.common_length:
+            return link in self.recovered
+        return link in self.recovered or links_in(link.position, self.head(link.position))[0] == link
 
     def taking(self, version: Version) -> "Ledger":
         """Other files open an update, or go on with one. A rollback is just that too."""
@@ -134,14 +141,20 @@ class Ledger(Struct, frozen=True):
         """Without any key that the node has held. New ones are made later, so this needs no randomness."""
         return self._voiding(lambda state: held_by(state, node), mark_of(node))
 
-    def adopting(self, testimonies: Collection[Testimony], missed: Collection[Link]) -> "Ledger":
+    def adopting(
+        self, testimonies: Collection[Testimony], missed: Collection[Link], *, all_named: bool
+    ) -> "Ledger":
         """With no key, since it cannot know who held them, and a chain that is longer than any node's."""
         ledger = self._voiding(lambda state: True, NOBODY)
         known = [*(each.revocations for each in testimonies), *(link.position for link in missed)]
         while len(ledger.chain) <= max(known, default=0):
             ledger = ledger._voiding(lambda state: False, NOBODY)
         return replace(
-            ledger, adopted=self.adopted.union(testimonies), recovered=self.recovered.union(missed)
+            ledger,
+            adopted=self.adopted.union(testimonies),
+            recovered=self.recovered.union(missed),
+            restored_at=self.common_length,
+            all_named=all_named or self.all_named,
         )
 
     def _voiding(self, is_void: Callable[[KeyState], bool], mark: bytes) -> "Ledger":

@@ -152,12 +152,12 @@ class KeyStore:
             ledger=self._ledger_without(node),
         )
 
-    def adopt(self, testimonies: Collection[Testimony], missed: Collection[Link]) -> None:
+    def adopt(self, testimonies: Collection[Testimony], missed: Collection[Link], *, all_named: bool) -> None:
         """Go on from a chain of revocations that was lost, with later numbers than any of it."""
         if self.contents.ledger is UNSET:
             self._update(revocations=max([self.contents.revocations, *(link.position for link in missed)]))
         else:
-            ledger = self.ledger.adopting(testimonies, missed)
+            ledger = self.ledger.adopting(testimonies, missed, all_named=all_named)
             self._update(ledger=ledger, revocations=max(self.contents.revocations, len(ledger.chain)))
 
     def label(self, vehicle: str, keyed_at: int | None = None) -> None:

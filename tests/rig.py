@@ -62,7 +62,7 @@ class Rig:
         while self.frames:
             self.heard.append(self.frames.popleft())
             for station in self.stations.values():
-                station.ports["pt"].receive(*self.heard[-1], self.now)
+                station.ports["pt"].take_up(*self.heard[-1], self.now)  # its sender hears it too
         return [data for data, _ in self.delivered[start:]]
 
     def wait(self, seconds):

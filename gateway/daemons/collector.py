@@ -1,6 +1,7 @@
 """Collect what the vehicle's nodes have reported: count it, keep it, and pass it on."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ LOG_FILE = "security.log"
 
 _FILE_BYTES = 4 << 20
 _QUEUED_EVENTS = 4096
-_MOST_SUBJECTS = 4096  # an ECU that is taken over could make up ids without end
+_MOST_SUBJECTS = 256  # for each node, since one that is taken over could make up ids without end
 _CLOSING_S = 5.0
 
 
@@ -44,6 +45,7 @@ class Collector:
         self.vehicle, self._vehicle_id, self._report = vehicle, vehicle_id, report
         self._lock = threading.Lock()
         self._totals: dict[_Subject, tuple[int, float]] = {}  # the count, and the time of the latest
+        self._subjects: Counter[str] = Counter()
         self._unwritten = 0
         log = DurableLog(store_folder(vehicle, SERVICE) / LOG_FILE, _FILE_BYTES)
         self._outputs = [_Output(LOG_FILE, log, self._json)]
@@ -59,8 +61,9 @@ class Collector:
         assert event.node and event.reason and event.time is not None
         subject = _Subject(event.node, event.bus or "", event.message or "", event.reason)
         with self._lock:
-            if subject not in self._totals and len(self._totals) >= _MOST_SUBJECTS:
-                subject = _Subject(event.node)
+            if subject not in self._totals:
+                self._subjects[event.node] += 1
+                subject = subject if self._subjects[event.node] <= _MOST_SUBJECTS else _Subject(event.node)
             count, _ = self._totals.get(subject, (0, 0))
             self._totals[subject] = count + (event.count or 0), event.time
         self._events.put(event)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import socket
 import threading
@@ -118,6 +119,9 @@ def answer(line: bytes, handle: Callable[[Request], Any]) -> bytes:
         reply = {"result": handle(request)}
     except (SecocError, OSError) as error:
         reply = {"error": str(error), "input": isinstance(error, InputError)}
+    except Exception:  # the operator must still be able to revoke
+        logging.getLogger("secoc").exception("a command has failed")
+        reply = {"error": "the daemon could not do that; see its log", "input": False}
     return json.dumps(reply).encode() + b"\n"
 
 

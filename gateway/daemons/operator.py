@@ -94,15 +94,13 @@ def recover_store(
     vehicle: Vehicle, store: KeyStore, heard: Mapping[str, Testimony], named: Sequence[str]
 ) -> Recovery:
     names = [session_node(vehicle, node, removable(store)) for node in named]
-    result = recovery.recover(vehicle, store, heard, names or None)
+    result = recovery.recover(vehicle, store, heard, names)
     _audit_recovery(vehicle, store.contents.vehicle, result)
     return result
 
 
 def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Sequence[str]) -> backup.Restored:
-    result = backup.restore(
-        vehicle, path, passphrase, [session_node(vehicle, node) for node in named] or None
-    )
+    result = backup.restore(vehicle, path, passphrase, [session_node(vehicle, node) for node in named])
     if result.taken:
         _audit(vehicle, result.vehicle_id, Event("restored", f"{result.revocations} revocations"))
         _audit_recovery(vehicle, result.vehicle_id, result.recovery)

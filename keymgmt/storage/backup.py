@@ -51,7 +51,7 @@ def back_up(vehicle: Vehicle, path: Path, passphrase: str) -> Contents:
         return store.contents
 
 
-def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Collection[str] | None) -> Restored:
+def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Collection[str]) -> Restored:
     """A store that is no older than the backup stays as it is, so that no revocation is undone."""
     backup = _read(path, passphrase)
     for node, store in stores_at_hand(vehicle):
@@ -71,7 +71,7 @@ def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Collection[str
             raise InputError(f"{path}: made for the back end {backup.backend}, not {store.contents.backend}")
         # It is written once, so that a power cut cannot leave the backup without what the other stores know.
         draft = store.in_memory()
-        draft.set_contents(_with_rotation_due(backup))
+        draft.set_contents(_as_restored(backup))
         recovery = recover(vehicle, draft, _testimony_of(present), named)
         store.set_contents(draft.contents)
         return Restored(True, backup.vehicle, backup.revocations, recovery)
@@ -113,9 +113,11 @@ def _age(contents: Contents) -> tuple[int, int]:
     return contents.revocations, 0 if contents.ledger is UNSET else contents.ledger.generation
 
 
-def _with_rotation_due(backup: Contents) -> Contents:
+def _as_restored(backup: Contents) -> Contents:
     """A backup does not know who has been given its keys since."""
     if backup.ledger is UNSET:
         return backup
     due = frozenset(filter(is_stored_message, backup.ledger.keys))
-    return replace(backup, ledger=replace(backup.ledger, due=due))
+    return replace(
+        backup, ledger=replace(backup.ledger, due=due, restored_at=len(backup.ledger.chain), all_named=False)
+    )

@@ -38,11 +38,11 @@ class _Replacement:
 
 
 def recover(
-    vehicle: Vehicle, service: KeyStore, heard: Mapping[str, Testimony], named: Collection[str] | None
+    vehicle: Vehicle, service: KeyStore, heard: Mapping[str, Testimony], named: Collection[str]
 ) -> Recovery:
     """`heard` is what refused nodes have proved, and `named` whom the operator knows to have been revoked.
 
-    With None for `named`, it raises SecocError if the ECUs cannot name everyone. The store is written once.
+    It raises SecocError if an ECU cannot name everyone, and nobody is `named`. The store is written once.
     """
     contents = service.contents
     testimonies, replacements = list(heard.items()), {}
@@ -55,20 +55,18 @@ def recover(
     testimonies = [(node, each) for node, each in testimonies if _is_news(contents, each)]
     for _, testimony in testimonies:
         missed.update(link for link in links_in(*testimony) if not service.ledger.knows(link))
-    if testimonies and named is None:
+    if testimonies and not (named or service.ledger.all_named):
         _check_all_are_named(service.ledger, testimonies)
     marks = {link.mark for link in missed}
-    revoked = sorted(
-        {node for node in contents.devices if mark_of(node) in marks}.union(named or ()) - {SERVICE}
-    )
+    revoked = sorted({node for node in contents.devices if mark_of(node) in marks}.union(named) - {SERVICE})
     if not (revoked or testimonies):
         return Recovery([], [])
 
     draft, replaced = service.in_memory(), []
-    draft.adopt([each for _, each in testimonies], missed)
+    draft.adopt([each for _, each in testimonies], missed, all_named=bool(named))
     for node in revoked:
-        replacement = replacements.get(node)
-        if replacement and replacement.key and node not in contents.revoked and replacement.is_last(missed):
+        replacement = None if node in named or node in contents.revoked else replacements.get(node)
+        if replacement and replacement.key and replacement.is_last(missed):
             draft.keep_device(node, *replacement.key)
             replaced.append(node)
         else:
@@ -89,18 +87,17 @@ def _device_key(store: KeyStore, node: str) -> tuple[bytes, bytes] | None:
 def _is_news(service: Contents, testimony: Testimony) -> bool:
     if service.ledger is UNSET:  # in format 1, nodes store no revocations
         return False
-    return (
-        not service.ledger.covers(testimony) and testimony.revocations <= service.revocations + _MOST_MISSED
+    return 0 < testimony.revocations <= service.revocations + _MOST_MISSED and not service.ledger.covers(
+        testimony
     )
 
 
 def _check_all_are_named(ledger: Ledger, testimonies: list[tuple[str, Testimony]]) -> None:
-    named = {link.position for _, each in testimonies for link in links_in(*each)}
+    """Each is judged alone, since another could fill the gap with a lie."""
     for node, testimony in testimonies:
-        oldest = links_in(*testimony)[-1]
-        if not ledger.knows(oldest) and not named.issuperset(range(len(ledger.chain) + 1, oldest.position)):
+        if (missed := testimony.revocations - ledger.common_length) > NAMED:
             raise SecocError(
-                f"{node} knows of {testimony.revocations - len(ledger.chain)} revocations that the service "
+                f"{node} knows of {missed} revocations that the backup "
                 f"lacks, and can name only the last {NAMED}; add --revoke NODE for each ECU that was revoked "
-                "or replaced since the backup"
+                "or replaced since"
             )

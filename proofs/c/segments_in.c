@@ -21,8 +21,12 @@ bool secoc_send_segment(secoc_node *node, const secoc_channel *ends, uint32_t id
 
 static bool is_sound(const secoc_transfer *transfer)
 {
+    bool early_fits =
+        (transfer->early_bytes == 0U) ||
+        ((transfer->done + transfer->frame_bytes - 1U + transfer->early_bytes) <= transfer->length);
     return (transfer->state != SECOC_ARRIVING) ||
-           ((transfer->done < transfer->length) && (transfer->length <= CAPACITY));
+           ((transfer->done < transfer->length) && (transfer->length <= CAPACITY) &&
+            (transfer->frame_bytes >= SECOC_CLASSIC_BYTES) && early_fits);
 }
 
 int main(void)

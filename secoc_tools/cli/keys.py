@@ -111,7 +111,9 @@ def extract(vehicle: Vehicle, log: Path, output: Path) -> None:
     from secoc_tools.recording.drive_keys import extract_keys
 
     runs = extract_keys(vehicle, log, output)
-    click.echo(f"Wrote the keys of {runs} runs to {output}, for `secoc verify --drive-keys`. It is secret.")
+    click.echo(f"Wrote {output}, for `secoc verify --drive-keys`. It is secret, and opens these runs:")
+    for run in runs:
+        click.echo(f"  {run.bus}: run {run.random.hex()} of {run.timekeeper}")
 
 
 @keys.command()

@@ -9,22 +9,22 @@ from secoc_tools.firmware.source import arrays
 from secoc_tools.firmware.tables import Tables
 
 # With gcc 12 at -Os for a Cortex-M4, without AES and the port.
-_CORE_CODE_BYTES = 8730
-_SEGMENTS_CODE_BYTES = 1460
-_FEATURE_CODE_BYTES = {"JOINING": 3470, "TIMEKEEPER": 1680, "ISOTP": 860, "COMPANION": 800, "J1939": 260}
+_CORE_CODE_BYTES = 8900
+_SEGMENTS_CODE_BYTES = 1700
+_FEATURE_CODE_BYTES = {"JOINING": 4330, "TIMEKEEPER": 1680, "ISOTP": 860, "COMPANION": 800, "J1939": 260}
 
 # With 32-bit pointers.
 _SIZES = {
     "uint8_t": 1,
     "uint16_t": 2,
     "secoc_name": 8,
-    "secoc_message": 52,
+    "secoc_message": 56,
     "secoc_domain": 48,
     "secoc_channel": 20,
     "secoc_id": 8,
     "secoc_bus": 10,
     "secoc_subject": 10,
-    "secoc_tables": 68,
+    "secoc_tables": 96,
     "secoc_time": 284,
     "secoc_stream": 76,
     "secoc_agent": 280,
@@ -32,7 +32,7 @@ _SIZES = {
     "secoc_keeper": 92,
     "secoc_peer": 26,
 }
-_NODE_BYTES = 260  # without its frame buffers
+_NODE_BYTES = 268  # without its frame buffers
 _WAITING_BYTES = 17  # without its data
 
 

@@ -1,7 +1,7 @@
 """The keys of one recording and no more: its runs' working keys, and which of its beacons are genuine."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.v2.recorded_keys import KeySource
 from keymgmt.session.v2.time import frames
 from keymgmt.session.v2.time.frames import Beacon, RunId
+from keymgmt.session.v2.time.runs import HeldRun
 from keymgmt.storage import envelope
 from secoc_tools.recording.logs import check_distinct
 from secoc_tools.recording.playback import LogKeys, open_log
@@ -37,8 +38,8 @@ class _File(msgspec.Struct):
     runs: list[_Run]
 
 
-def extract_keys(vehicle: Vehicle, log: Path, output: Path) -> int:
-    """Returns the number of runs."""
+def extract_keys(vehicle: Vehicle, log: Path, output: Path) -> list[RunId]:
+    """Returns the runs whose keys it has written."""
     if not vehicle.domains:
         raise InputError(
             f"{vehicle.path} has no session keys of format 2, and only those belong to one drive"
@@ -50,7 +51,7 @@ def extract_keys(vehicle: Vehicle, log: Path, output: Path) -> int:
         check = Verification(vehicle, LogKeys(vehicle, {}, cleanup, extraction), None, lambda event: None)
         check.run(reader)
     assert check.follower
-    return extraction.write(output, check.follower.replayed)
+    return extraction.write(output, check.follower.runs)
 
 
 class _Extraction(KeySource):
@@ -61,13 +62,18 @@ class _Extraction(KeySource):
         self._tails: dict[RunId, set[bytes]] = defaultdict(set)
         self._keys: dict[RunId, dict[str, list[bytes]]] = defaultdict(dict)
 
-    def write(self, path: Path, replayed: Container[RunId]) -> int:
-        """Returns the number of runs."""
-        runs = [_Run(*run, self._tails[run], keys) for run, keys in self._keys.items() if run not in replayed]
-        if not runs:
-            raise InputError("the log has no beacon that these stores can read; is it this vehicle's?")
-        envelope.write_file(path, envelope.encode(_File(runs), number=_FORMAT))
-        return len(runs)
+    def write(self, path: Path, runs: Iterable[HeldRun]) -> list[RunId]:
+        """Only for the messages of which a frame has verified, since anyone can replay a beacon."""
+        written = {}
+        for run in runs:
+            used = [_stream(*stream) for stream, counter in run.counters.items() if counter.value >= 0]
+            if used:
+                keys = {stream: self._keys[run.id][stream] for stream in used}
+                written[run.id] = _Run(*run.id, self._tails[run.id], keys)
+        if not written:
+            raise InputError("no frame of the log verifies under these stores; is it this vehicle's?")
+        envelope.write_file(path, envelope.encode(_File(list(written.values())), number=_FORMAT))
+        return list(written)
 
     def read_beacon(self, bus: str, timekeeper: str, head: bytes, tail: bytes) -> Beacon | None:
         if beacon := self._source.read_beacon(bus, timekeeper, head, tail):

@@ -6,6 +6,7 @@ import socket
 import time
 import urllib.request
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -101,8 +102,8 @@ def test_a_pipe_gets_lines_and_one_without_a_reader_holds_nothing_up(collect, tm
 
 def test_made_up_subjects_cannot_grow_the_table_without_end(collect):
     events = (Event("reported", "", "B", "pt", str(n), "bad_mac", time=1, count=1) for n in range(4200))
-    rows = collect("", *events)[0]["reports"]
-    assert (len(rows), sum(row["count"] for row in rows)) == (4097, 4200)
+    rows = collect("", *events, replace(FORGED, node="A"))[0]["reports"]
+    assert (len(rows), sum(row["count"] for row in rows), rows[0]["message"]) == (258, 4250, "Door")
 
 
 def test_the_log_is_bounded_and_a_torn_line_spoils_no_other(tmp_path):

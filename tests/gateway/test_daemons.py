@@ -147,7 +147,7 @@ def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
 
 
 def test_junk_takes_one_line_an_hour_in_the_audit_log(truck, monkeypatch):
-    clock = SimpleNamespace(monotonic=time.monotonic)
+    clock = SimpleNamespace(monotonic=time.monotonic, time=time.time)
     monkeypatch.setattr("gateway.daemons.keyserver.time", clock)
     with closing(KeyServer(load_vehicle(truck), quiet)) as server:
         began = time.monotonic()
@@ -225,9 +225,8 @@ def test_compose_file_gives_each_ecu_its_own_store_and_no_privilege(truck):
         )
 
 
-def test_an_event_s_time_is_iso_8601_in_utc(monkeypatch):
-    monkeypatch.setattr(time, "time_ns", lambda: 86_400_007_900_000)
-    assert json.loads(event_json(Event("joined"))) == {
+def test_an_event_s_time_is_iso_8601_in_utc():
+    assert json.loads(event_json(Event("joined", time=86_400.0079))) == {
         "time": "1970-01-02T00:00:00.007+00:00",
         "kind": "joined",
     }

@@ -8,8 +8,12 @@ import can
 import pytest
 
 from dbc.config.load import load_vehicle
+from dbc.errors import SecocError
 from gateway.daemons.control import ControlServer, socket_path
 from gateway.daemons.hosted_service import HostedService
+from keymgmt import records
+from keymgmt.storage.folder import open_store
+from keymgmt.storage.recovery import recover
 from tests.support import (
     QUIET,
     arrives,
@@ -197,6 +201,59 @@ def test_in_format_1_a_replacements_store_is_enough(tmp_path):
         assert "repeat each one" in shop.restore().stderr
         shop.service()
         assert arrives(shop.start("A"), shop.start("B"), DOOR)
+
+
+class TestWhatAnEcuProves:
+    """The recovery itself, on what a running service would have heard."""
+
+    def lose(self, shop, *orders):
+        """Returns the chain that is lost."""
+        shop.backup()
+        for command, node in map(str.split, orders):
+            cli("keys", command, shop.path, node)
+        with open_store(load_vehicle(shop.path), "@service", "read") as store:
+            chain = records.Testimony(len(store.ledger.chain), store.ledger.chain[-1])
+        shop.lose_the_service(), shop.restore()
+        return chain
+
+    def recover(self, shop, named=(), **heard):
+        with open_store(vehicle := load_vehicle(shop.path), "@service") as store:
+            return recover(vehicle, store, heard, named)
+
+    def test_a_link_of_the_recovery_does_not_pass_for_a_lost_one(self, shop):
+        self.recover(shop, B=self.lose(shop, "replace A", "revoke C", "revoke A"))
+        assert sorted(shop.contents()["revoked"]) == ["A", "C"]
+
+    @pytest.mark.parametrize("before", ["nothing", "a lie", "a replacement"])
+    def test_nothing_hides_a_fifth_revocation(self, shop, before):
+        chain, lie = (
+            self.lose(shop, "revoke A", *["revoke C"] * 4),
+            records.Testimony(1, b"\1" * 8 + bytes(8)),
+        )
+        if before == "a lie":
+            self.recover(shop, A=lie)
+        elif before == "a replacement":
+            cli("keys", "replace", shop.path, "B")
+        with pytest.raises(SecocError, match="--revoke NODE"):
+            self.recover(shop, A=lie, B=chain)
+
+    def test_the_operator_names_them_once(self, shop):
+        chain = self.lose(shop, "revoke A", *["revoke C"] * 4)
+        self.recover(shop, ["A"], B=chain)
+        assert self.recover(shop, B=chain._replace(head=bytes(8) + chain.head[8:])).revoked == []
+
+    def test_a_node_that_the_operator_names_is_never_put_back(self, shop):
+        (
+            shop.backup(),
+            cli("keys", "replace", shop.path, "A"),
+            shop.lose_the_service(),
+            shop.restore("--revoke", "A"),
+        )
+        assert shop.contents()["revoked"] == ["A"]
+
+    @pytest.mark.parametrize("revocations", [0, 0xFFFF_FFFF])
+    def test_an_impossible_chain_is_ignored(self, shop, revocations):
+        assert self.recover(shop, A=records.Testimony(revocations, b"\1" * 16)) == ([], [], ())
 
 
 class TestBackupFiles:

@@ -310,7 +310,7 @@ def test_counts_of_both_ends(tmp_path, mode):
     (frame,) = rig.send(b"data")
     rig.hear(frame, frame)
     name, unverified = {"bus": "pt", "message": "Door"}, int(mode == "observe")
-    assert rig.stations["A"].counts() == [name | {"sent": 1, "not_sent": {}}]
+    assert rig.stations["A"].counts() == [name | {"sent": 1, "not_sent": {}, "own_id": 0}]
     assert rig.stations["B"].counts() == [
         name | {"mode": mode, "verified": 1, "unverified": unverified, "rejected": {"replay": 1}}
     ]

@@ -147,8 +147,7 @@ def test_a_recording_is_read_from_its_middle_and_explained(truck):
     drive = "".join(f"({1 + n / 10}) chassis 080#0{n % 10}020304\n" for n in range(40))
     secured = cli("protect", truck, "-", "-o", "-", stdin=drive).stdout.splitlines(keepends=True)
     (log := truck.with_name("s.log")).write_text("".join(row for row in secured if row >= "(2.5"))
-    report = cli_json("verify", truck, log, status=1)
-    assert report["verified"] >= 15 and list(report["reasons"]) == ["no_key"]
+    assert cli_json("verify", truck, log)["verified"] == 25
     line = max(n for n, row in enumerate(log.read_text().splitlines(), 1) if " 080#" in row)
     assert cli_json("explain", truck, "--log", log, "--line", line)["candidates"][0]["period"] > 3
 

@@ -10,6 +10,9 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from gateway.daemons.keyserver import KeyServer
+from keymgmt.session.v2.keyring import Keyring
+from keymgmt.session.v2.time.frames import Beacon, RunId, beacon_frames
+from keymgmt.storage.folder import open_store
 from tests.support import arrives, cli, cli_json, frame, message, quiet, until, write_vehicle
 
 DBC = message(length=4) + 'BA_ "GenMsgCycleTime" BO_ 256 10;\n'
@@ -128,6 +131,27 @@ class TestReplayedRuns:
         assert counts(r.verify(r.drive() + old)) == (600, 600, 1)
 
 
+class TestBeaconsOfAKeyHolder:
+    def beacon(self, r, time, number, period):
+        with open_store(vehicle := load_vehicle(r.path), "@service", "read") as store:
+            key = store.ledger.keys["sync/pt"].current
+            opened = Keyring(store, "@service", lambda: store.ledger.storage_key, None).opened("sync/pt", key)
+            frames = beacon_frames(opened, Beacon(RunId("pt", "B", number.to_bytes(8)), period, False))
+        return [
+            f"({time}.0) pt {vehicle.buses['pt'].time_ids['pt', 'B']:03X}#{each.hex()}" for each in frames
+        ]
+
+    def test_period_0_is_no_trouble(self, r):
+        head, tail = self.beacon(r, 0, 1, 0)
+        assert r.verify([head.split("#")[0] + "#9FFF000000000000", head, tail])["control_rejected"] == {
+            "sync": 1
+        }
+
+    def test_nor_a_run_that_is_back_after_hundreds(self, r):
+        runs = [line for n in range(259) for line in self.beacon(r, 4 * n, n, 1)]
+        assert r.verify(runs + self.beacon(r, 4 * 259, 0, 2))["verified"] == 0
+
+
 class TestAnAnalyst:
     @pytest.fixture
     def given(self, r):
@@ -147,6 +171,11 @@ class TestAnAnalyst:
 
     def test_and_no_other(self, r, given):
         other, keys = r.drive(), given(r.drive())
+        assert r.verify(other, *keys)["verified"] == 0
+
+    def test_nor_the_drive_of_a_beacon_that_was_replayed_unnoticed(self, r, given):
+        other = r.drive()
+        keys = given([line for line in between(other, 2, 3) if " 100#" not in line] + r.drive(start=100))
         assert r.verify(other, *keys)["verified"] == 0
 
     def test_gets_no_key_of_a_run_that_was_replayed(self, r, given):

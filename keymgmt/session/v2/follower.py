@@ -7,7 +7,7 @@ run begins at period 1, the old one then retires or falls silent, and it never c
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 
 from dbc.model import Secured, Vehicle
 from keymgmt.events import Event, Report
@@ -46,7 +46,7 @@ class Follower:
         self._runs: dict[str, list[Followed]] = defaultdict(list)  # the latest to be heard first
         self._resting: dict[RunId, Followed] = {}
         self._ended: deque[RunId] = deque(maxlen=_ENDED_RUNS)
-        self.replayed: deque[RunId] = deque(maxlen=_ENDED_RUNS)
+        self._replayed: deque[RunId] = deque(maxlen=_ENDED_RUNS)
         self._heads: dict[tuple[str, str], deque[bytes]] = defaultdict(lambda: deque(maxlen=2))
         self._order = count()
 
@@ -57,11 +57,16 @@ class Follower:
             for key in self._source.working_keys(message, sender, followed.run.id)
         ]
 
+    @property
+    def runs(self) -> list[HeldRun]:
+        """Those that are not refused, as far as they are remembered."""
+        return [each.run for each in chain(self._resting.values(), *self._runs.values())]
+
     def foresee(self, bus: str, timekeeper: str, frame: bytes) -> bool:
         """Take a time frame early, for the frames before it. Returns whether it ends a beacon."""
         beacon = self._beacon(bus, timekeeper, frame)
         if beacon and self._find(beacon.run) is None:
-            self._take(beacon._replace(period=beacon.period - 1), beacon.period, 0, foreseen=True)
+            self._take(beacon._replace(period=max(beacon.period - 1, 0)), beacon.period, 0, foreseen=True)
         return beacon is not None
 
     def hear_time(self, bus: str, timekeeper: str, frame: bytes, now: float) -> bool:
@@ -87,7 +92,7 @@ class Follower:
         )
 
     def _follow(self, beacon: Beacon, now: float) -> None:
-        if beacon.run in self.replayed:
+        if beacon.run in self._replayed:
             return self._source.forget(beacon.run)
         known = self._find(beacon.run)
         if known:
@@ -119,14 +124,14 @@ class Follower:
             known.foreseen, run.taken_at = False, now
         if beacon.period >= run.period:
             run.period, run.heard_at, known.retiring = beacon.period, now, beacon.retiring
+        if known not in runs:
+            self._put_first(self._resting.pop(run.id))
         for ended in [
             each for each in runs if self._has_succeeded(run, each.run) and not self._is_alive(each, now)
         ]:
             runs.remove(ended)
             self._rest(ended)
             self._on_change(run.id.bus)
-        if known not in runs:
-            self._put_first(self._resting.pop(run.id))
 
     def _should_have_ended(self, run: HeldRun, successor: HeldRun) -> bool:
         return run.id.timekeeper == successor.id.timekeeper or self._has_lasted(successor)
@@ -166,7 +171,7 @@ class Follower:
             self._ended.append(self._resting.pop(next(iter(self._resting))).run.id)
 
     def _refuse(self, run: RunId, why: str) -> None:
-        self.replayed.append(run)
+        self._replayed.append(run)
         self._resting.pop(run, None)
         self._runs[run.bus][:] = [each for each in self._runs[run.bus] if each.run.id != run]
         self._on_change(run.bus)

@@ -105,4 +105,4 @@ def test_frames_that_a_queue_has_held_are_late_and_never_delivered(bench):
     events = []
     b.world.schedule.note = lambda name, event: events.append((event.kind, event.reason))
     assert not b.inject(held)
-    assert events == [("rejected", "late")] * 15
+    assert [reason for kind, reason in events if kind == "rejected"] == ["late"] * 15
