@@ -41,7 +41,7 @@ TARGETS = {
     "secoc/core/freshness/periods.py": tests_in("secoc", "periods", "other_makers"),
     "secoc/core/freshness/single_counter.py": STATIC,
     "secoc/core/freshness/static_sync.py": tests_in("secoc", "static_sync"),
-    "secoc/core/verifier.py": STATIC + CARRIERS,
+    "secoc/core/verifier.py": STATIC + CARRIERS + tests_in("keymgmt/v2", "pacing"),
     "secoc/core/static_keys.py": STATIC,
     "secoc/core/stored_counters.py": STATIC,
     "secoc/core/station.py": tests_in("secoc", "station", "recordings", "j1939") + STATIC + CARRIERS,

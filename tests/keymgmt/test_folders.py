@@ -20,6 +20,7 @@ from keymgmt.storage.folder import (
     hsm_settings,
     open_store,
     store_folder,
+    stores_at_hand,
 )
 from keymgmt.storage.provision import import_static, provision, replace_device
 from tests.support import KEY, message, write_vehicle
@@ -339,3 +340,16 @@ class TestImporting:
         vehicle = load_vehicle(write_vehicle(tmp_path, 'messages.Door = { key = "k", data_id = 9 }', dbc))
         with pytest.raises(InputError, match="no node uses the key"):
             import_static(vehicle, "k", KEY)
+
+
+def test_the_stores_at_hand_are_those_that_can_be_read(vehicle):
+    lose(vehicle, "A")
+    assert [(name, store.contents.owner) for name, store in stores_at_hand(vehicle)] == [("B", "B")]
+
+
+def test_every_store_takes_the_vehicles_id_and_keeps_it(vehicle):
+    provision(vehicle, "VIN1")
+    lose(vehicle, "C"), provision(vehicle)
+    with pytest.raises(InputError, match="belongs to another vehicle: 'VIN1', and not 'VIN2'"):
+        provision(vehicle, "VIN2")
+    assert {contents(vehicle, owner).vehicle for owner in (SERVICE, "A", "B", "C")} == {"VIN1"}

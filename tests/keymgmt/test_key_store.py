@@ -3,7 +3,10 @@
 import pytest
 
 from dbc.errors import InputError, SecocError
+from keymgmt.chain import Link
 from keymgmt.hsm import HsmError, Use
+from keymgmt.records import Ledger
+from keymgmt.records import Testimony as Chain
 from keymgmt.store import BarredError, Contents, Identity, KeyStore, Pair
 from tests.keymgmt.network import Hsm, Key
 
@@ -207,3 +210,17 @@ def test_a_device_key_of_its_own_leaves_no_spare_copy_in_the_hsm():
     token.store_shared = lambda other, use: next(records)
     store.make_device("S")
     assert (store.contents.devices["S"], token.erased) == (("01", "03"), [b"\2"])
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (5, 5)])
+def test_without_a_ledger_a_recovery_counts_on_from_the_last_lost_revocation(before, after):
+    store = Store(revocations=before)
+    store.adopt([], [Link(3, b"ab")], all_named=False)
+    assert store.on_disk.revocations == after
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (5, 5)])
+def test_with_one_it_counts_on_from_a_chain_longer_than_any_nodes(before, after):
+    store = Store(revocations=before, ledger=Ledger(storage_key=""))
+    store.adopt([Chain(3, bytes(16))], [], all_named=True)
+    assert (store.on_disk.revocations, len(store.ledger.chain), store.ledger.all_named) == (after, 4, True)

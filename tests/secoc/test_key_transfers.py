@@ -4,6 +4,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from keymgmt.session.channels import MAX_REQUEST_BYTES
+from keymgmt.session.errands import UnderwayError
 from secoc.core.key_channels import KeyChannels
 from secoc.core.port import Port
 from secoc.core.timers import Timers
@@ -19,6 +20,7 @@ GO_ON = b"\x30\x00\x00"
 class End:
     def __init__(self, vehicle, side):
         self.now, self.frames, self.messages, self.useful = 1.0, [], [], True
+        self.underway = None
         self.timers = Timers(lambda: self.now)
         self.ports = {
             name: Port(bus, lambda *frame, name=name: self.frames.append((name, frame)), quiet)
@@ -37,6 +39,8 @@ class End:
         self.timers.run(self.now)
 
     def _take(self, node, route, message, now):
+        if self.underway:
+            raise self.underway
         self.messages.append((route, message))
         return self.useful
 
@@ -182,3 +186,13 @@ class TestSwaps:
     def test_a_frame_whose_forerunner_was_lost_goes_into_no_later_transfer(self, service):
         service.hear(service.up, *[FIRST, b"\x22" + bytes(7)] * 4, FIRST, SECOND, THIRD, gap_s=0.001)
         assert (0, LONG) in service.messages
+
+
+def test_a_message_that_waits_for_a_token_is_given_again(node, service):
+    node.underway = underway = UnderwayError()
+    service.channels.send("A", 1, LONG)
+    talk(node, service)
+    assert not node.messages
+    node.underway = None
+    underway.then()
+    assert node.messages == [(1, LONG)]

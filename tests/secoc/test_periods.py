@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dbc.model import SESSION_COUNTERS, Counters
 from secoc.core.freshness import SendError
-from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
+from secoc.core.freshness.periods import NO_PERIOD, Gap, PeriodCounter, RecordedCounter
 
 WIDTHS = Counters(8, 6, 2)
 
@@ -166,3 +166,11 @@ def test_which_values_are_known_as_late(floor, accepted_in, now_in, sent_in, is_
     clock.period = now_in
     value = sent_in << 32 | (110 if sent_in == accepted_in else 5) << 2 | sent_in % 4
     assert (value in counter.late(value & 0xFF)) == is_late
+
+
+def test_a_recording_tries_the_wraps_that_it_missed_until_a_frame_verifies():
+    receiver = RecordedCounter(SimpleNamespace(period=5, floor=0), WIDTHS, 4, Gap(period=5, wraps=2))
+    assert candidates(receiver, 5, 9) == [value(5, 1), value(5, 5), value(5, 9)]
+    assert candidates(receiver, 6, 9) == [value(6, 1)]
+    receiver.accept(value(5, 9))
+    assert candidates(receiver, 5, 10) == [value(5, 10)]

@@ -7,6 +7,7 @@ import pytest
 
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.admission import Admission
+from keymgmt.session.v2.derivation import name_code
 from keymgmt.session.v2.messages import Kind, Order
 from keymgmt.session.v2.peers import Peer
 from secoc.core.key_channels import KeyChannels
@@ -128,6 +129,12 @@ class TestAdmission:
     def test_after_a_bad_proof_the_device_key_rests(self):
         assert not self.join(0, key=key()) and self.events[0].reason == "bad_proof"
         assert not self.join(0.02) and self.join(0.1)
+
+    def test_a_bad_proof_is_answered_with_the_vehicles_code_if_it_has_one(self):
+        assert not self.join(0, key=key()) and self.sent[-1][1] == Kind.CHALLENGE
+        self.store.label("VIN1")
+        assert not self.join(1, key=key())
+        assert self.sent[-1] == messages.plain(Kind.STRANGER, name_code("VIN1"))
 
     def test_a_revoked_node_is_told_so_and_gets_no_session(self):
         self.store.revoke("A")
