@@ -35,3 +35,11 @@ void probe_set_counters(secoc_node *node, uint32_t counter)
         last->low = (counter << 2U) | (last->low & 3U);
     }
 }
+
+/* As if everything that it has to report had happened so often. */
+void probe_set_tallies(secoc_node *node, uint32_t count)
+{
+    for (uint32_t at = 0U; at < node->agent->reports.used; at++) {
+        node->agent->reports.tallies[at].count = count;
+    }
+}

@@ -10,9 +10,11 @@ from keymgmt.session.v2 import messages
 from keymgmt.session.v2.messages import Kind, Order
 from keymgmt.storage.image import SEAL
 from tests.c.binding import CEvent, Result, Status
+from tests.c.host import segments
 from tests.keymgmt.v2.bench import TOML
 from tests.keymgmt.v2.test_bytes import stored_key
 from tests.keymgmt.v2.test_joins import Joined
+from tests.keymgmt.v2.test_reports import forgery, listen
 
 pytestmark = pytest.mark.c
 
@@ -183,7 +185,17 @@ class TestService:
         assert joined.to_node(joined.page(Order.KEYS, entry)) and not joined.b["A"].flash.operations
 
     @pytest.mark.parametrize(
-        "junk", [b"\2", b"\1\x08", b"\2\2short", b"\2\5short", b"\2\5" + bytes(17), b"\2\6short", b"\2\x63"]
+        "junk",
+        [
+            b"\2",
+            b"\1\x08",
+            b"\2\2short",
+            b"\2\5short",
+            b"\2\5" + bytes(17),
+            b"\2\6short",
+            b"\2\x63",
+            messages.plain(Kind.RECEIPT),
+        ],
     )
     def test_junk_is_of_no_use(self, bench, junk):
         assert not Joined(bench("STAB")).to_node(junk)
@@ -199,16 +211,56 @@ class TestService:
         b.inject([(b.wire.bus.key_ids["A"][1], b"\x32\0\0", 0)]), b.start("S", seconds=2)
         assert b["A"].machine.has(Status.JOINED) and not b["A"].machine.count(CEvent.NOT_SENT)
 
-    @pytest.mark.parametrize("body", [bytes(43), bytes(24) + b"\1" + bytes(19)], ids=["short", "other chain"])
-    def test_a_welcome_must_know_the_nodes_revocations(self, bench, body):
+    @pytest.mark.parametrize(
+        ("number", "body"),
+        [(0, bytes(43)), (0, bytes(24) + b"\1" + bytes(19)), (0xFFFF_FFFF, bytes(44))],
+        ids=["short", "other chain", "as if repeated"],
+    )
+    def test_a_welcome_must_come_first_and_know_the_nodes_revocations(self, bench, number, body):
         b = bench("STB")
         b["A"].start()
         peer = b["S"].machine.service.peers["A"]
         while not peer.session:
             b.wait(0.0001)
         b.deafen("A", b.wire.bus.key_ids["A"])
-        page = messages.seal(peer.session.key, Kind.PAGE, messages.PAGE.pack(0, 0, Order.WELCOME) + body)
+        page = messages.seal(peer.session.key, Kind.PAGE, messages.PAGE.pack(number, 0, Order.WELCOME) + body)
         assert not Joined(b).to_node(page) and not b["A"].machine.has(Status.JOINED)
+
+
+class TestSwappedSegments:
+    def takes(self, b, arrange):
+        """Whether a page of 10 segments counts, which shows in the next one being of use."""
+        joined, entry = Joined(b), messages.pack_entry((b"\xff" * 6, [(0, bytes(24))]))
+        for data in arrange(segments(joined.page(Order.KEYS, entry))):
+            b["A"].run(b["A"].machine.receive, b.wire.bus.key_ids["A"][1], data)
+        return joined.to_node(joined.page(Order.KEYS, entry, ahead=1))
+
+    @pytest.mark.parametrize(
+        ("order", "taken"), [("0213456789", True), ("0123456798", True), ("02213456789", False)]
+    )
+    def test_one_may_be_early(self, bench, order, taken):
+        assert self.takes(bench("STAB"), lambda frames: [frames[int(at)] for at in order]) == taken
+
+    def test_but_not_from_the_next_block(self, bench):
+        b = bench("STAB", top="nodes.A.isotp_block_frames = 1")
+        assert not self.takes(b, lambda frames: [frames[0], frames[2], frames[1], *frames[3:]])
+
+    def test_nor_from_past_the_end(self, bench):
+        assert not self.takes(bench("STAB"), lambda frames: [*frames[:9], b"\x2a" + bytes(7), frames[9]])
+
+    def test_the_late_one_cannot_be_longer_than_its_gap(self, bench):
+        def arrange(frames):
+            return [*frames[:8], frames[9], (frames[8] + frames[9][1:]).ljust(16, b"\0")]
+
+        assert not self.takes(bench("STAB"), arrange)
+
+
+def test_a_count_of_rejections_stops_at_its_highest(bench):
+    b = bench()
+    reported, frame = listen(b), forgery(b)
+    b.inject([frame]), b["B"].machine.call("probe_set_tallies", -2), b.inject([frame] * 3)
+    b.start("S", seconds=1)
+    assert reported["B", "Door", "bad_mac"] == 0xFFFF_FFFF
 
 
 class TestMemory:
@@ -289,6 +341,12 @@ class TestChips:
         joined.b["A"].hardware.hsm_failing = True
         page = messages.plain(Kind.PAGE, messages.PAGE.pack(joined.peer.session.pages, 0, Order.STOP) + b"\2")
         assert not joined.to_node(page + (page + b"\x80").ljust(16, b"\0")) and not joined.agent.stopped
+
+    def test_while_aes_fails_no_receipt_is_authentic(self, bench):
+        joined = Joined(bench("STAB"))
+        joined.b["A"].hardware.hsm_failing = True
+        head = messages.plain(Kind.RECEIPT)
+        assert not joined.to_node(head + (head + bytes(4))[:5])
 
     def test_while_aes_fails_no_tag_is_right_by_luck(self, bench):
         b = bench(toml=TOML.replace("Door = {}", "Door = { mac_bits = 4, freshness_bits = 4 }"))

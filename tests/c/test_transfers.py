@@ -31,8 +31,10 @@ class TestSending:
         assert [answer(b, "300300") for _ in range(6)] == [3, 3, 3, 3, 3, 0]
 
     @pytest.mark.parametrize(("separation", "least_ms"), [("0a", 10), ("f5", 1), ("80", 127), ("fa", 127)])
-    def test_it_keeps_to_the_separation(self, b, separation, least_ms):
+    @pytest.mark.parametrize("without", [(), ("pending",)], ids=["whole port", "no pending"])
+    def test_it_keeps_to_the_separation(self, b, separation, least_ms, without):
         times = []
+        b["A"].without.update(without), b.restart("A")
         b.send("Long")
         b.wire.on_frame = lambda frame: frame[0] == DATA and times.append(b.world.schedule.now)
         answer(b, f"3003{separation}", seconds=0.5)
