@@ -48,7 +48,7 @@ test-controllers: $(VENV)/.test
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
 	$(VENV)-oldest/bin/pip install -q -e '.[test]' python-can==4.6.0 can-isotp==2.0.6 cantools==44.0.0
-	$(VENV)-oldest/bin/pytest -q -n 2
+	$(VENV)-oldest/bin/pytest -q -n 2 --dist worksteal tests/dbc tests/secoc tests/gateway tests/secoc_tools
 
 test-install: $(VENV)/.base
 	tools/test-install $(BIN)/python

@@ -198,6 +198,7 @@ def test_a_measured_profile_feeds_the_planner(tmp_path):
         ("j1939-demo", 2),
     ],
 )
+@pytest.mark.slow
 def test_every_corpus_dbc_plans_checks_and_exports(corpus, tmp_path, name, count):
     report = cli_json("plan", corpus / "dbc" / f"{name}.dbc", "-o", tmp_path)
     secured = count - {"vw_mqbevo": 6, "ford_lincoln_base_pt": 39}.get(

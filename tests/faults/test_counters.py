@@ -65,6 +65,7 @@ def as_version_0_1_filed_them(path):
     ],
     ids=lambda edits: "+".join(edit.__name__ for edit in edits),
 )
+@pytest.mark.slow
 def test_the_trip_carries_over_an_edit(tmp_path, open_bus, edits):
     path, wire = write_vehicle(tmp_path, TRIPPED + 'sync.master = "M"\nsync.key = "s"\n'), open_bus("pt")
     cli("provision", path)

@@ -61,6 +61,7 @@ def test_a_gateway_that_runs_such_a_route_says_so_and_resigns_nothing_cut(tmp_pa
         ((None, None, ""), ["pass", BY_ID], ["sign"]),
     ],
 )
+@pytest.mark.slow
 def test_a_chain_of_routes(tmp_path, open_bus, running, keys, first, second):
     buses = {bus: (4, each) for bus, each in zip("abc", keys, strict=True)}
     path = running(routed_vehicle(tmp_path, buses, ("a", "b", *first), ("b", "c", *second)))

@@ -170,6 +170,7 @@ def test_control_socket_refuses_junk_and_carries_on(truck, spawn):
 
 @pytest.mark.parametrize("victim", ["sender", "receiver", "service"])
 @pytest.mark.usefixtures("each_live_plane")
+@pytest.mark.slow
 def test_after_kill_9_nothing_recorded_is_delivered(truck, bus, spawn, victim):
     commands = {
         "service": ("keyserver", truck, *QUIET),

@@ -90,6 +90,7 @@ def is_out(ecu):
 
 
 @pytest.mark.parametrize("at_hand", ["the new store", "nothing", "the new store, but only later"])
+@pytest.mark.slow
 def test_back_up_replace_and_restore(shop, at_hand):
     discarded, b_files = shop.take_away("A", "discarded"), shop.take_away("B", "b")
     b = shop.start("B", b_files)

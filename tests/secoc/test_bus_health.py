@@ -116,6 +116,7 @@ def test_so_does_one_that_overruns_spoil(truck):
 
 @pytest.mark.usefixtures("plane")
 @pytest.mark.parametrize("has_driver", [False, True])
+@pytest.mark.slow
 def test_a_gateway_counts_what_it_cannot_send_at_bus_off(truck, driver, has_driver):
     if has_driver:
         driver()

@@ -107,6 +107,7 @@ def refusal(spawn, name):
 
 
 @pytest.mark.parametrize("cause", TOO_MUCH)
+@pytest.mark.slow
 def test_beyond_a_limit_is_refused_within_1_gb(folder, spawn, cause):
     for name, content in TOO_MUCH[cause]().items():
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -114,6 +115,7 @@ def test_beyond_a_limit_is_refused_within_1_gb(folder, spawn, cause):
 
 
 @pytest.mark.parametrize("name", USED_BY)
+@pytest.mark.slow
 def test_an_endless_file_is_refused_within_1_gb(folder, spawn, name):
     (folder / name).unlink(missing_ok=True)
     (folder / name).symlink_to("/dev/zero")

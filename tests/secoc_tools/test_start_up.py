@@ -97,6 +97,7 @@ class Car:
 
 
 @pytest.mark.parametrize("spread_s", [0, 0.02, 0.1])
+@pytest.mark.slow
 def test_a_cold_start_with_no_service(hyundai, spread_s):
     times = []
     for seed in range(5):
@@ -134,6 +135,7 @@ def test_an_ecu_restarts_just_after_another(hyundai):
 
 
 @pytest.mark.parametrize("later_s", [0, 0.5, 3.15, 4])
+@pytest.mark.slow
 def test_the_timekeeper_dies(hyundai, later_s):
     car = Car(hyundai).drive()
     starter = next(ecu for ecu in car.ecus if ecu not in car.timekeepers)

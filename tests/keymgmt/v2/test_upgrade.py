@@ -69,6 +69,7 @@ def test_the_ids_on_the_wire_stay(truck):
     assert ids() == before
 
 
+@pytest.mark.slow
 def test_after_a_power_cut_at_any_step_it_talks_and_can_be_run_again(old, tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     for step in count():
