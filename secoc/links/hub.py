@@ -130,6 +130,7 @@ class Hub:
             if why := "that id is the hub's own" if can_id == TIMESTAMP else fault(can_id, length, flags):
                 raise ValueError(why)
             ids.append(can_id)
+        timestamp = _timestamp()  # once, so that all clients are told the same time
         for client in self._channels[sender.greeting.channel]:
             if client is not sender and client.greeting:
                 only, wanted = client.greeting.only, records
@@ -138,7 +139,7 @@ class Hub:
                         records[n * size : (n + 1) * size] for n, i in enumerate(ids) if i in only
                     )
                 if wanted:
-                    self._send(client, wanted, _timestamp() if client.greeting.timestamps else b"")
+                    self._send(client, wanted, timestamp if client.greeting.timestamps else b"")
 
     def _send(self, client: Client, records: bytes, timestamp: bytes = b"") -> None:
         if len(client.backlog) + len(records) > _MAX_BACKLOG_BYTES * (2 if timestamp else 1):

@@ -77,11 +77,13 @@ def test_softcan_gives_the_time_of_sending_and_not_of_reading():
         can.Bus("a", "softcan") as witness,
         can.Bus("a", "softcan") as sleeper,
     ):
-        moments = [time.time()]
+        moments, witnessed = [time.time()], []
         for number in range(3):
-            sender.send(frame(number, b"")), witness.recv(PATIENCE_S)
+            sender.send(frame(number, b""))
+            witnessed.append(witness.recv(PATIENCE_S).timestamp)
             moments.append(time.time())
         stamps = [sleeper.recv(PATIENCE_S).timestamp for _ in range(3)]
+    assert stamps == witnessed
     assert all(
         before <= stamp <= after for before, stamp, after in zip(moments, stamps, moments[1:], strict=False)
     )
