@@ -127,7 +127,8 @@ class Definition:
 
     def encode(self, values: Mapping[str, Any]) -> bytes:
         """Signals left out are sent as raw 0."""
-        for name in values.keys() - self.signals.keys():
+        if unknown := values.keys() - self.signals.keys():
+            name = next(iter(unknown))
             raise InputError(f"{self.name} has no signal {name!r}{suggest(name, self.signals)}")
         try:
             raw = {signal.name: 0 for signal in self.codec.signals} | {
@@ -150,7 +151,7 @@ class Definition:
         if signal.floating:
             return raw
         # The DBC's own [min|max] is too often wrong to enforce; the bits are not.
-        lowest = -(1 << signal.length - 1) if signal.signed else 0
+        lowest = -(1 << (signal.length - 1)) if signal.signed else 0
         if not lowest <= round(raw) < lowest + (1 << signal.length):
             raise ValueError(
                 f"{name}={value} does not fit its {signal.length} bits; check its scale and unit"

@@ -85,9 +85,21 @@ def with_flag(number: int) -> int:
     return number | EXTENDED if number > MAX_STANDARD_ID else number
 
 
+def fd_flags(*, switched: bool, passive: bool) -> int:
+    return FD | (BIT_RATE_SWITCH if switched else 0) | (ERROR_PASSIVE if passive else 0)
+
+
+def check_fit(can_id: int, length: int, flags: int, *, fd_bus: bool) -> None:
+    """Raises ValueError if a bus could not carry this frame."""
+    if flags and not fd_bus:
+        raise ValueError("this is no CAN FD bus")
+    if why := fault(can_id, length, flags):
+        raise ValueError(why)
+
+
 def fault(can_id: int, length: int, flags: int) -> str | None:
     """Why a real bus could not carry this frame."""
-    if not can_id & (EXTENDED | ERROR) and can_id & ID_MASK > MAX_STANDARD_ID:
+    if not can_id & (EXTENDED | ERROR) and (can_id & ID_MASK) > MAX_STANDARD_ID:
         return f"id {can_id & ID_MASK:#x} does not fit 11 bits"
     if not flags & FD:
         return f"a classic frame cannot hold {length} bytes" if length > 8 else None
@@ -98,7 +110,7 @@ def fault(can_id: int, length: int, flags: int) -> str | None:
 
 def id_text(can_id: int) -> str:
     if can_id & ERROR:
-        return f"{can_id & ID_MASK | ERROR:08X}"
+        return f"{(can_id & ID_MASK) | ERROR:08X}"
     return f"{can_id & ID_MASK:08X}" if can_id & EXTENDED else f"{can_id & ID_MASK:03X}"
 
 
@@ -119,7 +131,7 @@ def parse_frame(text: str, any_length: Callable[[int], bool] | None = None) -> t
     try:
         can_id = int(name, 16)
         if len(name) == 8:
-            can_id = can_id & ID_MASK | (ERROR if can_id & ERROR else EXTENDED)
+            can_id = (can_id & ID_MASK) | (ERROR if can_id & ERROR else EXTENDED)
         if rest[:1] == "#":
             flags, rest = int(rest[1:2], 16) | FD, rest[2:]
         if rest[:1] in ("R", "r"):

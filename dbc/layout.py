@@ -43,7 +43,7 @@ class Layout:
     def data_id_field(self) -> bytes:
         """The data id as it goes under the MAC."""
         size = self.dialect.data_id_bytes
-        return (self.data_id % (1 << 8 * size)).to_bytes(size, self.dialect.data_id_byte_order)
+        return (self.data_id % (1 << (8 * size))).to_bytes(size, self.dialect.data_id_byte_order)
 
     @property
     def trailer_bytes(self) -> int:

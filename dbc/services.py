@@ -4,7 +4,8 @@ import re
 
 from dbc.database import Definition
 from dbc.frames import EXTENDED, ID_MASK, j1939_pgn
-from dbc.model import Bus, Secured
+from dbc.message import Secured
+from dbc.model import Bus
 from dbc.transport import CONTROL_PGN, DATA_PGN
 
 DIAGNOSTICS, NETWORK_MANAGEMENT, XCP = "diagnostics", "network management", "XCP"
@@ -13,7 +14,7 @@ DIAGNOSTIC_IDS = ((0x700, EXTENDED | 0x1FFF_FF00), (EXTENDED | 0x00DA_0000, EXTE
 # Those, and J1939's transport protocol
 TRANSFER_IDS = (
     *DIAGNOSTIC_IDS,
-    *((EXTENDED | pgn << 8, EXTENDED | 0x03FF_0000) for pgn in (CONTROL_PGN, DATA_PGN)),
+    *((EXTENDED | (pgn << 8), EXTENDED | 0x03FF_0000) for pgn in (CONTROL_PGN, DATA_PGN)),
 )
 
 _OBD_IDS = range(0x7DF, 0x7F0)
@@ -34,17 +35,17 @@ def carries_transfers(bus: Bus, can_id: int) -> bool:
     if can_id in bus.diagnostic_ids:
         return True
     cyclic = message is not None and message.cycle_ms is not None
-    return not cyclic and any(can_id & mask == value for value, mask in TRANSFER_IDS)
+    return not cyclic and any((can_id & mask) == value for value, mask in TRANSFER_IDS)
 
 
 def service_of(definition: Definition) -> str:
     """Empty for an ordinary message. A name that only mentions diagnostics is not enough."""
     words = [word.lower() for word in _WORD.findall(definition.name)]
-    in_diagnostic_range = any(definition.id & mask == value for value, mask in DIAGNOSTIC_IDS)
+    in_diagnostic_range = any((definition.id & mask) == value for value, mask in DIAGNOSTIC_IDS)
     named = _DIAGNOSTIC_WORDS.intersection(words) and (
         in_diagnostic_range or _EXCHANGE_WORDS.intersection(words)
     )
-    by_iso = definition.id & ID_MASK & 0x1FFE_0000 == 0x18DA_0000 or (
+    by_iso = (definition.id & ID_MASK & 0x1FFE_0000) == 0x18DA_0000 or (
         definition.j1939 and in_diagnostic_range
     )
     if definition.service:

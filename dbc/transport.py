@@ -48,7 +48,7 @@ class Control(NamedTuple):
 
     @classmethod
     def asking(cls, pgn: int, count: int, first: int) -> "Control":
-        return cls(CTS, count | first << 8, 0xFF, 0xFF, pgn)
+        return cls(CTS, count | (first << 8), 0xFF, 0xFF, pgn)
 
     @classmethod
     def aborting(cls, pgn: int, reason: int) -> "Control":
@@ -84,9 +84,9 @@ def packet(pdu: bytes, number: int) -> bytes:
 
 
 def frame_id(pgn: int, source: int, destination: int, priority: int = _PRIORITY) -> int:
-    can_id = EXTENDED | priority << 26 | pgn << 8 | source
+    can_id = EXTENDED | (priority << 26) | (pgn << 8) | source
     return (
-        can_id & ~J1939_DESTINATION | destination << 8
+        (can_id & ~J1939_DESTINATION) | (destination << 8)
         if j1939_free_bits(can_id) & J1939_DESTINATION
         else can_id
     )
@@ -100,7 +100,7 @@ def ends_of(can_id: int) -> tuple[int, int]:
 
 
 def is_transport(can_id: int) -> bool:
-    return can_id & ~0x1FFF_FFFF == EXTENDED and j1939_pgn(can_id) in (CONTROL_PGN, DATA_PGN)
+    return (can_id & ~0x1FFF_FFFF) == EXTENDED and j1939_pgn(can_id) in (CONTROL_PGN, DATA_PGN)
 
 
 def frame_ids(can_id: int, size: int) -> list[int]:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 
-from dbc.model import Message, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import Vehicle
 
 VERSION_BYTES = 4
 

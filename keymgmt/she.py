@@ -53,8 +53,8 @@ def update(uid: bytes, slot: int, auth_slot: int, auth_key: bytes, new: SlotCont
     """M1 to M3 for the device, and the M4 and M5 that a device with this UID will answer."""
     if not may_authorise(auth_slot, slot):
         raise InputError(f"slot {auth_slot} cannot authorise an update of slot {slot}; see docs/keys.md")
-    m1 = uid + bytes([slot << 4 | auth_slot])
-    head = (new.counter << 100 | new.flags << 94).to_bytes(16)
+    m1 = uid + bytes([(slot << 4) | auth_slot])
+    head = ((new.counter << 100) | (new.flags << 94)).to_bytes(16)
     m2 = AES.new(derive(auth_key, _ENCRYPTION), AES.MODE_CBC, iv=bytes(16)).encrypt(head + new.key)
     return Messages(m1, m2, _cmac(auth_key, m1 + m2), *_answer(m1, new))
 
@@ -97,7 +97,7 @@ class Device:
             raise SecocError("ERC_KEY_UPDATE_ERROR: the UID is not this device's")
         text = AES.new(derive(auth_key, _ENCRYPTION), AES.MODE_CBC, iv=bytes(16)).decrypt(m2)
         head = int.from_bytes(text[:16])
-        new = SlotContent(text[16:], head >> 100, Flags(head >> 94 & 0x3F))
+        new = SlotContent(text[16:], head >> 100, Flags((head >> 94) & 0x3F))
         if slot == RAM_KEY:
             new = SlotContent(new.key)
         elif new.counter <= old.counter:
@@ -129,6 +129,6 @@ def _cmac(key: bytes, data: bytes) -> bytes:
 
 
 def _answer(m1: bytes, new: SlotContent) -> tuple[bytes, bytes]:
-    block = (new.counter << 100 | 1 << 99).to_bytes(16)
+    block = ((new.counter << 100) | (1 << 99)).to_bytes(16)
     m4 = m1 + AES.new(derive(new.key, _ENCRYPTION), AES.MODE_ECB).encrypt(block)
     return m4, _cmac(new.key, m4)

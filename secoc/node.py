@@ -11,10 +11,11 @@ from functools import cached_property, partial
 from os import PathLike
 from typing import Any, Literal, Self
 
-from dbc import model
 from dbc.database import Definition
 from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, ID_MASK
+from dbc.message import Message as Planned
+from dbc.message import Secured
 from keymgmt.events import Event
 from secoc.core.freshness import SendError
 from secoc.runtime.mailbox import Mailbox
@@ -50,7 +51,7 @@ class Message:
 class Cyclic:
     """A message that goes out each period, with a new MAC each time."""
 
-    def __init__(self, run: Run, message: model.Message, content: Content, period_s: float) -> None:
+    def __init__(self, run: Run, message: Planned, content: Content, period_s: float) -> None:
         self._run, self._message, self._running = run, message, True
         self.update(content)
         run.repeat(period_s, self._send)
@@ -90,8 +91,8 @@ class Node:
         self._vehicle, self._timeout_s = vehicle, timeout_s if wait else None
         self._on_event, self._on_timeout = on_event, on_timeout
         self._opened: Run | None = None
-        self._heard: dict[model.Message, float] = {}
-        self._silent: set[model.Message] = set()
+        self._heard: dict[Planned, float] = {}
+        self._silent: set[Planned] = set()
         self._cyclics: list[Cyclic] = []
 
     async def __aenter__(self) -> Self:
@@ -171,7 +172,7 @@ class Node:
         period_s = (message.cycle_ms or 0) / 1000 if period_s is None else period_s
         if not period_s >= 1e-4:
             raise InputError(f"{message.name} needs a period_s of 0.0001 or more, or a cycle time")
-        if isinstance(message, model.Secured) and message not in self._run.station.senders:
+        if isinstance(message, Secured) and message not in self._run.station.senders:
             raise not_its_sender(message, self.name)
         self._cyclics = [cyclic for cyclic in self._cyclics if cyclic._running]
         self._cyclics.append(Cyclic(self._run, message, content, period_s))
@@ -197,7 +198,7 @@ class Node:
         return self._opened
 
     def _deliver(
-        self, bus: str, message: model.Message | None, can_id: int, data: bytes, flags: int, status: Any
+        self, bus: str, message: Planned | None, can_id: int, data: bytes, flags: int, status: Any
     ) -> None:
         if message:
             if status != "unverified":
@@ -207,7 +208,7 @@ class Node:
                 Message(message.name, bus, can_id & ID_MASK, extended, data, status, time.time(), definition)
             )
 
-    def _watch(self, run: Run, message: model.Message, timeout_s: float) -> None:
+    def _watch(self, run: Run, message: Planned, timeout_s: float) -> None:
         def check(now: float) -> None:
             if self._opened is not run:
                 return
@@ -232,7 +233,7 @@ class Node:
                 asyncio.get_running_loop().call_soon(self._on_event, event)
 
 
-def _encode(message: model.Message, content: Content) -> bytes:
+def _encode(message: Planned, content: Content) -> bytes:
     if isinstance(content, Mapping):
         return message.encode(content)
     try:

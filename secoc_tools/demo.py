@@ -15,7 +15,8 @@ from rich.text import Text
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.errors import InputError, SecocError
 from dbc.frames import frame_text
-from dbc.model import Bus, Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Bus, Vehicle
 from gateway.daemons.forwarder import Forwarder, gateway_routes
 from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
@@ -29,8 +30,9 @@ _FORGERIES = 50
 
 def copy_truck(folder: Path) -> Path:
     files = [file for file in SAMPLE_TRUCK.iterdir() if file.is_file()]
-    for taken in (file for file in files if (folder / file.name).exists()):
-        raise InputError(f"{folder / taken.name} exists already; name another folder")
+    for file in files:
+        if (folder / file.name).exists():
+            raise InputError(f"{folder / file.name} exists already; name another folder")
     folder.mkdir(parents=True, exist_ok=True)
     for file in files:
         shutil.copyfile(file, folder / file.name)

@@ -35,7 +35,10 @@ def _operations(hsm: Hsm) -> Iterator[tuple[str, int, Callable[[], object]]]:
 
     def set_up(use: Use) -> None:
         key = hsm.import_key(material, use)
-        key.cmac(b"") if use is Use.MAC else key.encrypt(nonce, b"", b"")
+        if use is Use.MAC:
+            key.cmac(b"")
+        else:
+            key.encrypt(nonce, b"", b"")
         key.destroy()
 
     yield "cmac set-up", 0, lambda: set_up(Use.MAC)

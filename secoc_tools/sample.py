@@ -20,7 +20,8 @@ from pathlib import Path
 from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
 from dbc.frames import frame_text
-from dbc.model import Bus, Message, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import Bus, Vehicle
 from secoc.links import open_link
 from secoc.links.link import Frame, Link
 from secoc.node import Message as Received

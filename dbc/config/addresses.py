@@ -34,4 +34,4 @@ def _address_of(draft: Draft, addresses: Mapping[str, int]) -> int:
 
 
 def _identity(draft: Draft, address: int) -> int:
-    return draft.definition.id & ~(J1939_PRIORITY | 0xFF) | address
+    return (draft.definition.id & ~(J1939_PRIORITY | 0xFF)) | address

@@ -11,7 +11,7 @@ from dbc.config.document import Place
 from dbc.database import Definition
 from dbc.layout import Dialect, Layout
 from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
-from dbc.model import MULTIPLE, NONE, SESSION, SINGLE
+from dbc.message import MULTIPLE, NONE, SESSION, SINGLE
 
 _SYNC = {"period_ms": 1000, "flag_bits": 2, "reserve_resets": 4}
 PROFILES: dict[str, dict[str, Any]] = {

@@ -35,15 +35,15 @@ class IdSpace:
         if j1939 and self._addresses is not None:
             return self._proprietary(can_id & 0xFF, (can_id & J1939_PRIORITY) >> 26, above=can_id)
         if j1939:  # the next id up would be another ECU's source address
-            groups = (_J1939_PROPRIETARY | group << 8 | can_id & 0xFF for group in range(255, -1, -1))
+            groups = (_J1939_PROPRIETARY | (group << 8) | (can_id & 0xFF) for group in range(255, -1, -1))
             used = {taken & ~J1939_PRIORITY for taken in self._taken}
             free = [group for group in groups if group not in used]
-            own = (group | level << 26 for level in range(8) for group in free)
+            own = (group | (level << 26) for level in range(8) for group in free)
             return self._first(chain((each for each in own if each > can_id), self._last_extended()))
         if can_id & EXTENDED:
             return self._first(range(can_id + 1, (EXTENDED | ID_MASK) + 1))
         end = MAX_STANDARD_ID + 1 if can_id in _DIAGNOSTICS else _DIAGNOSTICS.start
-        same_base = range(EXTENDED | can_id << 18 | 0x800, (EXTENDED | ID_MASK) + 1)
+        same_base = range(EXTENDED | (can_id << 18) | 0x800, (EXTENDED | ID_MASK) + 1)
         return self._first(chain(range(can_id + 1, end), same_base))
 
     def urgent(self, sender: str = "", *, first: bool = True) -> int:
@@ -72,9 +72,9 @@ class IdSpace:
         """A PGN that this address does not use at any priority, and that the files give to no other."""
         used = {can_id & ~J1939_PRIORITY for can_id in self._taken}
         pgns = (pgn for page in (0, 0x10000) for pgn in range(page | 0xFFFF, page | 0xFEFF, -1))
-        own = [EXTENDED | pgn << 8 | address for pgn in pgns if pgn not in self._reserved]
+        own = [EXTENDED | (pgn << 8) | address for pgn in pgns if pgn not in self._reserved]
         free = [can_id for can_id in own if can_id not in used]
-        ids = (can_id | level << 26 for level in range(priority, 8) for can_id in free)
+        ids = (can_id | (level << 26) for level in range(priority, 8) for can_id in free)
         return self._first(can_id for can_id in ids if can_id > above)
 
     @staticmethod

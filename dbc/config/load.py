@@ -23,19 +23,8 @@ from dbc.files import read_text
 from dbc.formats.databases import read_databases
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
 from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
-from dbc.model import (
-    MULTIPLE,
-    SERVICE,
-    SESSION,
-    Bus,
-    Group,
-    Message,
-    Route,
-    Secured,
-    StaticSync,
-    Vehicle,
-    beside,
-)
+from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Group, Message, Secured
+from dbc.model import SERVICE, Bus, Route, StaticSync, Vehicle, beside
 from dbc.pacing import UNPACED, Pacing, slowest
 
 SAMPLE_TRUCK = Path(__file__).parents[1] / "truck"
@@ -136,7 +125,7 @@ class _Builder:
         taken = {with_flag(number) for number in written if number is not None}
         for route in self._resolved.routes:
             if bus in (route.source, route.target) and (pattern := _pattern(route.table)):
-                taken |= {n for n in range(MAX_STANDARD_ID + 1) if n & pattern[1] == pattern[0]}
+                taken |= {n for n in range(MAX_STANDARD_ID + 1) if (n & pattern[1]) == pattern[0]}
         return taken | {_id(draft) for draft in drafts}
 
     def _sync(self, bus: str) -> StaticSync | None:
@@ -179,7 +168,9 @@ class _Builder:
             carrier, layout = origin.carrier, origin.layout
         else:
             sync = self._syncs[draft.bus] if keys["scheme"] == MULTIPLE else None
-            full_bits = sum(sync.counters) if sync else 64 if keys["scheme"] == SESSION else None
+            full_bits = sum(SESSION_COUNTERS) if keys["scheme"] == SESSION else None
+            if sync:
+                full_bits = sum(sync.counters)
             carrier, layout = draft.wire_format(bus_is_fd, self._data_id(draft), full_bits)
             self._check_profile(draft, full_bits)
             if self._document.format > 1 and keys["scheme"] == SESSION and plain["by_pgn"]:
@@ -238,7 +229,7 @@ class _Builder:
             return 0
         if "data_id" in draft.keys:
             return int(draft.keys["data_id"])
-        if draft.profile == "toyota" and draft.definition.id & ID_MASK <= 0xFFFF:
+        if draft.profile == "toyota" and (draft.definition.id & ID_MASK) <= 0xFFFF:
             return draft.definition.id & ID_MASK
         if draft.profile != "session":
             self._source.report(draft.at, f"{draft.definition.name}: a static key needs a data_id; add one")
@@ -341,7 +332,7 @@ class _Builder:
 
 def _id(draft: Draft) -> int:
     can_id = draft.definition.id
-    return can_id if draft.source_address is None else can_id & ~0xFF | draft.source_address
+    return can_id if draft.source_address is None else (can_id & ~0xFF) | draft.source_address
 
 
 def _pattern(route: schema.Route) -> tuple[int, int] | None:

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from dbc.errors import Problem
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, id_text, padded
 from dbc.limits import MIN_CMAC_BITS
-from dbc.model import NONE, Message, Route, Secured, Vehicle
+from dbc.message import NONE, Message, Secured
+from dbc.model import Route, Vehicle
 
 _ENDS = {  # is the message secured where it comes from, and where it goes?
     "resign": (True, True),
@@ -67,7 +68,7 @@ def _route_errors(vehicle: Vehicle, route: Route) -> Iterator[str]:
         value, mask = route.pattern
         for bus in (route.source, route.target):
             ids = vehicle.buses[bus].security_ids.items()
-            if hit := next(((i, user) for i, user in ids if i & mask == value), None):
+            if hit := next(((i, user) for i, user in ids if (i & mask) == value), None):
                 yield f"pass would carry the secured id {id_text(hit[0])} ({hit[1]}) of {bus}; narrow it"
 
 
@@ -147,9 +148,10 @@ def _laundering(vehicle: Vehicle) -> Iterator[Problem]:
             passed.add(message)
             message, route = sources[message]
             resigned |= route.action == "resign"
-            for weakness in _weaknesses(message) if resigned and not message.forwarded else ():
-                text = f"{far.name} on {far.bus} looks protected, but is resigned from {message.bus}"
-                yield Problem(severity, last_route.where, f"{text}, where {weakness}")
+            if resigned and not message.forwarded:
+                for weakness in _weaknesses(message):
+                    text = f"{far.name} on {far.bus} looks protected, but is resigned from {message.bus}"
+                    yield Problem(severity, last_route.where, f"{text}, where {weakness}")
 
 
 def _weaknesses(message: Secured) -> Iterator[str]:

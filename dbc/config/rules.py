@@ -8,7 +8,8 @@ from dbc.errors import Problem
 from dbc.frames import J1939_DESTINATION, J1939_NO_ADDRESS, J1939_PRIORITY, id_text, padded, priority
 from dbc.layout import AUTOSAR
 from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
-from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, SINGLE, Bus, Secured, Vehicle
+from dbc.message import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, SINGLE, Secured
+from dbc.model import Bus, Vehicle
 
 
 def problems(vehicle: Vehicle) -> Iterator[Problem]:
@@ -66,13 +67,13 @@ def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield "all long PGNs share the frames of the transport protocol; secure those PGNs instead"
     if layout.dialect != AUTOSAR and message.group:
         yield "only a static key takes another maker's data id, freshness or MAC format"
-    if layout.data_id >> 8 * max(layout.dialect.data_id_bytes, 2):
+    if layout.data_id >> (8 * max(layout.dialect.data_id_bytes, 2)):
         yield f"data_id {layout.data_id} does not fit 16 bits; with a static key, data_id_bytes can be 4"
     if layout.link_bits and message.carrier != "companion":
         yield "only the companion carrier has a message link"
     if layout.link_bits and layout.link_position + layout.link_bits > 8 * layout.length:
         yield "the message link reaches past the payload"
-    if layout.header_bytes and layout.length >> 8 * layout.header_bytes:
+    if layout.header_bytes and layout.length >> (8 * layout.header_bytes):
         yield f"header_bytes = {layout.header_bytes} cannot count to {layout.length}"
 
 
@@ -117,7 +118,7 @@ def _weaknesses(message: Secured) -> Iterator[Problem]:
         "bytes outside its secured area can be changed unnoticed": bool(layout.area_offset)
         or layout.area_length not in (None, layout.length),
         "it is not protected yet, since its address is unknown; set source_address, or plan with --log": (
-            message.definition.j1939 and message.id & 0xFF >= J1939_NO_ADDRESS
+            message.definition.j1939 and (message.id & 0xFF) >= J1939_NO_ADDRESS
         ),
         "its companion wins arbitration and may arrive first": message.companion_id is not None
         and priority(message.companion_id) < priority(message.id),

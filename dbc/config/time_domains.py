@@ -8,7 +8,8 @@ from dbc.config import schema
 from dbc.config.ids import IdSpace
 from dbc.errors import spelled
 from dbc.frames import with_flag
-from dbc.model import SERVICE, Bus, Route, Secured, TimeDomain, Vehicle
+from dbc.message import Secured
+from dbc.model import SERVICE, Bus, Route, TimeDomain, Vehicle
 
 Edge = tuple[str, str]  # the bus nearer to the home bus, and the one further away
 

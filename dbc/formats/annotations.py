@@ -82,7 +82,9 @@ class Annotations:
         elif number := fields["id"] or fields["signal_id"]:
             self._add(number, Annotation(head, value, name), filter(None, [signal]))
         else:
-            subject = "BU_" if node else f"EV_ {fields['variable']}" if fields["variable"] else ""
+            subject = f"EV_ {fields['variable']}" if fields["variable"] else ""
+            if node:
+                subject = "BU_"
             self.others.append(Annotation(f"{head} {subject}".strip(), value, name, node))
 
     def _add(self, number: str, annotation: Annotation, names: Iterable[str]) -> None:

@@ -94,8 +94,9 @@ class Attributes:
             message.receivers = verifiers
         message.senders = tuple(map(self.node_name, message.senders))
         message.receivers = tuple(map(self.node_name, message.receivers))
-        for signal in message.signals.values() if self._long_nodes else ():
-            signal.receivers = tuple(map(self.node_name, signal.receivers))
+        if self._long_nodes:
+            for signal in message.signals.values():
+                signal.receivers = tuple(map(self.node_name, signal.receivers))
         message.annotations = [each._replace(node=self.node_name(each.node)) for each in message.annotations]
 
     def network(self) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from dbc.database import Annotation, Definition, Signal
 from dbc.formats.statements import quoted
 from dbc.frames import EXTENDED, padded
 from dbc.limits import MAX_BITRATE
-from dbc.model import SERVICE, Bus, Message, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import SERVICE, Bus, Vehicle
 
 _NO_NODE = "Vector__XXX"
 _FRAME_FORMATS = ["StandardCAN", "ExtendedCAN", "reserved", "J1939PG", *["reserved"] * 10]
@@ -63,7 +64,8 @@ def _statements(vehicle: Vehicle, bus: Bus) -> list[str]:
     for name, (kind, default) in _ATTRIBUTES.items():
         rest += [f'BA_DEF_ BO_ "{name}" {kind};', f'BA_DEF_DEF_ "{name}" {default};']
     for name, rate in {"Baudrate": bus.bitrate, "BaudrateCANFD": bus.data_bitrate}.items():
-        rest += [f'BA_DEF_ "{name}" INT 0 {MAX_BITRATE};', f'BA_ "{name}" {rate};'] if rate else []
+        if rate:
+            rest += [f'BA_DEF_ "{name}" INT 0 {MAX_BITRATE};', f'BA_ "{name}" {rate};']
     names: set[str] = set()
     for frame in frames.values():
         sender = _word(frame.senders[0]) if frame.senders else _NO_NODE
@@ -89,12 +91,22 @@ def _frame_details(frame: Definition) -> Iterator[str]:
         yield f"BO_TX_BU_ {frame.id} : {','.join(map(_word, frame.senders))};"
     if frame.comment:
         yield f"CM_ BO_ {frame.id} {quoted(frame.comment)};"
-    frame_format = 3 if frame.j1939 and not frame.fd else 14 * frame.fd + bool(frame.id & EXTENDED)
-    attributes = {"VFrameFormat": frame_format, "GenMsgCycleTime": round(frame.cycle_ms or 0)}
-    attributes |= {} if frame.brs else {"CANFD_BRS": 0}
+    attributes = {
+        "VFrameFormat": _FRAME_FORMATS.index(_frame_format(frame)),
+        "GenMsgCycleTime": round(frame.cycle_ms or 0),
+    }
+    if not frame.brs:
+        attributes["CANFD_BRS"] = 0
     yield from (
         f'BA_ "{name}" BO_ {frame.id} {value};' for name, value in (attributes | frame.security).items()
     )
+
+
+def _frame_format(frame: Definition) -> str:
+    if frame.j1939 and not frame.fd:
+        return "J1939PG"
+    classic = "ExtendedCAN" if frame.id & EXTENDED else "StandardCAN"
+    return f"{classic}_FD" if frame.fd else classic
 
 
 def _about(frame: Definition, annotation: Annotation, words: dict[str, str]) -> str:
@@ -123,10 +135,8 @@ def _frames(vehicle: Vehicle, bus: Bus) -> Iterator[Definition]:
             f"SecOC_Time_{home}_{speaker}", can_id, 8, senders=senders, signals=_fields(0, Kind=4, Body=60)
         )
     if bus.key_sync_id is not None and not bus.time_ids:
-        fields, cycle_ms = (
-            _fields(0, Generation=4, Period=12, Authenticator=48),
-            vehicle.key_service.sync_period_ms,
-        )
+        fields = _fields(0, Generation=4, Period=12, Authenticator=48)
+        cycle_ms = vehicle.key_service.sync_period_ms
         yield Definition(
             "SecOC_KeySync", bus.key_sync_id, 8, senders=service, signals=fields, cycle_ms=cycle_ms
         )
@@ -199,13 +209,15 @@ def _fields(position: int, /, **widths: int) -> dict[str, Signal]:
     for name, bits in widths.items():
         for part, done in enumerate(range(0, bits, 64)):
             label = f"{name}{part + 1}" if part else name
-            signals[label] = Signal(label, position + done ^ 7, min(64, bits - done), big_endian=True)
+            signals[label] = Signal(label, (position + done) ^ 7, min(64, bits - done), big_endian=True)
         position += bits
     return signals
 
 
 def _signal_line(signal: Signal, word: str, frame: Definition) -> str:
-    mark = (f"m{signal.selected_by[0]}" if signal.selected_by else "") + "M" * signal.is_selector
+    mark = f"m{signal.selected_by[0]}" if signal.selected_by else ""
+    if signal.is_selector:
+        mark += "M"
     layout = f"{signal.start}|{signal.length}@{int(not signal.big_endian)}{'-' if signal.signed else '+'}"
     scaling = f"({signal.scale},{signal.offset}) [{signal.minimum or 0}|{signal.maximum or 0}]"
     receivers = ",".join(map(_word, signal.receivers)) or _NO_NODE

@@ -6,7 +6,7 @@ from typing import Any
 
 from dbc.errors import Problem, readable, some
 from dbc.frames import id_text, priority
-from dbc.model import (
+from dbc.message import (
     COMPANION_PAYLOADS,
     MAX_PLUGIN_CANDIDATES,
     MULTIPLE,
@@ -14,10 +14,9 @@ from dbc.model import (
     SESSION,
     SESSION_COUNTERS,
     SINGLE,
-    Bus,
     Secured,
-    Vehicle,
 )
+from dbc.model import Bus, Vehicle
 from dbc.planner import cpu
 from dbc.planner.response_time import response_times
 from dbc.planner.timekeepers import key_figures

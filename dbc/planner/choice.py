@@ -11,7 +11,8 @@ from dataclasses import replace
 from dbc.config.ids import IdSpace
 from dbc.errors import some
 from dbc.frames import FD_LENGTHS, with_flag
-from dbc.model import Bus, Message, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import Bus, Vehicle
 from dbc.planner.assessment import late
 from dbc.planner.traffic import Stream, background, message_stream, streams, total_load_percent
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dbc.meaning import meaning_of, still_means
-from dbc.model import Message, Route, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import Route, Vehicle
 from dbc.version import version_of
 
 

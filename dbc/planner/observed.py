@@ -53,10 +53,10 @@ class Observed:
             return [definition.id] if definition.id in self.lengths else []
         free_bits = j1939_free_bits(definition.id) if any_destination else J1939_PRIORITY
         group = ~(free_bits | 0xFF)
-        ids = [i for i in self.lengths if i & EXTENDED and i & group == definition.id & group]
-        own = [i for i in ids if i & 0xFF == definition.id & 0xFF]
+        ids = [i for i in self.lengths if i & EXTENDED and (i & group) == (definition.id & group)]
+        own = [i for i in ids if (i & 0xFF) == (definition.id & 0xFF)]
         busiest = max(own or ids, key=lambda can_id: self.lengths[can_id].total(), default=0)
-        return [can_id for can_id in ids if can_id & 0xFF == busiest & 0xFF]
+        return [can_id for can_id in ids if (can_id & 0xFF) == (busiest & 0xFF)]
 
 
 def measured(
@@ -74,7 +74,7 @@ def measured(
     cycle_ms = observed.cycle_ms(ids)
     if cycle_ms and abs(cycle_ms - (definition.cycle_ms or 0)) > cycle_ms / 100:
         keys["cycle_ms"] = cycle_ms
-    if j1939 and ids and ids[0] & 0xFF < J1939_NO_ADDRESS:
+    if j1939 and ids and (ids[0] & 0xFF) < J1939_NO_ADDRESS:
         keys["source_address"] = ids[0] & 0xFF
     elif j1939 and format == 1:
         notes.append("J1939: set source_address to match it by PGN, whatever its priority.")

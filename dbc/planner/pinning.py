@@ -19,11 +19,12 @@ def pin(editor: Editor, vehicle: Vehicle, meanings_of: Container[str] = ()) -> N
         for at, value in _given_out(bus):
             if editor.get(("buses", name, *at)) is None:
                 editor.set(("buses", name, *at), value)
-        for message in bus.secured if name in meanings_of else ():
-            if not message.forwarded:
-                editor.set(
-                    ("buses", name, "messages", message.name, "meaning"), meaning_of(message.definition)
-                )
+        if name in meanings_of:
+            for message in bus.secured:
+                if not message.forwarded:
+                    editor.set(
+                        ("buses", name, "messages", message.name, "meaning"), meaning_of(message.definition)
+                    )
 
 
 def free_taken_ids(editor: Editor, resolved: Resolver) -> list[str]:
@@ -42,7 +43,9 @@ def free_taken_ids(editor: Editor, resolved: Resolver) -> list[str]:
         places += [("messages", name, key) for name in ours for key in ("companion_id", "flow_control_id")]
         for at in places:
             written = editor.get(("buses", bus, *at))
-            ids = written if isinstance(written, list) else [] if written is None else [written]
+            if written is None:
+                continue
+            ids = written if isinstance(written, list) else [written]
             if taken.intersection(map(with_flag, ids)):
                 editor.remove(("buses", bus, *at))
                 freed.append(".".join(map(str, (bus, *at))))

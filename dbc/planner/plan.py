@@ -19,7 +19,8 @@ from dbc.errors import InputError, some, suggest
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits
 from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
 from dbc.meaning import meaning_of
-from dbc.model import Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Vehicle
 from dbc.planner.choice import Chooser
 from dbc.planner.observed import Observed, measured
 from dbc.planner.timekeepers import WHY as WHY_TIMEKEEPERS
@@ -152,7 +153,9 @@ class Plan:
     def _gateway_name(self) -> str:
         nodes = Counter(node for database in self._request.databases.values() for node in database.nodes)
         named = [node for node, _ in nodes.most_common() if _GATEWAY_NAME.fullmatch(node)]
-        return named[0] if named else "Gateway" if len(self._request.databases) > 1 else "KeyService"
+        if named:
+            return named[0]
+        return "Gateway" if len(self._request.databases) > 1 else "KeyService"
 
     def _draft(self) -> None:
         request, document, notes = self._request, self.document, self.notes
@@ -241,7 +244,7 @@ class Plan:
             ids = observed.ids_of(
                 definition, by_pgn=by_pgn, any_destination=destinations[_pgn(definition)] == 1
             )
-            if ids and ids[0] & 0xFF != definition.id & 0xFF:
+            if ids and (ids[0] & 0xFF) != (definition.id & 0xFF):
                 address = (definition.id & ~(J1939_PRIORITY | 0xFF)) | (ids[0] & 0xFF)
                 ids = [] if address in taken else ids  # another message of the DBC has that source address
                 taken.add(address)
@@ -277,7 +280,8 @@ class Plan:
         notes.insert(0, f"{id_text(definition.id)}, {definition.length} bytes.")
         data_id = given.get("data_id")
         if data_id is None or data_id in self._data_ids:
-            notes += [f"The DBC's data id {data_id} is used twice."] if data_id is not None else []
+            if data_id is not None:
+                notes.append(f"The DBC's data id {data_id} is used twice.")
             data_id = next(self._free_data_ids)
         self._data_ids.add(data_id)
         keys: dict[str, Any] = {"data_id": data_id}
@@ -305,7 +309,8 @@ class Plan:
         if logged.get("carrier") == "j1939":
             notes[0] += " Too long for one frame, so it goes by J1939's transport protocol."
             return keys
-        keys |= {"freshness_full_bits": 64} if "freshness_full_bits" in given else {}
+        if "freshness_full_bits" in given:
+            keys["freshness_full_bits"] = 64
         if not logged.get("dynamic_length"):
             self.open_names[bus].append(definition.name)
         if any(_MAC_SIGNAL.fullmatch(s.name) and s.length >= 16 for s in definition.signals.values()):
@@ -337,7 +342,8 @@ class Plan:
         for name, bus in vehicle.buses.items():
             chooser = Chooser(vehicle, bus, self.open_names[name], self._request.least_mac_bits)
             chosen, fits = chooser.choose()
-            advice += [] if fits else chooser.advice()
+            if not fits:
+                advice += chooser.advice()
             for message in chosen.values():
                 self.document["buses"][name]["messages"][message.name] |= format_keys(message)
                 self.notes["buses", name, "messages", message.name][0] += f" {_WHY[message.carrier]}"

@@ -16,7 +16,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from dbc.frames import priority
-from dbc.model import BLOCK_FRAMES, SEGMENT_POLL_S, Bus, blocks
+from dbc.message import BLOCK_FRAMES, SEGMENT_POLL_S, blocks
+from dbc.model import Bus
 from dbc.planner.traffic import Stream, frame_seconds
 
 _HORIZON_S = 60.0  # a longer busy period counts as unbounded
@@ -66,7 +67,8 @@ def _response_time(bus: Bus, stream: Stream, others: Demand, blocking: float) ->
     worst = waiting = 0.0
     for instance in range(max(1, math.ceil(busy / period - _ROUNDING))):
         waiting = _settle(blocking + (instance + 1) * own - last, others, 1 / bus.bitrate, waiting)
-        worst = max(worst, waiting + last - (instance and instance * period))
+        queued_at = instance * period if instance else 0  # the period may be infinite
+        worst = max(worst, waiting + last - queued_at)
     return worst + stream.pauses_s
 
 

@@ -17,7 +17,7 @@ class Hex(int):
     @classmethod
     def of_frame(cls, can_id: int) -> "Hex":
         """Only an extended id that would fit 11 bits needs its flag."""
-        return cls(can_id & ~EXTENDED if can_id & ID_MASK > MAX_STANDARD_ID else can_id)
+        return cls(can_id & ~EXTENDED if (can_id & ID_MASK) > MAX_STANDARD_ID else can_id)
 
 
 def toml_text(document: Mapping[str, Any], notes: Notes) -> str:

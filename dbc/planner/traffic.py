@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dbc.frames import BIT_RATE_SWITCH, FD, FD_FLAGS, J1939_EVERYONE, segments, with_flag, worst_case_bits
-from dbc.model import KEY_BLOCK_FRAMES, SEGMENT_POLL_S, Bus, Message, Secured, Vehicle, blocks
+from dbc.frames import BIT_RATE_SWITCH, J1939_EVERYONE, segments, with_flag, worst_case_bits
+from dbc.message import KEY_BLOCK_FRAMES, SEGMENT_POLL_S, Message, Secured, blocks
+from dbc.model import Bus, Vehicle
 from dbc.pacing import UNPACED, separation_s
 from dbc.transport import BAM_GAP_S, ends_of, is_transport
 
@@ -110,7 +111,7 @@ def _time_streams(vehicle: Vehicle, bus: Bus) -> Iterator[Stream]:
 
 
 def _flags(bus: Bus, fd: bool) -> int:
-    return (FD_FLAGS if bus.brs else FD) if fd else 0
+    return bus.fd_flags if fd else 0
 
 
 def _transfer(can_id: int, answer_id: int, length: int, flags: int) -> list[tuple[int, int, int]]:

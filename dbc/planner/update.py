@@ -107,7 +107,8 @@ class Update:
         if not draft.secured or draft.origin:
             return
         if meaning is None:
-            self._doubts += [label] if draft.own and draft.bus in self._earlier.given else []
+            if draft.own and draft.bus in self._earlier.given:
+                self._doubts.append(label)
         elif still_means(definition, meaning):
             if meaning.lower() != meaning_of(definition):
                 self._note("gained a signal in unused bits", [label])
@@ -201,7 +202,8 @@ class Update:
         for bus, names in self._open.items():
             chooser = Chooser(vehicle, vehicle.buses[bus], names, self._request.least_mac_bits)
             chosen, fits = chooser.choose()
-            self.advice += [] if fits else chooser.advice()
+            if not fits:
+                self.advice += chooser.advice()
             for message in chosen.values():
                 self._set_all(("buses", bus, "messages", message.name), format_keys(message))
 
@@ -209,7 +211,8 @@ class Update:
         """Drawn from what it names, so that two updates from one version do not use one id for two things."""
         start = int.from_bytes(hashlib.sha256(f"{label} {meaning}".encode()).digest()[:2])
         numbers = ((start + step) & 0xFFFF for step in range(1 << 16))
-        self._used.add(number := next(number for number in numbers if number not in self._used))
+        number = next(number for number in numbers if number not in self._used)
+        self._used.add(number)
         return number
 
     def _retire(self, data_id: int | None) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import count
 
 from dbc.config.load import build_vehicle
-from dbc.model import Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Vehicle
 from dbc.planner.editing import Editor
 from dbc.planner.pinning import pin
 from dbc.planner.plan import PLACEHOLDERS

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from dataclasses import fields
+from datetime import UTC, datetime
 from pathlib import Path
 
 from keymgmt.events import Event
@@ -18,9 +19,7 @@ _FIELDS = [field.name for field in fields(Event) if field.name != "time"]
 
 def event_json(event: Event, vehicle: str = "") -> str:
     given = {name: value for name in _FIELDS if (value := getattr(event, name))}
-    # Not `datetime`, whose calls by name leave strings in CPython's type cache: it would look like a leak.
-    seconds, milliseconds = divmod(int(1000 * (event.time or time.time())), 1000)
-    stamp = time.strftime(f"%Y-%m-%dT%H:%M:%S.{milliseconds:03}+00:00", time.gmtime(seconds))
+    stamp = datetime.fromtimestamp(event.time or time.time(), UTC).isoformat(timespec="milliseconds")
     return json.dumps({"time": stamp} | ({"vehicle": vehicle} if vehicle else {}) | given)
 
 

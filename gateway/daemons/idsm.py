@@ -6,7 +6,8 @@ The layout is that of a third party's implementation of R24-11, and was not chec
 import struct
 from collections.abc import Iterator
 
-from dbc.model import Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Vehicle
 from keymgmt.events import Event
 from keymgmt.session.v2.reports import REASONS
 
@@ -41,8 +42,8 @@ def idsm_messages(vehicle: Vehicle, event: Event) -> Iterator[bytes]:
         flags, rest = flags | _WITH_CONTEXT, rest + _CONTEXT.pack(1, 2, message.layout.data_id & 0xFFFF)
     count = min(event.count or 0, _MOST_COUNT * _MOST_MESSAGES)
     for left in range(count, 0, -_MOST_COUNT):
-        source = instance << _SENSOR_BITS | sensor
-        yield _EVENT.pack(_VERSION << 4 | flags, source, event_id, min(left, _MOST_COUNT)) + rest
+        source = (instance << _SENSOR_BITS) | sensor
+        yield _EVENT.pack((_VERSION << 4) | flags, source, event_id, min(left, _MOST_COUNT)) + rest
 
 
 def _number(names: list[str], name: str | None) -> int:

@@ -51,14 +51,12 @@ def check_needed(vehicle: Vehicle) -> None:
 
 
 class KeyServer:
-    """Serves keys until it is closed. If it is `patient`, it waits for interfaces that are down.
+    """Serves keys until it is closed, and waits for interfaces that are down.
 
     Commands take a node's name exactly as the vehicle has it. A `store` that is given stays open.
     """
 
-    def __init__(
-        self, vehicle: Vehicle, report: Report, *, patient: bool = True, store: KeyStore | None = None
-    ) -> None:
+    def __init__(self, vehicle: Vehicle, report: Report, *, store: KeyStore | None = None) -> None:
         check_needed(vehicle)
         self._vehicle, self._outer_report = vehicle, report
         self._audit_after: dict[object, float] = {}
@@ -84,9 +82,10 @@ class KeyServer:
             self._attachments = {}
             for bus in (bus for bus in vehicle.buses.values() if bus.key_ids):
                 only = {up for up, _ in bus.key_ids.values()} | set(bus.time_ids.values())
-                only |= set() if bus.key_sync_id is None else {bus.key_sync_id}
+                if bus.key_sync_id is not None:
+                    only.add(bus.key_sync_id)
                 attachment = Attachment(
-                    self.loop, bus, Outbox(bus, _QUEUED_FRAMES), self._report, patient=patient, only=only
+                    self.loop, bus, Outbox(bus, _QUEUED_FRAMES), self._report, patient=True, only=only
                 )
                 self._attachments[bus.name] = attachment
                 cleanup.callback(attachment.close)

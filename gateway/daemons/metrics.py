@@ -3,7 +3,7 @@
 import math
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -113,18 +113,26 @@ def _time_metrics(times: dict[str, Any]) -> Iterator[Metric]:
             keeper.add_metric([bus, time["timekeeper"]], 1)
         in_step.add_metric([bus], time["in_step"])
         asleep.add_metric([bus], time["asleep"])
-    yield from (keeper, in_step, asleep) if times else ()
+    if times:
+        yield from (keeper, in_step, asleep)
+
+
+def _counter(name: str, text: str, rows: list[dict[str, Any]], field: str, labels: Sequence[str]) -> Metric:
+    by_reason = field in ("not_sent", "rejected", "dropped")
+    counter = CounterMetricFamily(name, text, labels=[*labels, "reason"] if by_reason else labels)
+    for row in rows:
+        values = [row[label] for label in labels]
+        if by_reason:
+            for reason, count in row[field].items():
+                counter.add_metric([*values, reason], count)
+        else:
+            counter.add_metric(values, row[field])
+    return counter
 
 
 def _node_metrics(status: dict[str, Any]) -> Iterator[Metric]:
     for name, section, field, labels, text in _COUNTERS:
-        rows = [row for row in status[section] if field in row]
-        by_reason = field in ("not_sent", "rejected", "dropped")
-        counter = CounterMetricFamily(f"secoc_{name}", text, labels=[*labels, *["reason"] * by_reason])
-        for row in rows:
-            for reason, count in row[field].items() if by_reason else [(None, row[field])]:
-                counter.add_metric([*(row[label] for label in labels), *[reason] * by_reason], count)
-        yield counter
+        yield _counter(f"secoc_{name}", text, [row for row in status[section] if field in row], field, labels)
     yield GaugeMetricFamily("secoc_ready", "Whether the node has its keys", status["ready"])
     buses = [bus | {"passive": bus["state"] == "passive"} for bus in status["buses"]]
     for name, field, text in (

@@ -22,10 +22,8 @@ class DurableLog:
 
     def __init__(self, path: Path, file_bytes: int) -> None:
         self._path, self._file_bytes = path, file_bytes
-        self._paths = [
-            *(Path(f"{path}.{number}") for number in range(_OLD_FILES, 0, -1)),
-            path,
-        ]  # oldest first
+        older = [Path(f"{path}.{number}") for number in range(_OLD_FILES, 0, -1)]
+        self._paths = [*older, path]  # the oldest first
 
     def lines(self) -> Iterator[bytes]:
         for path in filter(Path.exists, self._paths):
@@ -36,8 +34,9 @@ class DurableLog:
             self._rotate()
         with open(self._path, "a+b", opener=_owner_only) as file:
             size = file.tell()
-            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"  # by a power cut
-            file.write(b"\n" * torn + b"".join(records))
+            if size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n":  # a power cut has torn a line
+                file.write(b"\n")
+            file.write(b"".join(records))
             file.flush()
             os.fsync(file.fileno())
         if not size:

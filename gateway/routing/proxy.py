@@ -5,7 +5,8 @@ from dataclasses import fields, replace
 
 from dbc.errors import InputError, suggest
 from dbc.frames import EXTENDED, ID_MASK
-from dbc.model import Bus, Message, Role, Route, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import Bus, Role, Route, Vehicle
 from dbc.services import DIAGNOSTIC_IDS, DIAGNOSTICS, service_of
 
 
@@ -14,7 +15,8 @@ def proxy_routes(
 ) -> tuple[Role, list[Route]]:
     """The node with its plain buses added, and the routes to and from them."""
     names = [bus.name for bus in role.buses]
-    for name in channels.keys() - set(names):
+    if unknown := channels.keys() - set(names):
+        name = min(unknown)
         raise InputError(f"{role.name} is not on the bus {name!r}{suggest(name, names)}")
     in_use = {(bus.interface, bus.channel) for bus in vehicle.buses.values()}
     plain_buses, routes = [], []
@@ -50,12 +52,12 @@ def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
     sends, receives = set(role.sends), set(role.receives)
     patterns = list(DIAGNOSTIC_IDS)
     for can_id in sorted(bus.diagnostic_ids):
-        if not any(can_id & mask == value for value, mask in DIAGNOSTIC_IDS):
+        if not any((can_id & mask) == value for value, mask in DIAGNOSTIC_IDS):
             patterns.append((can_id, EXTENDED | ID_MASK))
     for copy in plain.messages.values():
         message = bus.messages[copy.name]
         unsecured = not isinstance(message, Secured) and message.id not in bus.security_ids
-        if unsecured and any(message.id & mask == value for value, mask in patterns):
+        if unsecured and any((message.id & mask) == value for value, mask in patterns):
             continue  # the patterns below carry it
         # A DBC often names no sender for these, or one for all ECUs.
         either_way = not message.senders or service_of(message.definition) == DIAGNOSTICS

@@ -9,7 +9,8 @@ from typing import Any
 
 from dbc.errors import InputError
 from dbc.frames import J1939_DESTINATION, padded
-from dbc.model import Bus, Secured
+from dbc.message import Secured
+from dbc.model import Bus
 from gateway.routing.table import Hop, HopName, Table
 from secoc.core.freshness import SendError
 from secoc.core.port import Handler, Port, each
@@ -168,7 +169,8 @@ def check_fit(table: Table, station: Station) -> None:
         lacking += [(hop, bus) for bus in (hop.route.source, hop.route.target) if bus not in station.ports]
         if hop.route.action in ("resign", "sign") and hop.far not in station.senders:
             lacking.append((hop, hop.label))
-    for hop, what in lacking:
+    if lacking:
+        hop, what = lacking[0]
         raise InputError(f"{hop.route.where}: this run has no key or link for {what}; restart it")
 
 

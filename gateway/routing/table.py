@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from dbc.frames import ID_MASK, J1939_DESTINATION, J1939_PRIORITY, id_text, padded
-from dbc.model import Bus, Message, Route, Secured
+from dbc.message import Message, Secured
+from dbc.model import Bus, Route
 
 HopName = tuple[str, str, str, str]  # from, to, action and label
 
@@ -55,7 +56,7 @@ class Hop:
         """Whether the bits that a frame keeps of its id could make it another message there."""
         if self.route.pattern:
             value, mask = self.route.pattern
-            if any(can_id & mask == value for can_id in bus.security_ids):  # only a proxy's can
+            if any((can_id & mask) == value for can_id in bus.security_ids):  # only a proxy's can
                 return True
         elif not self.kept_bits:
             return False

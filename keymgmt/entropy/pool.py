@@ -56,10 +56,6 @@ class KeyPool:
                 return None
             return [self._keys.popleft() for _ in range(count)]
 
-    def wait_for(self, count: int, timeout_s: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: len(self._keys) >= count or self.stopped, timeout_s)
-
     def discard(self) -> None:
         with self._changed:
             while self._keys:

@@ -35,7 +35,8 @@ _AES = {Attribute.CLASS: ObjectClass.SECRET_KEY, Attribute.KEY_TYPE: KeyType.AES
 class Pkcs11Hsm(Hsm):
     def __init__(self, options: Mapping[str, Any], folder: Path) -> None:
         super().__init__(options, folder)
-        for name in options.keys() - set(_OPTIONS):
+        if unknown := options.keys() - set(_OPTIONS):
+            name = min(unknown)
             raise InputError(f"unknown pkcs11 option {name!r}{suggest(name, _OPTIONS)}")
         module, label, file, credential = (str(options.get(name, "")) for name in _OPTIONS)
         pin = read_secret(folder, file, credential)

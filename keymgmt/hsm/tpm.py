@@ -27,7 +27,8 @@ class TpmHsm(OpensslHsm):
 
     def __init__(self, options: Mapping[str, Any], folder: Path) -> None:
         super().__init__(options, folder)
-        for name in options.keys() - set(_OPTIONS):
+        if unknown := options.keys() - set(_OPTIONS):
+            name = min(unknown)
             raise InputError(f"unknown tpm option {name!r}{suggest(name, _OPTIONS)}")
         self.device = folder / str(options.get("device", DEFAULT_DEVICE))
         self._parent = options.get("parent")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.events import Event
 from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.plane import Plane

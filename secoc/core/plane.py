@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dbc.errors import SecocError
-from dbc.model import SESSION_COUNTERS, Secured
+from dbc.message import SESSION_COUNTERS, Secured
 from keymgmt.events import Report
 from secoc.core.carriers import SENDERS, make_receiver
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
@@ -31,9 +31,9 @@ class Plane:
         return make_receiver(verifier, port, timers, deliver, passive=passive)
 
     def session_counter(self, clock: Clock, message: Secured, gap: Gap | None = None) -> Freshness:
+        """The plane that makes a counter is the only one that ever moves it."""
         if gap:
             return RecordedCounter(clock, SESSION_COUNTERS, message.layout.freshness_bits, gap)
-        """The plane that makes a counter is the only one that ever moves it."""
         return PeriodCounter(clock, SESSION_COUNTERS, message.layout.freshness_bits)
 
     def commit(self) -> None:

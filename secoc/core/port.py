@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from dbc.frames import EXTENDED, FD, FD_FLAGS, ID_MASK, frame_text, j1939_pgn, worst_case_bits
+from dbc.frames import EXTENDED, ID_MASK, frame_text, j1939_pgn, worst_case_bits
 from dbc.model import Bus
 from keymgmt.events import Event, Report
 
@@ -49,7 +49,7 @@ class Port:
         self, bus: Bus, transmit: Transmit, report: Report, backlog: Callable[[int], int] | None = None
     ) -> None:
         self.bus, self.transmit, self.backlog = bus, transmit, backlog
-        self.fd_flags = FD_FLAGS if bus.brs else FD  # of frames that are no message's
+        self.fd_flags = bus.fd_flags
         self.hears_itself = False
         self.departures = Departures()
         self.handlers: dict[int, Handler] = {}
@@ -97,7 +97,7 @@ class Port:
         self.fallback(can_id, data, flags, now)
 
     def guard_of(self, can_id: int) -> Handler | None:
-        return self.by_pgn.get(j1939_pgn(can_id)) if self.by_pgn and can_id & ~ID_MASK == EXTENDED else None
+        return self.by_pgn.get(j1939_pgn(can_id)) if self.by_pgn and (can_id & ~ID_MASK) == EXTENDED else None
 
     def receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.handler(can_id)(can_id, data, flags, now)

@@ -6,7 +6,8 @@ from functools import cache, partial
 
 from dbc.errors import SecocError
 from dbc.frames import padded
-from dbc.model import MULTIPLE, NONE, SINGLE, Bus, Role, Secured
+from dbc.message import MULTIPLE, NONE, SINGLE, Secured
+from dbc.model import Bus, Role
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.plugins import load_plugin

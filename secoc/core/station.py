@@ -9,7 +9,8 @@ from typing import Any
 
 from dbc.errors import SecocError
 from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, REMOTE
-from dbc.model import MULTIPLE, Role, Secured, Vehicle
+from dbc.message import MULTIPLE, Secured
+from dbc.model import Role, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.session.errands import AT_ONCE, Errands

@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 from dbc.errors import InputError, SecocError
 from dbc.layout import AUTOSAR, Layout
-from dbc.model import NONE, Secured
+from dbc.message import NONE, Secured
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.timers import Timers
+
+# Alignment and byte order. A counter file names each by its place here.
+_FRESHNESS_FORMS = (("left", "big"), ("right", "big"), ("left", "little"), ("right", "little"))
 
 
 def refuse_rereading(store: CounterStore, subject: str, message: Secured) -> None:
@@ -40,7 +43,7 @@ def refuse_rereading(store: CounterStore, subject: str, message: Secured) -> Non
 def refuse_other_dialect(store: CounterStore, subject: str, message: Secured) -> None:
     """Until a frame has been accepted under a key, an integrator may try one dialect after another."""
     dialect, key = message.layout.dialect, _key_of(subject)
-    form = (dialect.freshness_align == "right") + 2 * (dialect.freshness_byte_order == "little")
+    form = _FRESHNESS_FORMS.index((dialect.freshness_align, dialect.freshness_byte_order))
     settings = {
         key: ("data_id_bytes", dialect.data_id_bytes, AUTOSAR.data_id_bytes),
         subject: ("form", form, 0),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dbc.errors import SecocError
 from dbc.frames import frame_text
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from secoc.core.freshness import Freshness

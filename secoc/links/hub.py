@@ -19,7 +19,7 @@ from typing import Annotated
 
 import msgspec
 
-from dbc.frames import ERROR, fault
+from dbc.frames import ERROR, check_fit
 
 HUB_FRAME = struct.Struct("<IBBxx64s")  # little-endian, so that a program for an emulated CPU can join
 OVERFLOW = ERROR | 0x0800_0000  # to a client that reads too slowly: its data counts the frames lost
@@ -127,8 +127,9 @@ class Hub:
         records, sender.received = sender.received[:whole], sender.received[whole:]
         ids = []
         for can_id, length, flags, _ in HUB_FRAME.iter_unpack(records):
-            if why := "that id is the hub's own" if can_id == TIMESTAMP else fault(can_id, length, flags):
-                raise ValueError(why)
+            if can_id == TIMESTAMP:
+                raise ValueError("that id is the hub's own")
+            check_fit(can_id, length, flags, fd_bus=True)
             ids.append(can_id)
         timestamp = _timestamp()  # once, so that all clients are told the same time
         for client in self._channels[sender.greeting.channel]:

@@ -2,7 +2,7 @@
 
 import can
 
-from dbc.frames import BIT_RATE_SWITCH, ERROR, ERROR_PASSIVE, EXTENDED, FD, ID_MASK, REMOTE, padded
+from dbc.frames import BIT_RATE_SWITCH, ERROR, ERROR_PASSIVE, EXTENDED, FD, ID_MASK, REMOTE, fd_flags, padded
 from secoc.links.link import Frame
 
 
@@ -17,7 +17,7 @@ def to_frame(message: can.Message) -> Frame:
     if message.is_remote_frame:
         return can_id | REMOTE, bytes(min(message.dlc, 8)), 0
     if message.is_fd:
-        flags = FD | BIT_RATE_SWITCH * message.bitrate_switch | ERROR_PASSIVE * message.error_state_indicator
+        flags = fd_flags(switched=message.bitrate_switch, passive=message.error_state_indicator)
         return can_id, data.ljust(padded(len(data)), b"\0"), flags
     return can_id, data, 0
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import can
 
-from dbc.frames import fault
+from dbc.frames import check_fit, fault
 from dbc.model import Bus
 from secoc.links.bit_timing import rate_options
 from secoc.links.link import READ_BATCH, Frame, Link
@@ -131,8 +131,7 @@ class PythonCanLink(Link):
         return [frame for frame in self.frames.take(READ_BATCH) if self._fd or not frame[2]]
 
     def write(self, can_id: int, data: bytes, flags: int) -> bool:
-        if why := "this is no CAN FD bus" if flags and not self._fd else fault(can_id, len(data), flags):
-            raise ValueError(why)
+        check_fit(can_id, len(data), flags, fd_bus=self._fd)
         adapter = self._adapter
         if adapter.failure:
             raise OSError(adapter.failure)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from dbc.frames import FD, fault
+from dbc.frames import FD, check_fit
 from secoc.links.hub import HUB_FRAME, OVERFLOW, Greeting, Hub
 from secoc.links.link import READ_BATCH, Frame, Link
 from secoc.runtime.paths import hub_path
@@ -63,8 +63,7 @@ class SoftcanLink(Link):
         return frames
 
     def write(self, can_id: int, data: bytes, flags: int) -> bool:
-        if why := "this is no CAN FD bus" if flags and not self._fd else fault(can_id, len(data), flags):
-            raise ValueError(why)
+        check_fit(can_id, len(data), flags, fd_bus=self._fd)
         try:
             if self._unsent:
                 self._unsent = self._unsent[self._socket.send(self._unsent) :]

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 
 from dbc.errors import InputError, SecocError
-from dbc.model import Message, Role, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import Role, Vehicle
 from keymgmt.storage.folder import hsm_settings
 
 SWITCH = "SECOC_DATA_PLANE"

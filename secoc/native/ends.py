@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 from dbc.errors import SecocError
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.events import Event, Report
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.freshness import Freshness, SendError

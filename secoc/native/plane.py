@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from dbc.config.schema import Gateway
 from dbc.frames import ERROR
-from dbc.model import SESSION_COUNTERS, Bus, Message, Role, Secured
+from dbc.message import SESSION_COUNTERS, Message, Secured
+from dbc.model import Bus, Role
 from keymgmt.events import Report
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.freshness import Freshness, SendError

@@ -3,7 +3,8 @@
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, REMOTE
-from dbc.model import Bus, Message, Secured
+from dbc.message import Message, Secured
+from dbc.model import Bus
 from dbc.services import TRANSFER_IDS, carries_transfers
 from secoc.core.port import Port, ignore
 from secoc.core.station import Station

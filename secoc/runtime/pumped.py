@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Collection
 
-from dbc.model import Bus, Message, Role, Vehicle
+from dbc.message import Message
+from dbc.model import Bus, Role, Vehicle
 from keymgmt.events import Event, Report
 from secoc.core.carriers.ends import Deliver
 from secoc.links.link import Link

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from dbc.errors import SecocError
-from dbc.model import Bus, Message, Role, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import Bus, Role, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.hsm.backends import CHIPS

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from dbc.errors import InputError
 from dbc.frames import ERROR, EXTENDED, ID_MASK, fault, id_text, padded
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
 from secoc.core.station import Station
@@ -41,7 +41,7 @@ def send_frame(station: Station, connection: Connection, can_id: int, data: byte
         data = data.ljust(padded(len(data)), b"\0")
     if why := fault(can_id, len(data), flags):
         raise InputError(why)
-    if can_id & ~ID_MASK == EXTENDED and (guard := station.guards.get(bus.name)):
+    if (can_id & ~ID_MASK) == EXTENDED and (guard := station.guards.get(bus.name)):
         guard.check_own(can_id, data, time.monotonic())
     connection.port.transmit(can_id, data, flags)
 

@@ -144,10 +144,8 @@ def rotate(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
     Example:
       secoc keys rotate vehicle/vehicle.toml
     """
-    state, deadline = (
-        ask(vehicle, SERVICE, Request("rotate", force=force)),
-        time.monotonic() + _ROTATION_PATIENCE_S,
-    )
+    state = ask(vehicle, SERVICE, Request("rotate", force=force))
+    deadline = time.monotonic() + _ROTATION_PATIENCE_S
     while state.get("rotating", True):
         if time.monotonic() > deadline:
             raise SecocError("the rotation is still waiting for keys; see `secoc keys status`")
@@ -300,4 +298,7 @@ def _warn(outcome: operator.Outcome) -> None:
 
 
 def _print_status(state: dict[str, Any], as_json: bool) -> None:
-    print_json(state) if as_json else terminal.console().print(terminal.service_status(state))
+    if as_json:
+        print_json(state)
+    else:
+        terminal.console().print(terminal.service_status(state))

@@ -13,7 +13,8 @@ import click
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, frame_text, id_text
-from dbc.model import SERVICE, Message, Role, Vehicle
+from dbc.message import Message
+from dbc.model import SERVICE, Role, Vehicle
 from gateway.daemons.control import GATEWAY, BrokenFile, NotRunningError, Request, ask
 from keymgmt.events import Event
 from secoc.core.freshness import SendError
@@ -238,7 +239,8 @@ def _status_source(
 ) -> Callable[[], Any]:
     if isinstance(vehicle, BrokenFile):
         return partial(ask, vehicle, node or GATEWAY, Request("status"))
-    if daemon := vehicle.role(node).name if node else vehicle.gateway.node:
+    daemon = vehicle.role(node).name if node else vehicle.gateway.node
+    if daemon:
         with suppress(NotRunningError):
             ask(vehicle, daemon, Request("status"))
             return partial(ask, vehicle, daemon, Request("status"))

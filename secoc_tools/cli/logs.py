@@ -112,10 +112,12 @@ def verify(
     Example:
       secoc verify vehicle/vehicle.toml secured.log -o plain.log
     """
-    reader, shown = open_log(vehicle, log), (count(), count())
+    reader = open_log(vehicle, log)
+    rejections, replayed_runs = count(), count()
 
     def report(event: Event) -> None:
-        if next(shown[event.kind == "replayed_run"]) < _REJECTIONS_SHOWN:
+        shown = replayed_runs if event.kind == "replayed_run" else rejections
+        if next(shown) < _REJECTIONS_SHOWN:
             note(f"{reader.where}: {event}")
 
     with ExitStack() as cleanup:
@@ -200,7 +202,10 @@ def explain(
         if bus is None and len(having) > 1:
             raise InputError(f"that id is secured on {' and '.join(having)}; choose with --bus")
         result = explained(check, bus_named(vehicle, bus or [*having, *vehicle.buses][0]).name, parsed, last)
-    print_json(result) if as_json else _print_explanation(result)
+    if as_json:
+        print_json(result)
+    else:
+        _print_explanation(result)
     finish(result["verdict"] == "verified")
 
 
@@ -238,7 +243,8 @@ def _print_explanation(result: dict[str, Any]) -> None:
             if name in candidate
         ]
         rows.append(("candidate", ", ".join([f"{candidate['freshness']:#x}", *fields])))
-        rows += [("MAC input", candidate["mac_input"])] if "mac_input" in candidate else []
+        if "mac_input" in candidate:
+            rows.append(("MAC input", candidate["mac_input"]))
     rows += [(name, result[name]) for name in ("verdict", "cause") if name in result]
     if (chance := result.get("chance_of_coincidence", 0)) > 1e-3:
         rows.append(("caution", f"a coincidence is {chance:.1%} likely; confirm it with a second frame"))
@@ -249,7 +255,10 @@ def _conclude(
     result: dict[str, Any], text: str, reader: LogReader, as_json: bool, output: Path | None
 ) -> None:
     err = str(output) == "-"  # stdout carries the frames
-    print_json(result, err=err) if as_json else click.echo(text, err=err)
+    if as_json:
+        print_json(result, err=err)
+    else:
+        click.echo(text, err=err)
     if reader.source.dropped:
         note(f"warning: {reader.path} says that its logger has dropped {reader.source.dropped:,} frames")
     if reader.source.began_s and output and not keeps_date(output):

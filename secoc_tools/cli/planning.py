@@ -168,7 +168,10 @@ def check(vehicle: Path, html: Path | None, processors: Sequence[str], as_json: 
         report, shown = _assess(load_vehicle(vehicle), processors)
     except VehicleError as error:
         problems = [problem._asdict() for problem in error.problems]
-        print_json({"ok": False, "problems": problems}) if as_json else _print_problems(problems)
+        if as_json:
+            print_json({"ok": False, "problems": problems})
+        else:
+            _print_problems(problems)
         return finish(False)
     if html:
         write_bytes(html, render_page(report, shown).encode())
@@ -239,10 +242,10 @@ def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
             f"one DBC holds one bus; give a folder, or --bus with one of {', '.join(vehicle.buses)}"
         )
     paths = {output if single else output / f"{quote(each.name, safe='')}.dbc": each for each in buses}
-    for path in (
-        path for path in paths if path.resolve() in {b.dbc.resolve() for b in vehicle.buses.values()}
-    ):
-        raise InputError(f"{path} is a source DBC, which is never rewritten; name another place")
+    sources = {each.dbc.resolve() for each in vehicle.buses.values()}
+    for path in paths:
+        if path.resolve() in sources:
+            raise InputError(f"{path} is a source DBC, which is never rewritten; name another place")
     for path, each in paths.items():
         content = exported(vehicle, each)
         if str(path) == "-":

@@ -150,7 +150,10 @@ def update(slot: _Slot, as_json: bool, auth_key: Path, yes: bool, **chosen: bool
         click.confirm(f"Slot {slot.number} can then never be written again. Go on?", abort=True, err=True)
     result = {name: value.hex() for name, value in messages._asdict().items()}
     lines = (f"{name.upper()} {text}" for name, text in result.items())
-    print_json(result) if as_json else click.echo("\n".join(lines))
+    if as_json:
+        print_json(result)
+    else:
+        click.echo("\n".join(lines))
 
 
 @she.command()
@@ -165,6 +168,9 @@ def confirm(slot: _Slot, as_json: bool, m4: bytes, m5: bytes) -> None:
       secoc she confirm --uid 000000000000000000000000000001 --slot 4 --auth-slot 1 \\
         --counter 1 --new-key key.hex --m4 "$M4" --m5 "$M5"
     """
-    m1 = slot.uid + bytes([slot.number << 4 | slot.authoriser])
+    m1 = slot.uid + bytes([(slot.number << 4) | slot.authoriser])
     device = protocol.confirm(m1, protocol.SlotContent(slot.key, slot.counter), m4, m5).hex()
-    print_json({"uid": device}) if as_json else click.echo(f"The device {device} has stored the key.")
+    if as_json:
+        print_json({"uid": device})
+    else:
+        click.echo(f"The device {device} has stored the key.")

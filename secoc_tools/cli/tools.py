@@ -53,7 +53,10 @@ def demo(copy_to: Path | None) -> None:
     """
     from secoc_tools.demo import copy_truck, run_demo
 
-    click.echo(f"Wrote {copy_truck(copy_to)}") if copy_to else run_demo(terminal.console())
+    if copy_to:
+        click.echo(f"Wrote {copy_truck(copy_to)}")
+    else:
+        run_demo(terminal.console())
 
 
 @click.command()
@@ -115,8 +118,11 @@ def doctor(vehicle: Vehicle | None, node: str | None, as_json: bool) -> None:
     ok = all(finding.level != "problem" for finding in findings)
     if as_json:
         print_json({"ok": ok, "findings": [finding._asdict() for finding in findings]})
-    for level, subject, text, mend in () if as_json else findings:
-        click.echo(f"{level:8} {subject}: {text}" + f"\n{'':8} $ {mend}" * bool(mend))
+    else:
+        for level, subject, text, mend in findings:
+            click.echo(f"{level:8} {subject}: {text}")
+            if mend:
+                click.echo(f"{'':8} $ {mend}")
     finish(ok)
 
 

@@ -18,7 +18,9 @@ from secoc_tools.doctor.stores import examine_store
 
 def examine(vehicle: Vehicle | None, node: str | None) -> Iterator[Finding]:
     role = vehicle.role(node) if vehicle and node else None
-    buses = role.buses if role else tuple(vehicle.buses.values()) if vehicle else ()
+    buses = tuple(vehicle.buses.values()) if vehicle else ()
+    if role:
+        buses = role.buses
     if vehicle is None or any(bus.interface == "socketcan" for bus in buses):
         yield from examine_kernel(needed=vehicle is not None)
     for bus in buses:
@@ -55,7 +57,8 @@ def _data_plane(vehicle: Vehicle | None, role: Role | None) -> Iterator[Finding]
 
 def _entropy(vehicle: Vehicle | None) -> Iterator[Finding]:
     try:
-        os.getrandom(1, os.GRND_NONBLOCK) if hasattr(os, "getrandom") else os.urandom(1)
+        if hasattr(os, "getrandom"):  # a Python that was built for an old C library lacks it
+            os.getrandom(1, os.GRND_NONBLOCK)
         yield Finding("ok", "entropy", KERNEL)
     except OSError as error:
         assert error.errno == errno.EAGAIN

@@ -44,8 +44,9 @@ def examine_store(vehicle: Vehicle, owner: str) -> Finding:
                 return Finding("warning", subject, text, provision)
             if owner == SERVICE and vehicle.domains and store.contents.format == 1:
                 return Finding("problem", subject, "it has no keys of format 2", provision)
-            for name in role.static_keys if role else ():
-                store.static(name).cmac(b"")
+            if role:
+                for name in role.static_keys:
+                    store.static(name).cmac(b"")
             if role and role.static_keys:
                 CounterFile(folder / COUNTER_FILE, lambda event: None)
     except OtherBackendError as error:

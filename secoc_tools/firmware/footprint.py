@@ -46,7 +46,8 @@ class Footprint(NamedTuple):
 def footprint(tables: Tables) -> Footprint:
     features = tables.features
     code = _CORE_CODE_BYTES + sum(size for name, size in _FEATURE_CODE_BYTES.items() if features[name])
-    code += _SEGMENTS_CODE_BYTES if tables.channels else 0
+    if tables.channels:
+        code += _SEGMENTS_CODE_BYTES
     constant = _SIZES["secoc_tables"] + sum(_SIZES[array.kind] * len(array.rows) for array in arrays(tables))
     waiting = _aligned(_WAITING_BYTES + tables.waiting_bytes, 4)
     ram = _aligned(_NODE_BYTES + tables.frame_bytes + waiting, 8) + waiting * tables.waiting_frames

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from dbc.frames import id_text
-from dbc.model import Secured
+from dbc.message import Secured
 from secoc_tools.firmware import c_text
 from secoc_tools.firmware.tables import Tables
 

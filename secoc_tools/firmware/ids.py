@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from dbc import transport
 from dbc.frames import EXTENDED, ID_MASK, J1939_PRIORITY, MAX_STANDARD_ID, j1939_pgn
-from dbc.model import Bus, Message, Secured
+from dbc.message import Message, Secured
+from dbc.model import Bus
 from secoc_tools.firmware.tables import Tables
 
 
@@ -43,7 +44,7 @@ def id_lists(tables: Tables, bus: Bus) -> list[IdList]:
     defined = {message.id for message in bus.messages.values()}
     for message in bus.secured:
         other_length = message.id ^ EXTENDED
-        if message.id & ID_MASK <= MAX_STANDARD_ID and other_length not in defined:
+        if (message.id & ID_MASK) <= MAX_STANDARD_ID and other_length not in defined:
             whole.setdefault(other_length, Use("LOOKALIKE", numbers.get(message)))
     return [
         whole,
@@ -88,4 +89,4 @@ def _pgns(bus: Bus, numbers: dict[Message, int]) -> IdList:
     }
     if uses:
         uses |= dict.fromkeys((transport.CONTROL_PGN, transport.EXTENDED_CONTROL_PGN), Use("TRANSPORT"))
-    return {EXTENDED | pgn << 8: use for pgn, use in uses.items()}
+    return {EXTENDED | (pgn << 8): use for pgn, use in uses.items()}

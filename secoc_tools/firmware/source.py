@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from dbc.frames import FD, FD_FLAGS
 from dbc.layout import Layout
-from dbc.model import BLOCK_FRAMES, TimeDomain
+from dbc.message import BLOCK_FRAMES
+from dbc.model import TimeDomain
 from dbc.version import version_of
 from keymgmt.session.v2 import derivation
 from keymgmt.session.v2.reports import MAX_ENTRIES, spacing_s
@@ -177,7 +177,7 @@ def _channels(tables: Tables) -> Iterator[Value]:
     offsets = accumulate((channel.capacity for channel in tables.channels), initial=0)
     for channel, offset in zip(tables.channels, offsets, strict=False):
         bus, message = channel.bus, channel.message
-        fd_flags = message.fd_flags if message and channel.sends else FD_FLAGS if bus.brs else FD
+        fd_flags = message.fd_flags if message and channel.sends else bus.fd_flags
         yield {
             "id": c_text.can_id(channel.id),
             "buffer": offset,

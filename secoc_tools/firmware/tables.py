@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from dbc.errors import InputError
 from dbc.frames import padded, priority, worst_case_bits
-from dbc.model import BLOCK_FRAMES, SERVICE, Bus, Role, Secured, TimeDomain, Vehicle
+from dbc.message import BLOCK_FRAMES, Secured
+from dbc.model import SERVICE, Bus, Role, TimeDomain, Vehicle
 from dbc.pacing import Pacing
 from keymgmt.session.v2.derivation import subject_code
 from keymgmt.session.v2.messages import KEY_ID, LEAST_BUFFER_BYTES

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dbc.frames import ERROR, frame_text
-from dbc.model import Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Vehicle
 from keymgmt.events import Event, Report
 from secoc.core.carriers.segments import Reassembler
 from secoc.core.verifier import Verified
@@ -115,7 +116,9 @@ class AnnotatedVerification(Verification):
             judged_with_trailer = event.reason not in ("no_trailer", "no_payload", "bad_length")
             return [*named, in_hand] if judged_with_trailer and in_hand else named
         restarts = event.reason == "bad_transfer" and in_hand and Reassembler.starts(in_hand.frame[1])
-        return frames[:-1] or frames if restarts and in_hand in frames else frames
+        if restarts and in_hand in frames:  # it begins the next transfer
+            return frames[:-1] or frames
+        return frames
 
     def _note_control(self, event: Event) -> None:
         if self._in_hand and event.kind in ("sync_rejected", "key_message_rejected", "replayed_run"):

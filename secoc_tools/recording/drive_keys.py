@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 
 from dbc.errors import InputError
-from dbc.model import Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Vehicle
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.v2.recorded_keys import KeySource

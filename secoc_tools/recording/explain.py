@@ -10,7 +10,7 @@ from dbc import transport
 from dbc.errors import InputError
 from dbc.frames import ID_MASK, id_text, j1939_pgn
 from dbc.layout import ByteOrder
-from dbc.model import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, Counters, Secured
+from dbc.message import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, Counters, Secured
 from keymgmt.hsm import Key
 from secoc.core.pdu import Codec
 from secoc.core.verifier import Verdict, Verified, Verifier
@@ -84,6 +84,7 @@ def explain(
         plain = "it looks unsecured: " if reasons[-1] == "no_trailer" else ""
         return result | {"verdict": reasons[-1], "cause": f"{plain}it must have {', then '.join(shapes)}"}
     attempt = next((a for a in witness.attempts if a.verified), witness.attempts[0])
+    reason = reasons[-1] if reasons else "bad_mac"
     sent, tag = witness.codec.read_trailer(attempt.trailer)
     candidates = [value for _, values in attempt.keys for value in values]
     result |= {
@@ -96,7 +97,7 @@ def explain(
             {"freshness": value} | _fields(check, message, value) | _input(witness.codec, attempt, value)
             for value in dict.fromkeys(candidates)
         ],
-        "verdict": "verified" if attempt.verified else reasons[-1] if reasons else "bad_mac",
+        "verdict": "verified" if attempt.verified else reason,
     }
     return result if attempt.verified else result | _find_cause(check, message, attempt, result["verdict"])
 
@@ -188,17 +189,18 @@ def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Ite
             yield f"with the freshness counter at {value} ({value:#x}), {way}", verifies
         if layout.algorithm != "cmac":
             continue
-        for value in values if steps == _NEAR_STEPS else ():
-            for forms in product(_data_ids(message), _freshness_forms(message, value)):
-                (_, prefix), (_, suffix) = forms
-                if how := " and ".join(text for text, _ in forms if text):
-                    yield how, _leads_with(key.cmac(prefix + area + suffix), tag, layout.mac_bits)
-            mac = int.from_bytes(key.cmac(codec.mac_input(attempt.payload, value, attempt.can_id)))
-            low = ((mac % (1 << layout.mac_bits)) << (128 - layout.mac_bits)).to_bytes(16)
-            yield (
-                'with the MAC\'s low bits sent (mac_truncation = "low")',
-                _leads_with(low, tag, layout.mac_bits),
-            )
+        if steps == _NEAR_STEPS:
+            for value in values:
+                for forms in product(_data_ids(message), _freshness_forms(message, value)):
+                    (_, prefix), (_, suffix) = forms
+                    if how := " and ".join(text for text, _ in forms if text):
+                        yield how, _leads_with(key.cmac(prefix + area + suffix), tag, layout.mac_bits)
+                mac = int.from_bytes(key.cmac(codec.mac_input(attempt.payload, value, attempt.can_id)))
+                low = ((mac % (1 << layout.mac_bits)) << (128 - layout.mac_bits)).to_bytes(16)
+                yield (
+                    'with the MAC\'s low bits sent (mac_truncation = "low")',
+                    _leads_with(low, tag, layout.mac_bits),
+                )
         for value, data_id in product(candidates if steps == _FAR_STEPS else (), range(0x10000)):
             whole = key.cmac(
                 data_id.to_bytes(2)
@@ -260,7 +262,7 @@ def _data_ids(message: Secured) -> list[tuple[str, bytes]]:
 def _freshness_forms(message: Secured, value: int) -> Iterator[tuple[str, bytes]]:
     layout = message.layout
     size = (layout.freshness_full_bits + 7) // 8
-    aligned = {"left": value << -layout.freshness_full_bits % 8, "right": value}
+    aligned = {"left": value << (-layout.freshness_full_bits % 8), "right": value}
     usual = aligned[layout.dialect.freshness_align].to_bytes(size, layout.dialect.freshness_byte_order)
     yield "", usual
     forms = {usual: ""}
@@ -269,7 +271,7 @@ def _freshness_forms(message: Secured, value: int) -> Iterator[tuple[str, bytes]
         how = f"{side}-aligned" if order == "big" else "in little-endian byte order"
         forms.setdefault(number.to_bytes(size, order), f"with the freshness {how} in the MAC input ({keys})")
     for bits in sorted(range(layout.freshness_bits, 65), key=lambda bits: bits % 8 > 0):
-        form = (value % (1 << bits) << -bits % 8).to_bytes((bits + 7) // 8)
+        form = ((value % (1 << bits)) << (-bits % 8)).to_bytes((bits + 7) // 8)
         forms.setdefault(form, f"with a freshness width of {bits} bits (freshness_full_bits = {bits})")
     forms.setdefault(b"", "with no freshness in the MAC input")
     yield from ((text, form) for form, text in forms.items() if form != usual)
@@ -277,4 +279,4 @@ def _freshness_forms(message: Secured, value: int) -> Iterator[tuple[str, bytes]
 
 def _leads_with(mac: bytes, tag: bytes, bits: int) -> bool:
     spare = 8 * len(tag) - bits
-    return compare_digest((int.from_bytes(mac[: len(tag)]) >> spare << spare).to_bytes(len(tag)), tag)
+    return compare_digest(((int.from_bytes(mac[: len(tag)]) >> spare) << spare).to_bytes(len(tag)), tag)

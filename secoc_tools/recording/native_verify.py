@@ -4,7 +4,8 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from dbc.model import Message, Role, Vehicle
+from dbc.message import Message
+from dbc.model import Role, Vehicle
 from keymgmt.events import Event, Report
 from secoc.core.plane import Plane
 from secoc.core.port import Handler, Port

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dbc.errors import InputError
 from dbc.frames import J1939_PRIORITY
-from dbc.model import SERVICE, Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import SERVICE, Vehicle
 from gateway.daemons.history import read_history
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
@@ -30,7 +31,7 @@ def open_log(vehicle: Vehicle, path: Path, *, plain: bool = False) -> LogReader:
     def wanted(channel: str, can_id: int) -> int | None:
         message = vehicle.buses[bus_of(channel, channels, str(path))].message_at(can_id)
         if isinstance(message, Secured) and message.by_transport:
-            return can_id & ~J1939_PRIORITY | message.id & J1939_PRIORITY
+            return (can_id & ~J1939_PRIORITY) | (message.id & J1939_PRIORITY)
         return None
 
     if any(message.by_transport for message in vehicle.secured):

@@ -10,7 +10,8 @@ from typing import Any
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import ERROR, id_text, padded
-from dbc.model import Role, Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Role, Vehicle
 from keymgmt.records import Holdings
 from keymgmt.session.v2.issuer import Issuer
 from keymgmt.session.v2.needs import Files
@@ -50,9 +51,8 @@ class Protection:
         static = tuple(m for m in vehicle.secured if m.key and not m.forwarded)
         buses = tuple(vehicle.buses.values())
         self._static = self._station(Role("", buses, static, ()))
-        self._answering = self._station(
-            Role("", buses, (), tuple(m for m in static if m.flow_control_id is not None))
-        )
+        flow_controlled = tuple(m for m in static if m.flow_control_id is not None)
+        self._station(Role("", buses, (), flow_controlled))  # it answers their first frames
 
     def run(self, log: LogReader) -> dict[str, Any]:
         time, vehicle = self._time, self._vehicle

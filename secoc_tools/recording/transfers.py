@@ -144,8 +144,11 @@ class TransferReader(LogReader):
             self._take_transport(record, line)
         elif self._singles and self._wanted(channel, can_id) is not None:
             single = record, self.position, Transfer(can_id, None, [(can_id, data)], time, over=True)
-            self._parked_count += line in self._under_way
-            (self._parked.setdefault(line, []) if line in self._under_way else self._held).append(single)
+            if line in self._under_way:
+                self._parked_count += 1
+                self._parked.setdefault(line, []).append(single)
+            else:
+                self._held.append(single)
         else:
             self._held.append((record, self.position, None))
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from dbc.errors import InputError
 from dbc.frames import ERROR, padded
-from dbc.model import Role, Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Role, Vehicle
 from keymgmt.events import Event, Report
 from secoc.core.carriers.companion import COMPANION_WAIT_S
 from secoc.core.carriers.segments import TIMEOUT_S

@@ -8,7 +8,7 @@ from typing import Any
 
 from dbc.errors import some
 from dbc.planner import cpu
-from secoc_tools.report.units import cpu_load, duration, has_a_rate, percent, start_time
+from secoc_tools.report.units import bound_mark, cpu_load, duration, has_a_rate, percent, start_time
 
 Cell = str | tuple[str, float | None]  # text, and for a number what it sorts by
 Bar = tuple[str, float, float, float, str]  # label, first value, second value, limit, caption
@@ -97,7 +97,7 @@ def _load_chart(report: dict[str, Any]) -> str:
     bars = []
     for name, bus in (item for item in report["buses"].items() if item[1]["load_known"]):
         before, after = bus["load_before_percent"], bus["load_after_percent"]
-        caption = f"{'≥ ' * bool(bus['unknown_rate'])}{before:.1f} → {after:.1f}%"
+        caption = f"{bound_mark(bus)}{before:.1f} → {after:.1f}%"
         bars.append((name, before, after, bus["max_load_percent"], caption))
     return _chart("Bus load", "Before (grey) and after, against the budget.", bars, 100)
 
@@ -144,14 +144,19 @@ def _cpu_chart(report: dict[str, Any], profiles: Sequence[str]) -> str:
 def _chart(title: str, note: str, bars: Sequence[Bar], least_scale: float) -> str:
     bars = bars[:_CHART_ROWS]
     scale = max([least_scale, *(value for bar in bars for value in bar[1:3])]) / 100
-    cells = "".join(
-        f'<span title="{escape(label)}">{escape(label)}</span><span class="bars{" over" * (second > limit)}">'
-        f'<i style="width:{first / scale:.1f}%"></i><i style="width:{second / scale:.1f}%"></i>'
-        f'<b style="left:{limit / scale:.1f}%"></b></span><span>{escape(caption)}</span>'
-        for label, first, second, limit, caption in bars
-    )
+    cells = "".join(_bar(bar, scale) for bar in bars)
     note = note if bars else "No message has a known rate."
     return f'<section><h2>{escape(title)}</h2>{_text(note, "soft")}<div class="chart">{cells}</div></section>'
+
+
+def _bar(bar: Bar, scale: float) -> str:
+    label, first, second, limit, caption = bar
+    style = "bars over" if second > limit else "bars"
+    return (
+        f'<span title="{escape(label)}">{escape(label)}</span><span class="{style}">'
+        f'<i style="width:{first / scale:.1f}%"></i><i style="width:{second / scale:.1f}%"></i>'
+        f'<b style="left:{limit / scale:.1f}%"></b></span><span>{escape(caption)}</span>'
+    )
 
 
 def _message_cells(row: dict[str, Any]) -> list[Cell]:

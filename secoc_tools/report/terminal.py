@@ -13,7 +13,7 @@ from rich.text import Text
 from dbc.errors import some
 from dbc.model import SERVICE
 from dbc.planner import cpu
-from secoc_tools.report.units import cpu_load, duration, percent, start_time
+from secoc_tools.report.units import bound_mark, cpu_load, duration, percent, start_time
 
 _BUSIEST_NODES = 5
 
@@ -82,22 +82,27 @@ def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
 def _bus_row(name: str, bus: dict[str, Any]) -> tuple[object, ...]:
     secured = [row for row in bus["messages"] if row["secured"]]
     bits = sorted({row["mac_bits"] for row in secured})
-    known = bus["load_known"]
-    at_least = "≥ " * bool(bus["unknown_rate"])
-    over = bus["load_after_percent"] > bus["max_load_percent"]
     return (
         name,
         f"{bus['bitrate'] / 1e3:g}k" + (f"/{bus['data_bitrate'] / 1e6:g}M FD" if bus["fd"] else ""),
         f"{len(secured)}/{len(bus['messages'])}",
         counts(Counter(row["carrier"] for row in secured)),
         "-".join(map(str, sorted({*bits[:1], *bits[-1:]}))),
-        at_least + percent(bus["load_before_percent"]) if known else "unknown",
-        Text(at_least + percent(bus["load_after_percent"]), "red" if over else "" if at_least else "green")
-        if known
-        else "unknown",
+        *_loads(bus),
         len(bus["late"]),
         len(bus["unknown_rate"]),
     )
+
+
+def _loads(bus: dict[str, Any]) -> tuple[str, str | Text]:
+    """Before and after. Only a load that is known in full is green."""
+    if not bus["load_known"]:
+        return "unknown", "unknown"
+    mark = bound_mark(bus)
+    colour = "" if mark else "green"
+    if bus["load_after_percent"] > bus["max_load_percent"]:
+        colour = "red"
+    return mark + percent(bus["load_before_percent"]), Text(mark + percent(bus["load_after_percent"]), colour)
 
 
 def service_status(status: dict[str, Any]) -> Group:

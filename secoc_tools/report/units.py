@@ -15,6 +15,11 @@ def percent(number: float | None, digits: int = 1) -> str:
     return "unknown" if number is None else f"{number:.{digits}f}%"
 
 
+def bound_mark(figures: dict[str, Any]) -> str:
+    """A load is only a lower bound if it leaves out messages with no known rate."""
+    return "≥ " if figures["unknown_rate"] else ""
+
+
 def start_time(milliseconds: float | None) -> str:
     return "needs the service" if milliseconds is None else f"{milliseconds:.0f} ms"
 
@@ -26,4 +31,4 @@ def has_a_rate(node: dict[str, Any]) -> bool:
 def cpu_load(node: dict[str, Any], profile: str) -> str:
     if not has_a_rate(node):
         return percent(None)
-    return "≥ " * bool(node["unknown_rate"]) + percent(node["cpu_percent"][profile], 2)
+    return bound_mark(node) + percent(node["cpu_percent"][profile], 2)

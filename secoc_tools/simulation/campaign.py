@@ -11,7 +11,8 @@ from typing import Any
 
 from dbc.errors import some
 from dbc.frames import id_text
-from dbc.model import Bus, Message, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import Bus, Vehicle
 from dbc.planner.traffic import message_stream
 from keymgmt.session.v2.needs import needs_of
 from secoc.links.link import Frame

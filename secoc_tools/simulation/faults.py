@@ -246,7 +246,8 @@ class Faults:
 
     def _revoked_but_running(self) -> None:
         """An ECU is replaced, and the old one goes on sending and keeping time under its old keys."""
-        world, old = self._world, self._timekeeper() if self._random.random() < 0.5 else self._node()
+        world = self._world
+        old = self._timekeeper() if self._random.random() < 0.5 else self._node()
 
         def swap(station: ServiceStation) -> None:
             new = self._succeed(old)

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 from dbc.errors import SecocError
-from dbc.model import SERVICE, Bus, Message, Role, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import SERVICE, Bus, Role, Vehicle
 from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from keymgmt.events import Event

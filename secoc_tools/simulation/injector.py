@@ -65,7 +65,7 @@ class Injector:
             partners = [ids for ids in self._world.wires[bus].bus.key_ids.values() if can_id in ids]
             can_id = sum(partners[0]) - can_id if partners else random.choice(self._ids[bus])
         elif trick == "alter" and data:
-            data = (int.from_bytes(data) ^ 1 << random.randrange(8 * len(data))).to_bytes(len(data))
+            data = (int.from_bytes(data) ^ (1 << random.randrange(8 * len(data)))).to_bytes(len(data))
         elif trick == "junk":
             data = random.randbytes(len(data))
         self._send(bus, (can_id, data, flags))
@@ -141,9 +141,10 @@ class Injector:
     def _record(self, bus: str, ids: set[int], frame: Frame) -> None:
         if frame[0] in ids:
             self._recorded[bus].append(frame)
-            for _, _, after in () if frame[0] in self._key_ids[bus] else self._grants.values():
-                if len(after[bus]) < _RUN_FRAMES:
-                    after[bus].append(frame)
+            if frame[0] not in self._key_ids[bus]:
+                for _, _, after in self._grants.values():
+                    if len(after[bus]) < _RUN_FRAMES:
+                        after[bus].append(frame)
 
     def _overhear(self, node: str, route: int, message: bytes, now: float) -> bool:
         if protocol.kind_of(message) == Kind.CHALLENGE:

@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from dbc.model import NONE, SINGLE, Message, Route, Secured
+from dbc.message import NONE, SINGLE, Message, Secured
+from dbc.model import Route
 from keymgmt.hsm import Key
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 
-from dbc.model import Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Vehicle
 
 _CHANGED_MESSAGES = 6
 _SAFE_MAC_BITS = 32  # a shorter one would let a frame of the other version through by luck

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dbc.errors import InputError
-from dbc.model import SERVICE, Bus, Message, Role, Secured, Vehicle
+from dbc.message import Message, Secured
+from dbc.model import SERVICE, Bus, Role, Vehicle
 from dbc.planner.traffic import message_stream
 from keymgmt.hsm import KEY_BYTES
 from keymgmt.records import Holdings

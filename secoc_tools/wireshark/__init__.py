@@ -5,7 +5,8 @@ from importlib.resources import files
 from typing import Any
 
 from dbc.frames import j1939_pgn
-from dbc.model import MULTIPLE, SESSION, SESSION_COUNTERS, Bus, Secured, Vehicle
+from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Secured
+from dbc.model import Bus, Vehicle
 from keymgmt.session.v2.reports import REASONS
 
 Value = int | str | Mapping[Any, Any]
@@ -27,7 +28,7 @@ def _bus(vehicle: Vehicle, bus: Bus) -> Value:
         if isinstance(message, Secured)
     }
     transfers = {
-        j1939_pgn(message.id) << 8 | message.id & 0xFF: _message(bus, message)
+        (j1939_pgn(message.id) << 8) | (message.id & 0xFF): _message(bus, message)
         for message in bus.secured
         if message.by_transport
     }

@@ -3,7 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from dbc.model import Group, Vehicle
+from dbc.message import Group
+from dbc.model import Vehicle
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.agent import open_grant
 from keymgmt.session.v1.keyring import Keyring

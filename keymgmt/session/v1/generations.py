@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from dbc.model import Group
+from dbc.message import Group
 from keymgmt.hsm import Key
 from keymgmt.session.v1.protocol import SYNC_GROUP, Entry
 
@@ -50,7 +50,6 @@ class Generations:
         self, groups: Sequence[Group], after: int, under: Key, not_before: dict[Group, int]
     ) -> Iterator[Entry]:
         """The keys of a node's groups that are newer than the generation `after`."""
-        # Not a tuple: CPython 3.11 hoards freed tuples of 20 items, so 19 groups would grow the heap.
         for number, group in [(SYNC_GROUP, None), *enumerate(groups)]:
             voids = self._voided_in.get(group, 0) > after
             least = max(after + 1, not_before.get(group, 0) if group else 0)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dbc.model import Group
+from dbc.message import Group
 from keymgmt.hsm import HsmError, Key, Use
 from keymgmt.session.v1.protocol import GRACE_PERIODS, SYNC_GROUP, State, read_sync
 
@@ -174,13 +174,14 @@ class Keyring:
         expiries = []
         for group, held_keys in run.keys.items():
             current = run.current(group) if group and len(held_keys) > 1 else None
-            for held in held_keys[: held_keys.index(current)] if current else ():
-                if held.last_period is None:
-                    held.last_period = run.period + GRACE_PERIODS
-                if run.period > held.last_period:
-                    run.drop(group, held.generation)
-                else:
-                    expiries.append(held.last_period)
+            if current:
+                for held in held_keys[: held_keys.index(current)]:
+                    if held.last_period is None:
+                        held.last_period = run.period + GRACE_PERIODS
+                    if run.period > held.last_period:
+                        run.drop(group, held.generation)
+                    else:
+                        expiries.append(held.last_period)
         for older in self.runs[:-1]:
             if older.last_period is not None and run.period > older.last_period:
                 self._end(older)

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dbc.model import Group, Role
+from dbc.message import Group
+from dbc.model import Role
 from keymgmt.session.channels import MAX_PATIENCE_S, Channels
 from keymgmt.session.v1 import protocol
 from keymgmt.session.v1.protocol import MIN_PERIOD_S, Kind, Reason

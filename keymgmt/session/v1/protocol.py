@@ -6,7 +6,8 @@ from enum import IntEnum
 from hmac import compare_digest
 from typing import NamedTuple
 
-from dbc.model import Role, Secured
+from dbc.message import Secured
+from dbc.model import Role
 from keymgmt.hsm import WRAPPED_BYTES, Key
 
 VERSION = 1
@@ -102,7 +103,7 @@ def unseal(key: Key, message: bytes, context: bytes = b"") -> bytes | None:
 
 def sync_frame(key: Key, generation: int, period: int) -> bytes:
     mac = key.cmac(plain(Kind.SYNC, generation.to_bytes(4) + period.to_bytes(4)))
-    return ((generation & 0xF) << 12 | period & 0xFFF).to_bytes(2) + mac[:6]
+    return (((generation & 0xF) << 12) | (period & 0xFFF)).to_bytes(2) + mac[:6]
 
 
 def read_sync(key: Key, frame: bytes, active: int, issued: int, period: int) -> tuple[int, int] | None:
@@ -111,7 +112,7 @@ def read_sync(key: Key, frame: bytes, active: int, issued: int, period: int) -> 
     period += (low - period) & 0xFFF
     ahead = issued + (((low >> 12) - issued) & 0xF)
     for generation in {active, ahead}:
-        fits = generation & 0xF == low >> 12 and max(generation, period) <= LAST_PERIOD
+        fits = (generation & 0xF) == low >> 12 and max(generation, period) <= LAST_PERIOD
         if fits and compare_digest(sync_frame(key, generation, period), frame):
             return generation, period
     return None

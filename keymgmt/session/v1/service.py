@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from dbc.errors import SecocError
-from dbc.model import Group, Vehicle
+from dbc.message import Group
+from dbc.model import Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key
 from keymgmt.session.channels import MAX_BACKOFF_S, Channels

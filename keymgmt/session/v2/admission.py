@@ -54,7 +54,9 @@ class Admission:
             peer.send(route, messages.seal(device.mac, Kind.REFUSAL, bytes([reason]), context))
             return True
         key = derive_join_key(self._store.session_hsm, device.mac, context)
-        how = "" if peer.session is None else "again" if peer.session.run == node_run else "restarted"
+        how = ""
+        if peer.session:
+            how = "again" if peer.session.run == node_run else "restarted"
         self._report(Event("joined", how, peer.name, reason="rejoined" if how == "again" else None))
         buffer_bytes = max(buffer_bytes, messages.LEAST_BUFFER_BYTES)
         peer.begin(Session(node_run, key, buffer_bytes, testimony, version.hex()), route)

@@ -64,7 +64,8 @@ class Changes:
         due = frozenset(self._needs.messages.keys() - self._needs.volatile)
         self._issuer.save({}, generation=self._store.ledger.generation + 1, due=due)
         self._wanted |= dict.fromkeys(self._needs.messages)
-        self._forced |= self._needs.messages.keys() if force else set()
+        if force:
+            self._forced.update(self._needs.messages)
         self.deadline = -math.inf
 
     def expel(self, node: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from dbc.errors import folded
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.hsm import KEY_BYTES, Hsm, Key, Use
 
 NAME_BYTES = 8

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, count
 
-from dbc.model import Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.session.v2.recorded_keys import KeySource

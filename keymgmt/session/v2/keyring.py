@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.hsm import HsmError, Key, Use
 from keymgmt.records import StoredKey
 from keymgmt.session.v2 import derivation

@@ -59,9 +59,8 @@ CHALLENGE = struct.Struct(">8s8s8s")  # the nonce's start, the service's epoch, 
 PROOF = struct.Struct(f">32s8sHI{HEAD_BYTES}s{VERSION_BYTES}s")
 PAGE = struct.Struct(">IIB")  # number, generation, order
 REPLY = struct.Struct(">IB")  # the page's number, flags
-WELCOME = struct.Struct(
-    f">{WRAPPED_BYTES}sI{HEAD_BYTES}s"
-)  # storage key; the chain as far as the node knows it
+# The storage key, and the chain as far as the node knows it
+WELCOME = struct.Struct(f">{WRAPPED_BYTES}sI{HEAD_BYTES}s")
 LIST = struct.Struct(">I")  # how many items to skip
 REVOKE = struct.Struct(f">{HEAD_BYTES}sI{HEAD_BYTES}s")  # the node's head, revocations, new head
 KEY_ID = struct.Struct(">I")
@@ -80,9 +79,8 @@ class Item(NamedTuple):
 
 
 Inventory = dict[bytes, Item]  # by subject code
-Entry = tuple[
-    bytes, list[tuple[int, bytes]]
-]  # subject code; each key's id, and its value if the node lacks it
+# A subject's code, with each key's id, and its value if the node lacks it
+Entry = tuple[bytes, list[tuple[int, bytes]]]
 
 
 def plain(kind: Kind, body: bytes = b"") -> bytes:

@@ -1,6 +1,7 @@
 """What the service tells a node next: the difference between what it holds and what it should hold."""
 
 from functools import partial
+from hmac import compare_digest
 
 from dbc.errors import some
 from keymgmt.events import Event, Report
@@ -63,7 +64,7 @@ class Pages:
             keys = [] if need.volatile else keys_to_hold(self._changes.state(need.source), need)
             if keys or need.agreement != NO_AGREEMENT:
                 expected[code] = Item(need.agreement, tuple(key.id for key in keys))
-        if digest == messages.inventory_digest(session.key, expected):
+        if compare_digest(digest, messages.inventory_digest(session.key, expected)):
             session.inventory = expected
 
     def _revocation(self, session: Session, inventory: Inventory) -> Page:

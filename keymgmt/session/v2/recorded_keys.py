@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from dbc.model import SERVICE, Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import HsmError, Key, Use
 from keymgmt.records import IssuedKey
 from keymgmt.session.v2 import derivation, messages
@@ -122,11 +123,12 @@ class ServiceKeys(KeySource):
             self._storage_keys[node] = self._store.unwrap_from(device, messages.WELCOME.unpack(body)[0])
         elif order == Order.KEYS and node in self._storage_keys:
             for code, keys in messages.unpack_entries(body):
-                for key_id, wrapped in keys if code in self._volatile else ():
-                    subject, bus = self._volatile[code]
-                    if wrapped and key_id not in self._overheard[subject]:
-                        self._overhear(subject, key_id, self._storage_keys[node].unwrap(wrapped, Use.MAC))
-                        on_change(bus)
+                if code in self._volatile:
+                    for key_id, wrapped in keys:
+                        subject, bus = self._volatile[code]
+                        if wrapped and key_id not in self._overheard[subject]:
+                            self._overhear(subject, key_id, self._storage_keys[node].unwrap(wrapped, Use.MAC))
+                            on_change(bus)
 
     def _overhear(self, subject: str, key_id: int, key: Key) -> None:
         known = self._overheard[subject]

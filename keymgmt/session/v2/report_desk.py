@@ -28,9 +28,8 @@ class ReportDesk:
             return False
         (sequence, counts), latest = report, self._latest.get(peer.name, _Latest())
         if session.run != latest.life or sequence > latest.sequence:
-            if (
-                now < latest.taken_at + LEAST_SPACING_S / 2
-            ):  # an ECU that is taken over must not flood the log
+            # An ECU that is taken over must not flood the log.
+            if now < latest.taken_at + LEAST_SPACING_S / 2:
                 return True
             self._latest[peer.name] = _Latest(session.run, sequence, now)
             for subject, count in counts:

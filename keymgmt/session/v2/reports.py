@@ -12,7 +12,8 @@ from hmac import compare_digest
 from typing import NamedTuple
 
 from dbc.frames import segments, worst_case_bits
-from dbc.model import SERVICE, Bus, Role, blocks
+from dbc.message import blocks
+from dbc.model import SERVICE, Bus, Role
 from keymgmt.events import Event
 from keymgmt.hsm import Key
 from keymgmt.session.v2 import messages

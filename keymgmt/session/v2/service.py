@@ -100,9 +100,10 @@ class Service:
             return self._admission.challenge(peer, route, message[2:], now)
         if kind == Kind.REPORT:
             return self._desk.receive(peer, route, message, now)
-        used = (kind == Kind.PROOF and self._admission.examine(peer, route, message, now)) or (
-            kind == Kind.REPLY and peer.hear_reply(route, message)
-        )
+        if kind == Kind.PROOF:
+            used = self._admission.examine(peer, route, message, now)
+        else:
+            used = kind == Kind.REPLY and peer.hear_reply(route, message)
         if used:
             self.deadline = self.changes.deadline = now
         return used

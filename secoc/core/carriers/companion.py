@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dbc.frames import padded
-from dbc.model import COMPANION_PAYLOADS
+from dbc.message import COMPANION_PAYLOADS
 from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.port import Frame, Port
 from secoc.core.timers import Timers

@@ -7,7 +7,7 @@ from functools import partial
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import frame_text, padded
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
 from secoc.core.pdu import Codec

@@ -9,7 +9,7 @@ from typing import Any
 
 import isotp
 
-from dbc.model import BLOCK_FRAMES, SEGMENT_POLL_S
+from dbc.message import BLOCK_FRAMES, SEGMENT_POLL_S
 from dbc.pacing import Pacing, separation_s, valid_stmin
 from secoc.core.port import Port
 from secoc.core.timers import Timers
@@ -134,7 +134,7 @@ class Segmenter:
                 return self._timer.set(now + SEGMENT_POLL_S)
             if self._handed_over_at is not None:
                 self._await_departure(self._handed_over_at, now)
-            elif self._separation_s and frames[0][0] & 0xF0 == _CONSECUTIVE:
+            elif self._separation_s and (frames[0][0] & 0xF0) == _CONSECUTIVE:
                 self._port.departures.expect(self._id)
                 self._send_burst(1, now)
                 self._handed_over_at = None if self.dropped else now
@@ -215,7 +215,7 @@ class Reassembler:
 
     def is_one_early(self, data: bytes) -> bool:
         """Whether this is the frame after the one that is due."""
-        return self.busy and data[:1] == bytes([_CONSECUTIVE | (self.frames + 1) % 16])
+        return self.busy and data[:1] == bytes([_CONSECUTIVE | ((self.frames + 1) % 16)])
 
     def feed(self, data: bytes, now: float) -> bytes | None:
         """The PDU that this frame completes."""

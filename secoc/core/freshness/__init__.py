@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from dbc.errors import SecocError
-from dbc.model import MAX_PLUGIN_CANDIDATES
+from dbc.message import MAX_PLUGIN_CANDIDATES
 
 OVERTAKEN_BY = 32  # frames; one that comes later still is not told from a forgery
 
@@ -77,7 +77,7 @@ class Plugin(Freshness):
 
     def candidates(self, sent: int) -> Iterable[int]:
         values = islice(self._inner.candidates(sent), MAX_PLUGIN_CANDIDATES)
-        return [value for value in values if 0 <= value < self._end and value & self._mask == sent]
+        return [value for value in values if 0 <= value < self._end and (value & self._mask) == sent]
 
     def accept(self, value: int) -> None:
         self._inner.accept(value)

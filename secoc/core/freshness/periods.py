@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple, Protocol
 
-from dbc.model import Counters
+from dbc.message import Counters
 from secoc.core.freshness import OVERTAKEN_BY, Freshness, SendError
 
 NO_PERIOD = -3  # before the first sync: too far from period 0 to give a candidate

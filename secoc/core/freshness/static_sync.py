@@ -51,7 +51,7 @@ class SyncClock:
         if len(frame) < self.sync.length:
             return "bad_length"
         period = self.period_in(frame)
-        received = int.from_bytes(frame[: self.sync.length]) >> self._spare_bits << self._spare_bits
+        received = (int.from_bytes(frame[: self.sync.length]) >> self._spare_bits) << self._spare_bits
         if not compare_digest(self.frame(period), received.to_bytes(self.sync.length)):
             return "bad_mac"
         latest = max(self.period, self.floor - 1)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dbc import transport
 from dbc.errors import InputError
 from dbc.frames import J1939_EVERYONE, J1939_PRIORITY, j1939_pgn
-from dbc.model import Message, Secured
+from dbc.message import Message, Secured
 from dbc.transport import Control
 from keymgmt.events import Event, Report
 from secoc.core.carriers.ends import Receiver
@@ -56,11 +56,8 @@ class Guard:
 
     def check_own(self, can_id: int, data: bytes, now: float) -> None:
         """A program sends this frame as it is. Raises if that gets round security or spoils a transfer."""
-        ends, pgn, control = (
-            transport.ends_of(can_id),
-            j1939_pgn(can_id),
-            Control.read(data[:8].ljust(8, b"\0")),
-        )
+        ends, pgn = transport.ends_of(can_id), j1939_pgn(can_id)
+        control = Control.read(data[:8].ljust(8, b"\0"))
         if pgn == transport.DATA_PGN and ends in self._lines:
             self._lines[ends].note_lent_packet(now)
         if pgn == transport.CONTROL_PGN and control and control.begins:
@@ -122,7 +119,7 @@ class Guard:
         if receiver and not taker:
             receiver.verifier.reject("bad_transfer" if message.by_transport else "wrong_frame_type")
         if sound:
-            can_id = can_id & ~J1939_PRIORITY | message.id & J1939_PRIORITY
+            can_id = (can_id & ~J1939_PRIORITY) | (message.id & J1939_PRIORITY)
             answers = bool(taker) and control.kind == transport.RTS and self._is_ours(ends[1], message)
             self._arriving[ends] = Transfer(
                 self._port, ends, control, can_id, taker, answers=answers, now=now

@@ -1,7 +1,7 @@
 """Receive one J1939 transfer of a secured PGN, and answer for it if it is addressed to this node."""
 
 from dbc import transport
-from dbc.model import BLOCK_FRAMES
+from dbc.message import BLOCK_FRAMES
 from dbc.transport import Control
 from secoc.core.carriers.transport import TransportReceiver
 from secoc.core.port import Port

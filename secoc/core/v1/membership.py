@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dbc.errors import InputError, SecocError
-from dbc.model import Role, Secured, Vehicle
+from dbc.message import Secured
+from dbc.model import Role, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.session.errands import Errands
 from keymgmt.session.v1.agent import Agent

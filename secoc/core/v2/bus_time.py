@@ -135,13 +135,14 @@ class BusTime:
 
     def _report_news(self, now: float) -> None:
         member, run, bus = self.member, self.runs.followed, self.member.domain.bus
+        lost = self._said["lost"]  # nothing changes that during sleep
+        if member.awake:
+            lost = run is not None and run.confirmed and now >= self.runs.silent_at
         news: dict[str, object] = {
             "awake": member.awake,
             "keeping": bool(member.timekeeper and member.timekeeper.serving),
             "following": run.id.timekeeper if run else None,
-            "lost": run is not None and run.confirmed and now >= self.runs.silent_at
-            if member.awake
-            else self._said["lost"],
+            "lost": lost,
         }
         said, self._said = self._said, news
         if news["awake"] != said["awake"]:

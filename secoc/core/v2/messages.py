@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.records import StoredKey
 from keymgmt.session.v2.derivation import message_subject
 from keymgmt.session.v2.keyring import Keyring
@@ -66,8 +66,9 @@ class Messages:
         self.take_back()
         accepted = runs.accepted
         for run in runs.held.values():
-            for counter in () if run.confirmed else run.counters.values():
-                counter.pinned = None  # or a transfer from before sleep could be finished after it
+            if not run.confirmed:
+                for counter in run.counters.values():
+                    counter.pinned = None  # or a transfer from before sleep could be finished after it
         for message, sender in self._senders.items():
             sender.lacking = _NO_SYNC if self._held(message, self._node) else _NO_KEY
             if runs.sending:
@@ -88,8 +89,9 @@ class Messages:
             receiver.verifier.listening |= bool(receiver.verifier.keys)
 
     def hold(self, *, sending: bool) -> None:
-        for sender in self._senders.values() if sending else ():
-            sender.divert(partial(self._hold_payload, sender))
+        if sending:
+            for sender in self._senders.values():
+                sender.divert(partial(self._hold_payload, sender))
         for receiver in self._receivers.values():
             receiver.divert(self._hold_frame)
 

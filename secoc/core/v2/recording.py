@@ -3,7 +3,8 @@
 import math
 from functools import partial
 
-from dbc.model import SESSION_COUNTERS, Secured, Vehicle
+from dbc.message import SESSION_COUNTERS, Secured
+from dbc.model import Vehicle
 from keymgmt.events import Report
 from keymgmt.session.v2.follower import Followed, Follower
 from keymgmt.session.v2.recorded_keys import KeySource

@@ -30,6 +30,28 @@ double real_field(PyObject *record, const char *name);
 uint32_t size_of(PyObject *list);
 PyObject *none_unless_failed(void);
 
+/* module.c. None, or an OSError if `cause` is an errno. */
+PyObject *none_unless(int cause);
+
+/* link_methods.c */
+PyObject *describe_link(PumpObject *self, PyObject *arguments);
+PyObject *attach(PumpObject *self, PyObject *arguments);
+PyObject *detach(PumpObject *self, PyObject *arguments);
+PyObject *link_state(PumpObject *self, PyObject *arguments);
+PyObject *set_bus_off(PumpObject *self, PyObject *arguments);
+PyObject *waiting(PumpObject *self, PyObject *arguments);
+
+/* frame_methods.c */
+PyObject *transmit(PumpObject *self, PyObject *arguments);
+PyObject *pass_on(PumpObject *self, PyObject *arguments);
+PyObject *receive(PumpObject *self, PyObject *arguments);
+PyObject *send_payload(PumpObject *self, PyObject *arguments);
+PyObject *bell(PumpObject *self, PyObject *unused);
+PyObject *take(PumpObject *self, PyObject *arguments);
+PyObject *unmute(PumpObject *self, PyObject *unused);
+PyObject *collect(PumpObject *self, PyObject *unused);
+PyObject *suspect(PumpObject *self, PyObject *arguments);
+
 /* load_ends.c */
 PyObject *new_clock(PyObject *module, PyObject *unused);
 PyObject *new_counter(PyObject *module, PyObject *arguments);

@@ -6,7 +6,17 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import IO
 
-from dbc.frames import BIT_RATE_SWITCH, ERROR, ERROR_PASSIVE, EXTENDED, FD, FD_LENGTHS, ID_MASK, REMOTE
+from dbc.frames import (
+    BIT_RATE_SWITCH,
+    ERROR,
+    ERROR_PASSIVE,
+    EXTENDED,
+    FD,
+    FD_LENGTHS,
+    ID_MASK,
+    REMOTE,
+    fd_flags,
+)
 from secoc_tools.recording.formats import records
 from secoc_tools.recording.formats.records import BUS_ERROR, SENT, BadRecord, CutOff, Lines, Record, Source
 
@@ -49,7 +59,8 @@ class _Header:
     def take(self, line: str) -> None:
         words = line.lower().split()
         if words[0] == "base":
-            self.base, self.relative = 10 if "dec" in words else 16, "relative" in words
+            self.base = 10 if "dec" in words else 16
+            self.relative = "relative" in words
         elif words[0] == "date" and not self._had_block:
             self._date(line)
         elif words[:2] == ["begin", "triggerblock"]:
@@ -67,7 +78,9 @@ class _Header:
         """One that cannot be read changes no offset, so it is left out."""
         if found := _DATE.search(line[-60:]):
             month, day, hour, minute, second, half, year = found.groups("")
-            hours = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour)
+            hours = int(hour) % 12 if half else int(hour)
+            if half.lower() == "pm":
+                hours += 12
             with suppress(ValueError):
                 number = _MONTHS.index(_GERMAN.get(month.title(), month.title())) + 1
                 date = datetime(int(year), number, int(day), hours, int(minute), tzinfo=UTC)
@@ -96,7 +109,9 @@ def _frame(cells: list[str], line: str, header: _Header) -> _Frame | None:
         raise BadRecord("it ends before its data")
     can_id = _id(cells[name], line, channel, header)
     remote, data, flags = _fd_body(cells[4:], header.base) if in_fd_form else _body(cells[3:], header.base)
-    return channel, can_id | REMOTE * remote, data, flags, records.direction_of(words[direction])
+    if remote:
+        can_id |= REMOTE
+    return channel, can_id, data, flags, records.direction_of(words[direction])
 
 
 def _id(text: str, line: str, channel: str, header: _Header) -> int:
@@ -133,7 +148,7 @@ def _fd_body(cells: list[str], base: int) -> tuple[bool, bytes, int]:
     if bits & _REMOTE_BIT and not bits & _FD_BIT:
         return True, bytes(min(code, 8)), 0
     fd = bits & _FD_BIT or length > 8 or cells[0] == "1"
-    return False, data, records.fd_flags(switched=cells[0] == "1", passive=cells[1] == "1") if fd else 0
+    return False, data, fd_flags(switched=cells[0] == "1", passive=cells[1] == "1") if fd else 0
 
 
 class Writer:
@@ -144,15 +159,16 @@ class Writer:
     def write(self, time: float, channel: str, can_id: int, data: bytes, flags: int, direction: str) -> None:
         if self._shift_s < 0:
             self._begin(time)
-        number, way = self._channels.of(channel), "Tx" if direction == SENT else "Rx"
-        name = f"{can_id & ID_MASK:X}{'x' * bool(can_id & EXTENDED)}"
+        number = self._channels.of(channel)
+        way = "Tx" if direction == SENT else "Rx"
+        name = f"{can_id & ID_MASK:X}x" if can_id & EXTENDED else f"{can_id & ID_MASK:X}"
         if can_id & ERROR:
             if (can_id, data) != BUS_ERROR or direction == SENT:
                 raise records.Unwritable("lose what an error frame says")
             event = f"{number}  ErrorFrame"
         elif flags & FD:
             switched, passive = bool(flags & BIT_RATE_SWITCH), bool(flags & ERROR_PASSIVE)
-            bits = _FD_BIT | _SWITCHED_BIT * switched | _PASSIVE_BIT * passive
+            bits = _FD_BIT | (_SWITCHED_BIT if switched else 0) | (_PASSIVE_BIT if passive else 0)
             lengths = f"{FD_LENGTHS.index(len(data)):x} {len(data):2}"
             event = (
                 f"CANFD {number:3} {way} {name:>9} {switched:d} {passive:d} {lengths} {data.hex(' ').upper()}"
@@ -174,7 +190,9 @@ class Writer:
         began = _EPOCH + timedelta(seconds=self._source.began_s + self._shift_s)
         clock = f"{began.time().isoformat('milliseconds')} {began.year}"
         date = f"{_DAYS[began.weekday()]} {_MONTHS[began.month - 1]} {began.day:02} {clock}"
-        head = [f"date {date}", "base hex  timestamps absolute", "internal events logged", *[_IN_UTC] * dated]
+        head = [f"date {date}", "base hex  timestamps absolute", "internal events logged"]
+        if dated:
+            head.append(_IN_UTC)
         self._file.write(
             "\n".join([*head, f"Begin Triggerblock {date}", "   0.000000 Start of measurement\n"])
         )

@@ -17,9 +17,8 @@ from secoc_tools.recording.formats import records
 from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, Record, Source
 
 _FILE_HEAD = struct.Struct("<4sL8xQ")  # signature, the header's size, the file's size
-_OBJECT_HEAD = struct.Struct(
-    "<4sHHLL"
-)  # signature, the header's size and version, the object's size and type
+# The signature, the header's size and version, and the object's size and type
+_OBJECT_HEAD = struct.Struct("<4sHHLL")
 _BLOCK_HEAD = struct.Struct("<H6xL4x")  # compression, size without it
 _BLOCK, _STORED, _DEFLATED = 10, 0, 2
 _LEAST_HEAD_BYTES, _LEAST_OBJECT_BYTES = 72, 32
@@ -107,7 +106,7 @@ def _is_request(entry: bytes) -> bool:
     least_bytes, direction_at = _FRAME_OBJECTS.get(kind, (0, None))
     if least_bytes and size < max(head_bytes, _LEAST_OBJECT_BYTES) + least_bytes:
         raise BadRecord(_DAMAGED)
-    return direction_at is not None and entry[head_bytes + direction_at] & 0x0F == _REQUEST
+    return direction_at is not None and (entry[head_bytes + direction_at] & 0x0F) == _REQUEST
 
 
 def _check_size(size: int) -> None:

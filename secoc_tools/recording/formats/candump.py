@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import IO
 
-from dbc.frames import ERROR, frame_text, parse_frame
+from dbc.frames import ERROR, fd_flags, frame_text, parse_frame
 from secoc_tools.recording.formats import records
 from secoc_tools.recording.formats.records import BadRecord, Lines, Record, Source, Write
 
@@ -65,9 +65,7 @@ class _Screen:
         length = int(found["length"]) if found["length"] else min(int(found["code"], 16), 8)
         cells, flags = found["data"].split(), 0
         if len(found["length"] or "") == 2:
-            flags = records.fd_flags(
-                switched=found["switched"] != "-", passive=found["passive"] in ("E", "e")
-            )
+            flags = fd_flags(switched=found["switched"] != "-", passive=found["passive"] in ("E", "e"))
         remote = "".join(cells[:1]).lower() == "remote"
         data = bytes(length) if remote else records.data_bytes(cells, length)
         if any(re.fullmatch("[0-9a-fA-F]{2}", cell) for cell in cells[length:][:1]):

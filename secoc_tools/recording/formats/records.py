@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from dbc.frames import BIT_RATE_SWITCH, ERROR, ERROR_PASSIVE, EXTENDED, FD, ID_MASK, REMOTE, fault
+from dbc.frames import ERROR, EXTENDED, ID_MASK, REMOTE, fault
 from dbc.limits import MAX_LOG_LINE_CHARS
 
 SENT = "T"  # a direction, as candump marks it; the others are "R" and, for no mark, ""
@@ -95,11 +95,7 @@ def data_bytes(cells: list[str], length: int, base: int = 16, *, digits: int = 2
 def frame_id(number: int, *, extended: bool, remote: bool = False) -> int:
     if number > ID_MASK:
         raise BadRecord(f"id {number:#x} does not fit 29 bits")
-    return number | EXTENDED * extended | REMOTE * remote
-
-
-def fd_flags(*, switched: bool, passive: bool) -> int:
-    return FD | BIT_RATE_SWITCH * switched | ERROR_PASSIVE * passive
+    return number | (EXTENDED if extended else 0) | (REMOTE if remote else 0)
 
 
 def checked(time: float, channel: str, can_id: int, data: bytes, flags: int, direction: str) -> Record:

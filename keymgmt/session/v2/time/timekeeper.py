@@ -121,11 +121,12 @@ class Timekeeper:
 
         That has taken the nodes ahead in the run, and only a new run brings them back.
         """
-        for run in self._runs if frames.kind_of(frame) in frames.SYNCS else ():
-            period = frames.read_sync(self._sync_key(), run.id, run.period, frame)
-            if period is not None and period > run.period:
-                run.spoiled = True
-                return True
+        if frames.kind_of(frame) in frames.SYNCS:
+            for run in self._runs:
+                period = frames.read_sync(self._sync_key(), run.id, run.period, frame)
+                if period is not None and period > run.period:
+                    run.spoiled = True
+                    return True
         return False
 
     def _floor(self, run: _Served, node: str, nonce: bytes, now: float) -> int:

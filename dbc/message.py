@@ -1,0 +1,187 @@
+"""One message of the vehicle, plain or secured, and the frames that it takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dbc import transport
+from dbc.database import Definition
+from dbc.frames import (
+    FD,
+    FD_FLAGS,
+    J1939_PRIORITY,
+    j1939_free_bits,
+    padded,
+    segments,
+)
+from dbc.layout import Layout
+from dbc.pacing import UNPACED, Pacing
+
+# Freshness schemes. Any other name is a plug-in's.
+SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
+
+BLOCK_FRAMES = 8  # ISO-TP block size for data; more overruns a kernel receiver's default buffer
+KEY_BLOCK_FRAMES = 32
+SEGMENT_POLL_S = 0.001  # how often a sender looks whether its last block has left
+MAX_PLUGIN_CANDIDATES = 8  # each is one more chance for a forger
+COMPANION_PAYLOADS = 4  # how many payloads wait for their trailer
+
+
+class Counters(NamedTuple):
+    """The multiple-counter scheme's widths: period | message counter | low bits of the period."""
+
+    period_bits: int
+    counter_bits: int
+    flag_bits: int
+
+
+SESSION_COUNTERS = Counters(32, 30, 2)
+
+
+class Group(NamedTuple):
+    """Who holds a message's session key. In format 1, all messages of one group share that key."""
+
+    sender: str
+    receivers: tuple[str, ...]
+    algorithm: str
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return (self.sender, *self.receivers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    bus: str
+    name: str
+    id: int
+    length: int  # as programs see it: the payload, with an inline trailer
+    fd: bool
+    brs: bool = True  # in FD frames, it switches to the data bit rate
+    senders: tuple[str, ...]
+    receivers: tuple[str, ...]  # one of several senders may receive from the others
+    cycle_ms: float | None = field(compare=False)
+    timeout_ms: float | None = field(compare=False)
+    by_pgn: bool  # J1939: it is matched at any priority, and to any destination
+    definition: Definition = field(compare=False, repr=False)
+    where: str = field(compare=False)
+
+    def __hash__(self) -> int:
+        return hash((self.bus, self.name))
+
+    @property
+    def sender(self) -> str | None:
+        """The first. Only format 2 has several, and only with session keys or none."""
+        return next(iter(self.senders), None)
+
+    @property
+    def flags(self) -> int:
+        return self.fd_flags if self.fd else 0
+
+    @property
+    def fd_flags(self) -> int:
+        return FD_FLAGS if self.brs else FD
+
+    @property
+    def by_transport(self) -> bool:
+        """Whether it travels in J1939's transport protocol."""
+        return self.by_pgn and self.length > 8 and not self.fd
+
+    @cached_property
+    def label(self) -> str:
+        return f"{self.bus}/{self.name}"
+
+    @property
+    def free_bits(self) -> int:
+        """The bits of its id that a sender may choose."""
+        return j1939_free_bits(self.id) if self.by_pgn else 0
+
+    @property
+    def ids(self) -> list[int]:
+        """The ids under which it is listed. `Bus.listed` maps other J1939 destinations to these."""
+        if self.by_pgn:
+            return [(self.id & ~J1939_PRIORITY) | (level << 26) for level in range(8)]
+        return [self.id]
+
+    def encode(self, signals: Mapping[str, Any]) -> bytes:
+        return self.definition.encode(signals)[: self.length].ljust(self.length, b"\0")
+
+    def frames(self) -> list[tuple[int, int, int]]:
+        """The id, length and flags of each frame that one transmission takes."""
+        if self.by_pgn and self.length > 8 and not self.fd:
+            return [(can_id, 8, 0) for can_id in transport.frame_ids(self.id, self.length)]
+        if self.length > (64 if self.fd else 8):
+            return [(self.id, size, self.flags) for size in segments(self.length, self.fd)]
+        return [(self.id, padded(self.length), self.flags)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secured(Message):
+    layout: Layout
+    carrier: str
+    bus_is_fd: bool
+    scheme: str
+    options: Mapping[str, Any]
+    key: str | None  # a static key's name
+    group: Group | None
+    companion_id: int | None
+    flow_control_id: int | None  # None: segments go out with no flow control
+    home: str  # the bus of its sender
+    observe: bool = field(compare=False)
+    refuses_other_sources: bool = False  # J1939: of its PGN
+    reserve_frames: int | None = None  # how far a single counter is stored ahead
+    pacing: Pacing = UNPACED  # of its slowest receiver
+
+    __hash__ = Message.__hash__
+
+    @property
+    def forwarded(self) -> bool:
+        """Whether this is the copy on a forward route's far bus."""
+        return self.home != self.bus
+
+    @property
+    def by_transport(self) -> bool:
+        return self.carrier == "j1939"
+
+    @property
+    def segmented(self) -> bool:
+        return self.carrier in ("isotp", "j1939")
+
+    @property
+    def own_ids(self) -> list[int]:
+        """The ids on which its sender should never hear a frame. With several senders there are none."""
+        if len(self.senders) != 1 or self.sender in self.receivers:
+            return []
+        return self.ids if self.companion_id is None else [*self.ids, self.companion_id]
+
+    @property
+    def block_frames(self) -> int:
+        return self.pacing.block_frames or BLOCK_FRAMES
+
+    def frames(self) -> list[tuple[int, int, int]]:
+        layout = self.layout
+        if self.by_transport:
+            return [(can_id, 8, 0) for can_id in transport.frame_ids(self.id, layout.pdu_bytes)]
+        if self.carrier == "isotp":
+            sizes = segments(layout.pdu_bytes, self.bus_is_fd)
+            flags = self.fd_flags if self.bus_is_fd else 0
+            frames = [(self.id, size, flags) for size in sizes]
+            if self.flow_control_id is not None:
+                frames += [(self.flow_control_id, 8, flags)] * blocks(len(sizes), self.block_frames)
+            return frames
+        parts = [(self.id, layout.pdu_bytes)]
+        if self.companion_id is not None:
+            parts = [
+                (self.id, layout.header_bytes + layout.length),
+                (self.companion_id, layout.trailer_bytes),
+            ]
+        return [(can_id, padded(size), self.fd_flags if self.fd or size > 8 else 0) for can_id, size in parts]
+
+
+def blocks(frames: int, block_frames: int) -> int:
+    """How many flow-control frames a transfer of so many frames draws."""
+    return math.ceil((frames - 1) / block_frames)
