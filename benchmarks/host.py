@@ -19,7 +19,8 @@ from benchmarks.gateway import gateway
 from benchmarks.pump import pump
 from dbc.config.load import load_vehicle
 from dbc.frames import segments
-from dbc.model import KEY_BLOCK_FRAMES, SERVICE, blocks
+from dbc.message import KEY_BLOCK_FRAMES, blocks
+from dbc.model import SERVICE
 from keymgmt.enrolment import development_ca
 from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.hsm.backends import open_hsm
@@ -55,7 +56,8 @@ class Joined:
     """Real stations with session keys, cut loose from the simulator's bus, HSM and observer."""
 
     def __init__(self, path):
-        gc.collect(), gc.freeze()  # vehicles made earlier are not this one's garbage
+        gc.collect()
+        gc.freeze()  # vehicles made earlier are not this one's garbage
         began = time.perf_counter()
         vehicle = load_vehicle(path)
         self.load_s, world, cpu_s = time.perf_counter() - began, World(vehicle), Counter()
@@ -174,7 +176,8 @@ def logs(folder):
 
 
 def start_up(folder):
-    cli("demo", "--copy-to", folder / "truck"), cli("provision", folder / "truck")
+    cli("demo", "--copy-to", folder / "truck")
+    cli("provision", folder / "truck")
     bus, resident = load_vehicle(folder / "truck" / "vehicle.toml").buses["chassis"], []
     program = f"import can; can.Bus(interface='secoc', vehicle='{folder}/truck/vehicle.toml', node='Brake')"
 
@@ -186,7 +189,8 @@ def start_up(folder):
             resident.append(
                 int(Path(f"/proc/{child.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024
             )
-            child.kill(), child.wait()
+            child.kill()
+            child.wait()
         return took
 
     def peer():

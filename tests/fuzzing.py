@@ -105,13 +105,16 @@ def key_messages_2(data):
             bench["S"].command(lambda station: station.rotate())
         elif session:
             session.inventory = None
-            bench["S"].command(lambda station: station.rotate()), bench.wait(0)
+            bench["S"].command(lambda station: station.rotate())
+            bench.wait(0)
             reply = messages.seal(
                 session.key, messages.Kind.REPLY, messages.REPLY.pack(session.pages, 0) + body
             )
             service.receive("A", 0, reply, 0)
-        agent.receive(0, body, 0), service.receive("A", 0, body, 0)
-        bench.wait(0.05), bench.send()
+        agent.receive(0, body, 0)
+        service.receive("A", 0, body, 0)
+        bench.wait(0.05)
+        bench.send()
 
 
 def key_messages(data):

@@ -88,17 +88,21 @@ def test_the_tutorial(spawn):
     service = page.start("keyserver").expect("started:")
     brake = page.start("dump")
     until(lambda: cli_json("keys", "status", "vehicle", status=None)["nodes"]["Brake"] == "joined")
-    page.run("send"), brake.expect("Deceleration").expect("verified")
+    page.run("send")
+    brake.expect("Deceleration").expect("verified")
     (program,) = blocks("tutorial.md", "python")
     subprocess.run([sys.executable, "-c", program], check=True)
     brake.expect("verified", count=2).expect("rejected")
-    page.run("keys rotate"), brake.stop(), service.stop()
+    page.run("keys rotate")
+    brake.stop()
+    service.stop()
 
     page.run("plan", "provision")
     page.start("gateway").expect("started:")
     doors = page.start("dump")
     until(lambda: cli_json("keys", "status", "two-buses", status=None)["nodes"]["Doors"] == "joined")
-    page.run("send"), doors.expect("Speed").expect("verified", count=20)
+    page.run("send")
+    doors.expect("Speed").expect("verified", count=20)
     page.start("top").expect("VehicleSpeed")
     assert not page.left
 
@@ -116,14 +120,17 @@ def test_the_factory(tmp_path, spawn):
 
 @pytest.mark.slow
 def test_the_workshop(tmp_path, spawn):
-    cli("demo", "--copy-to", "vehicle"), cli("provision", "vehicle")
+    cli("demo", "--copy-to", "vehicle")
+    cli("provision", "vehicle")
     (tmp_path / "phrase").write_text("correct horse")
     page = Terminals("workshop.md", spawn)
     gateway = spawn("gateway", "vehicle").expect("started:")
-    page.run("keys replace", "keys backup"), gateway.stop()
+    page.run("keys replace", "keys backup")
+    gateway.stop()
     page.run("keys restore")
     gateway = spawn("gateway", "vehicle").expect("started:")
-    page.run("keys recover"), gateway.stop()
+    page.run("keys recover")
+    gateway.stop()
 
     shutil.rmtree("vehicle/keys")
     page.run("keys restore", "keys replace")

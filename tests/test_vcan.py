@@ -110,7 +110,8 @@ def test_two_processes_exchange_each_carrier_and_a_recorded_frame_is_rejected(tm
     ]
     for text in recorded[:4]:
         shell(f"cansend vcan0 {text}")
-    assert dump.expect("replay", 3).stop() == 0 and "4 verified, 3 rejected" in dump.err
+    assert dump.expect("replay", 3).stop() == 0
+    assert "4 verified, 3 rejected" in dump.err
 
 
 def test_our_isotp_talks_with_the_kernels(tmp_path):
@@ -185,7 +186,8 @@ def test_the_gateway_between_unchanged_programs(wired, spawn, candump):
     everywhere = candump("any")
     shell("cangen vcan2 -g 1 -I i -L 2 -D ABCD -n 2048")
     shell("cangen vcan2 -g 1 -e -L 2 -D ABCD -n 200")
-    shell("cansend vcan2 000007E0#ABCD"), shell("cansend vcan2 7E7#EE")
+    shell("cansend vcan2 000007E0#ABCD")
+    shell("cansend vcan2 7E7#EE")
     lines = everywhere.expect("vcan0 7E7#EE").out
     assert len(set(re.findall(r"vcan2 (...)#ABCD", lines))) == 2048
     assert re.findall(r"(vcan[013]) (\w+)##?.?ABCD", lines) == [("vcan0", f"7E{n}") for n in range(8)]
@@ -217,8 +219,10 @@ def test_hwrng_feeds_the_pool_and_the_doctor_reads_the_interfaces(wired):
     )
     with closing(KeyServer(load_vehicle(wired), lambda event: None)) as server:
         entropy = until(lambda: (status := server.status())["serving"] and status["entropy"])
-    assert (entropy["sources"][0], entropy["failed"]) == ("/dev/hwrng", {})
-    shell("ip link set vcan1 down"), shell("ip link set vcan1 mtu 16")
+    assert entropy["sources"][0] == "/dev/hwrng"
+    assert entropy["failed"] == {}
+    shell("ip link set vcan1 down")
+    shell("ip link set vcan1 mtu 16")
     (mend,) = [f["mend"] for f in cli_json("doctor", wired, status=1)["findings"] if f["level"] == "problem"]
     subprocess.run(mend.replace("sudo ", ""), shell=True, check=True)
     assert cli_json("doctor", wired)["ok"]
@@ -250,16 +254,20 @@ def test_j1939_transfers_to_and_from_the_kernel(tmp_path, pgn, destination, leng
     dbc = message("Long", can_id, length) + 'BA_ "ProtocolType" "J1939";\nBA_ "NmStationAddress" BU_ B 33;\n'
     keys = "messages.Long = { data_id = 7, mac_bits = 64, freshness_bits = 8 }"
     path = write_vehicle(tmp_path, VCAN + STATIC + keys, dbc, format=2)
-    (tmp_path / "k").write_text(KEY.hex()), cli("keys", "import", path, "k", tmp_path / "k")
+    (tmp_path / "k").write_text(KEY.hex())
+    cli("keys", "import", path, "k", tmp_path / "k")
     pdu = b"".join(Codec(Layout(7, length, 64, 8)).seal(key(), payload, 1))
     with kernel_j1939(0x21) as kernel, secure(path, "A") as ours:
         ours.send(frame(can_id, payload))
         data, (_, _, got_pgn, source) = kernel.recvfrom(2000)
-        assert (data, got_pgn, source) == (pdu, pgn, 3)
+        assert data == pdu
+        assert got_pgn == pgn
+        assert source == 3
     with kernel_j1939(3) as kernel, secure(path, "B") as ours:
         kernel.sendto(pdu, ("vcan0", socket.J1939_NO_NAME, pgn, destination))
         got = ours.recv(PATIENCE_S)
-        assert (got.arbitration_id, bytes(got.data)) == (can_id & ~EXTENDED, payload)
+        assert got.arbitration_id == can_id & ~EXTENDED
+        assert bytes(got.data) == payload
 
 
 @pytest.mark.usefixtures("plane")
@@ -269,9 +277,11 @@ def test_waiting_for_a_deleted_interface_does_not_make_the_kernel_look_for_a_mod
     shell("ip link add dev gone0 up type vcan")
     gateway = spawn("gateway", wired, "--metrics", "off").expect("joined: ")
     started = processes_started()
-    shell("ip link delete gone0"), gateway.expect("link_down trailer")
+    shell("ip link delete gone0")
+    gateway.expect("link_down trailer")
     time.sleep(3)
-    shell("ip link add dev gone0 up type vcan"), gateway.expect("link_up trailer")
+    shell("ip link add dev gone0 up type vcan")
+    gateway.expect("link_up trailer")
     assert processes_started() - started < 15  # it has tried about 30 times
     shell("ip link delete gone0")
 

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from dbc.config.load import load_vehicle
-from dbc.model import SESSION_COUNTERS
+from dbc.message import SESSION_COUNTERS
 from keymgmt.hsm import Use
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.v1.agent import Agent

@@ -23,9 +23,8 @@ class Flash:
         return self._change(bank, 0, b"\xff" * self.bank_bytes)
 
     def write(self, bank, offset, row):
-        assert (
-            offset % ROW_BYTES == 0 and self.banks[bank][offset : offset + ROW_BYTES] == b"\xff" * ROW_BYTES
-        )
+        assert offset % ROW_BYTES == 0
+        assert self.banks[bank][offset : offset + ROW_BYTES] == b"\xff" * ROW_BYTES
         return self._change(bank, offset, row)
 
     def _change(self, bank, offset, new):

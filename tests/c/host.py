@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from msgspec.structs import replace
 
 from dbc.frames import fault
-from dbc.model import Secured
+from dbc.message import Secured
 from keymgmt.events import Event
 from keymgmt.records import Holdings, StoredKey
 from keymgmt.session.v2.derivation import stored_subject_at, subject_code
@@ -184,7 +184,8 @@ class CHost(NodeHost):
             self._hsm_resets = self.hardware.hsm_resets
             return False
         if handle != Handle.SESSION:
-            assert decrypt == (handle == Handle.DEVICE_WRAP) and (value is None) == self.has_she
+            assert decrypt == (handle == Handle.DEVICE_WRAP)
+            assert (value is None) == self.has_she
             value = value or self._she[decrypt]
         self.keys_used.add(value)
         cipher = Cipher(algorithms.AES(value), modes.ECB())

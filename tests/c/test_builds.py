@@ -53,8 +53,10 @@ def test_it_is_as_large_as_generate_says_and_has_a_small_stack(tmp_path, path, n
     vehicle = load_vehicle(path)
     tables = Tables(vehicle, vehicle.role(node), joining=joining)
     said, found = footprint(tables), measure(tables, tmp_path)
-    assert (said.ram_bytes, said.table_bytes) == (found.ram_bytes, found.table_bytes)
-    assert said.code_bytes == pytest.approx(found.code_bytes, rel=0.03) and found.stack_bytes < 512
+    assert said.ram_bytes == found.ram_bytes
+    assert said.table_bytes == found.table_bytes
+    assert said.code_bytes == pytest.approx(found.code_bytes, rel=0.03)
+    assert found.stack_bytes < 512
 
 
 def test_it_takes_no_more_than_memory_functions_from_the_c_library_and_has_no_state(tmp_path):

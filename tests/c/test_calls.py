@@ -34,17 +34,20 @@ class TestSend:
     def test_by_its_constant(self, bench):
         b = bench()
         assert send(b, A_DOOR, b"open") == Result.OK
-        assert (counts(b["A"]), counts(b["B"])) == ({"SENT": 1}, {"VERIFIED": 1})
+        assert counts(b["A"]) == {"SENT": 1}
+        assert counts(b["B"]) == {"VERIFIED": 1}
 
     @pytest.mark.parametrize("length", [0, 3, 5, 64, 65, 70_000])
     def test_a_wrong_length(self, bench, length):
         b = bench()
-        assert send(b, A_DOOR, bytes(length)) == Result.BAD_LENGTH and counts(b["B"]) == {}
+        assert send(b, A_DOOR, bytes(length)) == Result.BAD_LENGTH
+        assert counts(b["B"]) == {}
 
     def test_a_payload_with_the_padding_of_can_fd(self, bench):
         b = bench(dbc=DBC.replace("Door: 4", "Door: 10"))
         b.world.observer.sealed(b.wire.bus.messages["Door"], None, b"ten bytes.", 0, 1)
-        assert send(b, A_DOOR, b"ten bytes.\0\0") == Result.OK and counts(b["B"]) == {"VERIFIED": 1}
+        assert send(b, A_DOOR, b"ten bytes.\0\0") == Result.OK
+        assert counts(b["B"]) == {"VERIFIED": 1}
 
     def test_what_is_not_its_to_send(self, bench):
         b = bench(toml=TOML.replace("Door = {}", 'Door = { carrier = "companion", companion_id = 0x101 }'))
@@ -67,20 +70,25 @@ class TestSend:
         b["A"].takes_frames = False
         assert send(b, A_DOOR, b"open") == b["A"].machine.send_frame(0x555, b"") == Result.PORT_FAILED
         b["A"].takes_frames = True
-        assert counts(b["A"]) == {"NOT_SENT": 1} and b.flows()
+        assert counts(b["A"]) == {"NOT_SENT": 1}
+        assert b.flows()
 
     @pytest.mark.parametrize(("number", "data"), [(A_DOOR, b"open"), (A_LONG, bytes(100))])
     def test_before_the_first_time_it_is_refused_and_not_held(self, bench, number, data):
         b = bench("AB")
-        assert send(b, number, data) == Result.NO_TIME and not b["A"].machine.has(Status.SENDING)
+        assert send(b, number, data) == Result.NO_TIME
+        assert not b["A"].machine.has(Status.SENDING)
 
     @pytest.mark.parametrize(("number", "data"), [(A_DOOR, b"open"), (A_LONG, bytes(100))])
     def test_after_sleep_it_is_held_for_a_quarter_of_a_second(self, bench, number, data):
         b = bench()
-        b.wait(20), b.stop("TU")
-        assert send(b, number, data, seconds=0.24) == Result.OK and b["A"].machine.has(Status.SENDING)
+        b.wait(20)
+        b.stop("TU")
+        assert send(b, number, data, seconds=0.24) == Result.OK
+        assert b["A"].machine.has(Status.SENDING)
         b.wait(0.02)
-        assert counts(b["A"]) == {"NOT_SENT": 1} and not b["A"].machine.has(Status.SENDING)
+        assert counts(b["A"]) == {"NOT_SENT": 1}
+        assert not b["A"].machine.has(Status.SENDING)
 
     def test_a_counter_never_wraps(self, bench):
         b = bench()
@@ -88,7 +96,8 @@ class TestSend:
         for name in "AB":
             b[name].machine.call("probe_set_counters", 2**30 - 2)
         last = b.send()
-        assert counts(b["B"]) == {"VERIFIED": 2} and send(b, A_DOOR, b"open") == Result.COUNTER_SPENT
+        assert counts(b["B"]) == {"VERIFIED": 2}
+        assert send(b, A_DOOR, b"open") == Result.COUNTER_SPENT
         assert not b.inject(last)
         b.wait(1)
         assert b.flows()
@@ -96,7 +105,8 @@ class TestSend:
     def test_sending_ends_an_order_to_sleep(self, bench):
         b = bench()
         b["A"].run(b["A"].machine.sleep)
-        assert not b["A"].machine.has(Status.AWAKE) and b.flows(seconds=0.3)
+        assert not b["A"].machine.has(Status.AWAKE)
+        assert b.flows(seconds=0.3)
 
 
 class TestReceive:
@@ -108,34 +118,44 @@ class TestReceive:
         b.inject([(0x100, b"", 0), (0x100 | REMOTE, b"", 0), (0x8000_0100, data, flags)])
         reasons = {"REPLAY": 1, "BAD_MAC": 1, "NO_TRAILER": 1, "BAD_LENGTH": 2, "WRONG_FRAME_TYPE": 2}
         assert counts(b["B"]) == {"VERIFIED": 1} | reasons
-        assert counts(b["C"]) == {} and b["B"].plain == b["C"].plain == b["A"].plain == []
+        assert counts(b["C"]) == {}
+        assert b["B"].plain == b["C"].plain == b["A"].plain == []
 
     def test_a_frame_of_an_earlier_period_is_a_replay_too(self, bench):
         b = bench()
         old = b.send()
-        b.wait(1), b.send(), b.inject(old)
+        b.wait(1)
+        b.send()
+        b.inject(old)
         assert counts(b["B"]) == {"VERIFIED": 2, "REPLAY": 1}
 
     def test_with_no_timekeeper_after_sleep(self, bench):
         b = bench()
         old = b.send()
-        b.wait(20), b.stop("TU"), b.inject(old), b.wait(0.3)
+        b.wait(20)
+        b.stop("TU")
+        b.inject(old)
+        b.wait(0.3)
         assert counts(b["B"]) == {"VERIFIED": 1, "NO_TIME": 1}
 
     def test_what_is_no_frame_is_not_plain(self, bench):
         node = bench()["B"].machine
-        assert not node.receive(0x555, b"", bus=1) and not node.receive(0x555, bytes(65))
+        assert not node.receive(0x555, b"", bus=1)
+        assert not node.receive(0x555, bytes(65))
 
     def test_a_remote_frame_on_a_time_id_is_nothing(self, bench):
         b = bench()
         b.inject([(b.time_ids["T"] | REMOTE, b"", 0)])
-        assert counts(b["B"]) == {} and b["B"].plain == []
+        assert counts(b["B"]) == {}
+        assert b["B"].plain == []
 
     def test_observe_mode_needs_the_ports_consent(self, bench):
         b = bench("TA", toml=TOML.replace("Door = {}", 'Door = { mode = "observe" }'))
         b["B"].without |= {"deliver_unverified", "report"}
-        b.start("B"), b.inject([(0x100, b"open", 0)])
-        assert counts(b["B"]) == {"NO_TRAILER": 1} and b.flows()
+        b.start("B")
+        b.inject([(0x100, b"open", 0)])
+        assert counts(b["B"]) == {"NO_TRAILER": 1}
+        assert b.flows()
 
     def test_in_observe_mode_a_plain_frame_that_looks_secured_comes_whole(self, bench):
         keys = 'mode = "observe", dynamic_length = true, mac_bits = 24, freshness_bits = 8'
@@ -148,17 +168,24 @@ class TestReceive:
         names = [f"Pair{number}" for number in range(12)]
         dbc = DBC + "".join(message(name, 0x200 + 2 * at, 8) for at, name in enumerate(names))
         b = bench(dbc=dbc, toml=TOML + "".join(f'messages.{name}.carrier = "companion"\n' for name in names))
-        b.wait(20), b.deafen("B", b.time_ids.values())
+        b.wait(20)
+        b.deafen("B", b.time_ids.values())
         for name in names:
             b.send(name, seconds=0)
-        b.wait(0.1), b.deafen("B", []), b.wait(0.2)
+        b.wait(0.1)
+        b.deafen("B", [])
+        b.wait(0.2)
         assert counts(b["B"]) == {"VERIFIED": 12}
 
     def test_a_flood_does_not_push_out_what_is_held_to_send(self, bench):
         b = bench()
         junk = [(0x100, bytes(20), FD_FLAGS)] * 20
-        b.wait(20), b.deafen("B", b.time_ids.values())
-        b.send("Lock", seconds=0), b.inject(junk), b.deafen("B", []), b.wait(0.2)
+        b.wait(20)
+        b.deafen("B", b.time_ids.values())
+        b.send("Lock", seconds=0)
+        b.inject(junk)
+        b.deafen("B", [])
+        b.wait(0.2)
         assert counts(b["C"]) == {"VERIFIED": 1}
 
     def test_a_program_that_sends_too_much_loses_the_oldest(self, bench):
@@ -182,21 +209,24 @@ def test_a_call_from_inside_the_port_does_nothing(bench):
 
     b["B"].deliver = deliver
     b.send()
-    assert results == [Result.BUSY, Result.BUSY, False, 0] and node.has(Status.AWAKE)
+    assert results == [Result.BUSY, Result.BUSY, False, 0]
+    assert node.has(Status.AWAKE)
 
 
 def test_a_sleeping_node_needs_no_poll(bench):
     b = bench()
     assert b["A"].machine.poll() <= 1000
     b.wait(100)
-    assert {b[name].machine.poll() for name in "UABC"} == {FOREVER} and b["T"].machine.poll() > 3_000_000
+    assert {b[name].machine.poll() for name in "UABC"} == {FOREVER}
+    assert b["T"].machine.poll() > 3_000_000
 
 
 def test_a_node_with_no_secured_message_needs_no_store(bench):
     b = bench(dbc=DBC + message("Plain", 0x555, sender="P"))
     tables = Tables(b.world.vehicle, b.world.vehicle.role("P"))
     node = CNode(load(tables), tables, Flash(None), b["A"])
-    assert node.start() == Result.OK and node.poll() == FOREVER
+    assert node.start() == Result.OK
+    assert node.poll() == FOREVER
     assert [node.receive(can_id, b"open") for can_id in (0x555, 0x100)] == [True, False]
 
 
@@ -222,14 +252,16 @@ class TestJ1939:
         announcement = 0x9CEC_2103, bytes([control, 9, 0, 2, 255]) + pgn.to_bytes(3, "little"), 0
         b.inject([announcement])
         assert b["A"].machine.send_frame(*announcement) == Result.NOT_OURS
-        assert b["B"].plain == [] and counts(b["B"]) == {"WRONG_FRAME_TYPE": 1}
+        assert b["B"].plain == []
+        assert counts(b["B"]) == {"WRONG_FRAME_TYPE": 1}
 
     def test_other_transfers_are_the_programs_affair(self, b):
         frames = [
             (0x9CEC_2103, bytes.fromhex(data), 0) for data in ("200900 02ff cafe00", "110101 ffff 04f000")
         ]
         b.inject([*frames, (0x9CEC_2103, b"\x20", 0)])
-        assert b["B"].plain == frames and b["A"].machine.send_frame(*frames[0]) == Result.OK
+        assert b["B"].plain == frames
+        assert b["A"].machine.send_frame(*frames[0]) == Result.OK
 
     def test_another_source_may_be_sent_from_only_if_it_is_not_refused(self, b):
         results = [b["A"].machine.send_frame(can_id, b"abc") for can_id in (0x8CF0_0404, 0x8C00_2104)]
@@ -240,4 +272,5 @@ class TestJ1939:
         b.world.observer.sealed(b.wire.bus.messages["Lock"], None, b"abc", 0, 1)
         assert b["A"].machine.send_frame(0x9800_2103, b"abc") == Result.OK
         (data,) = [data for can_id, data, _ in b.wait(0.01) if can_id == 0x9800_2103]
-        assert not b.inject([(0x9800_2203, data, 0)]) and b.inject([(0x8C00_2103, data, 0)])
+        assert not b.inject([(0x9800_2203, data, 0)])
+        assert b.inject([(0x8C00_2103, data, 0)])

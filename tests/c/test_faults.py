@@ -30,7 +30,8 @@ def test_every_promise_holds(first):
 @pytest.mark.parametrize("seed", range(2))
 def test_on_the_sample_truck_too(seed):
     result = campaign(SAMPLE_TRUCK, seed, share=1)
-    assert result["violations"] == [] and result["delivered"] > 1000
+    assert result["violations"] == []
+    assert result["delivered"] > 1000
 
 
 @pytest.mark.parametrize(

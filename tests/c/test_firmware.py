@@ -68,7 +68,8 @@ def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board)
     assert exchanges(gearbox)
 
     # After a power cut, the recorded drive.
-    gearbox.shutdown(), engine.stop()
+    gearbox.shutdown()
+    engine.stop()
     drive, engine = list(iter(lambda: wire.recv(0), None)), power_on()
     for message in drive:
         wire.send(message)
@@ -78,7 +79,8 @@ def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board)
     # A rotation, and a revocation.
     old_stores = shutil.copytree(truck.parent / "keys", tmp_path / "old" / "keys")
     service, gearbox = spawn("keyserver", truck, *QUIET), open_bus("powertrain", truck, "Gearbox")
-    engine.expect("joined"), cli("keys", "rotate", truck, "--force", status=None)
+    engine.expect("joined")
+    cli("keys", "rotate", truck, "--force", status=None)
     engine.expect("stored a change", 2)
     until(lambda: not cli_json("keys", "status", truck, status=None)["rotating"])
     assert exchanges(gearbox)
@@ -87,9 +89,12 @@ def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board)
     assert exchanges(gearbox)
 
     # All of that is in its flash: it starts alone, and the revoked ECU is shut out.
-    service.stop(), gearbox.shutdown(), engine.stop()
+    service.stop()
+    gearbox.shutdown()
+    engine.stop()
     bank, engine = stored_bank(image), power_on()
-    assert SEAL.unpack_from(bank)[4] == 1 and flashed[128:192] not in bank
+    assert SEAL.unpack_from(bank)[4] == 1
+    assert flashed[128:192] not in bank
     shutil.copytree(old_stores / "Retarder", truck.parent / "keys" / "Retarder", dirs_exist_ok=True)
     with pytest.raises(can.CanInitializationError):
         can.Bus(interface="secoc", channel="powertrain", vehicle=truck, node="Retarder", timeout_s=1)
@@ -118,7 +123,8 @@ def test_no_start_has_the_number_of_an_earlier_one_wherever_the_power_fails(coun
         number = counter.secoc_count_start(ctypes.byref(Starts(ctypes.addressof(flash), 32)))
         assert number or cut_at
         numbers += [number] if number else []
-    assert numbers == sorted(set(numbers)) and len(numbers) > 10_000
+    assert numbers == sorted(set(numbers))
+    assert len(numbers) > 10_000
 
 
 @pytest.mark.parametrize(

@@ -41,12 +41,15 @@ class TestStore:
         while b["B"].machine and flash.read() == before:
             b.wait(0.0005)
         flash.cut_at = None
-        b.stop("S"), b.restart("B", seconds=0)
+        b.stop("S")
+        b.restart("B", seconds=0)
         _, revocations, _, keys = after = flash.read()
         assert after == before or (revocations == 1 and (1).to_bytes(6) not in keys)
-        assert b["B"].result == Result.OK and b"\xff" * 4096 in [bank.raw for bank in flash.banks]
+        assert b["B"].result == Result.OK
+        assert b"\xff" * 4096 in [bank.raw for bank in flash.banks]
         b.start("S", seconds=3)
-        assert b.flows("Lock") and not b.flows("Door")
+        assert b.flows("Lock")
+        assert not b.flows("Door")
 
     @pytest.mark.parametrize("trouble", ["cut_at", "fail_at", "lie_at"])
     @pytest.mark.parametrize("step", range(1, 24))
@@ -54,10 +57,15 @@ class TestStore:
         b = bench("STAB")
         flash, old = b["B"].flash, b.stored("B").keys["message/1"]
         setattr(flash, trouble, flash.operations + step)
-        b.rotate(), b.drive(1, "Door"), b.stop("S"), b.restart("TAB")
+        b.rotate()
+        b.drive(1, "Door")
+        b.stop("S")
+        b.restart("TAB")
         assert b.flows()
-        b.start("S"), b.drive(6, "Door")
-        assert b.flows() and not set(b.stored("B").keys["message/1"]) & set(old)
+        b.start("S")
+        b.drive(6, "Door")
+        assert b.flows()
+        assert not set(b.stored("B").keys["message/1"]) & set(old)
 
     @pytest.mark.parametrize(
         ("offset", "value", "sealed"),
@@ -72,11 +80,19 @@ class TestStore:
     )
     def test_a_node_with_no_whole_store_is_stopped(self, bench, offset, value, sealed):
         b = bench()
-        b.stop("B"), b.frames.clear(), damage(b["B"], offset, value, sealed=sealed), b.start("B")
+        b.stop("B")
+        b.frames.clear()
+        damage(b["B"], offset, value, sealed=sealed)
+        b.start("B")
         node = b["B"].machine
-        assert b["B"].result == Result.NO_STORE and node.has(Status.STOPPED) and not node.ready
-        node.wake(), b.inject([(0x555, b"", 0)])
-        assert not b.flows() and node.send(1, b"lock") == Result.NO_KEY and b["B"].plain == [(0x555, b"", 0)]
+        assert b["B"].result == Result.NO_STORE
+        assert node.has(Status.STOPPED)
+        assert not node.ready
+        node.wake()
+        b.inject([(0x555, b"", 0)])
+        assert not b.flows()
+        assert node.send(1, b"lock") == Result.NO_KEY
+        assert b["B"].plain == [(0x555, b"", 0)]
         assert b.time_ids["B"] not in [frame[0] for frame in b.frames]
 
     def test_a_port_with_no_flash(self, bench):
@@ -89,7 +105,8 @@ class TestStore:
         b.stop("B")
         b["B"].flash.banks[0].raw = b["B"].flash.banks[1].raw = b["A"].flash.banks[0].raw
         b.start("B")
-        assert b["B"].result == Result.WRONG_STORE and not b["B"].flash.operations
+        assert b["B"].result == Result.WRONG_STORE
+        assert not b["B"].flash.operations
 
     @pytest.mark.parametrize("rotations", [1, 2])
     def test_of_two_whole_banks_the_newer_counts_even_if_the_other_cannot_be_erased(self, bench, rotations):
@@ -97,30 +114,38 @@ class TestStore:
         flash = b["A"].flash
         for _ in range(rotations):
             old = min(bank.raw for bank in flash.banks)
-            b.rotate(), b.drive(4, "Door")
+            b.rotate()
+            b.drive(4, "Door")
         b.stop("SA")
         max(flash.banks, key=lambda bank: bank.raw).raw = old
         b["A"].hardware.disk_full = True
         b.start("A")
-        assert b.flows() and b["A"].machine.count(CEvent.STORE_FAILED) == 1
+        assert b.flows()
+        assert b["A"].machine.count(CEvent.STORE_FAILED) == 1
 
     def test_a_full_store_is_named_by_the_service_and_wears_no_flash(self, bench):
         b = bench("TA")
         b["B"].hardware.keys.set_holdings(replace(b.stored("B"), keys={}))
         b["B"].flash = type(b["B"].flash)(None, 192)
-        b.start("SB"), b.drive(2, "Door")
+        b.start("SB")
+        b.drive(2, "Door")
         operations = b["B"].flash.operations
         b.drive(10, "Door")
-        assert b.status("S")["cannot_start_alone"] == ["B"] and b["B"].flash.operations == operations
+        assert b.status("S")["cannot_start_alone"] == ["B"]
+        assert b["B"].flash.operations == operations
 
     def test_a_revocation_that_cannot_be_stored_bars_every_key_until_it_is(self, bench):
         b = bench(ALL)
         b["B"].hardware.disk_full = True
-        b.revoke("A"), b.drive(1, "Lock")
-        assert not b.flows("Door") and not b.flows("Lock") and b["B"].result == Result.NO_KEY
+        b.revoke("A")
+        b.drive(1, "Lock")
+        assert not b.flows("Door")
+        assert not b.flows("Lock")
+        assert b["B"].result == Result.NO_KEY
         b["B"].hardware.disk_full = False
         b.drive(5, "Lock")
-        assert b.flows("Lock") and not b.flows("Door")
+        assert b.flows("Lock")
+        assert not b.flows("Door")
 
 
 class TestService:
@@ -129,7 +154,9 @@ class TestService:
         b["B"].hardware.keys.set_holdings(Holdings())
         b.start("B")
         assert not b["B"].machine.ready
-        b.start("S", seconds=1), b.stop("S"), b.restart("TUAB")
+        b.start("S", seconds=1)
+        b.stop("S")
+        b.restart("TUAB")
         assert b.flows()
 
     def test_a_message_whose_key_is_missing(self, bench):
@@ -137,13 +164,20 @@ class TestService:
         for name in "AB":
             keys = {subject: each for subject, each in b.stored(name).keys.items() if subject != "message/1"}
             b[name].hardware.keys.set_holdings(replace(b.stored(name), keys=keys))
-        b.start("AB"), b.send(), b.inject([(0x100, bytes(20), 5)])
-        assert b["A"].result == Result.NO_KEY and b["B"].machine.count(CEvent.NO_KEY) == 1
+        b.start("AB")
+        b.send()
+        b.inject([(0x100, bytes(20), 5)])
+        assert b["A"].result == Result.NO_KEY
+        assert b["B"].machine.count(CEvent.NO_KEY) == 1
 
     def test_a_revoked_node_erases_its_keys_and_stops(self, bench):
         b = bench(ALL)
-        b.stop("A"), b.revoke("A"), b.start("A", seconds=1)
-        assert b.stored("A").keys == {} and b["A"].machine.stopped and b["A"].events["revoked"] == 1
+        b.stop("A")
+        b.revoke("A")
+        b.start("A", seconds=1)
+        assert b.stored("A").keys == {}
+        assert b["A"].machine.stopped
+        assert b["A"].events["revoked"] == 1
 
     def test_a_message_that_differs_is_reported_by_its_data_id(self, bench):
         b, told = bench("STA"), []
@@ -151,16 +185,20 @@ class TestService:
         b["B"].install(updated=True)
         b["B"].report = lambda *event: told.append(event)
         b.start("B", seconds=2)
-        assert told == [(CEvent.MISMATCH, 1)] and b.status("S")["differences"] == {"B": ["pt/Door"]}
+        assert told == [(CEvent.MISMATCH, 1)]
+        assert b.status("S")["differences"] == {"B": ["pt/Door"]}
 
     def test_a_node_that_is_ordered_to_sleep_answers_no_prompt(self, bench):
         b = bench("TA")
-        b["A"].run(b["A"].machine.sleep), b.wait(0.01)
+        b["A"].run(b["A"].machine.sleep)
+        b.wait(0.01)
         assert b.wire.bus.key_ids["A"][0] not in [frame[0] for frame in b.start("S", seconds=1)]
 
     def test_a_node_without_joining_runs_on_the_keys_that_it_was_flashed_with(self, bench):
         b = bench(ALL, chip={"joining": False})
-        assert b.flows() and b.flows("Long") and set(b.status("S")["nodes"].values()) == {"not joined"}
+        assert b.flows()
+        assert b.flows("Long")
+        assert set(b.status("S")["nodes"].values()) == {"not joined"}
 
     @pytest.mark.parametrize(
         ("order", "body"),
@@ -176,13 +214,15 @@ class TestService:
     )
     def test_a_malformed_page_gets_no_reply(self, bench, order, body):
         joined = Joined(bench("STAB"))
-        assert not joined.to_node(joined.page(order, body)) and not joined.b["A"].flash.operations
+        assert not joined.to_node(joined.page(order, body))
+        assert not joined.b["A"].flash.operations
 
     @pytest.mark.parametrize("key_id", [0, 7])
     def test_a_key_with_no_id_or_no_value_is_not_stored(self, bench, key_id):
         joined = Joined(bench("STAB"))
         entry = messages.pack_entry((b"\xff" * 6, [(key_id, bytes(0 if key_id else 24))]))
-        assert joined.to_node(joined.page(Order.KEYS, entry)) and not joined.b["A"].flash.operations
+        assert joined.to_node(joined.page(Order.KEYS, entry))
+        assert not joined.b["A"].flash.operations
 
     @pytest.mark.parametrize(
         "junk",
@@ -204,12 +244,15 @@ class TestService:
         joined = Joined(bench("STAB"))
         (held,) = joined.b.stored("A").keys["message/1"]
         entry = messages.pack_entry(((1).to_bytes(6), [(7, b""), (held.id, b"")]))
-        assert joined.to_node(joined.page(Order.KEYS, entry)) and not joined.b["A"].flash.operations
+        assert joined.to_node(joined.page(Order.KEYS, entry))
+        assert not joined.b["A"].flash.operations
 
     def test_a_forged_flow_control_only_delays_a_join(self, bench):
         b = bench("TA", toml='timekeepers = ["T"]\nmessages.Door = {}\n')
-        b.inject([(b.wire.bus.key_ids["A"][1], b"\x32\0\0", 0)]), b.start("S", seconds=2)
-        assert b["A"].machine.has(Status.JOINED) and not b["A"].machine.count(CEvent.NOT_SENT)
+        b.inject([(b.wire.bus.key_ids["A"][1], b"\x32\0\0", 0)])
+        b.start("S", seconds=2)
+        assert b["A"].machine.has(Status.JOINED)
+        assert not b["A"].machine.count(CEvent.NOT_SENT)
 
     @pytest.mark.parametrize(
         ("number", "body"),
@@ -224,7 +267,8 @@ class TestService:
             b.wait(0.0001)
         b.deafen("A", b.wire.bus.key_ids["A"])
         page = messages.seal(peer.session.key, Kind.PAGE, messages.PAGE.pack(number, 0, Order.WELCOME) + body)
-        assert not Joined(b).to_node(page) and not b["A"].machine.has(Status.JOINED)
+        assert not Joined(b).to_node(page)
+        assert not b["A"].machine.has(Status.JOINED)
 
 
 class TestSwappedSegments:
@@ -258,7 +302,9 @@ class TestSwappedSegments:
 def test_a_count_of_rejections_stops_at_its_highest(bench):
     b = bench()
     reported, frame = listen(b), forgery(b)
-    b.inject([frame]), b["B"].machine.call("probe_set_tallies", -2), b.inject([frame] * 3)
+    b.inject([frame])
+    b["B"].machine.call("probe_set_tallies", -2)
+    b.inject([frame] * 3)
     b.start("S", seconds=1)
     assert reported["B", "Door", "bad_mac"] == 0xFFFF_FFFF
 
@@ -273,15 +319,20 @@ class TestMemory:
         b.drive(1, "Door")
         stored, old = stored_key(b, "B", "message/1"), self.clear_keys(b["B"])
         working = old & self.clear_keys(b["A"]) - self.clear_keys(b["C"])
-        b.rotate(), b.drive(4, "Door")
-        assert working and not ({stored} | working) & self.clear_keys(b["B"])
+        b.rotate()
+        b.drive(4, "Door")
+        assert working
+        assert not ({stored} | working) & self.clear_keys(b["B"])
 
     def test_a_revoked_node_keeps_none(self, bench):
         b = bench(ALL)
         b.drive(1, "Door")
         assert len(self.clear_keys(b["A"])) > 3
-        b["S"].hardware.keys.revoke("A"), b["S"].command(lambda station: station.expel("A")), b.wait(1)
-        assert b["A"].machine.stopped and self.clear_keys(b["A"]) == set()
+        b["S"].hardware.keys.revoke("A")
+        b["S"].command(lambda station: station.expel("A"))
+        b.wait(1)
+        assert b["A"].machine.stopped
+        assert self.clear_keys(b["A"]) == set()
 
 
 class TestChips:
@@ -290,7 +341,8 @@ class TestChips:
         b.rotate()
         halves = [bytes.fromhex(half) for half in b["A"].hardware.keys.contents.devices["A"]]
         everything = b"".join(each.raw for each in (b["A"].machine.memory, *b["A"].flash.banks))
-        assert b.drive(4, "Door") == 0 and not any(half in everything for half in halves)
+        assert b.drive(4, "Door") == 0
+        assert not any(half in everything for half in halves)
 
     def test_with_no_trng_no_nonce_or_run_comes_twice(self, bench):
         b = bench("TAB", chip={"has_trng": False})
@@ -306,17 +358,21 @@ class TestChips:
         b = bench("S")
         for name in "TA":
             b[name].random = lambda count: None
-        b.stop("S"), b.wait(0.1)
-        assert b.start("TA", seconds=1) == [] and b["T"].events["crypto_failed"] < 20
+        b.stop("S")
+        b.wait(0.1)
+        assert b.start("TA", seconds=1) == []
+        assert b["T"].events["crypto_failed"] < 20
         for name in "TA":
             b[name].random = b.world.schedule.random.randbytes
         b.start("SB", seconds=2)
-        assert b.flows() and b["A"].machine.has(Status.JOINED)
+        assert b.flows()
+        assert b["A"].machine.has(Status.JOINED)
 
     def test_a_timekeeper_whose_trng_dies_goes_on_in_its_run(self, bench):
         b = bench(top="key_service.rotate_after_s = 3")
         b["T"].random = lambda count: None
-        assert b.drive(15, "Door") == 0 and b["T"].events["crypto_failed"]
+        assert b.drive(15, "Door") == 0
+        assert b["T"].events["crypto_failed"]
 
     @pytest.mark.parametrize("name", "TAB")
     @pytest.mark.parametrize("fails", ["use_key", "cipher"])
@@ -328,11 +384,14 @@ class TestChips:
             setattr(
                 host, fails, lambda *given, n=call, made=calls: None if next(made) == n else works(*given)
             )
-            b.restart(name, seconds=0.15), b.send()
+            b.restart(name, seconds=0.15)
+            b.send()
             if next(calls) < call:
                 break
-            setattr(host, fails, works), b.drive(0.4, "Door")
-            assert b.flows() and host.machine.count(CEvent.CRYPTO_FAILED) <= 1
+            setattr(host, fails, works)
+            b.drive(0.4, "Door")
+            assert b.flows()
+            assert host.machine.count(CEvent.CRYPTO_FAILED) <= 1
         assert call > 10
 
     def test_while_aes_fails_no_page_is_authentic(self, bench):
@@ -340,7 +399,8 @@ class TestChips:
         joined = Joined(bench("STAB"))
         joined.b["A"].hardware.hsm_failing = True
         page = messages.plain(Kind.PAGE, messages.PAGE.pack(joined.peer.session.pages, 0, Order.STOP) + b"\2")
-        assert not joined.to_node(page + (page + b"\x80").ljust(16, b"\0")) and not joined.agent.stopped
+        assert not joined.to_node(page + (page + b"\x80").ljust(16, b"\0"))
+        assert not joined.agent.stopped
 
     def test_while_aes_fails_no_receipt_is_authentic(self, bench):
         joined = Joined(bench("STAB"))
@@ -356,8 +416,10 @@ class TestChips:
 
     def test_no_half_made_proof_leaves(self, bench):
         b = bench("TB")
-        b["A"].start(), b.wait(0.1)
+        b["A"].start()
+        b.wait(0.1)
         b["A"].hardware.hsm_failing = True
         b.start("S", seconds=1)
         sent = [data for can_id, data, _ in b.frames if can_id == b.wire.bus.key_ids["A"][0]]
-        assert {data[2:4] for data in sent if data[0] < 0x20} == {b"\2\1"} and b["A"].events["crypto_failed"]
+        assert {data[2:4] for data in sent if data[0] < 0x20} == {b"\2\1"}
+        assert b["A"].events["crypto_failed"]

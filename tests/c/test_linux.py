@@ -59,7 +59,8 @@ def test_both_ways_and_through_a_rotation(built, truck, image, spawn, open_bus, 
     cli("keys", "rotate", truck, "--force", status=None)
     until(lambda: gearbox.send(frame(TORQUE_REQUEST, b"abc")) or "0C110003#616263" in node.out)
     assert re.fullmatch(r"\(\d+\.\d{6}\) powertrain 0C110003#616263", node.out.splitlines()[0])
-    assert node.stop() == 0 and image.read_bytes() != flashed
+    assert node.stop() == 0
+    assert image.read_bytes() != flashed
     assert feed(command, image, b"0C100000#0102030405060708\n18150000#" + b"5a" * 40)[0] == 0
     assert heard(gateway, 2) == [(ENGINE_STATUS, bytes(range(1, 9))), (SERVICE_RECORD, b"Z" * 40)]
 
@@ -80,20 +81,23 @@ def test_each_bad_line_is_named_and_the_rest_is_sent(built, truck, image, open_b
     gearbox = open_bus("powertrain", truck, "Gearbox")
     lines = b"hello\n0C100000#01\n0C110003#010203\n555#0\n0C100000#0000000000000000\n"
     status, errors = feed(built(), image, lines)
-    assert status == 1 and re.findall(r"line (\d)", errors) == ["1", "2", "3", "4"]
+    assert status == 1
+    assert re.findall(r"line (\d)", errors) == ["1", "2", "3", "4"]
     assert heard(gearbox, 1) == [(ENGINE_STATUS, bytes(8))]
 
 
 def test_it_prints_no_forgery_and_says_why(built, truck, image, spawn, open_bus):
     node, wire = spawn(image, command=built()).expect("listening"), open_bus("powertrain")
-    wire.send(frame(TORQUE_REQUEST, bytes(8))), wire.send(frame(0x555, b"plain"))
+    wire.send(frame(TORQUE_REQUEST, bytes(8)))
+    wire.send(frame(0x555, b"plain"))
     node.expect("TorqueRequest: rejected: bad_mac").expect("555#")
     assert len(node.out.splitlines()) == 1
 
 
 def test_it_waits_for_the_hub(built, truck, image, spawn):
     node = spawn(image, command=built()).expect("start `secoc bus`")
-    spawn("bus").expect("listening"), node.expect("powertrain is up")
+    spawn("bus").expect("listening")
+    node.expect("powertrain is up")
     with can.Bus(interface="softcan", channel="powertrain") as wire:
         until(lambda: wire.send(frame(0x555, b"")) or "555#" in node.out)
 
@@ -112,9 +116,11 @@ def test_images_that_it_cannot_use(built, truck, image, spawn, tmp_path):
     }
     for name, cause in causes.items():
         status, errors = feed(built(), tmp_path / name)
-        assert status == 2 and cause in errors
+        assert status == 2
+        assert cause in errors
 
 
 def test_a_revoked_node_says_so_and_ends(built, truck, image, spawn, open_bus):
-    cli("keys", "revoke", truck, "Engine"), spawn("keyserver", truck, *QUIET)
+    cli("keys", "revoke", truck, "Engine")
+    spawn("keyserver", truck, *QUIET)
     assert spawn(image, command=built()).expect("this node is revoked").wait() == 1

@@ -202,7 +202,8 @@ def test_senders_make_the_same_frames(tmp_path, kind):
             host.send(secured, payload)
         twins.b.wait(0.0173)
     python, c = ([frame for frame in host.record.sent if frame[0] in twins.ids] for host in twins.both)
-    assert c == python and len(c) >= 400
+    assert c == python
+    assert len(c) >= 400
 
 
 def test_timekeepers_make_the_same_frames(tmp_path):
@@ -210,11 +211,14 @@ def test_timekeepers_make_the_same_frames(tmp_path):
     b, nonces = twins.b, Random(1)
     for name in "ABBAB":
         b[name].random = nonces.randbytes
-        b.restart(name), b.drive(2, "Append")
-    b.wait(20), b.drive(2, "Append")
+        b.restart(name)
+        b.drive(2, "Append")
+    b.wait(20)
+    b.drive(2, "Append")
     own_id, requests = b.time_ids["T"], (Kind.REQUEST_HEAD, Kind.REQUEST_TAIL, Kind.WAKING_TAIL)
     python, c = (
         [data for can_id, data, _ in host.record.sent if can_id == own_id and kind_of(data) not in requests]
         for host in twins.both
     )
-    assert c == python and len(c) > 80
+    assert c == python
+    assert len(c) > 80

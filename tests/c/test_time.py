@@ -44,14 +44,18 @@ def test_a_period_does_not_wrap(bench):
     answer_in(b, LAST_PERIOD - 1)
     before = b["B"].machine.state()
     as_timekeeper(b, frames.sync_frame(key(stored_key(b, "B", "sync/pt")), RUN, 1, switched=True))
-    assert b["B"].machine.ready and b["B"].machine.state() == before
+    assert b["B"].machine.ready
+    assert b["B"].machine.state() == before
 
 
 def test_dropping_a_run_voids_the_open_nonce(bench):
     b = bench("TB")
     b["B"].run(b["B"].machine.wake)
     old_beacon = latest(b, "T", Kind.BEACON_HEAD, Kind.BEACON_TAIL)
-    b.restart("T", seconds=1), b.stop("T"), b.inject(old_beacon), b.wait(0.1)
+    b.restart("T", seconds=1)
+    b.stop("T")
+    b.inject(old_beacon)
+    b.wait(0.1)
     before = latest(b, "B", Kind.REQUEST_HEAD)
     b.wait(1)
     assert latest(b, "B", Kind.REQUEST_HEAD) == before
@@ -64,8 +68,10 @@ def test_a_sync_that_an_insider_forges_is_reported_and_outlived(bench):
     sync_key = key(stored_key(b, "C", "sync/pt"))
     head, tail = (frame[1] for frame in latest(b, "T", Kind.BEACON_HEAD, Kind.BEACON_TAIL))
     run = frames.read_beacon(sync_key, "pt", "T", head, tail).run
-    as_timekeeper(b, frames.sync_frame(sync_key, run, 4000, switched=True)), b.drive(2.5, "Lamp")
-    assert b["T"].events["foreign_sync"] == 1 and b.flows("Lamp")
+    as_timekeeper(b, frames.sync_frame(sync_key, run, 4000, switched=True))
+    b.drive(2.5, "Lamp")
+    assert b["T"].events["foreign_sync"] == 1
+    assert b.flows("Lamp")
 
 
 def test_a_timekeeper_answers_a_node_that_only_earlier_files_have(bench):
@@ -73,15 +79,19 @@ def test_a_timekeeper_answers_a_node_that_only_earlier_files_have(bench):
     ids = "".join(f"time_ids.{name} = {b.time_ids[name]}\n" for name in "TUABC")
     ids += "".join(f"key_ids.{name} = {list(pair)}\n" for name, pair in b.wire.bus.key_ids.items())
     b.world.next_version = b.files(toml=TOML.replace("= {}\n", '= { receivers = ["A", "B"] }\n') + ids)
-    b["T"].install(updated=True), b.start("TC")
-    assert "C" not in b["T"].role.domains[0].members and b["C"].machine.ready
+    b["T"].install(updated=True)
+    b.start("TC")
+    assert "C" not in b["T"].role.domains[0].members
+    assert b["C"].machine.ready
 
 
 def test_a_timekeeper_without_its_time_key_leaves_it_to_the_next(bench):
     b = bench("")
     keys = {subject: each for subject, each in b.stored("T").keys.items() if subject != "time/pt/T"}
-    b["T"].hardware.keys.set_holdings(replace(b.stored("T"), keys=keys)), b.start("TUC")
-    assert b.keeping() == "U" and b.flows("Lamp")
+    b["T"].hardware.keys.set_holdings(replace(b.stored("T"), keys=keys))
+    b.start("TUC")
+    assert b.keeping() == "U"
+    assert b.flows("Lamp")
 
 
 def test_a_timekeeper_that_begins_before_it_has_a_nonce_still_gets_the_time(bench):
@@ -104,11 +114,15 @@ def test_a_timekeeper_that_slept_in_a_handover_and_has_no_randomness_is_replaced
     b = bench(top="key_service.rotate_after_s = 4.5")
     b.wait(100)
     b["T"].random = lambda count: None
-    assert b.flows(seconds=0.3) and b.keeping() == "U"
+    assert b.flows(seconds=0.3)
+    assert b.keeping() == "U"
 
 
 def test_a_node_can_sleep_before_its_first_poll(bench):
     b = bench("A")
     node = b["A"].machine
-    node.start(), node.sleep(), b["A"].wake()
-    assert not node.has(Status.AWAKE) and b.wait(2) == []
+    node.start()
+    node.sleep()
+    b["A"].wake()
+    assert not node.has(Status.AWAKE)
+    assert b.wait(2) == []

@@ -21,7 +21,8 @@ def b(bench):
 def answer(b, flow, seconds=0.05):
     """Returns how many segments follow."""
     start = len(b.frames)
-    b.inject([(FLOW, bytes.fromhex(flow), 0)]), b.wait(seconds)
+    b.inject([(FLOW, bytes.fromhex(flow), 0)])
+    b.wait(seconds)
     return sum(can_id == DATA for can_id, _, _ in b.frames[start:])
 
 
@@ -34,22 +35,27 @@ class TestSending:
     @pytest.mark.parametrize("without", [(), ("pending",)], ids=["whole port", "no pending"])
     def test_it_keeps_to_the_separation(self, b, separation, least_ms, without):
         times = []
-        b["A"].without.update(without), b.restart("A")
+        b["A"].without.update(without)
+        b.restart("A")
         b.send("Long")
         b.wire.on_frame = lambda frame: frame[0] == DATA and times.append(b.world.schedule.now)
         answer(b, f"3003{separation}", seconds=0.5)
-        assert len(times) == 3 and least_ms <= 1000 * (times[2] - times[1]) + 1e-6 <= least_ms + 1.01
+        assert len(times) == 3
+        assert least_ms <= 1000 * (times[2] - times[1]) + 1e-6 <= least_ms + 1.01
 
     def test_one_at_a_time(self, b):
-        b.send("Long"), b.send("Long")
-        assert b["A"].result == Result.BUSY and b["A"].machine.has(Status.SENDING)
+        b.send("Long")
+        b.send("Long")
+        assert b["A"].result == Result.BUSY
+        assert b["A"].machine.has(Status.SENDING)
 
     @pytest.mark.parametrize("answers", [[], ["320000"], ["3f0000"], ["310000"] * 17, ["30", "210000"]])
     def test_it_gives_up(self, b, answers):
         b.send("Long")
         assert not any(answer(b, flow, seconds=0) for flow in answers)
         b.wait(1.1)
-        assert b["A"].machine.count(CEvent.NOT_SENT) == 1 and not b["A"].machine.has(Status.SENDING)
+        assert b["A"].machine.count(CEvent.NOT_SENT) == 1
+        assert not b["A"].machine.has(Status.SENDING)
 
     def test_it_waits_when_it_is_told_to(self, b):
         b.send("Long")
@@ -71,7 +77,8 @@ class TestSending:
     def test_a_node_that_both_sends_and_receives_it(self, bench):
         keys = 'carrier = "isotp", senders = ["A", "B"], receivers = ["A", "B"]'
         b = bench("TAB", toml=f'timekeepers = ["T"]\nmessages.Long = {{ {keys} }}\n')
-        assert b.flows("Long", seconds=0.1) and b.flows("Long", seconds=0.1)
+        assert b.flows("Long", seconds=0.1)
+        assert b.flows("Long", seconds=0.1)
         assert [b[name].machine.count(CEvent.VERIFIED) for name in "AB"] == [1, 1]
 
 
@@ -93,11 +100,16 @@ class TestReceiving:
         ],
     )
     def test_a_spoiled_transfer_is_counted_once(self, b, frames):
-        b.start("B"), b.inject((DATA, bytes.fromhex(frame), 0) for frame in frames), b.wait(1.1)
-        assert b["B"].machine.count(CEvent.BAD_TRANSFER) == 1 and b.flows("Long", seconds=0.1)
+        b.start("B")
+        b.inject((DATA, bytes.fromhex(frame), 0) for frame in frames)
+        b.wait(1.1)
+        assert b["B"].machine.count(CEvent.BAD_TRANSFER) == 1
+        assert b.flows("Long", seconds=0.1)
 
     def test_one_that_is_too_long_is_refused_at_once(self, b):
-        b.start("B"), b.inject([(DATA, bytes.fromhex("1fffaabbccddeeff"), 0)]), b.wait(0.01)
+        b.start("B")
+        b.inject([(DATA, bytes.fromhex("1fffaabbccddeeff"), 0)])
+        b.wait(0.01)
         assert [data[0] for can_id, data, _ in b.frames if can_id == FLOW] == [0x32]
 
     def test_a_single_frame_that_is_too_long(self, bench):
@@ -106,11 +118,17 @@ class TestReceiving:
         assert b["B"].machine.count(CEvent.BAD_TRANSFER) == 1
 
     def test_a_whole_pdu_of_the_wrong_length(self, b):
-        b.start("B"), b.inject((DATA, data, 0) for data in segments(bytes(50)))
+        b.start("B")
+        b.inject((DATA, data, 0) for data in segments(bytes(50)))
         assert b["B"].machine.count(CEvent.BAD_LENGTH) == 1
 
     def test_a_transfer_that_outlasts_three_periods(self, b):
-        b.start("B"), b.deafen("B", [DATA]), b.send("Long"), answer(b, "300000"), b.deafen("B", [])
+        b.start("B")
+        b.deafen("B", [DATA])
+        b.send("Long")
+        answer(b, "300000")
+        b.deafen("B", [])
         for frame in [frame for frame in b.frames if frame[0] == DATA]:
-            b.inject([frame]), b.wait(0.24)
+            b.inject([frame])
+            b.wait(0.24)
         assert b["B"].machine.count(CEvent.VERIFIED) == 1

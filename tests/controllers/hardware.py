@@ -60,7 +60,8 @@ class Slcan:
         os.write(self._adapter, {"passive": b"sp130130\r", "bus_off": b"sb256256\r"}[state])
 
     def close(self):
-        os.close(self._port), os.close(self._adapter)
+        os.close(self._port)
+        os.close(self._adapter)
 
     def _read(self):
         with suppress(OSError):

@@ -48,18 +48,22 @@ def test_the_doctor_finds_a_wrong_setting_and_its_command_mends_it(tmp_path, con
 def test_error_passive_bus_off_and_a_start_during_it(tmp_path, slcan):
     path = on(tmp_path, slcan.name)
     with secure(path, "A") as a:
-        slcan.enter("passive"), until(lambda: a.state == can.BusState.PASSIVE)
+        slcan.enter("passive")
+        until(lambda: a.state == can.BusState.PASSIVE)
         assert "error-passive" in finding(path)["text"]
-        slcan.enter("bus_off"), until(lambda: a.state == can.BusState.ERROR)
+        slcan.enter("bus_off")
+        until(lambda: a.state == can.BusState.ERROR)
     with secure(path, "A") as a:
         for _ in range(20):
             with pytest.raises(can.CanOperationError, match="off the bus"):
                 a.send(frame(0x100, b"data"))
         status = a.status()
-        assert (status["buses"]["pt"]["up"], status["messages"][0]["sent"]) == (False, 0)
+        assert not status["buses"]["pt"]["up"]
+        assert status["messages"][0]["sent"] == 0
         assert "off the bus" in finding(path)["text"]
         shell(finding(path)["mend"])
-        until(lambda: a.state == can.BusState.ACTIVE), a.send(frame(0x100, b"data"))
+        until(lambda: a.state == can.BusState.ACTIVE)
+        a.send(frame(0x100, b"data"))
         until(lambda: b"t100864617461" in slcan.written)
 
 
@@ -98,4 +102,5 @@ def test_the_separation_time_holds_after_a_stall(tmp_path, controllers):
         while len(times) < 9:
             times.append(receiver.recv(PATIENCE_S).timestamp)
     gaps = [later - earlier for earlier, later in pairwise(times)]
-    assert min(gaps) >= 0.1 and max(gaps) >= 0.25
+    assert min(gaps) >= 0.1
+    assert max(gaps) >= 0.25

@@ -69,7 +69,8 @@ def test_256_kb_cross_from_500k_to_a_loaded_250k_bus(tmp_path, spawn, plane):
     path.write_text(text)
     spawn("gateway", path, *QUIET).expect("started")
     ecu, flash = isotp.socket(timeout=PATIENCE_S), bytearray()
-    ecu.set_fc_opts(bs=0, stmin=0), ecu.bind("ecu", isotp.Address(txid=0x7E8, rxid=0x7E0))
+    ecu.set_fc_opts(bs=0, stmin=0)
+    ecu.bind("ecu", isotp.Address(txid=0x7E8, rxid=0x7E0))
     threading.Thread(target=bootloader, args=(ecu, flash), daemon=True).start()
     connection = IsoTPSocketConnection("tester", isotp.Address(txid=0x7E0, rxid=0x7E8))
     other_ecus = can.Bus("fast", "socketcan", can_filters=[{"can_id": 0, "can_mask": 0x7FF}])
@@ -81,9 +82,11 @@ def test_256_kb_cross_from_500k_to_a_loaded_250k_bus(tmp_path, spawn, plane):
             client.transfer_data(number % 256, IMAGE[at : at + BLOCK_BYTES])
         client.request_transfer_exit()
     seconds = time.monotonic() - start
-    other_ecus.shutdown(), ecu.close()
+    other_ecus.shutdown()
+    ecu.close()
     status = cli_json("top", path)
     other_load = status["routes"][0]["forwarded"] / seconds * FRAME_BITS / 250_000
     print(f"{plane}: {seconds:.1f} s at {other_load:.0%} load, dropped {status['buses']['b']['dropped']}")
-    assert flash == IMAGE and other_load >= 0.3
+    assert flash == IMAGE
+    assert other_load >= 0.3
     assert status["buses"]["b"]["dropped"] == {}

@@ -124,20 +124,25 @@ def live(files, ecus, slcan, systemctl):
 
     with secure("Source", "a") as source, secure("On_b", "b") as sink, can.Bus("can3", "socketcan") as tester:
         assert arrives(source, sink, frame(0x100, b"cold"), 0x140)
-        assert systemctl("show -P ActiveState") == "active\n" and status()["data_plane"] == "native"
+        assert systemctl("show -P ActiveState") == "active\n"
+        assert status()["data_plane"] == "native"
 
         # A rotation
         generation = sink.status()["generation"]
-        secoc("keys rotate /etc/secoc --force"), until(lambda: sink.status()["generation"] > generation)
+        secoc("keys rotate /etc/secoc --force")
+        until(lambda: sink.status()["generation"] > generation)
         assert arrives(source, sink, frame(0x100, b"next"), 0x140)
 
         # Bus-off and recovery
-        slcan.enter("bus_off"), logged("bus_off c")
+        slcan.enter("bus_off")
+        logged("bus_off c")
         for _ in range(20):
-            tester.send(frame(0x7E0, b"\xde\xad"), 5), time.sleep(0.02)
+            tester.send(frame(0x7E0, b"\xde\xad"), 5)
+            time.sleep(0.02)
         until(lambda: status()["buses"]["c"]["dropped"] == {"bus_off": 20})
         assert arrives(source, sink, frame(0x100, b"else"), 0x140)
-        shell(f"ip link set {slcan.name} down && ip link set {slcan.name} up"), logged("link_up c")
+        shell(f"ip link set {slcan.name} down && ip link set {slcan.name} up")
+        logged("link_up c")
         until(
             lambda: tester.send(frame(0x7E0, b"\xbe\xef")) or time.sleep(0.1) or b"7E02BEEF" in slcan.written
         )
@@ -148,8 +153,10 @@ def live(files, ecus, slcan, systemctl):
         assert arrives(source, sink, frame(0x100, b"last"), 0x140)
         task = source.send_periodic(frame(0x100, b"held"), 0.1)
         with no_ack("can2"):
-            logged("no_ack b"), time.sleep(4)
-        logged("frames leave again"), task.stop()
+            logged("no_ack b")
+            time.sleep(4)
+        logged("frames leave again")
+        task.stop()
         assert arrives(source, sink, frame(0x100, b"back"), 0x140)
         rejected = sink.status()["messages"][0]["rejected"]
         print(rejected)
@@ -157,13 +164,16 @@ def live(files, ecus, slcan, systemctl):
 
         # A reload
         files.write_text(files.read_text() + route("b", "c", "pass", "id = 0x7E1"))
-        systemctl("reload"), logged("reloaded: 3 routes")
+        systemctl("reload")
+        logged("reloaded: 3 routes")
         until(lambda: tester.send(frame(0x7E1, b"")) or time.sleep(0.1) or b"t7E10" in slcan.written)
 
         # A watchdog restart
         assert systemctl("show -P NRestarts") == "0\n"
-        systemctl("kill --signal STOP"), logged(" started: ", 2)
+        systemctl("kill --signal STOP")
+        logged(" started: ", 2)
         assert systemctl("show -P NRestarts") == "1\n"
         assert arrives(source, sink, frame(0x100, b"anew"), 0x140)
     systemctl("stop")
-    assert systemctl("show -P Result") == "success\n" and os.path.exists("/var/lib/secoc/@service/audit.log")
+    assert systemctl("show -P Result") == "success\n"
+    assert os.path.exists("/var/lib/secoc/@service/audit.log")

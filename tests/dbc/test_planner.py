@@ -34,11 +34,9 @@ def test_the_truck_studys_figures():
     software, hsm = (
         load_percent(2 * p.microseconds("gcm", 512) / 1e6, 0.01) for p in (cpu.AURIX, cpu.AURIX_HSM)
     )
-    assert (round(hsm, 2), round(software, 1), round(cpu.offload_percent(software, hsm), 1)) == (
-        1.03,
-        16.4,
-        93.7,
-    )
+    assert round(hsm, 2) == 1.03
+    assert round(software, 1) == 16.4
+    assert round(cpu.offload_percent(software, hsm), 1) == 93.7
 
 
 def test_frame_lengths():
@@ -111,7 +109,8 @@ def test_a_deadline_that_security_would_break_fails(tmp_path):
     dbc = cyclic_dbc(tmp_path, 20, 100)
     dbc.write_text(dbc.read_text() + 'BA_ "GenMsgCycleTime" BO_ 294 7;\n')
     bus = cli_json("plan", dbc, "-o", tmp_path, status=1)["buses"]["bus"]
-    assert (bus["late_before"], bus["late"]) == ([], ["M19"]) and bus["load_after_percent"] < 20
+    assert (bus["late_before"], bus["late"]) == ([], ["M19"])
+    assert bus["load_after_percent"] < 20
 
 
 def test_selection_by_name_pattern_or_sender(tmp_path):
@@ -126,7 +125,8 @@ def test_selection_by_name_pattern_or_sender(tmp_path):
 
 def test_strength(tmp_path):
     (row,) = rows(cli_json("plan", cyclic_dbc(tmp_path, 1), "-o", tmp_path))
-    assert (row["rides_out_frames"], row["forgers"]) == (63, ["KeyService", "R"])
+    assert row["rides_out_frames"] == 63
+    assert row["forgers"] == ["KeyService", "R"]
     assert row["forgery_s"] == pytest.approx(2**56 / 8 * 135 / 500_000)
 
 
@@ -136,7 +136,8 @@ def test_shared_messages_become_routes(tmp_path):
         (r.source, r.target, r.action, r.pairs[0][0].name)
         for r in load_vehicle(tmp_path / "vehicle.toml").routes
     }
-    assert ("chassis", "body", "resign", "VehicleSpeed") in routes and len(routes) == 4
+    assert ("chassis", "body", "resign", "VehicleSpeed") in routes
+    assert len(routes) == 4
 
 
 def test_a_logs_channels_are_mapped_to_several_dbcs(tmp_path):
@@ -145,7 +146,9 @@ def test_a_logs_channels_are_mapped_to_several_dbcs(tmp_path):
     assert "can0=FILE.dbc" in cli("plan", first, second, "--log", log, "-o", tmp_path, status=2).stderr
     cli("plan", f"can0={first}", f"can1={second}", "--log", log, "-o", tmp_path)
     a, b = load_vehicle(tmp_path).buses.values()
-    assert (a.channel, a.messages["M0"].cycle_ms, b.other_traffic[0].id) == ("can0", 2000, 0x555)
+    assert a.channel == "can0"
+    assert a.messages["M0"].cycle_ms == 2000
+    assert b.other_traffic[0].id == 0x555
 
 
 def test_hostile_names_stay_text_in_toml_html_and_dbc(tmp_path):
@@ -158,8 +161,10 @@ def test_hostile_names_stay_text_in_toml_html_and_dbc(tmp_path):
     page, tags, texts = HTMLParser(), [], []
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
     page.feed((tmp_path / "out" / "report.html").read_text())
-    assert "img" not in tags and tags.count("script") == 1
-    assert name in texts and any(comment in text for text in texts)
+    assert "img" not in tags
+    assert tags.count("script") == 1
+    assert name in texts
+    assert any(comment in text for text in texts)
     assert (
         cantools.database.load_string(cli("export-dbc", tmp_path / "out").stdout).messages[0].frame_id == 256
     )
@@ -172,7 +177,8 @@ def test_lengths_seen_in_the_log_overrule_the_dbc(tmp_path):
     (log := tmp_path / "in.log").write_text(
         "(1.000000) can0 100#0102\n(2.000000) can0 200#01\n(3.000000) can0 200#010203\n"
     )
-    cli("plan", tmp_path / "pt.dbc", "--log", log, "-o", tmp_path), cli("provision", tmp_path)
+    cli("plan", tmp_path / "pt.dbc", "--log", log, "-o", tmp_path)
+    cli("provision", tmp_path)
     secured = cli("protect", tmp_path, log, "-o", "-").stdout
     assert cli("verify", tmp_path, "-", "-o", "-", stdin=secured).stdout == log.read_text()
 
@@ -182,7 +188,8 @@ def test_a_measured_profile_feeds_the_planner(tmp_path):
     assert {row["bytes"] for row in results["pycryptodome"] if row["operation"] == "gcm"} >= {16, 1024}
     report = cli_json("check", SAMPLE_TRUCK, "--cpu", tmp_path / "host.json")
     measured = [name for name, origin in report["cpu_profiles"].items() if origin == "measured"]
-    assert len(measured) == 2 and all(report["nodes"]["Brake"]["cpu_percent"][name] > 0 for name in measured)
+    assert len(measured) == 2
+    assert all(report["nodes"]["Brake"]["cpu_percent"][name] > 0 for name in measured)
 
 
 @pytest.mark.parametrize(
@@ -204,11 +211,9 @@ def test_every_corpus_dbc_plans_checks_and_exports(corpus, tmp_path, name, count
     secured = count - {"vw_mqbevo": 6, "ford_lincoln_base_pt": 39}.get(
         name, 0
     )  # diagnostics, and network management
-    assert (report["messages"], report["secured"], cli_json("check", tmp_path)["ok"]) == (
-        count,
-        secured,
-        True,
-    )
+    assert report["messages"] == count
+    assert report["secured"] == secured
+    assert cli_json("check", tmp_path)["ok"]
     assert any("already draw" in remark for remark in report["remarks"]) == (name == "toyota_secoc_pt")
     assert (
         len(cantools.database.load_string(cli("export-dbc", tmp_path).stdout, strict=False).messages) > count

@@ -70,7 +70,8 @@ def test_files_as_people_save_them(tmp_path, saved):
 def test_a_slip_is_repaired_with_its_line_and_costs_no_message(slip, kind):
     database = parse(f"{message()}{slip}\n{message('Next', 0x200)}" + 'CM_ BO_ 512 "fine";\n')
     assert [(r.line, r.kind) for r in database.repairs] == [(3, kind)]
-    assert (list(database.messages), database.messages["Next"].comment) == (["Door", "Next"], "fine")
+    assert list(database.messages) == ["Door", "Next"]
+    assert database.messages["Next"].comment == "fine"
     assert database.messages["Door"].decode(b"\7\0\0\0")["Value"] == 7
 
 
@@ -93,7 +94,8 @@ def test_ids_names_and_nodes():
 
 def test_a_comment_may_span_lines_and_quote_a_message():
     database = parse(message() + 'CM_ BO_ 256 "see\nBO_ 1 Other: 8 A\nfor more";\n')
-    assert (list(database.messages), database.repairs) == (["Door"], ())
+    assert list(database.messages) == ["Door"]
+    assert database.repairs == ()
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,8 @@ def test_too_many_messages():
 
 def test_signals_encode_by_value_or_label_and_must_fit():
     door = parse(CLEAN).messages["Door"]
-    assert (door.encode({"Value": "Geöffnet"}), door.encode({})) == (b"\1\0\0\0", bytes(4))
+    assert door.encode({"Value": "Geöffnet"}) == b"\1\0\0\0"
+    assert door.encode({}) == bytes(4)
     for values, cause in (
         ({"Valeu": 1}, "did you mean 'Value'"),
         ({"Value": 256}, "8 bits"),
@@ -198,15 +201,11 @@ def test_we_read_what_cantools_reads(corpus, name):
     ours, compared = read_database(path).messages, 0
     for theirs in cantools.database.load_file(path, strict=False).messages:
         mine, data = ours[theirs.name], bytes(1) + bytes(range(101, 100 + theirs.length))
-        assert (mine.id & ~EXTENDED, mine.length, mine.cycle_ms) == (
-            theirs.frame_id,
-            theirs.length,
-            theirs.cycle_time,
-        )
-        assert (list(mine.senders), set(mine.receivers)) == (
-            [node for node in theirs.senders if node != "Vector__XXX"],
-            theirs.receivers - {"Vector__XXX", "XXX"},
-        )
+        assert mine.id & ~EXTENDED == theirs.frame_id
+        assert mine.length == theirs.length
+        assert mine.cycle_ms == theirs.cycle_time
+        assert list(mine.senders) == [node for node in theirs.senders if node != "Vector__XXX"]
+        assert set(mine.receivers) == theirs.receivers - {"Vector__XXX", "XXX"}
         try:
             expected = theirs.decode(data)
         except (cantools.database.DecodeError, ValueError):

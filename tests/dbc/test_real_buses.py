@@ -101,19 +101,23 @@ def test_diagnostics_pass_a_proxy_both_ways_but_no_secured_id_does(plan, tmp_pat
     cli("provision", tmp_path)
     spawn("proxy", tmp_path, "--node", "B", "--plain", "inner", *QUIET)
     outside, inside = open_bus("pt"), open_bus("inner")
-    assert arrives(outside, inside, frame(0x7DF, b"ask")) and arrives(
-        outside, inside, frame(0x18DB33F1, b"ask")
-    )
-    inside.send(frame(0x740, b"forged..")), inside.send(frame(0x741, b"forged.."))
-    inside.send(frame(0x7E8, b"answer..")), inside.send(frame(0x18DAF110, b"answer"))
-    assert [outside.recv(5).arbitration_id for _ in range(2)] == [0x7E8, 0x18DAF110] and not outside.recv(0.1)
+    assert arrives(outside, inside, frame(0x7DF, b"ask"))
+    assert arrives(outside, inside, frame(0x18DB33F1, b"ask"))
+    inside.send(frame(0x740, b"forged.."))
+    inside.send(frame(0x741, b"forged.."))
+    inside.send(frame(0x7E8, b"answer.."))
+    inside.send(frame(0x18DAF110, b"answer"))
+    assert [outside.recv(5).arbitration_id for _ in range(2)] == [0x7E8, 0x18DAF110]
+    assert not outside.recv(0.1)
 
 
 def test_with_no_rates_nothing_is_said_to_fit_or_to_cost_nothing(plan, tmp_path):
     _, report = plan(message())
     page = (tmp_path / "report.html").read_text()
-    assert not report["buses"]["pt"]["load_known"] and "load of pt is unknown" in page
-    assert 'class="good"' not in page and "0.00" not in page.partition("CPU load by processor")[2]
+    assert not report["buses"]["pt"]["load_known"]
+    assert "load of pt is unknown" in page
+    assert 'class="good"' not in page
+    assert "0.00" not in page.partition("CPU load by processor")[2]
     plan(CYCLIC)
     assert 'class="good"' in (tmp_path / "report.html").read_text()
 
@@ -121,15 +125,15 @@ def test_with_no_rates_nothing_is_said_to_fit_or_to_cost_nothing(plan, tmp_path)
 @pytest.mark.parametrize("brs", [True, False])
 def test_a_frame_goes_out_as_it_was_planned(plan, tmp_path, open_bus, brs):
     marks = f'BA_DEF_DEF_ "VFrameFormat" "StandardCAN_FD";\nBA_DEF_DEF_ "CANFD_BRS" "{brs:d}";\n'
-    (
-        plan(message() + message("Plain", 0x200) + marks, "--static", "--except", "Plain"),
-        cli("provision", tmp_path),
-    )
+    plan(message() + message("Plain", 0x200) + marks, "--static", "--except", "Plain")
+    cli("provision", tmp_path)
     wire, sender = open_bus("pt"), open_bus("pt", tmp_path, "A")
     for can_id, fd in ((0x100, True), (0x100, False), (0x200, True)):
         sender.send(can.Message(0, can_id, False, data=b"data", is_fd=fd, bitrate_switch=fd and not brs))
         got = wire.recv(5)
-        assert (got.arbitration_id, got.is_fd, got.bitrate_switch) == (can_id, True, brs)
+        assert got.arbitration_id == can_id
+        assert got.is_fd
+        assert got.bitrate_switch == brs
 
 
 SOURCE = """BU_: A B C

@@ -76,7 +76,8 @@ def test_a_new_message_is_secured_and_no_line_is_lost(versions):
         "[buses.pt.messages.Lock]", '# Ask the body team\n[buses.pt.messages.Lock]\nmode = "observe"'
     )
     after = versions.update(NEW + DOOR + LOCK + LAMP)
-    assert after.messages["Horn"].layout.mac_bits == 56 and after.messages["Lock"].observe
+    assert after.messages["Horn"].layout.mac_bits == 56
+    assert after.messages["Lock"].observe
     assert all(line.startswith("+") for line in versions.changed_lines())
     assert versions.before.security_ids.items() <= after.security_ids.items()
 
@@ -90,7 +91,9 @@ def test_a_new_message_can_be_left_out_and_then_stays_so(versions, tmp_path):
 def test_a_removed_message_goes_with_its_comment_and_its_data_id_is_retired(versions):
     after = versions.update(DOOR + LAMP)
     text = (versions.new / "vehicle.toml").read_text()
-    assert "Lock" not in text and "# 110," not in text and "# 120, 8 bytes" in text
+    assert "Lock" not in text
+    assert "# 110," not in text
+    assert "# 120, 8 bytes" in text
     assert f"retired_data_ids = [{data_id(versions.before, 'Lock')}]" in text
     assert after.messages["Lamp"] == versions.before.messages["Lamp"]
     (versions.new / "vehicle.toml").write_text(text.replace("data_id = 3", "data_id = 2"))
@@ -113,7 +116,8 @@ def test_a_removed_message_goes_with_its_comment_and_its_data_id_is_retired(vers
 )
 def test_a_change_of_meaning_takes_a_new_data_id(versions, old, new):
     after = versions.update(DOOR.replace(old, new) + LOCK + LAMP)
-    assert data_id(after, "Door") not in (1, 2, 3) and data_id(after, "Lock") == 2
+    assert data_id(after, "Door") not in (1, 2, 3)
+    assert data_id(after, "Lock") == 2
     assert versions.remarks == ["changed, and given a new data id: pt/Door"]
 
 
@@ -134,17 +138,16 @@ def test_two_updates_from_one_version_do_not_share_a_data_id(versions):
 
 def test_a_message_that_outgrows_its_frame_gets_another_carrier(versions):
     after = versions.update(DOOR + LOCK.replace("Lock: 2", "Lock: 20") + LAMP)
-    assert (versions.before.messages["Lock"].carrier, after.messages["Lock"].carrier) == (
-        "companion",
-        "isotp",
-    )
+    assert versions.before.messages["Lock"].carrier == "companion"
+    assert after.messages["Lock"].carrier == "isotp"
 
 
 @pytest.mark.parametrize("can_id", [0x101, 0x010, 0x6FF])
 def test_an_id_of_ours_makes_way_for_a_new_message_and_the_others_stay(versions, can_id):
     after = versions.update(DOOR + LOCK + LAMP + message("Horn", can_id, 1, "C", "A"))
     moved = versions.before.security_ids.items() - after.security_ids.items()
-    assert can_id in dict(moved) and len({use for _, use in moved}) == 1
+    assert can_id in dict(moved)
+    assert len({use for _, use in moved}) == 1
 
 
 def test_a_hand_written_file_keeps_the_ids_that_it_never_wrote_down(tmp_path):
@@ -154,9 +157,11 @@ def test_a_hand_written_file_keeps_the_ids_that_it_never_wrote_down(tmp_path):
     (tmp_path / "chassis.dbc").write_text(text.replace(gone, message("Horn", 0x130, 8, "Axle", "Brake")))
     cli("plan", tmp_path / "chassis.dbc", "-o", tmp_path / "new", "--from", old)
     result, new = cli_json("diff", old, tmp_path / "new"), load_vehicle(tmp_path / "new")
-    assert (result["added"], result["removed"]) == (["chassis/Horn"], ["chassis/VehicleSpeed"])
+    assert result["added"] == ["chassis/Horn"]
+    assert result["removed"] == ["chassis/VehicleSpeed"]
     assert load_vehicle(old).buses["chassis"].time_ids.items() <= new.buses["chassis"].time_ids.items()
-    assert len(new.routes) == 5 and "# Diagnostics" in new.path.read_text()
+    assert len(new.routes) == 5
+    assert "# Diagnostics" in new.path.read_text()
 
 
 def test_a_signal_that_changes_on_only_one_side_of_a_route_is_pointed_out(tmp_path):
@@ -194,7 +199,8 @@ def test_format_1_is_sent_to_upgrade(tmp_path):
 def test_check_notices_a_dbc_that_was_overwritten_and_not_planned(versions):
     versions.file.write_text(DOOR.replace("(1,0)", "(2,0)") + LOCK + LAMP + NEW)
     said = cli("check", versions.old, status=1).stdout
-    assert "Door: its signals have changed" in said and "1 are neither secured nor opted out: Horn" in said
+    assert "Door: its signals have changed" in said
+    assert "1 are neither secured nor opted out: Horn" in said
 
 
 class TestDiff:
@@ -207,36 +213,40 @@ class TestDiff:
     def test_of_the_same_vehicle(self, tmp_path):
         result = self.diff(tmp_path, DOOR + LOCK + LAMP)
         old, new = result.pop("versions")
-        assert old == new and not any(result.values())
+        assert old == new
+        assert not any(result.values())
         assert self.text == f"From version {old} to {new}\nNo ECU needs the new files.\n"
 
     def test_the_timekeepers_come_before_a_new_ecu(self, tmp_path):
         result = self.diff(tmp_path, DOOR + LOCK + LAMP.replace('"" E', '"" E,Aux'))
-        assert result["order"] == ["KeyService", "A", "B", "Aux"] and len(set(result["versions"])) == 2
+        assert result["order"] == ["KeyService", "A", "B", "Aux"]
+        assert len(set(result["versions"])) == 2
 
     def test_a_backup_sender_takes_nothing_down(self, tmp_path):
         result = self.diff(tmp_path, DOOR + LOCK + LAMP + "BO_TX_BU_ 288 : D,C;\n")
-        assert (result["changed"], result["nodes"], result["down"]) == (
-            ["pt/Lamp"],
-            ["C", "D", "E", "KeyService"],
-            [],
-        )
+        assert result["changed"] == ["pt/Lamp"]
+        assert result["nodes"] == ["C", "D", "E", "KeyService"]
+        assert result["down"] == []
 
     def test_a_new_receiver_concerns_only_itself_and_the_service(self, tmp_path):
         result = self.diff(tmp_path, DOOR.replace('"" B', '"" B,C') + LOCK + LAMP)
-        assert (result["changed"], result["order"], result["down"]) == (["pt/Door"], ["KeyService", "C"], [])
+        assert result["changed"] == ["pt/Door"]
+        assert result["order"] == ["KeyService", "C"]
+        assert result["down"] == []
 
     def test_each_pair_that_must_agree_is_updated_back_to_back(self, tmp_path):
         door, lamp = (each.replace("(1,0)", "(2,0)") for each in (message("Door", 0x100, 8, "A", "B"), LAMP))
         result = self.diff(tmp_path, door + LOCK + lamp + NEW)
-        assert (result["added"], result["order"]) == (["pt/Horn"], ["KeyService", "A", "B", "D", "E", "C"])
+        assert result["added"] == ["pt/Horn"]
+        assert result["order"] == ["KeyService", "A", "B", "D", "E", "C"]
         assert result["down"][0] == {"message": "pt/Door", "receiver": "B", "from": "A", "until": "B"}
         assert "pt/Lamp is down at E from the update of D until that of E" in self.text
 
 
 def test_the_hyundai_changes_in_five_ways(corpus, tmp_path):
     dbc = corpus / "dbc" / "hyundai_2015_ccan.dbc"
-    cli("plan", dbc, "-o", old := tmp_path / "old"), cli("plan", dbc, "-o", tmp_path / "same", "--from", old)
+    cli("plan", dbc, "-o", old := tmp_path / "old")
+    cli("plan", dbc, "-o", tmp_path / "same", "--from", old)
     assert (old / "vehicle.toml").read_text() == (tmp_path / "same" / "vehicle.toml").read_text()
     (tmp_path / "next.dbc").write_text(changed_in_five_ways(dbc))
     cli("plan", tmp_path / "next.dbc", "-o", tmp_path / "new", "--from", old)

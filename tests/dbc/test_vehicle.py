@@ -25,7 +25,8 @@ def test_every_problem_at_once_with_its_line(tmp_path):
         ("", "key service"),
     ]
     for (line, text), (wanted_line, wanted) in zip(problems, expected, strict=True):
-        assert wanted in text and line.endswith(wanted_line)
+        assert wanted in text
+        assert line.endswith(wanted_line)
     assert "vehicle.toml:5" in cli("provision", path, status=2).stderr
 
 
@@ -58,7 +59,8 @@ def test_unusable_file_gives_exit_2_and_its_name(tmp_path, content, cause):
     if content is not None:
         (tmp_path / "v.toml").write_bytes(content)
     error = cli("check", tmp_path / "v.toml", status=2).stderr
-    assert "v.toml" in error and cause in error
+    assert "v.toml" in error
+    assert cause in error
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,8 @@ def test_rules(tmp_path, toml, cause):
 
 def test_a_short_mac_loads_but_fails_check_and_profile_2_only_warns(tmp_path):
     path = write_vehicle(tmp_path, STATIC + DOOR + "data_id = 1\nmac_bits = 16")
-    assert load_vehicle(path).secured and "below the floor of 24" in cli("check", path, status=1).stdout
+    assert load_vehicle(path).secured
+    assert "below the floor of 24" in cli("check", path, status=1).stdout
     path = write_vehicle(tmp_path, STATIC.replace("-1", "-2") + DOOR + "data_id = 1")
     assert "no replay protection" in cli("check", path).stdout
 
@@ -121,20 +124,20 @@ def test_scp_attributes_need_only_a_key(tmp_path):
     )
     (door,) = load_vehicle(write_vehicle(tmp_path, 'key = "k"', dbc)).secured
     layout = door.layout
-    assert (door.carrier, layout.length, layout.data_id, layout.mac_bits, layout.freshness_full_bits) == (
-        "inline",
-        4,
-        9,
-        28,
-        48,
-    )
+    assert door.carrier == "inline"
+    assert layout.length == 4
+    assert layout.data_id == 9
+    assert layout.mac_bits == 28
+    assert layout.freshness_full_bits == 48
 
 
 def test_corpus_arxml_files(corpus, tmp_path):
     path = tmp_path / "vehicle.toml"
     path.write_text(f'format = 1\n[buses.pt]\ndbc = "{corpus}/arxml/system-4.2.arxml"\nkey = "k"\n')
     (secured,) = load_vehicle(path).secured
-    assert (secured.name, secured.layout.data_id, secured.layout.freshness_bits) == ("Message3", 1337, 6)
+    assert secured.name == "Message3"
+    assert secured.layout.data_id == 1337
+    assert secured.layout.freshness_bits == 6
     assert "MAC of 10 bits" in cli("check", path, status=1).stdout
     path.write_text(path.read_text().replace("system-4.2", "ARXMLSecuredPDUTest"))
     with pytest.raises(InputError, match="no CAN frame.*secPdu has no DATA-ID"):
@@ -178,7 +181,9 @@ def test_a_forwarded_message_keeps_its_key_and_format_and_the_gateway_needs_none
     truck.write_text(truck.read_text() + route("body", "chassis", "forward", 'messages = ["DoorStatus"]'))
     vehicle = load_vehicle(truck)
     near, far = (vehicle.buses[bus].messages["DoorStatus"] for bus in ("body", "chassis"))
-    assert (far.id, far.layout, far.group) == (near.id, near.layout, near.group)
+    assert far.id == near.id
+    assert far.layout == near.layout
+    assert far.group == near.group
     assert "Gateway" not in near.group.members
 
 
@@ -219,7 +224,8 @@ def test_routes_with_no_gateway_are_one_error(tmp_path):
 
 def test_forwarding_to_nobody_is_a_warning(tmp_path):
     (problem,) = load_vehicle(routed(tmp_path, "forward")).problems
-    assert (problem.severity, "nobody on far has its key" in problem.text) == ("warning", True)
+    assert problem.severity == "warning"
+    assert "nobody on far has its key" in problem.text
     assert not load_vehicle(routed(tmp_path, "forward", 'messages.Door.receivers = ["C"]')).problems
 
 

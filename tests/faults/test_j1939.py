@@ -37,7 +37,8 @@ def test_the_pgn_is_secured_to_every_destination_and_priority(tmp_path, open_bus
         until(lambda: b.status()["buses"]["pt"]["received"] > received)  # noqa: B023
         a.send(frame(can_id, b"true"))
         delivered = b.recv(PATIENCE_S)
-        assert (delivered.arbitration_id, delivered.data) == (can_id, b"true")
+        assert delivered.arbitration_id == can_id
+        assert delivered.data == b"true"
     assert b.status()["messages"][0]["verified"] == 3
 
 

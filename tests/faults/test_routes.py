@@ -45,7 +45,8 @@ def test_a_gateway_that_runs_such_a_route_says_so_and_resigns_nothing_cut(tmp_pa
     gateway = spawn("gateway", path, *QUIET).expect("joined: ")
     open_bus("a", path, "Source").send(frame(0x100, b"12345678"))
     (route,) = cli_json("top", path)["routes"]
-    assert (route["forwarded"], route["dropped"]) == (0, {"bad_length": 1})
+    assert route["forwarded"] == 0
+    assert route["dropped"] == {"bad_length": 1}
     assert "route_unfit" in gateway.err
 
 
@@ -78,7 +79,8 @@ def test_a_route_to_a_bus_that_is_down_counts_drops(tmp_path, open_bus, spawn):
     spawn("gateway", path, *QUIET).expect("started")
     open_bus("a").send(frame(0x100, b"data"))
     status = until(lambda: (status := cli_json("top", path))["buses"]["a"]["received"] and status)
-    assert (status["routes"][0]["forwarded"], status["routes"][0]["dropped"]) == (0, {"link_down": 1})
+    assert status["routes"][0]["forwarded"] == 0
+    assert status["routes"][0]["dropped"] == {"link_down": 1}
 
 
 @pytest.mark.parametrize(

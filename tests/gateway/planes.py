@@ -76,7 +76,8 @@ class NativeGateway(Gateway):
             with suppress(BlockingIOError):
                 while record := far_end.recv(FD_FRAME.size):
                     can_id, length, flags, data = FD_FRAME.unpack(record)
-                    assert fault(can_id, length, flags) is None and not any(data[length:])
+                    assert fault(can_id, length, flags) is None
+                    assert not any(data[length:])
                     self.wire.append((bus, (can_id, data[:length], flags)))
 
     def wait(self, seconds):

@@ -78,10 +78,10 @@ def test_a_node_and_the_service_run_on_each_tokens_mechanisms(tmp_path, masked, 
     )
     assert spawn("provision", truck, **seeing).wait() == 0
     finding = doctor_on(spawn, truck, "token Brake", **seeing)
-    assert finding["level"] == "ok" and re.search(
-        "lacks .*key wrap.*session keys are in memory", finding["text"]
-    )
-    spawn("bus").expect("listening"), spawn("keyserver", truck, *QUIET, **seeing)
+    assert finding["level"] == "ok"
+    assert re.search("lacks .*key wrap.*session keys are in memory", finding["text"])
+    spawn("bus").expect("listening")
+    spawn("keyserver", truck, *QUIET, **seeing)
     brake = spawn("dump", truck, "--node", "Brake", **seeing).expect("joined")
     with secure(truck, "Cruise") as cruise:
         assert until(lambda: cruise.send(frame(0x80, b"stop")) or "73746F70" in brake.out)
@@ -171,14 +171,16 @@ class TestTpm:
         with swtpm(state) as options:
             truck = write_truck(tmp_path, 2)
             truck.write_text(truck.read_text() + on_tpm("nodes.Brake.hsm", options))
-            cli("provision", truck), spawn("bus").expect("listening")
+            cli("provision", truck)
+            spawn("bus").expect("listening")
             assert "a TPM 2.0" in json.dumps(cli_json("doctor", truck))
             with (
                 secure(truck, "Steering"),
                 secure(truck, "Brake") as brake,
                 secure(truck, "Cruise") as cruise,
             ):
-                assert arrives(cruise, brake, frame(0x80, b"solo")) and not brake.status()["joined"]
+                assert arrives(cruise, brake, frame(0x80, b"solo"))
+                assert not brake.status()["joined"]
                 spawn("keyserver", truck, *QUIET)
                 until(lambda: brake.status()["joined"])
                 cli("keys", "rotate", truck, "--force")
@@ -195,7 +197,8 @@ class TestTpm:
         with swtpm() as options:
             truck = write_truck(tmp_path, 2)
             truck.write_text(truck.read_text() + on_tpm("nodes.Gateway.hsm", options))
-            cli("provision", truck), spawn("bus").expect("listening")
+            cli("provision", truck)
+            spawn("bus").expect("listening")
             spawn("gateway", truck, *QUIET).expect("joined: ")
             cli("keys", "replace", truck, "Brake")
             with secure(truck, "Brake") as brake, secure(truck, "Cruise") as cruise:
@@ -240,7 +243,8 @@ def test_a_token_answers_others_while_an_rsa_key_is_made(token, monkeypatch):
 
         monkeypatch.setattr(pkcs11_transport, "_hear", hear_later)
         one, same = (hsm.load(record, Use.MAC).cmac(b"") for record in hsm.store_shared(hsm, Use.MAC))
-    assert one == same and answers
+    assert one == same
+    assert answers
 
 
 @pytest.mark.parametrize(("patience_s", "fed"), [(120, True), (0.1, False)])
@@ -249,8 +253,10 @@ def test_the_watchdog_is_fed_only_while_a_busy_loop_is_within_its_patience(monke
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(address := os.environ["SECOC_RUNTIME_DIR"] + "/notify")
         monkeypatch.setenv("NOTIFY_SOCKET", address)
-        watchdog.watch(busy.wait, patience_s), watchdog.start()
+        watchdog.watch(busy.wait, patience_s)
+        watchdog.start()
         busy.wait(1.8)
-        watchdog.close(), busy.set()
+        watchdog.close()
+        busy.set()
         heard = list(iter(lambda: systemd.recv(99), b"STOPPING=1"))
     assert (heard.count(b"WATCHDOG=1") > 1) == fed

@@ -93,7 +93,8 @@ def test_syslog_gets_both(collect):
 def test_a_pipe_gets_lines_and_one_without_a_reader_holds_nothing_up(collect, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     status, failures = collect('json = "pipe"', FORGED)
-    assert (status["reports_unwritten"], [event.kind for event in failures]) == (1, ["collector_failed"])
+    assert status["reports_unwritten"] == 1
+    assert [event.kind for event in failures] == ["collector_failed"]
     with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         collect('json = "pipe"', FORGED, FORGED)
         assert len(reader.read().splitlines()) == 2
@@ -103,7 +104,9 @@ def test_a_pipe_gets_lines_and_one_without_a_reader_holds_nothing_up(collect, tm
 def test_made_up_subjects_cannot_grow_the_table_without_end(collect):
     events = (Event("reported", "", "B", "pt", str(n), "bad_mac", time=1, count=1) for n in range(4200))
     rows = collect("", *events, replace(FORGED, node="A"))[0]["reports"]
-    assert (len(rows), sum(row["count"] for row in rows), rows[0]["message"]) == (258, 4250, "Door")
+    assert len(rows) == 258
+    assert sum(row["count"] for row in rows) == 4250
+    assert rows[0]["message"] == "Door"
 
 
 def test_the_log_is_bounded_and_a_torn_line_spoils_no_other(tmp_path):
@@ -111,7 +114,8 @@ def test_the_log_is_bounded_and_a_torn_line_spoils_no_other(tmp_path):
     for number in range(200):
         log.write([b"%9d\n" % number])
     assert [int(line) for line in log.lines()] == list(range(160, 200))
-    (tmp_path / "log").write_bytes(b"torn"), log.write([b"whole\n"])
+    (tmp_path / "log").write_bytes(b"torn")
+    log.write([b"whole\n"])
     assert list(log.lines())[-2:] == [b"torn", b"whole"]
 
 
@@ -126,13 +130,16 @@ def test_a_gateways_events_have_their_frames_and_its_own_frames_are_no_impersona
         routed(tmp_path, sides, route("a", "b", "resign"), route("b", "c", "forward"), session=True)
     )
     genuine, other = g.sent_by_source(), Ecu(g.vehicle, "Source").send(b"evil")
-    assert g.carry(*genuine) and g.events == []
-    g.carry(flipped(other[0]), *other[1:]), g.carry((0x100, b"\xab", 0), source="b")
+    assert g.carry(*genuine)
+    assert g.events == []
+    g.carry(flipped(other[0]), *other[1:])
+    g.carry((0x100, b"\xab", 0), source="b")
     assert [(event.kind, event.bus, event.frame[:4]) for event in g.events] == [
         ("rejected", "a", "100#"),
         ("own_id", "b", "100#"),
     ]
-    assert "E576696C" in g.events[0].frame and g.events[1].frame == "100#AB"
+    assert "E576696C" in g.events[0].frame
+    assert g.events[1].frame == "100#AB"
 
 
 @pytest.mark.slow
@@ -145,10 +152,8 @@ def test_forged_frames_show_at_the_gateway(truck, spawn, open_bus):
         open_bus("chassis", truck, "Cruise"),
         open_bus("chassis"),
     )
-    (
-        until(lambda: brake.status()["joined"] and cruise.status()["joined"]),
-        arrives(cruise, brake, frame(0x80, b"stop")),
-    )
+    until(lambda: brake.status()["joined"] and cruise.status()["joined"])
+    arrives(cruise, brake, frame(0x80, b"stop"))
     genuine = until(lambda: (got := wire.recv(PATIENCE_S)).arbitration_id == 0x80 and got)
     genuine.data[0] ^= 1
     began = time.time()
@@ -158,5 +163,6 @@ def test_forged_frames_show_at_the_gateway(truck, spawn, open_bus):
     until(lambda: metric in urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode())
     rows = cli_json("top", truck)["key_service"]["reports"]
     assert {(row["node"], row["reason"]) for row in rows} == {("Brake", "bad_mac"), ("Cruise", "own_id")}
-    assert all(row["time"] > began for row in rows) and "Reported by" in cli("top", truck).stdout
+    assert all(row["time"] > began for row in rows)
+    assert "Reported by" in cli("top", truck).stdout
     assert "BrakeRequest" in (truck.parent / "keys" / "@service" / "security.log").read_text()

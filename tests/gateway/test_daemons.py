@@ -78,10 +78,8 @@ def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_pat
     }
     assert samples["secoc_rejected_total", "VehicleSpeed", "chassis", "no_trailer"] == 1
     assert samples["secoc_forwarding_seconds_count", "VehicleSpeed", "body", "chassis", "resign"] >= 1
-    assert (
-        samples["secoc_queue_depth", "body"] == 0 < samples["secoc_pool_keys",]
-        and ("secoc_key_age_seconds",) in samples
-    )
+    assert samples["secoc_queue_depth", "body"] == 0 < samples["secoc_pool_keys",]
+    assert ("secoc_key_age_seconds",) in samples
 
     def reload(text, outcome, count=1):
         truck.write_text(text)
@@ -96,9 +94,8 @@ def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_pat
     reload(
         original.replace("data_id = 0x34", 'data_id = 0x34, mode = "observe"') + added, "body/TrailerLights"
     )
-    assert arrives(trailer, doors, frame(0x555, b"new")) and arrives(
-        bus("body"), trailer, frame(0x240, b"\2"), 0x110
-    )
+    assert arrives(trailer, doors, frame(0x555, b"new"))
+    assert arrives(bus("body"), trailer, frame(0x240, b"\2"), 0x110)
     assert "Not protected yet (observe): body/TrailerLights" in cli("top", truck).stdout
     reload(original, '"reloaded"', 2)
     assert "other changes" not in gateway.err
@@ -115,7 +112,8 @@ def test_proxy_secures_unchanged_programs(truck, bus, spawn):
     spawn("proxy", truck, "--node", "Brake", "--plain", "local", *QUIET).expect("joined")
     program, cruise, wire = bus("local"), bus("chassis", "Cruise"), bus("chassis")
     assert arrives(program, cruise, frame(0x90, b"good"))
-    wire.send(frame(0x80, b"evil")), cruise.send(frame(0x80, b"true"))
+    wire.send(frame(0x80, b"evil"))
+    cruise.send(frame(0x80, b"true"))
     assert program.recv(PATIENCE_S).data == b"true"
 
 
@@ -128,7 +126,8 @@ def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
     assert socket_path(load_vehicle(truck), SERVICE).stat().st_mode & 0o777 == 0o600
     assert cli_json("keys", "rotate", truck)["generation"] == 2
     assert cli_json("keys", "revoke", truck, "cruise")["nodes"]["Cruise"] == "revoked"
-    assert cruise.wait() == 1 and "revoked" in cruise.err
+    assert cruise.wait() == 1
+    assert "revoked" in cruise.err
     server.kill()
     spawn("keyserver", truck, *QUIET).expect("joined Brake")
     assert "revoked" in cli("send", truck, "--node", "Cruise", "BrakeRequest", status=1).stderr
@@ -201,11 +200,9 @@ def test_systemd_units_verify(program, tmp_path):
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/secoc/bin/secoc", "/bin/true"))
     names = [str(unit).replace("@.", "@Brake.") for unit in tmp_path.glob("*.service")]
     result = subprocess.run([program("systemd-analyze"), "verify", *names], capture_output=True, text=True)
-    assert (
-        len(names),
-        result.returncode,
-        [line for line in result.stderr.splitlines() if "secoc" in line],
-    ) == (3, 0, [])
+    assert len(names) == 3
+    assert result.returncode == 0
+    assert [line for line in result.stderr.splitlines() if "secoc" in line] == []
 
 
 def test_compose_file_gives_each_ecu_its_own_store_and_no_privilege(truck):
@@ -218,12 +215,10 @@ def test_compose_file_gives_each_ecu_its_own_store_and_no_privilege(truck):
         ] * bool(role.groups)
         assert not any(m[1].startswith("/keys/") and m[2:] for m in mounts)  # new keys must be stored
         assert {mount[0] for mount in mounts} <= compose["volumes"].keys()
-        assert (service["read_only"], service["cap_drop"], "cap_add" in service, "user" in service) == (
-            True,
-            ["ALL"],
-            False,
-            False,
-        )
+        assert service["read_only"]
+        assert service["cap_drop"] == ["ALL"]
+        assert "cap_add" not in service
+        assert "user" not in service
 
 
 def test_an_event_s_time_is_iso_8601_in_utc():

@@ -33,7 +33,8 @@ TRUCK = ROOT / "dbc" / "truck"
 @pytest.fixture
 def planned(tmp_path):
     """As the tutorial makes it."""
-    cli("plan", TRUCK / "chassis.dbc", "-o", tmp_path), cli("provision", tmp_path)
+    cli("plan", TRUCK / "chassis.dbc", "-o", tmp_path)
+    cli("provision", tmp_path)
     return tmp_path / "vehicle.toml"
 
 
@@ -86,7 +87,8 @@ def test_after_kill_9_a_replay_of_the_whole_drive_delivers_nothing(tiny, open_bu
     running["A"].kill()
     spawn("send", tiny, "--node", "A", "100#02020202", *FOREVER)
     running["B"].expect("100#02020202")
-    assert "100#01010101" not in printed() and stores(tiny) == before
+    assert "100#01010101" not in printed()
+    assert stores(tiny) == before
 
 
 def test_straight_after_plan_and_provision_ecus_talk_with_no_service(planned, open_bus):
@@ -105,13 +107,16 @@ def test_a_bench_with_the_service_and_no_timekeeper(planned, open_bus, spawn):
         planned.read_text().replace(json.dumps(timekeepers(planned)), '["Suspension", "Radar"]')
     )
     assert timekeepers(planned) == ["Suspension", "Radar"]
-    cli("provision", planned), spawn("keyserver", planned, *QUIET)
+    cli("provision", planned)
+    spawn("keyserver", planned, *QUIET)
     brake = listen(spawn, planned, "Brake")
     cli("send", planned, "--node", "Cruise", "BrakeRequest", "Deceleration=2.5")
     brake.expect(" 080#")
     until(lambda: cli_json("keys", "status", planned)["nodes"]["Brake"] == "joined")
     rotated = cli("keys", "rotate", planned).stdout.splitlines()[0]
-    assert "wait for Cruise," in rotated and "Steering" in rotated and "Brake" not in rotated
+    assert "wait for Cruise," in rotated
+    assert "Steering" in rotated
+    assert "Brake" not in rotated
     assert cli_json("keys", "status", planned)["time"]["chassis"]["keeping"]
 
 
@@ -120,7 +125,8 @@ def test_the_released_examples_run_on_what_plan_now_writes(planned, open_bus, sp
     spawn("keyserver", planned, *QUIET)
     spawn(planned.parent, command=(sys.executable, ROOT / "examples" / "brake.py"))
     cruise = spawn(planned.parent, command=(sys.executable, ROOT / "examples" / "cruise.py"))
-    assert (cruise.wait(), cruise.out) == (0, "braking at 7.5 bar\n")
+    assert cruise.wait() == 0
+    assert cruise.out == "braking at 7.5 bar\n"
 
 
 @format_2
@@ -135,7 +141,8 @@ def test_a_gateway_that_hosts_the_service_restarts_with_most_ecus_off(truck, ope
     assert arrives(brake, doors, frame(0xB0, b"\3\4"), 0x140)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     page = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
-    assert 'secoc_in_step{bus="body"} 1' in page and "secoc_timekeeper{" in page
+    assert 'secoc_in_step{bus="body"} 1' in page
+    assert "secoc_timekeeper{" in page
 
 
 @pytest.mark.parametrize("revoked", "AT")
@@ -158,7 +165,8 @@ def test_a_revoked_ecu_is_not_believed_after_all_restart_alone(tiny, open_bus, s
     until(lambda: (seen := wire.recv(PATIENCE_S)) and seen.arbitration_id == 0x140)
     listen(spawn, tiny, "U")
     receiver = listen(spawn, tiny, "B").expect("Lamp")
-    assert " 140#" not in receiver.out and "rejected" in receiver.err
+    assert " 140#" not in receiver.out
+    assert "rejected" in receiver.err
 
 
 def test_an_ecu_that_is_no_longer_in_the_files_can_be_revoked(tiny):
@@ -170,7 +178,8 @@ def test_an_ecu_that_is_no_longer_in_the_files_can_be_revoked(tiny):
 @pytest.mark.slow
 def test_the_bus_falls_silent_and_the_first_frame_after_that_is_delivered(tiny, open_bus, spawn):
     wire = open_bus("pt")
-    spawn("keyserver", tiny, *QUIET), listen(spawn, tiny, "T")
+    spawn("keyserver", tiny, *QUIET)
+    listen(spawn, tiny, "T")
     a, b = open_bus("pt", tiny, "A"), open_bus("pt", tiny, "B")
     assert arrives(a, b, frame(0x100, b"last"))
     heard = list(iter(lambda: wire.recv(5), None))
@@ -198,7 +207,8 @@ def test_without_waiting_static_and_plain_messages_flow_at_once(tmp_path, open_b
     cli("provision", path := write_vehicle(tmp_path, toml, dbc, 'key_service.node = "S"', format))
     options = {"interface": "secoc", "vehicle": path, "wait": False}
     with can.Bus("pt", node="A", **options) as a, can.Bus("pt", node="B", **options) as b:
-        assert arrives(a, b, frame(0x110, b"lock")) and arrives(a, b, frame(0x120, b"open"))
+        assert arrives(a, b, frame(0x110, b"lock"))
+        assert arrives(a, b, frame(0x120, b"open"))
         assert not a.status()["ready"]
         with pytest.raises(can.CanOperationError):
             a.send(frame(0x100, b"door"))
@@ -214,7 +224,8 @@ def test_a_j1939_destination_is_under_the_mac(tmp_path, open_bus):
         secured.replace("0C00220B#", "0C00230B#").replace("0C00210B", "1800210B")
     )
     report = cli_json("verify", path, tmp_path / "out.log", status=1)
-    assert (report["verified"], report["reasons"]) == (1, {"bad_mac": 1})
+    assert report["verified"] == 1
+    assert report["reasons"] == {"bad_mac": 1}
 
 
 def test_an_hsm_plugin_written_for_the_release_keeps_time_and_talks(tmp_path, plugins):

@@ -35,7 +35,8 @@ def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token, format)
     extra = on_token("key_service.hsm", token("service")) + on_token("nodes.Radar.hsm", token())
     extra += on_token("nodes.Steering.hsm", token()) + 'session_backend = "cryptography"\n'
     truck.write_text(truck.read_text() + extra + '[nodes.Cruise.hsm]\nbackend = "pycryptodome"\n')
-    cli("provision", truck), cli("doctor", truck)
+    cli("provision", truck)
+    cli("doctor", truck)
     with ExitStack() as stack:
         server = stack.enter_context(closing(KeyServer(load_vehicle(truck), lambda event: None)))
         radar, cruise, brake, steering = (
@@ -46,7 +47,8 @@ def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token, format)
             generation = server.status()["generation"]
             change()
             until(lambda: brake.status()["generation"] > generation)  # noqa: B023
-            assert arrives(radar, cruise, targets) and arrives(steering, brake, frame(0xA0, b"turn"))
+            assert arrives(radar, cruise, targets)
+            assert arrives(steering, brake, frame(0xA0, b"turn"))
         assert server.status()["entropy"]["sources"] == ["key generation inside the HSM"]
 
 
@@ -69,7 +71,8 @@ def test_1000_rotations_leave_no_more_objects_than_10(tmp_path, token):
             net.run(0.125)
             if number in (10, 1000):
                 objects[number] = len(list(hsm.token.session.get_objects()))
-        assert net.service.keys.active == 1001 and objects[1000] == objects[10]
+        assert net.service.keys.active == 1001
+        assert objects[1000] == objects[10]
 
 
 @pytest.mark.slow
@@ -155,7 +158,8 @@ def test_a_blank_ecu_enrols_joins_and_talks_and_others_are_refused(truck, enroll
     with secure(truck, "Brake") as brake, secure(truck, "Cruise") as cruise:
         assert arrives(brake, cruise, frame(0x90, b"new!"))
     assert cli_json("keys", "status", truck)["enrolment_open"] == []
-    cli("keys", "revoke", truck, "Brake"), cli("keys", "admit", truck, "Brake")
+    cli("keys", "revoke", truck, "Brake")
+    cli("keys", "admit", truck, "Brake")
     assert "revoked device" in enrolling(status=1)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dbc.config.load import load_vehicle
 from dbc.errors import VehicleError
 from dbc.frames import padded
-from dbc.model import Secured
+from dbc.message import Secured
 from secoc_tools.simulation.world import World
 from tests.faults.routed import routed_vehicle
 

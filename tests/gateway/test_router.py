@@ -48,9 +48,11 @@ def truck():
 
 
 def test_each_action(truck):
-    truck.say("chassis", "VehicleSpeed"), truck.say("powertrain", "FuelStatus")
+    truck.say("chassis", "VehicleSpeed")
+    truck.say("powertrain", "FuelStatus")
     forwarded = truck.last[1]
-    truck.say("body", "TrailerLights"), truck.say("trailer", "TrailerLoad")
+    truck.say("body", "TrailerLights")
+    truck.say("trailer", "TrailerLoad")
     assert [(bus, can_id, len(data), flags) for bus, can_id, data, flags in truck.crossed] == [
         ("body", 0x140, 8, 0),
         ("body", 0x340, 8, 0),
@@ -103,11 +105,10 @@ def test_a_reload_keeps_freshness_and_counts_and_a_bad_one_the_routes(truck):
             truck.gateway.machine,
         )
     truck.inject("chassis", old)
-    truck.say("chassis", "VehicleSpeed"), truck.say("trailer", "TrailerLoad")
-    assert ([frame[1] for frame in truck.crossed], [row["forwarded"] for row in router.status()]) == (
-        [0x140] * 2,
-        [2],
-    )
+    truck.say("chassis", "VehicleSpeed")
+    truck.say("trailer", "TrailerLoad")
+    assert [frame[1] for frame in truck.crossed] == [0x140] * 2
+    assert [row["forwarded"] for row in router.status()] == [2]
 
 
 def test_the_gateway_gets_its_keys_while_its_first_bus_is_dead(truck):
@@ -116,4 +117,6 @@ def test_the_gateway_gets_its_keys_while_its_first_bus_is_dead(truck):
     truck.service.command(lambda service: service.rotate())
     truck.schedule.run(8)
     speed = truck.heard("Doors", "body", "VehicleSpeed")
-    assert (truck.service.machine.service.pending(), speed.rejected, speed.verified > 155) == ([], {}, True)
+    assert truck.service.machine.service.pending() == []
+    assert speed.rejected == {}
+    assert speed.verified > 155

@@ -25,7 +25,8 @@ def test_the_manuals_steps(tmp_path, open_bus, spawn):
     for folder, dbc in {"old": message(), "new": message() + message("Horn", 0x200)}.items():
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "chassis.dbc").write_text(dbc)
-    cli("plan", tmp_path / "old" / "chassis.dbc", "-o", vehicle), cli("provision", vehicle)
+    cli("plan", tmp_path / "old" / "chassis.dbc", "-o", vehicle)
+    cli("provision", vehicle)
     spawn("keyserver", vehicle, *QUIET).expect("started:")
     steps = (ROOT / "docs" / "updating.md").read_text().partition("## Rolling back")[0]
     *first, finish = re.findall(r"```sh\n(.*?)```", steps, re.DOTALL)
@@ -35,7 +36,8 @@ def test_the_manuals_steps(tmp_path, open_bus, spawn):
         return subprocess.check_output(["bash", "-ec", secoc + script], cwd=tmp_path, text=True)
 
     said = "".join(map(run, first))
-    assert "added    chassis/Horn" in said and "waiting for A, B" in said
+    assert "added    chassis/Horn" in said
+    assert "waiting for A, B" in said
     a, b = (open_bus("chassis", vehicle, node) for node in "AB")
     assert arrives(a, b, frame(0x200, b"beep"))
     until(lambda: "ready for `secoc keys finish`" in " ".join(cli("keys", "status", vehicle).stdout.split()))
@@ -47,7 +49,8 @@ def test_sighup_opens_an_update_and_bad_files_change_nothing(tmp_path, open_bus,
     cli("provision", path)
     service, good = spawn("keyserver", path, "--metrics", port).expect("started:"), path.read_text()
     first = cli_json("keys", "reload", path)
-    assert first["update"] is None and "no update is open" in cli("keys", "finish", path, status=2).stderr
+    assert first["update"] is None
+    assert "no update is open" in cli("keys", "finish", path, status=2).stderr
     path.write_text(good + "\nbitrate = 1")
     service.popen.send_signal(signal.SIGHUP)
     service.expect("the key service keeps the old files")
@@ -68,7 +71,8 @@ def test_sighup_opens_an_update_and_bad_files_change_nothing(tmp_path, open_bus,
     assert arrives(open_bus("pt", path, "A"), open_bus("pt", path, "B"), frame(0x100, b"open"))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     page = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
-    assert "secoc_update_open 1" in page and 'secoc_files_version{node="A",version="' in page
+    assert "secoc_update_open 1" in page
+    assert 'secoc_files_version{node="A",version="' in page
 
 
 def test_format_1_is_not_updated_while_it_runs(truck, open_bus, spawn):
@@ -82,8 +86,10 @@ def test_a_proxy_for_a_backup_sender_never_signs_what_it_has_received(tmp_path, 
     cli("provision", path := write_vehicle(tmp_path, toml, top=SERVICE, format=2))
     b, a, plain = open_bus("pt", path, "B"), open_bus("pt", path, "A"), open_bus("inner")
     spawn("proxy", path, "--node", "C", "--plain", "inner", *QUIET)
-    assert arrives(a, plain, frame(0x100, b"main")) and arrives(plain, b, frame(0x100, b"back"))
-    a.send(frame(0x100, b"once")), until(lambda: plain.recv(0.05))
+    assert arrives(a, plain, frame(0x100, b"main"))
+    assert arrives(plain, b, frame(0x100, b"back"))
+    a.send(frame(0x100, b"once"))
+    until(lambda: plain.recv(0.05))
     plain.send(frame(0x100, b"last"))
     assert [bytes(got.data) for got in iter(lambda: b.recv(0.3), None)].count(b"once") == 1
 
@@ -108,7 +114,8 @@ class Hyundai:
             + '\n[stores]\nfolder = "../keys"\n'
         )
         (folder / "next.dbc").write_text(changed_in_five_ways(dbc))
-        cli("provision", old), cli("plan", folder / "next.dbc", "-o", folder / "n", "--from", old)
+        cli("provision", old)
+        cli("plan", folder / "next.dbc", "-o", folder / "n", "--from", old)
         self.messages = {
             mark: next(iter(load_vehicle(folder / mark).buses.values())).messages for mark in "on"
         }
@@ -138,7 +145,8 @@ class Hyundai:
         if node == "service":
             shutil.copy(self.folder / "n" / "vehicle.toml", self.files)
             if self.service:
-                cli("keys", "reload", self.files), self.served()
+                cli("keys", "reload", self.files)
+                self.served()
             return
         began = stamp()
         self.running[node].kill()
@@ -215,13 +223,15 @@ def test_an_unchanged_message_is_lost_only_while_its_own_ends_restart(hyundai, o
         hyundai.update(node)
     if hyundai.service:
         hyundai.flows([("SAS11", "ACU"), ("Horn", "ACU"), ("EMS15", "HUD")])
-        hyundai.served(), cli("keys", "finish", hyundai.files)
+        hyundai.served()
+        cli("keys", "finish", hyundai.files)
         until(lambda: not cli_json("keys", "status", hyundai.files)["rotating"])
     during = range(began, stamp())
     hyundai.flows(hyundai.paths())
     lost, arrived = hyundai.lost(during)
     print(f"{order}: {arrived} deliveries, {len(lost)} lost")
-    assert (lost, hyundai.rescaled_across_versions()) == ([], []) and arrived > 1000
+    assert (lost, hyundai.rescaled_across_versions()) == ([], [])
+    assert arrived > 1000
 
 
 @pytest.mark.slow
@@ -230,7 +240,8 @@ def test_after_a_power_cut_at_each_step_the_vehicle_starts_with_no_service(hyund
     for step in [*ORDERS["shuffled"], "finish"]:
         hyundai.start_service()
         cli("keys", "finish", hyundai.files) if step == "finish" else hyundai.update(step)
-        hyundai.cut_power(), hyundai.start(ECUS)
+        hyundai.cut_power()
+        hyundai.start(ECUS)
         assert hyundai.flows(hyundai.paths())
     assert hyundai.flows([("SAS11", "ACU"), ("Horn", "ACU"), ("EMS15", "HUD")])
     assert hyundai.rescaled_across_versions() == []

@@ -99,7 +99,9 @@ def test_back_up_replace_and_restore(shop, at_hand):
         cli("keys", "replace", shop.path, "A")
         until(lambda: shop.nodes()["B"] == "joined")
     new_files = shop.path if at_hand == "the new store" else shop.take_away("A", "new")
-    shop.lose_the_service(), shop.restore(), shop.service()
+    shop.lose_the_service()
+    shop.restore()
+    shop.service()
     until(lambda: "more revocations" in shop.nodes()["B"])
     if at_hand == "the new store, but only later":
         shutil.copytree(new_files.replace("vehicle.toml", "keys/A"), shop.keys / "A")
@@ -112,44 +114,51 @@ def test_back_up_replace_and_restore(shop, at_hand):
         assert arrives(new, b, DOOR)
     old = shop.start("A", discarded)
     until(lambda: b"bad_proof" in (shop.keys / "@service" / "audit.log").read_bytes())
-    assert not old.status()["ready"] and "No ECU" in cli("keys", "recover", shop.path).stdout
+    assert not old.status()["ready"]
+    assert "No ECU" in cli("keys", "recover", shop.path).stdout
 
 
 def test_an_ecu_that_was_off_at_the_recovery_still_gets_its_revocation_enforced(shop):
     b_files, c_files = shop.take_away("B", "b"), shop.take_away("C", "c")
     shop.backup()
     with shop.service(), shop.start("B", b_files):
-        cli("keys", "revoke", shop.path, "C"), until(lambda: shop.nodes()["B"] == "joined")
-    shop.lose_the_service(), shop.restore(), shop.service()
+        cli("keys", "revoke", shop.path, "C")
+        until(lambda: shop.nodes()["B"] == "joined")
+    shop.lose_the_service()
+    shop.restore()
+    shop.service()
     assert cli_json("keys", "recover", shop.path)["revoked"] == []
     c, b = shop.start("C", c_files), shop.start("B", b_files)
     until(lambda: "more revocations" in shop.nodes()["B"])
     assert cli_json("keys", "recover", shop.path) == {"revoked": ["C"], "replaced": [], "witnesses": ["B"]}
-    assert arrives(shop.start("A"), b, DOOR) and shop.nodes()["C"] == "revoked"
+    assert arrives(shop.start("A"), b, DOOR)
+    assert shop.nodes()["C"] == "revoked"
     c.shutdown()
     assert is_out(shop.start("C", c_files))
 
 
 def test_past_four_revocations_the_operator_names_the_rest(shop):
-    shop.backup(), cli("keys", "revoke", shop.path, "C")
+    shop.backup()
+    cli("keys", "revoke", shop.path, "C")
     for _ in range(4):
         cli("keys", "revoke", shop.path, "A")
     with shop.service(), shop.start("B"):
         until(lambda: shop.nodes()["B"] == "joined")
     shop.lose_the_service()
-    assert (
-        "--revoke NODE" in shop.restore(status=1).stderr
-        and not (shop.keys / "@service" / "store.json").exists()
-    )
+    assert "--revoke NODE" in shop.restore(status=1).stderr
+    assert not (shop.keys / "@service" / "store.json").exists()
     shop.restore("--revoke", "c")
     assert sorted(shop.contents()["revoked"]) == ["A", "C"]
 
 
 def test_a_replacement_that_was_itself_revoked_does_not_come_back(shop):
-    shop.backup(), cli("keys", "replace", shop.path, "A"), cli("keys", "revoke", shop.path, "A")
+    shop.backup()
+    cli("keys", "replace", shop.path, "A")
+    cli("keys", "revoke", shop.path, "A")
     with shop.service(), shop.start("B"):
         until(lambda: shop.nodes()["B"] == "joined")
-    shop.lose_the_service(), shop.restore()
+    shop.lose_the_service()
+    shop.restore()
     assert shop.contents()["revoked"] == ["A"]
 
 
@@ -157,11 +166,9 @@ def test_nor_one_that_is_replaced_after_the_recovery(shop):
     shop.backup()
     for _ in range(5):
         cli("keys", "replace", shop.path, "A")
-    (
-        shop.lose_the_service(),
-        shop.restore(),
-        cli("keys", "replace", shop.path, "A", "-o", shop.folder / "latest"),
-    )
+    shop.lose_the_service()
+    shop.restore()
+    cli("keys", "replace", shop.path, "A", "-o", shop.folder / "latest")
     before = shop.contents()
     cli("keys", "recover", shop.path)
     assert shop.contents() == before
@@ -169,36 +176,46 @@ def test_nor_one_that_is_replaced_after_the_recovery(shop):
 
 @pytest.mark.parametrize("running", [False, True])
 def test_a_restore_over_a_newer_store_changes_nothing(shop, running):
-    shop.backup(), cli("keys", "revoke", shop.path, "A")
+    shop.backup()
+    cli("keys", "revoke", shop.path, "A")
     if running:
-        shop.service(), until(lambda: cli_json("keys", "status", shop.path)["serving"])
-    assert "stays as it is" in shop.restore().stdout and shop.contents()["revoked"] == ["A"]
+        shop.service()
+        until(lambda: cli_json("keys", "status", shop.path)["serving"])
+    assert "stays as it is" in shop.restore().stdout
+    assert shop.contents()["revoked"] == ["A"]
 
 
 def test_a_newer_backup_keeps_the_revocations_of_the_store_that_it_replaces(shop):
-    (
-        shop.backup("first"),
-        cli("keys", "revoke", shop.path, "A"),
-        cli("keys", "revoke", shop.path, "A"),
-        shop.backup(),
-    )
-    shop.lose_the_service(), shop.restore(name="first"), cli("keys", "revoke", shop.path, "C"), shop.restore()
+    shop.backup("first")
+    cli("keys", "revoke", shop.path, "A")
+    cli("keys", "revoke", shop.path, "A")
+    shop.backup()
+    shop.lose_the_service()
+    shop.restore(name="first")
+    cli("keys", "revoke", shop.path, "C")
+    shop.restore()
     assert sorted(shop.contents()["revoked"]) == ["A", "C"]
 
 
 def test_a_damaged_store_is_put_aside_and_every_key_changes(shop):
-    shop.backup(), (shop.keys / "@service" / "store.json").write_text("{"), shop.restore(), shop.service()
+    shop.backup()
+    (shop.keys / "@service" / "store.json").write_text("{")
+    shop.restore()
+    shop.service()
     before = shop.contents()["ledger"]["keys"]
     a, b, _ = map(shop.start, "ABC")
     until(lambda: len(shop.contents()["ledger"]["retired"]) == 2)
-    assert arrives(a, b, DOOR) and shop.contents()["ledger"]["keys"] != before
+    assert arrives(a, b, DOOR)
+    assert shop.contents()["ledger"]["keys"] != before
     assert (shop.keys / "@service" / "store.json.damaged").read_text() == "{"
 
 
 def test_in_format_1_a_replacements_store_is_enough(tmp_path):
     with ExitStack() as cleanup:
         shop = Workshop(tmp_path, cleanup, format=1)
-        shop.backup(), cli("keys", "replace", shop.path, "A"), shop.lose_the_service()
+        shop.backup()
+        cli("keys", "replace", shop.path, "A")
+        shop.lose_the_service()
         assert "repeat each one" in shop.restore().stderr
         shop.service()
         assert arrives(shop.start("A"), shop.start("B"), DOOR)
@@ -214,7 +231,8 @@ class TestWhatAnEcuProves:
             cli("keys", command, shop.path, node)
         with open_store(load_vehicle(shop.path), "@service", "read") as store:
             chain = records.Testimony(len(store.ledger.chain), store.ledger.chain[-1])
-        shop.lose_the_service(), shop.restore()
+        shop.lose_the_service()
+        shop.restore()
         return chain
 
     def recover(self, shop, named=(), **heard):
@@ -244,12 +262,10 @@ class TestWhatAnEcuProves:
         assert self.recover(shop, B=chain._replace(head=bytes(8) + chain.head[8:])).revoked == []
 
     def test_a_node_that_the_operator_names_is_never_put_back(self, shop):
-        (
-            shop.backup(),
-            cli("keys", "replace", shop.path, "A"),
-            shop.lose_the_service(),
-            shop.restore("--revoke", "A"),
-        )
+        shop.backup()
+        cli("keys", "replace", shop.path, "A")
+        shop.lose_the_service()
+        shop.restore("--revoke", "A")
         assert shop.contents()["revoked"] == ["A"]
 
     @pytest.mark.parametrize("revocations", [0, 0xFFFF_FFFF])
@@ -264,31 +280,40 @@ class TestBackupFiles:
 
     def test_none_is_written_without_a_passphrase(self, shop):
         result = cli("keys", "backup", shop.path, "-o", shop.folder / "backup", status=2)
-        assert "--passphrase-file" in result.stderr and not (shop.folder / "backup").exists()
+        assert "--passphrase-file" in result.stderr
+        assert not (shop.folder / "backup").exists()
 
     def test_the_stores_own_passphrase_will_do(self, shop):
         shop.path.write_text(shop.path.read_text() + '[hsm]\npassphrase_file = "phrase"\n')
-        cli("provision", shop.path), cli("keys", "backup", shop.path, "-o", shop.folder / "backup")
-        shop.lose_the_service(), cli("keys", "restore", shop.path, shop.folder / "backup")
+        cli("provision", shop.path)
+        cli("keys", "backup", shop.path, "-o", shop.folder / "backup")
+        shop.lose_the_service()
+        cli("keys", "restore", shop.path, shop.folder / "backup")
         cli("doctor", shop.path)
 
     def test_a_wrong_passphrase_and_a_wrong_file_are_named(self, shop):
-        shop.backup(), (shop.folder / "phrase").write_text("wrong")
+        shop.backup()
+        (shop.folder / "phrase").write_text("wrong")
         assert "passphrase is wrong" in shop.restore(status=2).stderr
         assert "not a backup" in shop.restore(name="keys/A/store.json", status=2).stderr
         assert "the store itself" in shop.backup("keys/@service/store.json", status=2).stderr
 
     @pytest.mark.parametrize("options", [("--id", "VIN2"), ()])
     def test_another_vehicles_is_refused(self, shop, options):
-        shop.backup(), shutil.rmtree(shop.keys), cli("provision", shop.path, *options)
+        shop.backup()
+        shutil.rmtree(shop.keys)
+        cli("provision", shop.path, *options)
         before = shop.contents()
-        assert "another vehicle" in shop.restore(status=2).stderr and shop.contents() == before
+        assert "another vehicle" in shop.restore(status=2).stderr
+        assert shop.contents() == before
 
 
 @pytest.mark.slow
 def test_replacing_the_ecu_that_runs_the_service(tmp_path, spawn):
     truck, phrase = write_truck(tmp_path, 2), tmp_path / "phrase"
-    phrase.write_text("correct horse"), cli("provision", truck), spawn("bus").expect("listening")
+    phrase.write_text("correct horse")
+    cli("provision", truck)
+    spawn("bus").expect("listening")
     gateway = spawn("gateway", truck, *QUIET).expect("joined: ")
     with (
         can.Bus("chassis", "secoc", vehicle=truck, node="Brake") as brake,
@@ -296,7 +321,8 @@ def test_replacing_the_ecu_that_runs_the_service(tmp_path, spawn):
     ):
         cli("keys", "backup", truck, "-o", tmp_path / "truck.backup", "--passphrase-file", phrase)
         gateway.kill()
-        shutil.rmtree(tmp_path / "keys" / "@service"), shutil.rmtree(tmp_path / "keys" / "Gateway")
+        shutil.rmtree(tmp_path / "keys" / "@service")
+        shutil.rmtree(tmp_path / "keys" / "Gateway")
         cli("keys", "restore", truck, tmp_path / "truck.backup", "--passphrase-file", phrase)
         cli("keys", "replace", truck, "Gateway")
         spawn("gateway", truck, *QUIET).expect("joined: ")

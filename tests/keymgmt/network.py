@@ -44,7 +44,8 @@ class Key(OpensslKey):
         return super().cmac(data)
 
     def wrap(self, key):
-        self.check(), key.check()
+        self.check()
+        key.check()
         return super().wrap(key)
 
     def unwrap(self, wrapped, use, *, exportable=False):

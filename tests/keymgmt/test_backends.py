@@ -95,4 +95,5 @@ class TestPkcs11:
     def test_pin_from_a_systemd_credential(self, token, softhsm_folder, monkeypatch):
         monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(softhsm_folder))
         with closing(open_hsm("pkcs11", token() | {"pin_file": "", "pin_credential": "pin"})) as hsm:
-            assert len(hsm.random(7)) == 7 and hsm.import_key(KEY, Use.MAC)
+            assert len(hsm.random(7)) == 7
+            assert hsm.import_key(KEY, Use.MAC)

@@ -92,7 +92,8 @@ class TestSuccess:
         assert office.installed == [tuple(key.export() for key in office.store.device("A"))]
 
     def test_each_half_of_each_key_is_new(self, office):
-        office.enrol(), office.enrol()
+        office.enrol()
+        office.enrol()
         assert len({half for keys in office.installed for half in keys}) == 4
 
     def test_it_takes_two_messages_each_way(self, office):

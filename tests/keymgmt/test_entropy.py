@@ -59,7 +59,8 @@ def test_health_tests_pass_noise_and_catch_stuck_and_biased_output():
 def test_a_predictable_source_cannot_weaken_a_key():
     sources = [Source(Random(1).randbytes) for _ in range(2)]
     first, second = (Conditioner({"chip": source}, 4, 30, None).material() for source in sources)
-    assert first != second and sources[0].given == 1024 + 48
+    assert first != second
+    assert sources[0].given == 1024 + 48
 
 
 def test_the_pool_serves_while_the_source_is_blocked_and_refills_from_a_slow_one(pool):
@@ -71,7 +72,8 @@ def test_the_pool_serves_while_the_source_is_blocked_and_refills_from_a_slow_one
     source.flowing.set()
     until(lambda: len(keys) == 8)
     assert len({key.export() for key in taken + keys.take(8)}) == 16
-    assert (keys.sources, events) == (["chip", KERNEL], [])
+    assert keys.sources == ["chip", KERNEL]
+    assert events == []
 
 
 @pytest.mark.parametrize("stop", [False, True])
@@ -87,8 +89,11 @@ def test_the_pool_serves_while_the_source_is_blocked_and_refills_from_a_slow_one
 def test_a_failed_source_raises_an_alarm(pool, make, cause, stop):
     keys, events = pool(Source(make), 0.1 if cause == "stalled" else 30, stop)
     until(lambda: events and (keys.stopped or len(keys) == 8))
-    assert (events[0].kind, cause in events[0].detail, keys.take(1) is None) == ("entropy_failed", True, stop)
-    assert keys.sources == [KERNEL] and "TRNG" not in KERNEL
+    assert events[0].kind == "entropy_failed"
+    assert cause in events[0].detail
+    assert (keys.take(1) is None) == stop
+    assert keys.sources == [KERNEL]
+    assert "TRNG" not in KERNEL
 
 
 def test_a_rotation_completes_while_the_device_is_blocked(truck):
@@ -109,5 +114,6 @@ def test_a_rotation_completes_while_the_device_is_blocked(truck):
 def test_a_stuck_device_stops_the_service_and_fails_the_doctor(truck, spawn):
     truck.write_text(truck.read_text().replace("[key_service]", '[key_service]\nentropy = ["/dev/zero"]'))
     server = spawn("keyserver", truck, "--metrics", "off")
-    assert server.wait() == 1 and "/dev/zero: it is stuck" in server.err
+    assert server.wait() == 1
+    assert "/dev/zero: it is stuck" in server.err
     assert "stuck" in cli("doctor", truck, status=1).stdout

@@ -187,7 +187,8 @@ class TestLocks:
         path = store_folder(vehicle, "A") / "store.json"
         backup = path.read_bytes()
         with open_store(vehicle, "A") as store:
-            store.set_static("k", KEY), store.set_static("k", bytes(16))
+            store.set_static("k", KEY)
+            store.set_static("k", bytes(16))
             path.write_bytes(backup)
             with pytest.raises(SecocError, match="another process has changed it"):
                 store.set_static("k", KEY)
@@ -349,7 +350,8 @@ def test_the_stores_at_hand_are_those_that_can_be_read(vehicle):
 
 def test_every_store_takes_the_vehicles_id_and_keeps_it(vehicle):
     provision(vehicle, "VIN1")
-    lose(vehicle, "C"), provision(vehicle)
+    lose(vehicle, "C")
+    provision(vehicle)
     with pytest.raises(InputError, match="belongs to another vehicle: 'VIN1', and not 'VIN2'"):
         provision(vehicle, "VIN2")
     assert {contents(vehicle, owner).vehicle for owner in (SERVICE, "A", "B", "C")} == {"VIN1"}

@@ -26,11 +26,13 @@ def context(net):
 
 
 def test_each_node_gets_only_its_own_groups_keys(net):
-    assert net.talking() and all(agent.in_step for agent in net.agents.values())
+    assert net.talking()
+    assert all(agent.in_step for agent in net.agents.values())
     assert len({net.sending(name) for name in ("AtoB", "BtoC", "Sealed")}) == 3
     assert net.rings["C"].receiving(net.group("AtoB")) == net.rings["A"].receiving(net.group("BtoC")) == []
     uses = [net.rings["A"].sending(net.group(name)).key.use for name in ("AtoB", "Sealed")]
-    assert (uses, net.rings["A"].newest.keys[None][0].key.use) == ([Use.MAC, Use.AEAD], Use.MAC)
+    assert uses == [Use.MAC, Use.AEAD]
+    assert net.rings["A"].newest.keys[None][0].key.use == Use.MAC
     assert net.said("joined")[:4] == [("A", ""), ("B", ""), ("C", ""), (None, "generation 1, period 2")]
 
 
@@ -64,7 +66,8 @@ def test_node_is_in_step_only_once_a_sync_confirms_the_period(cold):
 def test_a_replayed_proof_changes_nothing(net):
     events, session = len(net.events), net.service.peers["A"].session
     assert not net.service.receive("A", 0, net.last(Kind.PROOF), net.now)
-    assert (len(net.run(1).events), net.service.peers["A"].session) == (events, session)
+    assert len(net.run(1).events) == events
+    assert net.service.peers["A"].session == session
 
 
 def test_a_completed_join_voids_other_challenges(cold):
@@ -88,7 +91,8 @@ def test_a_wrong_device_key_is_refused_and_rate_limited(cold):
     results = [
         cold.service.receive("A", 0, *each) for each in ((bad, now), (good, now + 0.099), (good, now + 0.1))
     ]
-    assert (results, cold.said("refused")) == ([False, False, True], [("A", "bad_proof")])
+    assert results == [False, False, True]
+    assert cold.said("refused") == [("A", "bad_proof")]
     assert "grants nothing" in cold.agents["A"].cause
 
 
@@ -229,18 +233,18 @@ def test_differing_configuration_is_named(cold, tmp_path_factory):
     )
     cold.start("A", "C", vehicle=other).run(0.25)
     agent = cold.agents["A"]
-    assert (agent.refused, agent.stopped, agent.in_step, cold.agents["C"].in_step) == (
-        True,
-        False,
-        False,
-        True,
-    )
+    assert agent.refused
+    assert not agent.stopped
+    assert not agent.in_step
+    assert cold.agents["C"].in_step
     assert "differs in pt/AtoB;" in agent.cause
     assert cold.said("refused") == [("A", "mismatch"), (None, "mismatch")]
     assert not agent.receive(0, cold.last(Kind.REFUSAL), cold.now)
     cold.lose, cold.vehicle = {Kind.PROMPT}, other
     cold.start_service()
-    assert (cold.run(3).times(Kind.HELLO, since=1), agent.refused, agent.in_step) == ([0, 2], False, True)
+    assert cold.run(3).times(Kind.HELLO, since=1) == [0, 2]
+    assert not agent.refused
+    assert agent.in_step
 
 
 @pytest.mark.parametrize("uses", range(6))
@@ -249,7 +253,8 @@ def test_hsm_failure_during_a_grant_leaves_nothing_behind(cold, uses):
     cold.start("A").run(0.25).hsms["A"].uses_left = uses
     with pytest.raises(HsmError):
         cold.agents["A"].receive(0, cold.last(Kind.GRANT), cold.now)
-    assert (cold.hsms["A"].alive, cold.rings["A"].runs) == (set(), [])
+    assert cold.hsms["A"].alive == set()
+    assert cold.rings["A"].runs == []
 
 
 def test_the_planner_knows_the_message_sizes(net):
@@ -261,7 +266,8 @@ def test_the_planner_knows_the_message_sizes(net):
 
 def test_a_new_agent(cold):
     agent = cold.start("A").agents["A"]
-    assert (agent.refused, "no answer" in agent.cause) == (False, True)
+    assert not agent.refused
+    assert "no answer" in agent.cause
     assert agent.receive(0, protocol.plain(Kind.PROMPT), cold.now) is True
 
 

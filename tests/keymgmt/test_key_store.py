@@ -136,7 +136,8 @@ class TestRevocation:
             store.keep_device("A", MAC, WRAP, Identity("old key", frozenset({"another certificate"})))
 
     def test_a_new_device_takes_the_name_of_a_revoked_one(self, store):
-        store.revoke("A"), store.revoke("B")
+        store.revoke("A")
+        store.revoke("B")
         store.keep_device("A", OTHER, OTHER, NEW)
         assert store.contents.revoked == {"B"}
         assert store.contents.barred == {"old key"}
@@ -196,7 +197,9 @@ def test_a_copy_in_memory_writes_nothing():
     written = []
     store = KeyStore(Contents("S", ""), Hsm(), write=written.append)
     (copy := store.in_memory()).revoke("A")
-    assert (copy.contents.revoked, store.contents.revoked, written) == ({"A"}, set(), [])
+    assert copy.contents.revoked == {"A"}
+    assert store.contents.revoked == set()
+    assert written == []
 
 
 def test_a_service_of_format_1_is_told_to_provision_its_ledger():
@@ -209,7 +212,8 @@ def test_a_device_key_of_its_own_leaves_no_spare_copy_in_the_hsm():
     records = iter([("01", "02"), ("03", "03")])
     token.store_shared = lambda other, use: next(records)
     store.make_device("S")
-    assert (store.contents.devices["S"], token.erased) == (("01", "03"), [b"\2"])
+    assert store.contents.devices["S"] == ("01", "03")
+    assert token.erased == [b"\2"]
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (5, 5)])
@@ -223,4 +227,6 @@ def test_without_a_ledger_a_recovery_counts_on_from_the_last_lost_revocation(bef
 def test_with_one_it_counts_on_from_a_chain_longer_than_any_nodes(before, after):
     store = Store(revocations=before, ledger=Ledger(storage_key=""))
     store.adopt([Chain(3, bytes(16))], [], all_named=True)
-    assert (store.on_disk.revocations, len(store.ledger.chain), store.ledger.all_named) == (after, 4, True)
+    assert store.on_disk.revocations == after
+    assert len(store.ledger.chain) == 4
+    assert store.ledger.all_named

@@ -12,23 +12,23 @@ from tests.keymgmt.network import TICK_S, gaps
 def test_only_gcm_and_gmac_sending_keys_are_replaced(net):
     cmac, gcm = net.sending("AtoB"), net.sending("Sealed")
     net.start("B").run(0.25)
-    assert net.service.keys.issued == 1 and ("B", "restarted") in net.said("joined")
+    assert net.service.keys.issued == 1
+    assert ("B", "restarted") in net.said("joined")
     net.cut = {"C"}
     net.start("A").run(0.25)
     held = [held.key.export() for held in net.rings["A"].receiving(net.group("Sealed"))]
-    assert (net.sending("AtoB"), gcm in held, net.service.keys.active, net.talking()) == (
-        cmac,
-        False,
-        1,
-        True,
-    )
+    assert net.sending("AtoB") == cmac
+    assert gcm not in held
+    assert net.service.keys.active == 1
+    assert net.talking()
 
 
 def test_old_keys_stay_withheld_when_the_same_run_joins_again(net):
     net.cut = {"C"}
     old = net.sending("Sealed")
     net.start("A").run(0.25).agents["A"].deadline = net.now
-    assert net.run(0.25).sending("Sealed") != old and ("A", "again") in net.said("joined")
+    assert net.run(0.25).sending("Sealed") != old
+    assert ("A", "again") in net.said("joined")
 
 
 @pytest.mark.parametrize("notice_lost", [False, True])
@@ -39,8 +39,12 @@ def test_a_superseded_run_is_told_and_stops(net, notice_lost):
     if not notice_lost:
         assert first.receive(0, net.last(Kind.STOP), net.now) is True
     net.run(4)
-    assert (first.stopped, ring.runs, hsm.alive, first.in_step) == (True, [], set(), False)
-    assert net.said("stopped") == [(None, "superseded")] and "another run" in first.cause
+    assert first.stopped
+    assert ring.runs == []
+    assert hsm.alive == set()
+    assert not first.in_step
+    assert net.said("stopped") == [(None, "superseded")]
+    assert "another run" in first.cause
     assert net.service.peers["A"].session is session
     assert not first.receive(0, protocol.plain(Kind.PROMPT), net.now)
     first.start_over()
@@ -49,13 +53,16 @@ def test_a_superseded_run_is_told_and_stops(net, notice_lost):
 
 def test_starting_over_is_a_new_run(net):
     net.agents["A"].start_over()
-    assert net.sending("AtoB") is None and net.changes["A"][-1] == net.now
-    assert net.run(0.25).talking() and ("A", "restarted") in net.said("joined")
+    assert net.sending("AtoB") is None
+    assert net.changes["A"][-1] == net.now
+    assert net.run(0.25).talking()
+    assert ("A", "restarted") in net.said("joined")
 
 
 def test_nodes_carry_on_while_it_is_down(net):
     keys, net.service = net.sending("AtoB"), None
-    assert net.run(30).talking() and net.sending("AtoB") == keys
+    assert net.run(30).talking()
+    assert net.sending("AtoB") == keys
 
 
 def test_senders_switch_over_once_all_have_the_new_keys(net):
@@ -63,7 +70,9 @@ def test_senders_switch_over_once_all_have_the_new_keys(net):
     net.start_service()
     net.cut = {"C"}
     net.run(1)
-    assert (net.sending("AtoB"), len(net.receiving("AtoB")), net.service.pending()) == (old, 2, ["C"])
+    assert net.sending("AtoB") == old
+    assert len(net.receiving("AtoB")) == 2
+    assert net.service.pending() == ["C"]
     assert net.service.status(net.now)["nodes"] == {"A": "joined", "B": "joined", "C": "not joined"}
     net.cut = set()
     for _ in range(64):
@@ -72,7 +81,9 @@ def test_senders_switch_over_once_all_have_the_new_keys(net):
     period = net.service.period
     while old in net.run(TICK_S).receiving("AtoB"):
         assert net.service.period < period + 6
-    assert (net.service.period, len(net.hsms["B"].alive), len(net.sent(Kind.KEYS))) == (period + 6, 6, 1)
+    assert net.service.period == period + 6
+    assert len(net.hsms["B"].alive) == 6
+    assert len(net.sent(Kind.KEYS)) == 1
 
 
 def test_the_switch_over_does_not_wait_for_ever(net):
@@ -92,11 +103,9 @@ def test_repeated_restarts_keep_the_keys_in_use(net):
     old, net.cut = net.sending("BtoC"), {"C"}
     for _ in range(5):
         net.run(0.75).start_service()
-    assert (net.run(0.75).sending("BtoC"), len(net.rings["B"].runs), len(net.hsms["B"].alive)) == (
-        old,
-        3,
-        14,
-    )
+    assert net.run(0.75).sending("BtoC") == old
+    assert len(net.rings["B"].runs) == 3
+    assert len(net.hsms["B"].alive) == 14
 
 
 def test_keys_that_were_handed_over_end_with_the_next_restart(net):
@@ -125,7 +134,8 @@ def test_a_prompted_join_is_retried_and_a_prompt_does_not_disturb_it(net):
     net.lose, began = {Kind.GRANT}, net.now
     net.run(0.75).lose = {Kind.PROMPT}
     assert not net.agents["A"].receive(0, protocol.plain(Kind.PROMPT), net.now)
-    assert net.run(0.5).times(Kind.HELLO, since=began) == [0, 1] and not net.said("service_silent")
+    assert net.run(0.5).times(Kind.HELLO, since=began) == [0, 1]
+    assert not net.said("service_silent")
 
 
 def test_an_earlier_service_run_is_never_joined_again(net):
@@ -133,7 +143,8 @@ def test_an_earlier_service_run_is_never_joined_again(net):
     net.run(1).start_service()
     net.run(1).service = first
     began = net.now
-    assert net.run(5).sent(Kind.CHALLENGE, since=began) and not net.sent(Kind.PROOF, since=began)
+    assert net.run(5).sent(Kind.CHALLENGE, since=began)
+    assert not net.sent(Kind.PROOF, since=began)
 
 
 def test_closing_destroys_every_key_while_some_nodes_are_absent(cold):

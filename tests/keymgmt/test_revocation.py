@@ -14,20 +14,17 @@ def test_every_key_that_it_held_is_void_at_once(net):
     assert net.service.pending() == ["B", "C"]
     period = net.service.period
     net.run(0)
-    assert lost not in net.receiving("AtoB") and net.receiving("BtoC") == [kept]
+    assert lost not in net.receiving("AtoB")
+    assert net.receiving("BtoC") == [kept]
     assert not net.agents["C"].sync(protocol.sync_frame(key(sync_key), 2, period + 2), net.now)
-    assert (net.said("stopped"), net.service.period, net.service.rotating) == (
-        [(None, "revoked")],
-        period + 1,
-        False,
-    )
+    assert net.said("stopped") == [(None, "revoked")]
+    assert net.service.period == period + 1
+    assert not net.service.rotating
     status = net.service.status(net.now)
-    assert (status["nodes"]["A"], status["pending"], status["generation"], status["groups"]) == (
-        "revoked",
-        [],
-        2,
-        3,
-    )
+    assert status["nodes"]["A"] == "revoked"
+    assert status["pending"] == []
+    assert status["generation"] == 2
+    assert status["groups"] == 3
 
 
 def test_it_cannot_join_again_after_everything_restarts(net):
@@ -35,8 +32,11 @@ def test_it_cannot_join_again_after_everything_restarts(net):
     net.start_service()
     began = net.now
     net.start(*"ABC").run(5)
-    assert net.agents["A"].stopped and "revoked" in net.agents["A"].cause and net.talking("BtoC")
-    assert net.said("refused") == [("A", "revoked")] and not net.sent(Kind.PROMPT, since=began)
+    assert net.agents["A"].stopped
+    assert "revoked" in net.agents["A"].cause
+    assert net.talking("BtoC")
+    assert net.said("refused") == [("A", "revoked")]
+    assert not net.sent(Kind.PROMPT, since=began)
     assert net.last(Kind.REFUSAL)[2:-16] == bytes([Reason.REVOKED])
 
 
@@ -86,7 +86,8 @@ def test_a_grant_during_a_rotation_voids_only_what_came_before(net):
 def test_no_grant_while_the_pool_cannot_replace_the_keys(net):
     net.keys_left = 2
     net.revoke("A")
-    assert not net.start("B").run(0.9).agents["B"].in_step and net.service.pending() == ["B", "C"]
+    assert not net.start("B").run(0.9).agents["B"].in_step
+    assert net.service.pending() == ["B", "C"]
     assert net.keys_left == 2
     net.keys_left = 99
     assert net.run(0.5).talking("BtoC")
@@ -98,7 +99,8 @@ def test_a_grant_that_was_due_waits_for_the_new_keys_too(net):
     net.revoke("A")
     syncs = len(net.syncs)
     net.lose = {Kind.HELLO}
-    assert not net.run(1.5).agents["B"].in_step and len(net.syncs) == syncs + 1
+    assert not net.run(1.5).agents["B"].in_step
+    assert len(net.syncs) == syncs + 1
 
 
 def test_a_proof_is_used_up_even_if_it_must_wait(cold):

@@ -19,19 +19,22 @@ def test_make_before_break_and_five_periods_of_grace(net):
     net.service.rotate()
     net.lose = {Kind.ACK}
     net.run(0.25)
-    assert (net.sending("AtoB"), len(net.receiving("AtoB")), net.receiving("AtoB")[0]) == (old, 2, old)
-    assert net.service.rotating and net.service.pending() == ["A", "B", "C"]
+    assert net.sending("AtoB") == old
+    assert len(net.receiving("AtoB")) == 2
+    assert net.receiving("AtoB")[0] == old
+    assert net.service.rotating
+    assert net.service.pending() == ["A", "B", "C"]
     net.lose = set()
     net.run(0.25)
     assert net.receiving("AtoB") == [net.sending("AtoB"), old]
-    assert (net.service.rotating, net.said("rotated"), len(net.said("keys_received"))) == (
-        False,
-        [(None, "generation 2")],
-        3,
-    )
+    assert not net.service.rotating
+    assert net.said("rotated") == [(None, "generation 2")]
+    assert len(net.said("keys_received")) == 3
     changes = len(net.changes["B"])
-    assert old in net.run(5.9).receiving("AtoB") and len(net.changes["B"]) == changes
-    assert old not in net.run(0.2).receiving("AtoB") and len(net.changes["B"]) == changes + 1
+    assert old in net.run(5.9).receiving("AtoB")
+    assert len(net.changes["B"]) == changes
+    assert old not in net.run(0.2).receiving("AtoB")
+    assert len(net.changes["B"]) == changes + 1
 
 
 def test_keys_rotate_by_age(tmp_path):
@@ -45,7 +48,9 @@ def test_retired_keys_are_destroyed(net):
         net.service.rotate()
         assert net.run(0.125).talking()
     net.run(7)
-    assert (net.service.keys.active, len(net.store.hsm.alive), len(net.hsms["B"].alive)) == (41, 10, 6)
+    assert net.service.keys.active == 41
+    assert len(net.store.hsm.alive) == 10
+    assert len(net.hsms["B"].alive) == 6
     net.service.close()
     assert net.store.hsm.alive == set()
 
@@ -53,7 +58,8 @@ def test_retired_keys_are_destroyed(net):
 def test_a_cut_off_node_delays_one_rotation_and_catches_up(net):
     net.cut, began = {"C"}, net.now
     net.service.rotate()
-    assert net.run(2 - TICK_S).service.rotating and not net.run(TICK_S).service.rotating
+    assert net.run(2 - TICK_S).service.rotating
+    assert not net.run(TICK_S).service.rotating
     assert net.said("rotated")[-1][1] == "generation 2, without C"
     assert [(e[0] - began, e[3]) for e in net.sent(Kind.KEYS, "C")] == [(0, 0), (0.5, 0), (1.5, 1)]
     net.service.rotate()
@@ -61,7 +67,8 @@ def test_a_cut_off_node_delays_one_rotation_and_catches_up(net):
     assert not net.run(0.25).service.rotating
     assert gaps(net.run(16).times(Kind.KEYS, "C", began)) == [0.5, 1, 2, 4, 4, 4]
     net.cut = set()
-    assert net.run(4).talking() and net.service.pending() == []
+    assert net.run(4).talking()
+    assert net.service.pending() == []
     net.cut = {"C"}
     net.service.rotate()
     assert net.run(1).service.rotating
@@ -71,22 +78,27 @@ def test_acknowledgements_extend_the_wait(net):
     net.cut = {"B", "C"}
     net.service.rotate()
     net.run(1).cut = {"C"}
-    assert net.run(2.4).service.rotating and not net.run(0.2).service.rotating
+    assert net.run(2.4).service.rotating
+    assert not net.run(0.2).service.rotating
 
 
 def test_restarts_cannot_put_off_a_switch_over_for_ever(net):
     net.cut = {"C"}
     for _ in range(59):
         assert net.start("A").run(1).service.keys.active == 1
-        assert net.talking("Sealed") and len(net.receiving("Sealed")) <= 8
-    assert (len(net.receiving("Sealed")), len(net.store.hsm.alive)) == (8, 11)
+        assert net.talking("Sealed")
+        assert len(net.receiving("Sealed")) <= 8
+    assert len(net.receiving("Sealed")) == 8
+    assert len(net.store.hsm.alive) == 11
     assert net.start("A").run(1.25).service.keys.active > 1
 
 
 def test_a_node_that_misses_only_the_keys_rejoins(net):
     net.lose = {Kind.KEYS}
     net.service.rotate()
-    assert net.run(6).said("service_silent") and net.service.pending() == [] and net.talking()
+    assert net.run(6).said("service_silent")
+    assert net.service.pending() == []
+    assert net.talking()
 
 
 def test_a_rotation_waits_for_the_one_under_way(net):
@@ -105,7 +117,9 @@ def test_a_replayed_state_brings_no_dropped_key_back(net):
     keys, run = net.run(7).receiving("AtoB"), net.rings["B"].newest
     before = dict(vars(run))
     assert all(net.agents["B"].receive(0, state, net.now) for state in states)
-    assert (net.receiving("AtoB"), len(keys), vars(run)) == (keys, 1, before)
+    assert net.receiving("AtoB") == keys
+    assert len(keys) == 1
+    assert vars(run) == before
 
 
 def test_old_and_forged_acknowledgements_count_for_nothing(net):
@@ -132,9 +146,12 @@ def test_an_empty_pool_holds_back_joins_and_rotations(net):
     net.keys_left = 1
     net.service.rotate()
     net.start("C").run(1.25)
-    assert (net.service.keys.issued, net.agents["C"].in_step, len(net.said("pool_empty"))) == (1, False, 1)
+    assert net.service.keys.issued == 1
+    assert not net.agents["C"].in_step
+    assert len(net.said("pool_empty")) == 1
     net.keys_left = 99
-    assert net.run(0.125).service.keys.issued == 2 and net.run(3).talking()
+    assert net.run(0.125).service.keys.issued == 2
+    assert net.run(3).talking()
 
 
 def test_each_key_change_has_one_key_for_each_group(cold):
@@ -151,7 +168,8 @@ def test_a_late_state_fills_a_gap_without_becoming_the_newest_key(net):
     net.service.rotate()
     net.run(0.25).lose = set()
     newest = net.run(0.5).sending("AtoB")
-    assert net.agents["A"].receive(0, skipped, net.now) and net.sending("AtoB") == newest
+    assert net.agents["A"].receive(0, skipped, net.now)
+    assert net.sending("AtoB") == newest
 
 
 def test_each_replaced_key_has_its_own_five_periods(net):

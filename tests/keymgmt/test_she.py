@@ -20,7 +20,8 @@ WHERE = ("--uid", UID.hex(), "--slot", 4, "--auth-slot", 1, "--counter", 1)
 
 def test_the_published_example_from_files_and_from_a_store(tmp_path):
     auth, new = tmp_path / "auth", tmp_path / "new"
-    auth.write_text(KEY.hex()), new.write_text(NEW.hex())
+    auth.write_text(KEY.hex())
+    new.write_text(NEW.hex())
     cli("keys", "import", path := write_vehicle(tmp_path, STATIC + "messages.Door.data_id = 1"), "k", new)
     for source in (("--new-key", new), ("--stored-key", path, "k")):
         assert cli_json("she", "update", *WHERE, "--auth-key", auth, *source) == PUBLISHED
@@ -28,9 +29,8 @@ def test_the_published_example_from_files_and_from_a_store(tmp_path):
     assert cli_json(*answer, PUBLISHED["m5"]) == {"uid": UID.hex()}
     assert "do not match" in cli(*answer, PUBLISHED["m3"], status=1).stderr
     locking = ("she", "update", *WHERE, "--auth-key", auth, "--new-key", new, "--write-protection")
-    assert (
-        "M2" not in cli(*locking, stdin="n\n", status=1).stdout and "M2" in cli(*locking, stdin="y\n").stdout
-    )
+    assert "M2" not in cli(*locking, stdin="n\n", status=1).stdout
+    assert "M2" in cli(*locking, stdin="y\n").stdout
 
 
 def test_corpus_vectors_in_both_directions(corpus):
@@ -43,7 +43,8 @@ def test_corpus_vectors_in_both_directions(corpus):
         content = SlotContent(new, row["counter"], Flags(sum(Flags[name.upper()] for name in row["flags"])))
         assert list(she.update(uid, row["key_id"], row["auth_id"], auth, content)) == messages
         device = Device(uid, {row["auth_id"]: SlotContent(auth)})
-        assert (list(device.load_key(*messages[:3])), device.slots[row["key_id"]]) == (messages[3:], content)
+        assert list(device.load_key(*messages[:3])) == messages[3:]
+        assert device.slots[row["key_id"]] == content
 
 
 def test_refusals_change_nothing():

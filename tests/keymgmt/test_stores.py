@@ -57,7 +57,8 @@ def test_import_and_a_locked_store(static, tmp_path):
     (tmp_path / "k").write_text(KEY.hex())
     cli("keys", "import", static, "k", tmp_path / "k")
     with open_store(load_vehicle(static), "B") as store:
-        assert store.static("k").export() == KEY and KEY.hex() not in f"{store.contents} {store.static('k')}"
+        assert store.static("k").export() == KEY
+        assert KEY.hex() not in f"{store.contents} {store.static('k')}"
         assert (
             "another process is running as B"
             in cli("keys", "import", static, "k", tmp_path / "k", status=1).stderr
@@ -120,7 +121,8 @@ def test_files_of_format_1_open(tmp_path):
     vehicle = load_vehicle(tmp_path / "vehicle.toml")
     assert device(vehicle, "A", "A") == device(vehicle, SERVICE, "A")
     with open_store(vehicle, "B") as encrypted, open_store(vehicle, SERVICE) as service:
-        assert (encrypted.static("k").export(), service.contents.revoked) == (KEY, {"B"})
+        assert encrypted.static("k").export() == KEY
+        assert service.contents.revoked == {"B"}
     assert list(CounterFile(tmp_path / "keys" / "A" / "counters.json", None).values.values()) == [3]
 
 
@@ -179,4 +181,5 @@ def test_counters_are_old_or_new_after_a_failure_at_every_step(static, monkeypat
     with monkeypatch.context() as patch, pytest.raises((PowerCut, SecocError)):
         failing_at(patch, step, error)
         counters.save({"n": 2})
-    assert (counters.values, CounterFile(path, None).values) == ({"n": 1}, {"n": 1 if step < 4 else 2})
+    assert counters.values == {"n": 1}
+    assert CounterFile(path, None).values == {"n": 1 if step < 4 else 2}

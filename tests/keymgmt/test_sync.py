@@ -13,7 +13,8 @@ def test_forged_and_replayed_syncs_move_nothing(net):
     old, agent = net.syncs[0][1], net.run(2).agents["A"]
     deadline, period = agent.deadline, net.rings["A"].newest.period
     assert [agent.sync(frame, net.now) for frame in (old, bytes(8), net.syncs[-1][1])] == [False, False, True]
-    assert (agent.deadline, net.rings["A"].newest.period) == (deadline, period)
+    assert agent.deadline == deadline
+    assert net.rings["A"].newest.period == period
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,9 @@ def test_revocation_brings_back_a_period_that_was_driven_ahead(net):
     net.agents["A"].sync(protocol.sync_frame(net.service.keys.sync_key, 9, 99), net.now)
     net.revoke("C")
     run = net.run(0.25).rings["A"].newest
-    assert (run.period, run.active, len(run.keys[None])) == (net.service.period, 2, 1)
+    assert run.period == net.service.period
+    assert run.active == 2
+    assert len(run.keys[None]) == 1
 
 
 def test_the_last_period_stops_the_service(net):
@@ -62,13 +65,14 @@ def test_three_silent_periods_bring_a_rejoin_that_rotates_nothing(net):
     floor, net.lose = held.run.floor, {"sync"}
     net.run(3.5)
     assert net.times(Kind.HELLO, since=last_sync) == [pytest.approx(3.2, abs=TICK_S)]
-    assert (net.rings["A"].sending(net.group("Sealed")), held.run.floor, net.service.keys.issued) == (
-        held,
-        floor,
-        1,
-    )
-    assert len(net.said("service_silent")) == 3 and ("A", "again") in net.said("joined")
-    assert (len(net.hsms["A"].alive), len(net.store.hsm.alive), net.sent(Kind.STOP)) == (5, 10, [])
+    assert net.rings["A"].sending(net.group("Sealed")) == held
+    assert held.run.floor == floor
+    assert net.service.keys.issued == 1
+    assert len(net.said("service_silent")) == 3
+    assert ("A", "again") in net.said("joined")
+    assert len(net.hsms["A"].alive) == 5
+    assert len(net.store.hsm.alive) == 10
+    assert net.sent(Kind.STOP) == []
 
 
 def test_returning_syncs_do_not_call_off_a_join(net):
@@ -83,7 +87,8 @@ def test_a_state_moves_a_node_that_hears_no_sync(net):
         net.service.rotate()
         net.run(0.25)
     run = net.rings["A"].newest
-    assert (run.active, run.period) == (2, net.service.period - 1)
+    assert run.active == 2
+    assert run.period == net.service.period - 1
 
 
 def test_syncs_do_not_put_off_a_retry(net):

@@ -31,8 +31,10 @@ def test_the_transcript_follows_from_the_documented_rules_alone():
     assert listing == f"chassis/Stop {fields[:8]}"
     context = hello[2:] + challenge[10:]
     assert proof[2:-16] == context + b"\xa7" * 8 + hashlib.sha256(f"{listing}\n".encode()).digest()[:8]
-    assert (proof[-16:], grant[-16:]) == (cmac(0xD1, proof[:-16]), cmac(0xD1, grant[:-16] + context))
-    assert (ack[-16:], keys[-16:]) == (cmac(0x30, ack[:-16]), cmac(0x30, keys[:-16]))
+    assert proof[-16:] == cmac(0xD1, proof[:-16])
+    assert grant[-16:] == cmac(0xD1, grant[:-16] + context)
+    assert ack[-16:] == cmac(0x30, ack[:-16])
+    assert keys[-16:] == cmac(0x30, keys[:-16])
     wrapped = [grant[26:50], grant[74:98], grant[105:129], keys[26:50]]
     assert [unwrap(0xD2, grant[2:26]), *(unwrap(0x40, each) for each in wrapped)] == [
         {0x40},

@@ -36,8 +36,10 @@ def no_extension(monkeypatch):
 )
 def test_each_message_has_its_cause(native, tmp_path, options, near, far):
     causes = {message.bus: cause for message, cause in chosen(tmp_path, **options).causes.items()}
-    assert (bool(causes["a"]), bool(causes["b"])) == (bool(near), bool(far))
-    assert near in causes["a"] and far in causes["b"]
+    assert bool(causes["a"]) == bool(near)
+    assert bool(causes["b"]) == bool(far)
+    assert near in causes["a"]
+    assert far in causes["b"]
 
 
 def test_the_flag_comes_before_the_variable(native, tmp_path, monkeypatch):
@@ -71,4 +73,5 @@ def test_the_doctor_names_the_messages_that_stay_in_python(native, tmp_path):
     chosen(tmp_path, secured(ISOTP))
     cli("provision", tmp_path)
     text = " ".join(cli("doctor", tmp_path, status=None).output.split())
-    assert "with OpenSSL" in text and "Python for b/Door, since its carrier is isotp" in text
+    assert "with OpenSSL" in text
+    assert "Python for b/Door, since its carrier is isotp" in text

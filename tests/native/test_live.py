@@ -158,7 +158,8 @@ def test_no_forgery_slips_through_a_reload_that_adds_a_route_and_enforces(tmp_pa
     write("enforce", route("a", "b", "strip"))
     gateway.reload()
     plane.collect = collect
-    assert tries and got == []
+    assert tries
+    assert got == []
 
 
 def test_the_pump_stops_with_the_loop_that_would_hear_of_a_revocation(tmp_path, open_bus, forwarder):

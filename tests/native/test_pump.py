@@ -64,7 +64,8 @@ class TestAheadOfPython:
         listen(g, lambda: None)
         run_without_python(g, TIME, flipped(*source.send()), *source.send())
         g.settle()
-        assert (len(g.take()), verifier_of(g).rejected) == (1, {"bad_mac": 1})
+        assert len(g.take()) == 1
+        assert verifier_of(g).rejected == {"bad_mac": 1}
 
     def test_a_key_is_gone_before_the_frame_that_says_so_leaves(self, g, source):
         verifier_of(g).keys = []
@@ -167,7 +168,8 @@ class TestFailures:
     def test_a_lost_link_and_an_error_frame_reach_python(self, g):
         g.hear((ERROR | 0x40, bytes(8), 0))
         g.lose_link("b")
-        assert g.error_frames == [ERROR | 0x40] and g.plane.pump.link_state(0) == (0, True)
+        assert g.error_frames == [ERROR | 0x40]
+        assert g.plane.pump.link_state(0) == (0, True)
         assert [error.errno for error in g.losses] == [errno.ECONNRESET]
 
     def test_a_record_that_comes_in_pieces_is_one_frame(self, g, source):
@@ -180,7 +182,8 @@ class TestFailures:
     def test_a_standing_does_not_show_its_keys(self, g):
         g.take_session_keys(2)
         standing = g.sender().end.new_standing()
-        assert standing.keys and repr(standing.keys[0])[2:-1] not in repr(standing)
+        assert standing.keys
+        assert repr(standing.keys[0])[2:-1] not in repr(standing)
 
 
 class TestQueue:
@@ -206,22 +209,26 @@ class TestQueue:
 
     def test_a_stale_frame_is_dropped(self, g):
         g.take()
-        assert (g.wait(0.11), g.link_counts["b", "too_old"]) == ([], 1)
+        assert g.wait(0.11) == []
+        assert g.link_counts["b", "too_old"] == 1
 
     @pytest.mark.parametrize("offered", [586, 2500])
     def test_segments_have_room_of_their_own_and_wait_while_others_leave(self, g, offered):
         segments = [(0x7E8, n.to_bytes(2), 0) for n in range(offered)]
         for segment in segments:
             self.offer(g, segment)
-        self.offer(g, (0x400, b"", 0)), g.take()
+        self.offer(g, (0x400, b"", 0))
+        g.take()
         left = g.wait(0.05)
         while more := g.wait(0.9):
             left += more
         assert left == [(0x400, b"", 0), (0x6FF, b"", 0), *segments[:2400]]
 
     def test_segments_are_dropped_once_none_has_left_for_a_second(self, g):
-        self.offer(g, (0x7E8, b"", 0)), g.take()
-        assert (g.wait(1.01), g.link_counts["b", "too_old"]) == ([], 2)
+        self.offer(g, (0x7E8, b"", 0))
+        g.take()
+        assert g.wait(1.01) == []
+        assert g.link_counts["b", "too_old"] == 2
 
     def test_what_waits_at_bus_off_is_counted(self, g):
         g.hear((ERROR | 0x40, bytes(8), 0), bus="b")

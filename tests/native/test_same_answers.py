@@ -152,7 +152,8 @@ def test_through_forgeries_replays_delays_and_changes(tmp_path, layout):
                 disturb(rng, source, pair)
         pair.wait(1)
         pair.check_counts()
-        assert pair.both[1].plane.ends and crossed > 50
+        assert pair.both[1].plane.ends
+        assert crossed > 50
 
 
 def test_every_standard_id_in_each_of_its_forms(tmp_path):

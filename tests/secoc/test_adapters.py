@@ -50,7 +50,8 @@ class TestPcan:
         open_link(bus("pcan", "PCAN_USBBUS1", 500_000, 4_000_000)).close()
         pairs = (pair.split("=") for pair in library.InitializeFD.call_args[0][1].decode().split(", "))
         timing = can.BitTimingFd(**{name: int(value) for name, value in pairs})
-        assert (timing.nom_bitrate, timing.data_bitrate) == (500_000, 4_000_000)
+        assert timing.nom_bitrate == 500_000
+        assert timing.data_bitrate == 4_000_000
 
     def test_a_rate_that_it_cannot_make_is_refused(self, library):
         with pytest.raises(OSError, match="bit timing"):
@@ -65,7 +66,8 @@ def test_a_driver_that_blocks_makes_a_link_full_and_loses_nothing(monkeypatch):
             type(wire), "send", lambda *call, timeout: (unblocked.wait(PATIENCE_S), send(*call))
         )
         taken = [link.write(n, b"", 0) for n in range(20)]
-        assert taken == [True] * 16 + [False] * 4 and link.pending(15)
+        assert taken == [True] * 16 + [False] * 4
+        assert link.pending(15)
         unblocked.set()
         assert [wire.recv(PATIENCE_S).arbitration_id for _ in range(16)] == list(range(16))
         until(lambda: not link.pending(15))

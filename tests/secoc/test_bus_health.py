@@ -52,26 +52,33 @@ def bus_of(node):
 
 def test_at_bus_off_frames_are_refused_and_counted_until_the_restart(vehicle, wire):
     with secure(vehicle, "A") as a:
-        wire.write(*BUS_OFF), until(lambda: a.state == can.BusState.ERROR)
+        wire.write(*BUS_OFF)
+        until(lambda: a.state == can.BusState.ERROR)
         for _ in range(20):
             with pytest.raises(can.CanOperationError, match="off the bus"):
                 a.send(frame(0x100, b"data"))
-        assert (bus_of(a)["dropped"], a.status()["messages"][0]["sent"]) == ({"bus_off": 20}, 0)
-        wire.write(*RESTARTED), until(lambda: a.state == can.BusState.ACTIVE)
+        assert bus_of(a)["dropped"] == {"bus_off": 20}
+        assert a.status()["messages"][0]["sent"] == 0
+        wire.write(*RESTARTED)
+        until(lambda: a.state == can.BusState.ACTIVE)
         a.send(frame(0x100, b"data"))
 
 
 def test_error_passive_is_an_event_and_stops_nothing(vehicle, wire, caplog):
     with secure(vehicle, "A") as a, secure(vehicle, "B") as b:
-        wire.write(*PASSIVE), until(lambda: a.state == can.BusState.PASSIVE)
-        assert bus_of(a)["up"] and arrives(a, b, frame(0x100, b"data"))
-        wire.write(*ACTIVE), until(lambda: a.state == can.BusState.ACTIVE)
+        wire.write(*PASSIVE)
+        until(lambda: a.state == can.BusState.PASSIVE)
+        assert bus_of(a)["up"]
+        assert arrives(a, b, frame(0x100, b"data"))
+        wire.write(*ACTIVE)
+        until(lambda: a.state == can.BusState.ACTIVE)
     assert "error_passive pt" in caplog.text
 
 
 def test_an_overrun_is_a_loss_and_no_error_frame(vehicle, wire):
     with secure(vehicle, "A") as a:
-        wire.write(*OVERRUN), until(lambda: bus_of(a)["overflows"] == 1)
+        wire.write(*OVERRUN)
+        until(lambda: bus_of(a)["overflows"] == 1)
         assert bus_of(a)["error_frames"] == 0
 
 
@@ -79,15 +86,18 @@ def test_a_node_that_starts_at_bus_off_believes_only_its_driver(vehicle, wire, d
     driver(state="bus_off")
     with secure(vehicle, "A") as a:
         wire.write(0x555, b"", 0)  # another program of this host
-        assert a.recv(PATIENCE_S) and (bus_of(a)["up"], bus_of(a)["state"]) == (False, "bus_off")
-        driver(), until(lambda: bus_of(a)["up"])
+        assert a.recv(PATIENCE_S)
+        assert (bus_of(a)["up"], bus_of(a)["state"]) == (False, "bus_off")
+        driver()
+        until(lambda: bus_of(a)["up"])
 
 
 def test_frames_that_stand_still_mean_no_ack_until_one_leaves(vehicle, driver):
     driver(waiting=True)
     with secure(vehicle, "A") as a:
         until(lambda: bus_of(a)["no_ack"])
-        driver(sent_frames=1), until(lambda: not bus_of(a)["no_ack"])
+        driver(sent_frames=1)
+        until(lambda: not bus_of(a)["no_ack"])
 
 
 @both_formats
@@ -138,9 +148,8 @@ def test_a_gateway_counts_what_it_cannot_send_at_bus_off(truck, driver, has_driv
         until(lambda: request_route()["dropped"] == {"bus_off": 20})
         assert request_route()["forwarded"] == 0
         driver() if has_driver else wire.write(0x555, b"", 0)
-        assert (
-            arrives(tester, engine, frame(0x7E0, b"back")) and gateway.status()["buses"]["powertrain"]["up"]
-        )
+        assert arrives(tester, engine, frame(0x7E0, b"back"))
+        assert gateway.status()["buses"]["powertrain"]["up"]
     assert {"bus_off", "bus_active"} <= {event.kind for event in events}
 
 
@@ -174,14 +183,17 @@ class TestBlockingSend:
             path := write_vehicle(tmp_path, STATIC + "messages.Door.data_id = 1", message(length=length)),
         )
         with secure(path, "A") as a, secure(path, "B") as b:
-            jam.set(), a.send(frame(0x050, b"hurried"), timeout=0)
+            jam.set()
+            a.send(frame(0x050, b"hurried"), timeout=0)
             outcome = []
             threading.Thread(target=lambda: outcome.append(a.send(frame(0x100, bytes(length))))).start()
-            until(lambda: bus_of(a)["queued"] > 1), a.send(frame(0x051, b"later"), timeout=0)
+            until(lambda: bus_of(a)["queued"] > 1)
+            a.send(frame(0x051, b"later"), timeout=0)
             until(lambda: bus_of(a)["dropped"] == {"too_old": 2})
             assert outcome == []
             jam.clear()
-            assert b.recv(PATIENCE_S).arbitration_id == 0x100 and until(lambda: outcome) == [None]
+            assert b.recv(PATIENCE_S).arbitration_id == 0x100
+            assert until(lambda: outcome) == [None]
 
     def test_it_raises_at_bus_off(self, vehicle, jam, wire):
         with secure(vehicle, "A") as a:

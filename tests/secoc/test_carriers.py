@@ -40,7 +40,8 @@ def test_round_trip(tmp_path, can_id, carrier, length, bus, sizes):
     frames, planned = rig.heard, rig.vehicle.secured[0].frames()
     assert [len(data) for _, data, _ in frames] == sizes
     assert sorted((i, len(data), flags) for i, data, flags in frames) == sorted(planned)
-    assert (rig.last, rig.delivered[0][1]) == ((can_id, FD_FLAGS if length > 8 else 0), True)
+    assert rig.last == (can_id, FD_FLAGS if length > 8 else 0)
+    assert rig.delivered[0][1]
     assert rig.hear(*frames) == []
     rig.wait(2)
     assert rig.rejected == {"replay": 1}
@@ -61,13 +62,16 @@ def test_no_flipped_bit_is_delivered(tmp_path, carrier):
 def test_a_frame_that_grew_to_fd_is_delivered_as_the_classic_one(tmp_path):
     rig = rig_for(tmp_path, "append", 8, FD)
     frames = rig.send(b"12345678")
-    assert (frames[0][2], rig.hear(*frames), rig.last[1]) == (FD_FLAGS, [b"12345678"], 0)
+    assert frames[0][2] == FD_FLAGS
+    assert rig.hear(*frames) == [b"12345678"]
+    assert rig.last[1] == 0
 
 
 def test_inline_trailer_stays_in_place_and_bytes_past_it_are_zeroed(tmp_path):
     rig = rig_for(tmp_path, "inline", 8, keys="length_bytes = 2\nheader_bytes = 1\n")
     ((can_id, data, _),) = rig.send(b"?ab?????")
-    assert (data[:4], data[7:]) == (b"\2ab\1", b"\0")
+    assert data[:4] == b"\2ab\1"
+    assert data[7:] == b"\0"
     assert rig.hear((can_id, data[:7] + b"X", FD_FLAGS)) == [data]
     assert rig.last == (can_id, FD_FLAGS)
 
@@ -106,7 +110,8 @@ def test_other_forms_of_a_secured_id_never_reach_programs(tmp_path):
     for station in rig.stations.values():
         station.ports["pt"].fallback = lambda *frame: plain.append(frame[0])
     rig.hear(*((can_id, b"data", 0) for can_id in (0x100, 0x100 | EXTENDED, 0x100 | REMOTE, 0x101)))
-    assert (set(plain), rig.rejected["wrong_frame_type"]) == ({0x101}, 2)
+    assert set(plain) == {0x101}
+    assert rig.rejected["wrong_frame_type"] == 2
 
 
 def test_j1939_matches_any_priority_from_one_source(tmp_path):
@@ -204,13 +209,15 @@ class TestCompanion:
     def test_long_trailer_is_padded(self, tmp_path):
         rig = rig_for(tmp_path, "companion", bus=FD, keys="mac_bits = 96\n")
         payload, trailer = rig.send(b"data")
-        assert (len(trailer[1]), rig.hear(payload, trailer)) == (16, [b"data"])
+        assert len(trailer[1]) == 16
+        assert rig.hear(payload, trailer) == [b"data"]
 
     def test_message_link_must_fit(self, tmp_path):
         rig = rig_for(tmp_path, "companion", keys="link_bits = 8\n")
         payload, trailer = rig.send(b"data")
         assert rig.hear(payload, flipped(trailer, 39)) == []
-        assert (rig.rejected, rig.hear(trailer)) == ({"bad_link": 1}, [b"data"])
+        assert rig.rejected == {"bad_link": 1}
+        assert rig.hear(trailer) == [b"data"]
 
 
 class TestObserve:
@@ -220,14 +227,13 @@ class TestObserve:
         rig.hear((0x100, b"bare", 0), flipped(frame, 63), frame, (0x100, b"12345", 0))
         assert rig.delivered == [(b"bare", False), (b"good", False), (b"good", True)]
         assert {event.kind for event in rig.events} == {"unverified"}
-        assert (rig.verifier().unverified, rig.rejected) == (
-            2,
-            {"no_trailer": 1, "bad_mac": 1, "bad_length": 1},
-        )
+        assert rig.verifier().unverified == 2
+        assert rig.rejected == {"no_trailer": 1, "bad_mac": 1, "bad_length": 1}
 
     def test_a_failed_fd_frame_is_delivered_as_the_classic_one(self, tmp_path):
         rig = rig_for(tmp_path, "append", 8, FD, OBSERVE)
-        assert (rig.hear(flipped(*rig.send(b"12345678"), 95)), rig.last[1]) == ([b"12345678"], 0)
+        assert rig.hear(flipped(*rig.send(b"12345678"), 95)) == [b"12345678"]
+        assert rig.last[1] == 0
 
     def test_a_plain_frame_that_is_as_long_as_a_secured_one_keeps_its_padding(self, tmp_path):
         assert rig_for(tmp_path, "append", 26, FD, OBSERVE).hear((0x100, b"x" * 32, FD_FLAGS)) == [b"x" * 32]
@@ -259,7 +265,8 @@ class TestSegmented:
     def test_several_receivers_use_no_flow_control(self, tmp_path):
         rig = rig_for(tmp_path, "isotp", 200, receivers="B,C")
         frames = rig.send(b"x" * 200)
-        assert (rig.hear(*frames), rig.heard) == ([b"x" * 200] * 2, frames)
+        assert rig.hear(*frames) == [b"x" * 200] * 2
+        assert rig.heard == frames
 
     def test_dead_receiver_times_out_on_our_clock(self, tmp_path):
         rig = rig_for(tmp_path, "isotp", 20)
@@ -287,7 +294,8 @@ class TestSegmented:
     def test_reassembly_is_bounded_in_size_and_time(self, tmp_path):
         rig = rig_for(tmp_path, "isotp", 20)
         rig.hear((0x100, bytes.fromhex("1000ffffffff0000"), 0), (0x100, b"\x21" + bytes(7), 0))
-        assert (rig.rejected, rig.heard[-1][1][0]) == ({"bad_transfer": 1}, 0x32)
+        assert rig.rejected == {"bad_transfer": 1}
+        assert rig.heard[-1][1][0] == 0x32
         rig.hear((0x100, bytes.fromhex("1018000000000000"), 0))
         rig.wait(1)
         rig.hear((0x100, b"\x03abc", 0))

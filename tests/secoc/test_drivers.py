@@ -61,28 +61,24 @@ def test_node_sends_signals_and_bytes_and_counts_bad_traffic(vehicle):
                 secoc.Node(vehicle, "A") as a,
                 secoc.Node(vehicle, "B", on_event=events.put_nowait) as b,
             ):
-                (
-                    await a.send("Door", {"Value": 7}),
-                    await a.send("Long", b"x" * 100),
-                    await a.send("Open", b"\1"),
-                )
+                await a.send("Door", {"Value": 7})
+                await a.send("Long", b"x" * 100)
+                await a.send("Open", b"\1")
                 got = {(m := await b.receive()).name: m for _ in range(3)}
-                assert (got["Door"].signals, got["Door"].status, got["Door"].id) == (
-                    {"Value": 7},
-                    "verified",
-                    0x100,
-                )
-                assert (got["Long"].data, got["Open"].status) == (b"x" * 100, "unsecured")
-                wire.send(wire.recv(0)), wire.send(frame(data=bytes(8)))
+                assert got["Door"].signals == {"Value": 7}
+                assert got["Door"].status == "verified"
+                assert got["Door"].id == 0x100
+                assert got["Long"].data == b"x" * 100
+                assert got["Open"].status == "unsecured"
+                wire.send(wire.recv(0))
+                wire.send(frame(data=bytes(8)))
                 reasons = []
                 while len(reasons) < 2:
                     reasons += filter(None, [(await events.get()).reason])
                 counted = (await b.status())["messages"][0]
-                assert (reasons, counted["verified"], counted["rejected"]) == (
-                    ["replay", "bad_mac"],
-                    1,
-                    {"replay": 1, "bad_mac": 1},
-                )
+                assert reasons == ["replay", "bad_mac"]
+                assert counted["verified"] == 1
+                assert counted["rejected"] == {"replay": 1, "bad_mac": 1}
                 for node, name, content, cause in (
                     (b, "Door", {}, "sent by A"),
                     (a, "Dor", {}, "did you mean"),
@@ -127,7 +123,8 @@ def test_opening_names_why_it_cannot_join(truck):
 
 def test_buses_of_one_process_share_a_run_and_other_processes_are_locked_out(truck, service, spawn):
     with secure(truck, "Tester", "chassis") as first, secure(truck, "Tester", "body") as second:
-        assert (first.protocol, second.protocol) == (can.CanProtocol.CAN_FD, can.CanProtocol.CAN_20)
+        assert first.protocol == can.CanProtocol.CAN_FD
+        assert second.protocol == can.CanProtocol.CAN_20
         assert (
             spawn("dump", truck, "--node", "Tester").expect("another process is running as Tester").wait()
             == 1
@@ -149,7 +146,8 @@ def test_notifier_periodic_and_filters(vehicle):
             a.send(frame(0x300, b"\1"))
             task = a.send_periodic(frame(), 0.002, modifier_callback=lambda m: m.data.reverse())
             received = [await reader.get_message() for _ in range(20)]
-            task.stop(), notifier.stop()
+            task.stop()
+            notifier.stop()
             assert [bytes(m.data) for m in received] == [b"atad", b"data"] * 10
             assert len({bytes(wire.recv(PATIENCE_S).data) for _ in range(21)}) == 21
 
@@ -161,9 +159,11 @@ def test_recv_without_waiting_skips_filtered_frames(vehicle):
         secure(vehicle, "A") as a,
         secure(vehicle, "B", can_filters=[{"can_id": 0x100, "can_mask": 0x7FF}]) as b,
     ):
-        a.send(frame(0x300, b"\1")), a.send(frame())
+        a.send(frame(0x300, b"\1"))
+        a.send(frame())
         until(lambda: b.status()["messages"][0]["verified"])
-        assert (b.recv(0).data, b.recv(0)) == (b"data", None)
+        assert b.recv(0).data == b"data"
+        assert b.recv(0) is None
 
 
 def test_nothing_secured_leaves_unsecured(vehicle):
@@ -218,10 +218,8 @@ def test_any_python_can_interface_even_if_it_is_unplugged(vehicle, monkeypatch):
             until(lambda: a.status()["buses"]["pt"]["dropped"])
         until(lambda: a.status()["buses"]["pt"]["up"])
         a.send(frame())
-        assert (wire.recv(PATIENCE_S).data[:4], a.status()["buses"]["pt"]["dropped"]) == (
-            b"data",
-            {"link_down": 1},
-        )
+        assert wire.recv(PATIENCE_S).data[:4] == b"data"
+        assert a.status()["buses"]["pt"]["dropped"] == {"link_down": 1}
 
 
 def test_a_slow_device_key_blocks_neither_the_event_loop_nor_a_rotation(truck, monkeypatch):
@@ -243,7 +241,8 @@ def test_a_slow_device_key_blocks_neither_the_event_loop_nor_a_rotation(truck, m
             await asyncio.to_thread(until, lambda: not server.status()["rotating"])
             await cruise.send("BrakeRequest", {})
             assert (await brake.receive()).status == "verified"
-            assert len(threads) == joins and "MainThread" not in threads
+            assert len(threads) == joins
+            assert "MainThread" not in threads
 
     with closing(KeyServer(load_vehicle(truck), lambda event: None)) as server:
         run(main)
@@ -256,7 +255,8 @@ def test_a_flood_of_events_gives_a_few_lines():
         log.report(secoc.Event("rejected", message=f"M{number % 50}", reason="bad_mac"))
     now[0] = 10
     log.flush()
-    assert (len(lines), str(lines[-1])) == (31, "suppressed: rejected: 9970 more")
+    assert len(lines) == 31
+    assert str(lines[-1]) == "suppressed: rejected: 9970 more"
 
 
 @both_formats
@@ -264,7 +264,8 @@ def test_dump_send_and_top(truck, service, spawn):
     dump = spawn("dump", truck, "--node", "Brake", "--json", "-n", 2).expect("Listening")
     cli("send", truck, "--node", "Cruise", "080#E8030100")
     cli("send", truck, "--node", "cruise", "brakerequest", "Deceleration=2", "Mode=Emergency")
-    assert dump.wait() == 0 and "2 verified, 0 rejected" in dump.err
+    assert dump.wait() == 0
+    assert "2 verified, 0 rejected" in dump.err
     signals = [json.loads(line)["signals"] for line in dump.out.splitlines()]
     assert signals == [{"Deceleration": 1, "Mode": "Comfort"}, {"Deceleration": 2, "Mode": "Emergency"}]
     assert "no_flow_control" in cli("send", truck, "--node", "Engine", "ServiceRecord", status=1).stderr
@@ -278,15 +279,14 @@ def test_static_sync_live_as_master_and_follower_through_a_restart(tmp_path, spa
         a.send_periodic(frame(), 0.02)
         master = spawn("dump", path, "--node", "M")
         first = wire.recv(PATIENCE_S)
-        assert (first.arbitration_id, first.data.hex()[:9], b.recv(PATIENCE_S).data[:4]) == (
-            0xF,
-            "000100001",
-            b"data",
-        )
+        assert first.arbitration_id == 0xF
+        assert first.data.hex()[:9] == "000100001"
+        assert b.recv(PATIENCE_S).data[:4] == b"data"
         master.kill()
         spawn("dump", path, "--node", "M")
         until(lambda: (seen := wire.recv(PATIENCE_S)).arbitration_id == 0xF and seen.data[1] == 2)
-        wire.send(first), wire.send(frame(0xF, b"\xff" * 8))
+        wire.send(first)
+        wire.send(frame(0xF, b"\xff" * 8))
         until(lambda: b.status()["buses"]["pt"]["rejected"] == {"sync": 2})
         verified = b.status()["messages"][0]["verified"]
         assert until(lambda: b.status()["messages"][0]["verified"] > verified + 5)
@@ -298,7 +298,8 @@ def test_the_examples(truck, service, spawn):
         "no BrakeRequest"
     )
     cruise = spawn(truck.parent, command=(sys.executable, ROOT / "examples" / "cruise.py"))
-    assert (cruise.wait(), cruise.out) == (0, "braking at 7.5 bar\n")
+    assert cruise.wait() == 0
+    assert cruise.out == "braking at 7.5 bar\n"
     assert "verified {'Deceleration': 2.5, 'Mode': 'Comfort'}" in brake.out
 
 
@@ -323,7 +324,9 @@ def test_own_messages_come_back_if_asked_and_a_wrong_length_is_counted(vehicle):
             bus.send(frame(data=b"!"))
         bus.send(frame())
         echo = bus.recv(PATIENCE_S)
-        assert (echo.data, echo.is_rx, bus.recv(0)) == (b"data", False, None)
+        assert echo.data == b"data"
+        assert not echo.is_rx
+        assert bus.recv(0) is None
         assert bus.status()["messages"][0]["not_sent"] == {"bad_length": 1}
     with pytest.raises(can.CanInitializationError, match="second bus"):
         can.Bus("pt", "softcan", receive_own_messages=True)

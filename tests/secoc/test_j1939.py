@@ -87,7 +87,8 @@ def test_key_and_time_frames_are_proprietary_pgns_from_their_senders_addresses(t
     bus = load_vehicle(tmp_path).buses["t"]
     ours = [*bus.time_ids.values(), *(can_id for ids in bus.key_ids.values() for can_id in ids)]
     ours += [message.companion_id for message in bus.secured if message.companion_id]
-    assert not bus.fd and all(can_id & EXTENDED and j1939_pgn(can_id) & 0xFF00 == 0xFF00 for can_id in ours)
+    assert not bus.fd
+    assert all(can_id & EXTENDED and j1939_pgn(can_id) & 0xFF00 == 0xFF00 for can_id in ours)
     assert 0xFFFF not in map(j1939_pgn, ours)  # which the DBC uses
     assert len({can_id & 0x3FF_FFFF for can_id in ours}) == len(ours)
     for node, address in {"A": 3, "B": 33, "C": 34, "@service": 247}.items():
@@ -102,8 +103,10 @@ def test_a_secured_pgn_from_another_address_is_counted_and_can_be_refused(tmp_pa
     for truck in (lenient, strict):
         truck.b.hear(parse_frame(frame), parse_frame("0CF00555#00"))
         assert truck.b.counts(name)["other_sources"] == 1
-    assert (len(lenient.b.plain), lenient.b.counts(name)["rejected"]) == (2, {})
-    assert (len(strict.b.plain), strict.b.counts(name)["rejected"]) == (1, {"other_source": 1})
+    assert len(lenient.b.plain) == 2
+    assert lenient.b.counts(name)["rejected"] == {}
+    assert len(strict.b.plain) == 1
+    assert strict.b.counts(name)["rejected"] == {"other_source": 1}
     lenient.a.station.guards["pt"].check_own(*parse_frame(frame)[:2], 0)
     with pytest.raises(InputError, match="from address 0x03 only"):
         strict.a.station.guards["pt"].check_own(*parse_frame(frame)[:2], 0)
@@ -113,8 +116,10 @@ def test_a_broadcast_is_a_bam_with_50_ms_between_its_frames(truck):
     assert truck.run(truck.a.send(FAULTS, "Faults")) == {"B": [FAULTS], "C": [FAULTS]}
     assert texts(truck.frames)[:2] == ["1CECFF03#201B0004FFCAFE00", "1CEBFF03#0100010203040506"]
     times = [time for time, _ in truck.log]
-    assert len(times) == 5 and all(0.05 <= round(b - a, 3) <= 0.06 for a, b in pairwise(times))
-    assert truck.run(list(truck.frames)) == {"B": [], "C": []} and truck.b.plain == []
+    assert len(times) == 5
+    assert all(0.05 <= round(b - a, 3) <= 0.06 for a, b in pairwise(times))
+    assert truck.run(list(truck.frames)) == {"B": [], "C": []}
+    assert truck.b.plain == []
     assert truck.b.counts("Faults")["rejected"] == {"replay": 1}
 
 
@@ -126,7 +131,8 @@ def test_only_the_destination_answers_an_rts(truck):
         "1CEC0321#110409FFFF00EF00",
         "1CEC0321#134F000CFF00EF00",
     ]
-    assert not truck.a.station.busy and truck.a.plain == truck.c.plain == []
+    assert not truck.a.station.busy
+    assert truck.a.plain == truck.c.plain == []
 
 
 def test_a_transfer_that_nobody_takes_is_aborted_and_the_next_goes_on(truck):
@@ -147,7 +153,8 @@ def test_a_receiver_can_ask_again_make_it_wait_and_abort(truck):
         answer("11030BFFFF")
         assert [data[0] for _, data, _ in a.take()] == [11, 12]
     answer("FF01FFFFFF")
-    assert not a.station.busy and a.counts("Order")["not_sent"] == {"no_flow_control": 1}
+    assert not a.station.busy
+    assert a.counts("Order")["not_sent"] == {"no_flow_control": 1}
 
 
 def test_a_lost_packet_spoils_only_its_own_transfer(truck):
@@ -179,7 +186,8 @@ def test_other_transfers_are_the_programs_and_take_turns_with_ours(truck):
     truck.b.hear(*own)
     assert len(truck.b.plain) == 3
     check = truck.a.station.guards["pt"].check_own
-    check(*own[0][:2], 0), check(*own[1][:2], 0)
+    check(*own[0][:2], 0)
+    check(*own[1][:2], 0)
     assert truck.a.send(FAULTS, "Faults") + truck.a.wait(0.2) == []
     check(*own[2][:2], 0.2)
     assert len(truck.a.wait(0.06)) == 1
@@ -223,8 +231,10 @@ CONVERSATION = """\
 
 @pytest.fixture
 def logged(tmp_path):
-    (tmp_path / "t.dbc").write_text(DBC), (tmp_path / "in.log").write_text(CONVERSATION)
-    cli("plan", tmp_path / "t.dbc", "-o", tmp_path), cli("provision", tmp_path)
+    (tmp_path / "t.dbc").write_text(DBC)
+    (tmp_path / "in.log").write_text(CONVERSATION)
+    cli("plan", tmp_path / "t.dbc", "-o", tmp_path)
+    cli("provision", tmp_path)
     assert cli_json("protect", tmp_path, tmp_path / "in.log", "-o", tmp_path / "s.log")["protected"] == 3
     return tmp_path / "s.log"
 
@@ -237,7 +247,8 @@ def test_a_transfer_that_is_changed_or_cut_off_in_a_log(logged):
     text = logged.read_text()
     logged.write_text(text.replace("#0143FF", "#0142FF").rstrip().rpartition("\n")[0] + "\n")
     result = cli("verify", logged.parent, logged, "--json", status=1)
-    assert '"unfinished": 1' in result.stdout and '"bad_mac": 1' in result.stdout
+    assert '"unfinished": 1' in result.stdout
+    assert '"bad_mac": 1' in result.stdout
     line = re.search(r"s.log:(\d+): rejected", result.stderr)[1]
     assert "Faults" in cli("explain", logged.parent, "--log", logged, "--line", line, status=1).stdout
 
@@ -246,7 +257,8 @@ def test_the_corpus_log_round_trips_with_its_long_pgns_secured(corpus, tmp_path)
     plain, dbc = corpus / "logs" / "j1939-idle.log", tmp_path / "truck.dbc"
     long = message("DM1", 0x98FE_CAFE, 8, "Engine", "Cab") + message("EC1", 0x98FE_E3FE, 39, "Engine", "Cab")
     dbc.write_text((corpus / "dbc" / "j1939-demo.dbc").read_text().replace("\nCM_ ", f"\n{long}CM_ ", 1))
-    cli("plan", dbc, "--log", plain, "-o", tmp_path), cli("provision", tmp_path)
+    cli("plan", dbc, "--log", plain, "-o", tmp_path)
+    cli("provision", tmp_path)
     assert not load_vehicle(tmp_path).buses["truck"].fd
     cli("protect", tmp_path, plain, "-o", tmp_path / "s.log")
     report = cli_json("verify", tmp_path, tmp_path / "s.log", "-o", tmp_path / "p.log")

@@ -87,12 +87,14 @@ def test_a_listener_hears_both_directions(vehicle, node, service):
 
 def test_a_listener_sends_nothing(vehicle):
     listener = End(vehicle, "listener")
-    listener.hear(listener.up, FIRST, GO_ON), listener.hear(listener.down, FIRST, GO_ON)
+    listener.hear(listener.up, FIRST, GO_ON)
+    listener.hear(listener.down, FIRST, GO_ON)
     assert listener.frames == []
 
 
 def test_neither_end_takes_what_comes_on_its_own_id(node, service):
-    node.hear(node.up, b"\x02hi"), service.hear(service.down, b"\x02hi")
+    node.hear(node.up, b"\x02hi")
+    service.hear(service.down, b"\x02hi")
     assert node.messages + service.messages == []
 
 
@@ -181,7 +183,8 @@ class TestSeparation:
 class TestSwaps:
     def test_a_swapped_pair_spoils_nothing(self, service):
         service.hear(service.up, FIRST, THIRD, SECOND)
-        assert (service.messages, service.ports["pt"].rejected) == ([(0, LONG)], {})
+        assert service.messages == [(0, LONG)]
+        assert service.ports["pt"].rejected == {}
 
     def test_a_frame_whose_forerunner_was_lost_goes_into_no_later_transfer(self, service):
         service.hear(service.up, *[FIRST, b"\x22" + bytes(7)] * 4, FIRST, SECOND, THIRD, gap_s=0.001)

@@ -59,7 +59,8 @@ def test_a_classic_link_neither_sends_nor_hears_fd(link):
     classic, modern = link(fd=False), link()
     with pytest.raises(ValueError, match="FD"):
         classic.write(1, bytes(12), FD)
-    modern.write(1, bytes(12), FD), modern.write(2, b"", 0)
+    modern.write(1, bytes(12), FD)
+    modern.write(2, b"", 0)
     assert read(classic, 1) == [(2, b"", 0)]
 
 
@@ -108,7 +109,9 @@ def test_outbox_sends_by_priority_and_drops_by_age_and_rank():
     for can_id, data in ((0x300, b"old"), (0x300, b"new"), (0x100 << 18 | EXTENDED, b"ext"), (0x100, b"std")):
         outbox.put((can_id, data, 0), 0)
     order = [(outbox.peek(0.1)[1], outbox.pop(0.1))[0] for _ in range(2)]
-    assert (order, outbox.peek(0.1)[1], outbox.peek(0.11)) == ([b"std", b"ext"], b"new", None)
+    assert order == [b"std", b"ext"]
+    assert outbox.peek(0.1)[1] == b"new"
+    assert outbox.peek(0.11) is None
     assert outbox.dropped == {"queue_full": 1, "too_old": 1}
 
 
@@ -140,9 +143,11 @@ def test_frames_that_wait_for_a_lost_link_are_each_dropped_once(monkeypatch):
         closing(Loop("test")) as loop,
         closing(Attachment(loop, model, Outbox(model), quiet, patient=False)) as attachment,
     ):
-        attachment.port.transmit(1, b"", 0), attachment.port.transmit(2, b"", 0)
+        attachment.port.transmit(1, b"", 0)
+        attachment.port.transmit(2, b"", 0)
         loop.timers.run(loop.timers.next)
-        assert (attachment.status()["dropped"], attachment.link) == ({"link_down": 2}, None)
+        assert attachment.status()["dropped"] == {"link_down": 2}
+        assert attachment.link is None
 
 
 @pytest.mark.parametrize("piece", [1, 50, 72, 100, 5000])
@@ -163,7 +168,8 @@ class TestSegments:
     def drain(self, outbox, now, frame_s):
         left = []
         while frame := outbox.peek(now):
-            left.append(frame), outbox.pop(now)
+            left.append(frame)
+            outbox.pop(now)
             now += frame_s
         return left
 
@@ -178,10 +184,12 @@ class TestSegments:
     def test_they_are_dropped_once_none_has_left_for_a_second(self):
         outbox = Outbox(bus("softcan"))
         outbox.put((0x7E8, b"", 0), 0)
-        assert (outbox.peek(1.01), outbox.dropped) == (None, {"too_old": 1})
+        assert outbox.peek(1.01) is None
+        assert outbox.dropped == {"too_old": 1}
 
     def test_a_flood_of_them_is_bounded_and_pushes_nothing_else_out(self):
         outbox = Outbox(bus("softcan"), capacity=4)
         for can_id in (EXTENDED | 0x1FFFFFFF, *[0x700] * 3000):
             outbox.put((can_id, b"", 0), 0)
-        assert (len(outbox), outbox.dropped) == (2401, {"queue_full": 600})
+        assert len(outbox) == 2401
+        assert outbox.dropped == {"queue_full": 600}

@@ -9,7 +9,7 @@ from Crypto.Hash import CMAC
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError, VehicleError
-from dbc.model import SESSION_COUNTERS
+from dbc.message import SESSION_COUNTERS
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
 from tests.bench import Disk, Ecu
@@ -133,16 +133,19 @@ def test_an_overtaken_frame_has_its_own_reason_and_is_not_delivered(vehicle):
     assert receiver.counts()["rejected"] == {"reordered": 2, "bad_mac": 1, "replay": 1}
     receiver.station.close()
     restarted = Ecu(vehicle(), "B", receiver.disk)
-    assert restarted.hear(frames[38]) == [] and restarted.counts()["rejected"] == {"bad_mac": 1}
+    assert restarted.hear(frames[38]) == []
+    assert restarted.counts()["rejected"] == {"bad_mac": 1}
 
 
 @pytest.mark.parametrize("gap_s", [0.02, 1], ids=["in one period", "across periods"])
 def test_so_it_is_under_session_keys(tmp_path, gap_s):
     b = Bench(tmp_path)
-    b.send(), b.deafen("B", [0x100])
+    b.send()
+    b.deafen("B", [0x100])
     late = [frame for frame in b.send(seconds=gap_s) if frame[0] == 0x100]
     b.deafen("B", [])
-    assert b.flows() and not b.inject(late)
+    assert b.flows()
+    assert not b.inject(late)
     assert next(row for row in b["B"].machine.counts() if row["message"] == "Door")["rejected"] == {
         "reordered": 1
     }
@@ -176,4 +179,5 @@ def test_how_far_behind_an_overtaken_frame_is_looked_for(accepted, floor, late, 
 def test_no_frame_has_overtaken_itself():
     counter = SingleCounter(0, 64, 4, lambda: None)
     counter.accept(5)
-    assert (counter.overtaken(4), counter.overtaken(5)) == ([4], [])
+    assert counter.overtaken(4) == [4]
+    assert counter.overtaken(5) == []

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbc.model import SESSION_COUNTERS, Counters
+from dbc.message import SESSION_COUNTERS, Counters
 from secoc.core.freshness import SendError
 from secoc.core.freshness.periods import NO_PERIOD, Gap, PeriodCounter, RecordedCounter
 

@@ -18,7 +18,10 @@ def test_it_verifies_each_recorded_frame_once(tmp_path, format, algorithm):
     vehicle = load_vehicle(write_vehicle(tmp_path, toml, top='key_service.node = "S"', format=format))
     world, recorded = World(vehicle), []
     world.wires["pt"].on_frame = recorded.append
-    world.start(), world.schedule.run(1), world.send(*vehicle.secured), world.schedule.run(0.01)
+    world.start()
+    world.schedule.run(1)
+    world.send(*vehicle.secured)
+    world.schedule.run(0.01)
     reader = Ecu(vehicle, "", role=Role("", tuple(vehicle.buses.values()), (), tuple(vehicle.secured)))
     store = world.service.hardware.keys
     reader.station.follow_recording(store if format == 1 else ServiceKeys(vehicle, store, History()))

@@ -131,7 +131,8 @@ class TestSegmented:
         assert a.sender().send(0x100, bytes(8), 0, 0) is None
 
     def test_a_payload_that_loses_its_key_while_it_waits_is_counted_and_not_sent(self, a):
-        a.send(bytes(8)), a.send(bytes(8))
+        a.send(bytes(8))
+        a.send(bytes(8))
         a.station.close()
         a.hear(GO_ON)
         assert [data[0] for _, data, _ in a.take()] == [0x21]
@@ -154,6 +155,7 @@ class TestSegmented:
 def test_while_it_is_diverted_nothing_reaches_the_bus(ecu):
     a, held = ecu("append"), []
     a.sender().divert(lambda can_id, payload, flags, now: held.append(payload))
-    assert (a.send(), held) == ([], [b"data"])
+    assert a.send() == []
+    assert held == [b"data"]
     a.sender().divert(None)
     assert len(a.send()) == 1

@@ -47,7 +47,8 @@ def test_counts_from_one_and_rides_out_255_lost_frames(rig):
 def test_replay_and_forgery_are_named(rig):
     (frame,) = rig.send(b"data")
     assert rig.hear(flipped(frame), frame, frame) == [b"data"]
-    assert (rig.rejected, rig.verifier().verified) == ({"bad_mac": 1, "replay": 1}, 1)
+    assert rig.rejected == {"bad_mac": 1, "replay": 1}
+    assert rig.verifier().verified == 1
     assert [(e.kind, e.bus, e.message, e.reason) for e in rig.events][0] == (
         "rejected",
         "pt",
@@ -60,10 +61,13 @@ def test_one_write_per_block_for_all_messages(tmp_path):
     rig = Rig(tmp_path, DOOR + "[buses.pt.messages.Lock]\ndata_id = 8\n", message() + message("Lock", 0x200))
     rig.restart("A", disk := Disk())
     for _ in range(128):
-        rig.send(b"data"), rig.send(b"data", "Lock")
-    assert (disk.writes, list(disk.values.values())) == (2, [129, 128])
+        rig.send(b"data")
+        rig.send(b"data", "Lock")
+    assert disk.writes == 2
+    assert list(disk.values.values()) == [129, 128]
     for _ in range(128):
-        rig.send(b"data"), rig.send(b"data", "Lock")
+        rig.send(b"data")
+        rig.send(b"data", "Lock")
     assert disk.writes == 3
 
 
@@ -131,7 +135,9 @@ def test_a_lucky_search_gives_one_more_candidate_for_a_few_frames():
     while counter.candidates(6) == [6, 518]:
         counter.search(6, lambda value: False, 0)
         lives += 1
-    assert (lives, counter.value, counter.candidates(6)) == (8, 0, [6])
+    assert lives == 8
+    assert counter.value == 0
+    assert counter.candidates(6) == [6]
     counter.search(5, lambda value: True, 1)
     counter.accept(1)
     assert counter.candidates(6) == [6]

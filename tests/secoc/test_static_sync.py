@@ -43,7 +43,9 @@ def test_spare_bits_and_padding_are_ignored_and_all_others_matter():
     frame = clock.frame(period(3, 4))
     results = [Clock(mac_bits=25).follow(flipped((0, frame, 0), bit)[1]) for bit in range(64)]
     assert results == ["bad_mac"] * 61 + [None] * 3
-    assert (frame[-1] & 7, clock.follow(frame[:7]), clock.follow(frame + b"pad")) == (0, "bad_length", None)
+    assert frame[-1] & 7 == 0
+    assert clock.follow(frame[:7]) == "bad_length"
+    assert clock.follow(frame + b"pad") is None
     assert clock.period == period(3, 4)
 
 
@@ -64,10 +66,8 @@ def test_periods_are_reserved_in_blocks_within_a_trip():
     for reset in range(1, 8):
         clock.hear(1, reset)
     clock.hear(1, 0xFFFFE)
-    assert (clock.saved, clock.reached) == (
-        [period(1, 5), period(1, 10), period(1, 0xFFFFF)],
-        period(1, 0xFFFFE),
-    )
+    assert clock.saved == [period(1, 5), period(1, 10), period(1, 0xFFFFF)]
+    assert clock.reached == period(1, 0xFFFFE)
     clock.reserve(period(1, 3))
     assert clock.reached == period(1, 0xFFFFE)
 

@@ -106,7 +106,8 @@ class TestSessionKeys:
 
     def test_before_the_join_only_static_messages_count_as_rejected(self, cold):
         cold.run(cold.b, seconds=0)
-        cold.forge(0x100), cold.forge(0x200)
+        cold.forge(0x100)
+        cold.forge(0x200)
         assert [row["rejected"] for row in cold.b.machine.counts()] == [{}, {"bad_mac": 1}]
 
     def test_after_the_join_a_forgery_counts(self, car):

@@ -23,23 +23,27 @@ pytestmark = pytest.mark.usefixtures("case")
 
 
 def planned(*options):
-    cli("plan", "bus.dbc", "-o", "v", *options), cli("provision", "v")
+    cli("plan", "bus.dbc", "-o", "v", *options)
+    cli("provision", "v")
 
 
 def round_trip(secured, *options):
     planned(*options)
-    cli("protect", "v", "in.log", "-o", secured), cli("verify", "v", secured, "-o", "p.log")
+    cli("protect", "v", "in.log", "-o", secured)
+    cli("verify", "v", secured, "-o", "p.log")
     return Path("p.log").read_text()
 
 
 def test_arxml_float_labels():
-    cli("plan", "bus.arxml", "-o", "v"), cli("export-dbc", "v", "-o", "x.dbc")
+    cli("plan", "bus.arxml", "-o", "v")
+    cli("export-dbc", "v", "-o", "x.dbc")
     signals = [signal for each in cantools.database.load_file("x.dbc").messages for signal in each.signals]
     assert [signal.choices for signal in signals if signal.choices] == [{254: "Fault", 255: "Unknown"}]
 
 
 def test_arxml_several_clusters():
-    cli("plan", "car.arxml", "-o", "v"), cli("plan", "car.arxml", "-o", "w", "--from", "v")
+    cli("plan", "car.arxml", "-o", "v")
+    cli("plan", "car.arxml", "-o", "w", "--from", "v")
     buses = load_vehicle("v").buses
     assert {name: list(bus.messages) for name, bus in buses.items()} == {
         "Drive": ["Motor"],
@@ -51,7 +55,8 @@ def test_arxml_several_clusters():
 def test_asc_frames_dropped():
     planned()
     report = cli_json("verify", "v", "in.asc", status=1)
-    assert (report["rejected"], report["unsecured"]) == (1, 1)
+    assert report["rejected"] == 1
+    assert report["unsecured"] == 1
 
 
 def test_asc_python_errors():
@@ -63,16 +68,19 @@ def test_asc_relative_times():
     planned("--log", "in.asc")
     result = cli("protect", "v", "in.asc", "-o", "-")
     assert re.findall(r"\((.*)\) can0 120#", result.stdout) == [f"0.{n}00000" for n in range(1, 6)]
-    assert load_vehicle("v").secured[0].cycle_ms == 100 and "2026-03-02 09:15" in result.stderr
+    assert load_vehicle("v").secured[0].cycle_ms == 100
+    assert "2026-03-02 09:15" in result.stderr
 
 
 def test_asc_times_shifted():
     planned()
-    cli("protect", "v", "in.asc", "-o", "s.asc"), cli("verify", "v", "s.asc", "-o", "p.asc")
+    cli("protect", "v", "in.asc", "-o", "s.asc")
+    cli("verify", "v", "s.asc", "-o", "p.asc")
     before, after = (
         [m.timestamp for m in can.ASCReader(f, relative_timestamp=False)] for f in ("in.asc", "p.asc")
     )
-    assert after == before and [each.timestamp for each in can.ASCReader("p.asc")] == [12.5, 12.6]
+    assert after == before
+    assert [each.timestamp for each in can.ASCReader("p.asc")] == [12.5, 12.6]
 
 
 def test_asc_txrq_replay():
@@ -91,11 +99,14 @@ def test_cp1252_text_lost(options):
     repairs = cli_json("plan", "bus.dbc", "-o", "v", *options)["repairs"]
     cli("export-dbc", "v", "-o", "x.dbc")
     signal = cantools.database.load_file("x.dbc").get_message_by_name("Temp").get_signal_by_name("TempValue")
-    assert (signal.unit, signal.choices) == ("°C", {255: "ungültig"})
+    assert signal.unit == "°C"
+    assert signal.choices == {255: "ungültig"}
     if options:
-        assert load_vehicle("v").secured[0].encode({"TempValue": "ungültig"}) == b"\xff" and not repairs
+        assert load_vehicle("v").secured[0].encode({"TempValue": "ungültig"}) == b"\xff"
+        assert not repairs
     else:
-        assert all("`encoding`" in repair["text"] for repair in repairs) and repairs
+        assert all("`encoding`" in repair["text"] for repair in repairs)
+        assert repairs
 
 
 def test_direction_lost():
@@ -103,9 +114,11 @@ def test_direction_lost():
 
 
 def test_export_drops_signal_details():
-    cli("plan", "bus.dbc", "-o", "v"), cli("export-dbc", "v", "-o", "x.dbc")
+    cli("plan", "bus.dbc", "-o", "v")
+    cli("export-dbc", "v", "-o", "x.dbc")
     signal = cantools.database.load_file("x.dbc").get_message_by_name("Flow").get_signal_by_name("FlowValue")
-    assert (signal.comment, signal.raw_initial) == ("Measured after the filter", 255)
+    assert signal.comment == "Measured after the filter"
+    assert signal.raw_initial == 255
 
 
 def test_fd_flag_lost():
@@ -114,7 +127,8 @@ def test_fd_flag_lost():
 
 def test_file_bitrate_ignored():
     (bus,) = cli_json("plan", "bus.dbc", "-o", "v", status=1)["buses"].values()
-    assert bus["load_after_percent"] > 100 and "bitrate = 125_000" in Path("v/vehicle.toml").read_text()
+    assert bus["load_after_percent"] > 100
+    assert "bitrate = 125_000" in Path("v/vehicle.toml").read_text()
 
 
 def test_j1939_destination():

@@ -54,7 +54,8 @@ def test_the_doctor_gives_a_command_for_each_finding(tmp_path):
     findings = cli_json("doctor", path, status=1)["findings"]
     mends = " ".join(finding["mend"] for finding in findings)
     assert all(finding["mend"] for finding in findings if finding["level"] != "ok")
-    assert "ip link add dev 'no; such'" in mends and "secoc provision" in mends
+    assert "ip link add dev 'no; such'" in mends
+    assert "secoc provision" in mends
 
 
 def test_every_key_of_vehicle_toml_is_documented():

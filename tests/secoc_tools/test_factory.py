@@ -46,14 +46,16 @@ def test_each_vehicle_has_its_own_keys_and_the_manifest_has_none(path):
     prints = [each for vehicle in vehicles for each in vehicle["fingerprints"].values()]
     assert [vehicle["id"] for vehicle in vehicles] == ["one", "two", "three"]
     assert {"device/A", "static/k", "sync/pt"} <= vehicles[0]["fingerprints"].keys()
-    assert len(set(prints)) == len(prints) and len(secrets(out)) == 3 * len(secrets(out / "one"))
+    assert len(set(prints)) == len(prints)
+    assert len(secrets(out)) == 3 * len(secrets(out / "one"))
     assert not any(key in (out / "manifest.json").read_text() for key in secrets(out))
 
 
 def test_a_second_run_replaces_nothing(path):
     fleet(path, "one")
     before = stores(path.with_name("out"))
-    assert "2 vehicles are ready" in (said := fleet(path, "one\ntwo").stdout) and "1 got keys" in said
+    assert "2 vehicles are ready" in (said := fleet(path, "one\ntwo").stdout)
+    assert "1 got keys" in said
     assert before.items() < stores(path.with_name("out")).items()
 
 
@@ -78,7 +80,8 @@ def test_ids_as_people_save_them_stay_text(path):
     ],
 )
 def test_a_bad_list_is_named_before_any_key_is_made(path, ids, cause):
-    assert cause in fleet(path, ids, status=2).stderr and not path.with_name("out").exists()
+    assert cause in fleet(path, ids, status=2).stderr
+    assert not path.with_name("out").exists()
 
 
 def test_it_warns_unless_the_stores_are_encrypted(path):
@@ -107,7 +110,8 @@ class TestAnotherVehiclesStore:
     )
     def test_commands_name_it(self, path, command):
         result = cli(*(word.format(path) for word in command), status=None)
-        assert result.exit_code and "another vehicle" in " ".join(result.output.split())
+        assert result.exit_code
+        assert "another vehicle" in " ".join(result.output.split())
 
     def test_so_does_another_id(self, path):
         result = cli("provision", path, "--id", "ours", "-o", path.with_name("other"), status=2)
@@ -117,7 +121,8 @@ class TestAnotherVehiclesStore:
         server = KeyServer(load_vehicle(path), quiet)
         with closing(server), can.Bus("pt", "secoc", vehicle=path, node="A", wait=False) as a:
             until(lambda: "'theirs', and the key service to another vehicle" in a.status()["cause"])
-            assert (a.status()["vehicle"], server.status()["vehicle"]) == ("theirs", "ours")
+            assert a.status()["vehicle"] == "theirs"
+            assert server.status()["vehicle"] == "ours"
         lines = (path.with_name("keys") / "@service" / "audit.log").read_text().splitlines()
         assert {json.loads(line)["vehicle"] for line in lines} == {"ours"}
 
@@ -125,10 +130,8 @@ class TestAnotherVehiclesStore:
 @pytest.mark.slow
 def test_a_gateway_does_not_start_with_another_vehicles_store(tmp_path, spawn):
     truck = write_truck(tmp_path, 2)
-    (
-        cli("provision", truck, "--id", "ours"),
-        cli("provision", truck, "--id", "theirs", "-o", tmp_path / "other"),
-    )
+    cli("provision", truck, "--id", "ours")
+    cli("provision", truck, "--id", "theirs", "-o", tmp_path / "other")
     shutil.copy(tmp_path / "other" / "Gateway" / "store.json", tmp_path / "keys" / "Gateway")
     assert spawn("gateway", truck, *QUIET).expect("another vehicle: 'theirs'").wait() == 2
 
@@ -138,11 +141,11 @@ def test_a_run_that_is_killed_half_way_is_finished_by_the_next(tmp_path, spawn):
     truck, out = write_truck(tmp_path, 2), tmp_path / "out"
     (tmp_path / "ids").write_text("".join(f"VIN{number}\n" for number in range(40)))
     first = spawn("provision", truck, "--ids", tmp_path / "ids", "-o", out)
-    until((out / "VIN20" / "Gateway" / "store.json").exists), first.kill()
+    until((out / "VIN20" / "Gateway" / "store.json").exists)
+    first.kill()
     until(lambda: cli("provision", truck, "--id", "VIN20", "-o", out / "VIN20", status=None).exit_code == 0)
     before = secrets(out)
     assert cli_json("provision", truck, "--ids", tmp_path / "ids", "-o", out)["changed"] in range(1, 21)
     prints = [each for vehicle in manifest(out) for each in vehicle["fingerprints"].values()]
-    assert before < secrets(out) and len(set(prints)) == len(prints) == 40 * len(
-        manifest(out)[0]["fingerprints"]
-    )
+    assert before < secrets(out)
+    assert len(set(prints)) == len(prints) == 40 * len(manifest(out)[0]["fingerprints"])

@@ -67,15 +67,15 @@ class TestGenerate:
             "has its own Makefile"
             in cli("generate", truck, "--node", "Engine", "-o", tmp_path, status=2).stderr
         )
-        assert (tmp_path / "Makefile").read_text() == "mine" and not (tmp_path / "src").exists()
+        assert (tmp_path / "Makefile").read_text() == "mine"
+        assert not (tmp_path / "src").exists()
 
     def test_it_names_each_message_that_it_cannot_do(self, truck, tmp_path):
         error = cli("generate", truck, "--node", "Tester", "-o", tmp_path / "node", status=2).stderr
-        assert (
-            "chassis/RadarTargets: a C node has no gmac" in error
-            and "body/Position: a C node has no gcm" in error
-        )
-        assert "vehicle.toml:" in error and not (tmp_path / "node").exists()
+        assert "chassis/RadarTargets: a C node has no gmac" in error
+        assert "body/Position: a C node has no gcm" in error
+        assert "vehicle.toml:" in error
+        assert not (tmp_path / "node").exists()
 
 
 @pytest.mark.parametrize(
@@ -97,11 +97,9 @@ class TestExport:
         flash, banks = Flash(None), path.read_bytes()
         flash.load(banks[:4096])
         storage_key, _, _, rows = flash.read()
-        assert (
-            storage_key == holdings.storage_key
-            and banks[64:96] == mac + wrap
-            and banks[4096:] == b"\xff" * 4096
-        )
+        assert storage_key == holdings.storage_key
+        assert banks[64:96] == mac + wrap
+        assert banks[4096:] == b"\xff" * 4096
         assert sorted(rows.values()) == sorted(
             [(key.id, key.wrapped) for key in keys] for keys in holdings.keys.values()
         )
@@ -116,7 +114,8 @@ class TestExport:
         options = "--address", "0x0803E000", "--bank-bytes", 2048, "--without-device-key"
         cli("keys", "export", truck, "Engine", "-o", path := tmp_path / "ENGINE.HEX", *options)
         records = IntelHex(str(path))
-        assert records.segments() == [(0x0803E000, 0x0803F000)] and records.tobinstr().startswith(b"SEKS")
+        assert records.segments() == [(0x0803E000, 0x0803F000)]
+        assert records.tobinstr().startswith(b"SEKS")
         assert not any(half in records.tobinstr() for half in secrets_of(truck, "Engine")[0])
 
     @pytest.mark.parametrize(

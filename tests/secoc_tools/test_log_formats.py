@@ -76,7 +76,8 @@ shares_a_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fi
 def test_random_frames_of_every_kind_that_it_holds_come_back(tmp_path, suffix, data):
     records = data.draw(logs(HOLDS[suffix], simple=suffix == ".csv"))
     reader = LogReader(write(tmp_path / f"x{suffix}", records))
-    assert shown(reader) == shown(records) and not reader.cut_off
+    assert shown(reader) == shown(records)
+    assert not reader.cut_off
 
 
 @pytest.mark.parametrize("suffix", HOLDS)
@@ -234,7 +235,8 @@ def test_a_log_that_is_cut_anywhere_says_so_and_gives_only_whole_frames(tmp_path
         except InputError:
             continue
         at_a_lines_end = suffix == ".trc" and whole[:size].strip().splitlines()[-1] in whole.splitlines()
-        assert frames == shown(DRIVE)[: len(frames)] and (last == "cut off" or at_a_lines_end)
+        assert frames == shown(DRIVE)[: len(frames)]
+        assert last == "cut off" or at_a_lines_end
 
 
 def test_a_blf_that_was_never_closed_is_cut_off(tmp_path):

@@ -69,7 +69,8 @@ def test_the_rav4_drive(corpus, tmp_path, options):
 
 def test_the_j1939_log(corpus, tmp_path):
     plain = corpus / "logs" / "j1939-idle.log"
-    cli("plan", corpus / "dbc" / "j1939-demo.dbc", "--log", plain, "-o", tmp_path), cli("provision", tmp_path)
+    cli("plan", corpus / "dbc" / "j1939-demo.dbc", "--log", plain, "-o", tmp_path)
+    cli("provision", tmp_path)
     cli("protect", tmp_path, plain, "-o", tmp_path / "s.log")
     assert counts(cli_json("verify", tmp_path, tmp_path / "s.log", "-o", tmp_path / "p.log")) == (
         3868,
@@ -161,7 +162,8 @@ def test_replayed_beacons_neither_end_a_recordings_run_nor_reopen_it(truck):
     rows = [*live[:middle], *beacons, *live[middle:], live[middle - 1]]
     truck.with_name("s.log").write_text("\n".join(rows) + "\n")
     report = cli_json("verify", truck, truck.with_name("s.log"), status=1)
-    assert (report["verified"], report["rejected"]) == (4, 1)
+    assert report["verified"] == 4
+    assert report["rejected"] == 1
 
 
 def test_without_its_joins_a_log_gives_no_key_and_explain_says_so(truck):
@@ -216,12 +218,14 @@ def test_a_bad_line_is_named_and_the_old_output_kept(door, tmp_path, bad):
     (tmp_path / "in.log").write_text(f"{PLAIN}\n{bad}\n{PLAIN}")
     (tmp_path / "out.log").write_text("precious")
     assert "in.log:5: " in door("protect", tmp_path / "in.log", "-o", tmp_path / "out.log", status=2).stderr
-    assert (tmp_path / "out.log").read_text() == "precious" and not list(tmp_path.glob(".new*"))
+    assert (tmp_path / "out.log").read_text() == "precious"
+    assert not list(tmp_path.glob(".new*"))
 
 
 def test_a_cut_off_log_is_used_up_to_the_cut(door, tmp_path):
     result = door("protect", "-", "-o", "-", stdin=PLAIN + "(3.000000) can0 100#010", status=2)
-    assert "<stdin>:4: the log is cut off" in result.stderr and len(result.stdout.splitlines()) == 3
+    assert "<stdin>:4: the log is cut off" in result.stderr
+    assert len(result.stdout.splitlines()) == 3
 
 
 def test_unusable_logs_and_keys(door, tmp_path):
@@ -238,7 +242,8 @@ def test_unusable_logs_and_keys(door, tmp_path):
     assert KEY.hex() not in door("verify", "-", "--key", f"k={KEY.hex()}", status=2).output
     (tmp_path / "k.hex").write_text(KEY.hex()[:-1])
     error = door("verify", "-", status=2).stderr
-    assert "31 hex digits" in error and KEY.hex()[:8] not in error
+    assert "31 hex digits" in error
+    assert KEY.hex()[:8] not in error
 
 
 def test_a_pdu_longer_than_any_frame(tmp_path):
@@ -275,11 +280,9 @@ def test_a_plugged_in_timestamp_scheme(door, tmp_path, plugins):
 def test_explain_names_the_mistake(door, data_id, full_bits, counter, cause):
     frame = b"".join(Codec(Layout(data_id, 4, 24, 8, full_bits)).seal(key(), b"data", counter))
     result = door("explain", f"100#{frame.hex()}", status=1).stdout
-    assert (
-        re.search(cause, result)
-        and f"MAC input  0107{b'data'.hex()}00000000000000" in result
-        and KEY.hex() not in result
-    )
+    assert re.search(cause, result)
+    assert f"MAC input  0107{b'data'.hex()}00000000000000" in result
+    assert KEY.hex() not in result
 
 
 def test_explain_alignment_a_good_frame_and_a_wrong_key(door, tmp_path):

@@ -92,7 +92,8 @@ def test_also_from_a_pipe(r):
 def test_also_with_keys_that_have_been_replaced_since(r):
     cut = between(r.drive(), 1.7)
     for _ in range(6):
-        cli("keys", "replace", r.path, "A"), cli("provision", r.path)
+        cli("keys", "replace", r.path, "A")
+        cli("provision", r.path)
     assert counts(r.verify(cut)) == (data_frames(cut), 0, 0)
 
 
@@ -118,7 +119,8 @@ class TestReplayedRuns:
     def test_its_start_is_found_out_within_a_period(self, r):
         old, new = moved(r.drive(3), 2.503), r.drive()
         verified, _, replayed = counts(r.verify(sorted(new + old, key=time_of)))
-        assert replayed == 1 and 600 <= verified <= 700
+        assert replayed == 1
+        assert 600 <= verified <= 700
 
     def test_the_rest_of_a_run_that_had_ended(self, r):
         first, second = r.drive(), r.drive(start=100)
@@ -127,7 +129,8 @@ class TestReplayedRuns:
 
     def test_one_from_before_a_revocation(self, r):
         old = r.drive(start=100)
-        cli("keys", "replace", r.path, "A"), cli("provision", r.path)
+        cli("keys", "replace", r.path, "A")
+        cli("provision", r.path)
         assert counts(r.verify(r.drive() + old)) == (600, 600, 1)
 
 
@@ -223,7 +226,8 @@ def test_the_rav4_drive_cut_at_100_places(corpus, tmp_path):
         tmp_path / "cut.log",
     )
     cli("plan", corpus / "dbc" / "toyota_new_mc_pt_generated.dbc", "--log", plain, "-o", tmp_path)
-    cli("provision", tmp_path), cli("protect", tmp_path, plain, "-o", secured)
+    cli("provision", tmp_path)
+    cli("protect", tmp_path, plain, "-o", secured)
     lines, rng, worst = secured.read_text().splitlines(), random.Random(21), 0
     last_beacon = max(n for n, line in enumerate(lines) if " 010#5" in line)
     for start in rng.sample(range(last_beacon), 100):

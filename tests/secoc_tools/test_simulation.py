@@ -31,7 +31,9 @@ from tests.support import MIXED, MIXED_2, TRUCK_1, cli, cli_json
 @pytest.mark.slow
 def test_a_few_seeds_hold(vehicle, seeds):
     result = cli_json("simulate", vehicle, "--seed", 1, "--seeds", seeds)
-    assert result["violations"] == [] and result["delivered"] > 1000 and result["restarts"] > 10
+    assert result["violations"] == []
+    assert result["delivered"] > 1000
+    assert result["restarts"] > 10
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -193,7 +195,9 @@ def test_the_observer_forgives_no_replay_of_what_came_after_a_failed_checkpoint(
     world.schedule.run(0.5)
     brake.hardware.disk_full = True
     world.schedule.run(3)
-    world.nodes["Legacy"].stop(), brake.stop(), brake.start()
+    world.nodes["Legacy"].stop()
+    brake.stop()
+    brake.start()
     brake.hardware.disk_full = False
     Controller(wire, "intruder", None, None).transmit(*recorded[-1])
     world.schedule.run(0.01)
@@ -218,7 +222,8 @@ def test_join_times_on_the_wire_at_500_kbit(corpus, tmp_path):
         world.schedule.run(0.005)
     together, worst = world.schedule.now, 0
     for host in hosts[:3]:
-        host.stop(), host.start()
+        host.stop()
+        host.start()
         began = world.schedule.now
         while not host.machine.ready:
             world.schedule.run(0.001)
@@ -230,7 +235,8 @@ def test_join_times_on_the_wire_at_500_kbit(corpus, tmp_path):
         pairs += [(other.name, m) for other in hosts for m in host.role.sends[:1] if m in other.role.receives]
         all_talking_after(world, began, pairs)
     print(f"20 together: {together:.3f} s; slowest restart: {worst:.3f} s")
-    assert together < 1.5 and worst < 0.29
+    assert together < 1.5
+    assert worst < 0.29
 
 
 def test_running_nodes_lose_nothing_through_rotations_and_a_service_restart():
@@ -244,7 +250,8 @@ def test_running_nodes_lose_nothing_through_rotations_and_a_service_restart():
             world.service, step, lambda: None
         )()
         world.schedule.run(1)
-    assert world.service.machine.service.keys.active == 2 and world.observer.delivered > 3000
+    assert world.service.machine.service.keys.active == 2
+    assert world.observer.delivered > 3000
     assert not any(host.events["rejected"] or host.events["not_sent"] for host in world.nodes.values())
 
 
@@ -267,6 +274,8 @@ def test_a_flood_of_junk_changes_nothing():
     brake = world.nodes["Brake"].machine.receivers[bus.messages["BrakeRequest"]].verifier
     flood()
     world.schedule.run(2)
-    assert brake.verified == genuine.count(0x80) > 30 and brake.rejected.total() > 200
-    assert (world.service.machine.service.keys.issued, world.service.events["joined"]) == (1, joins)
+    assert brake.verified == genuine.count(0x80) > 30
+    assert brake.rejected.total() > 200
+    assert world.service.machine.service.keys.issued == 1
+    assert world.service.events["joined"] == joins
     assert world.observer.violations == []

@@ -36,7 +36,8 @@ class Car:
             :20
         ]
         self.timekeepers = [world.nodes[name] for name in domain.timekeepers[:-1]]
-        assert set(self.timekeepers) <= set(self.ecus) and not self.wire.bus.fd
+        assert set(self.timekeepers) <= set(self.ecus)
+        assert not self.wire.bus.fd
         self.messages = [message for ecu in self.ecus for message in ecu.role.sends]
 
     def load_with_plain_frames(self):
@@ -117,16 +118,20 @@ def test_an_ecu_restarts(hyundai):
     others = [ecu for ecu in car.ecus if ecu not in car.timekeepers]
     for ecu in others:
         car.schedule.run(0.2 * car.random.random())
-        ecu.stop(), ecu.start()
+        ecu.stop()
+        ecu.start()
         times.append(car.seconds_until_ready(ecu))
     print(f"a restart: median {1000 * median(times):.1f} ms, worst {1000 * max(times):.1f} ms")
-    assert median(times) <= 0.015 and max(times) <= 0.12
+    assert median(times) <= 0.015
+    assert max(times) <= 0.12
 
 
 def test_an_ecu_restarts_just_after_another(hyundai):
     car = Car(hyundai).drive()
     first, second = [ecu for ecu in car.ecus if ecu not in car.timekeepers][:2]
-    first.stop(), first.start(), second.stop()
+    first.stop()
+    first.start()
+    second.stop()
     car.schedule.run(0.002)
     second.start()
     seconds = car.seconds_until_ready(second)
@@ -139,7 +144,8 @@ def test_an_ecu_restarts_just_after_another(hyundai):
 def test_the_timekeeper_dies(hyundai, later_s):
     car = Car(hyundai).drive()
     starter = next(ecu for ecu in car.ecus if ecu not in car.timekeepers)
-    starter.stop(), car.timekeepers[0].stop()
+    starter.stop()
+    car.timekeepers[0].stop()
     running = [ecu for ecu in car.ecus if ecu.machine]
     car.schedule.run(later_s)
     starter.start()
@@ -150,7 +156,8 @@ def test_the_timekeeper_dies(hyundai, later_s):
     seconds = car.schedule.now - began + car.seconds_until_ready(starter)
     print(f"{later_s} s after the timekeeper's death, a node is in after {1000 * seconds:.1f} ms")
     car.schedule.run(4)
-    assert seconds <= 0.2 and car.lost(running) == 0
+    assert seconds <= 0.2
+    assert car.lost(running) == 0
 
 
 def in_one_run(one, other):
@@ -171,5 +178,6 @@ def test_no_frame_is_lost_to_the_service_to_age_or_to_a_rotation(hyundai):
     for step in (service.start, service.restart, rotate, service.restart, rotate, service.stop):
         step()
         car.schedule.run(3)
-    assert car.lost() == 0 and car.world.observer.delivered > 10_000
+    assert car.lost() == 0
+    assert car.world.observer.delivered > 10_000
     assert all(ecu.hardware.keys.holdings.keys != keys for ecu, keys in zip(car.ecus, before, strict=True))

@@ -38,15 +38,19 @@ def record(path, log):
     world, frames = World(load_vehicle(path)), []
     for name, wire in world.wires.items():
         wire.on_frame = lambda frame, name=name: frames.append((world.schedule.now, name, frame))
-    world.start(), world.schedule.run(1.5)
+    world.start()
+    world.schedule.run(1.5)
     for each in world.sources():
-        world.send(each), world.schedule.run(0.7 if each.by_transport else 0.02)
+        world.send(each)
+        world.schedule.run(0.7 if each.by_transport else 0.02)
     target = world.vehicle.session_messages[0]
     forged = flipped([frame for _, bus, frame in frames if (bus, frame[0]) == (target.bus, target.id)][-1])
     Controller(world.wires[target.bus], "intruder", lambda *_: None, None).transmit(*forged)
-    world.service.command(lambda station: station.rotate(force=False)), world.schedule.run(2)
+    world.service.command(lambda station: station.rotate(force=False))
+    world.schedule.run(2)
     world.service.hardware.keys.revoke(target.sender)
-    world.service.command(lambda station: station.expel(target.sender)), world.schedule.run(1)
+    world.service.command(lambda station: station.expel(target.sender))
+    world.schedule.run(1)
     with log.open("wb") as file:
         writer = pcapng.Writer(file)
         for time, bus, frame in frames:
@@ -107,7 +111,8 @@ def test_every_kind_of_frame_in_the_truck_is_named(tmp_path, tshark):
     assert seen["kind"] == {"pdu", "payload", "companion", "segment", "time", "key"}
     assert seen["time.kind"] == {str(kind) for kind in range(1, 11)}
     assert seen["key.type"] >= {"HELLO", "CHALLENGE", "PROOF", "PAGE", "REPLY", "PROMPT", "REPORT", "RECEIPT"}
-    assert seen["key.order"] >= {"1", "3", "4", "6"} and "12" in seen["report.reason"]
+    assert seen["key.order"] >= {"1", "3", "4", "6"}
+    assert "12" in seen["report.reason"]
     with_mac = {row["message"] for row in rows if {"message", "mac", "freshness"} <= row.keys()}
     assert with_mac == {each.name for each in load_vehicle(truck).secured}
 
@@ -117,9 +122,8 @@ def test_so_is_every_kind_in_format_1_with_static_keys(tmp_path, tshark):
     rows = tshark(tmp_path / "mixed.pcapng", *FIELDS, vehicle=MIXED)
     assert [bool(bus.security_use(frame[0])) for bus, frame in frames] == ["kind" in row for row in rows]
     assert {"key sync", "static sync"} <= {row.get("kind") for row in rows}
-    assert {"GRANT", "ACK"} <= {row.get("key.type") for row in rows} and not any(
-        row.keys() & FAULTS for row in rows
-    )
+    assert {"GRANT", "ACK"} <= {row.get("key.type") for row in rows}
+    assert not any(row.keys() & FAULTS for row in rows)
 
 
 def test_fields_have_their_values_in_a_candump_log_and_names_stay_text(tmp_path, tshark):
@@ -132,15 +136,20 @@ def test_fields_have_their_values_in_a_candump_log_and_names_stay_text(tmp_path,
         "(1.0) can0 100#01020304A1234567\n(2.0) can0 100#0102\n(3.0) can0 555#01\n"
     )
     whole, short, plain = tshark(tmp_path / "a.log", *FIELDS, vehicle=path)
-    assert (whole["payload"], whole["freshness"], whole["mac"]) == ("01020304", "10", "1234567")
-    assert whole["bus"].endswith('"]] os.exit(3) --é') and "short" in short and plain == {}
+    assert whole["payload"] == "01020304"
+    assert whole["freshness"] == "10"
+    assert whole["mac"] == "1234567"
+    assert whole["bus"].endswith('"]] os.exit(3) --é')
+    assert "short" in short
+    assert plain == {}
 
 
 def test_a_j1939_transfer_is_put_together_and_has_one_verdict(tmp_path, tshark):
     dbc = message("Long", 0x98FECA03, 18) + 'BA_ "ProtocolType" "J1939";\n'
     path = write_vehicle(tmp_path, STATIC + "messages.Long = { data_id = 7, mac_bits = 64 }", dbc, format=2)
     (tmp_path / "a.log").write_text(f"(1.0) pt 18FECA03#{bytes(range(18)).hex()}\n")
-    cli("provision", path), cli("protect", path, tmp_path / "a.log", "-o", tmp_path / "b.log")
+    cli("provision", path)
+    cli("protect", path, tmp_path / "a.log", "-o", tmp_path / "b.log")
     cli("verify", path, tmp_path / "b.log", "-o", tmp_path / "c.pcapng")
     rows = tshark(tmp_path / "c.pcapng", "frame.comment", *FIELDS, vehicle=path)
     assert {(row["message"], row["frame.comment"]) for row in rows} == {("Long", "verified")}
@@ -153,7 +162,8 @@ def test_each_frames_comment_is_its_pdus_verdict(tmp_path, tshark, carrier, leng
     path = write_vehicle(tmp_path, toml, message(length=length), top='key_service.node = "S"', format=2)
     plain = [f"({n}.0) pt {frame_text(0x100, bytes([0xA0 + n]) * length, 0)}" for n in (1, 2, 3)]
     (tmp_path / "a.log").write_text("\n".join([*plain, "(4.0) pt 555#01"]))
-    cli("provision", path), cli("protect", path, tmp_path / "a.log", "-o", tmp_path / "b.log")
+    cli("provision", path)
+    cli("protect", path, tmp_path / "a.log", "-o", tmp_path / "b.log")
     lines = (tmp_path / "b.log").read_text().replace("A2A2A2", "A2FFA2", 1).splitlines()
     (tmp_path / "b.log").write_text("\n".join(lines))
     cli("verify", path, tmp_path / "b.log", "-o", tmp_path / "c.pcapng", status=1)
@@ -171,6 +181,7 @@ def test_each_frames_comment_is_its_pdus_verdict(tmp_path, tshark, carrier, leng
         {"rejected: bad_mac"},
         {"verified"},
     ]
-    assert verdicts[0x555, 4] == {"unsecured"} and {row["frame.interface_name"] for row in rows} == {"pt"}
+    assert verdicts[0x555, 4] == {"unsecured"}
+    assert {row["frame.interface_name"] for row in rows} == {"pt"}
     if carrier == "companion":
         assert all(verdicts[0x101, second] == verdicts[0x100, second] for second in (1, 2, 3))

@@ -34,12 +34,15 @@ def gateway_restarts(folder, number):
         steering.loop.call(lambda: port.tap(taps, port.fallback, None)).result()
         chatter(brake, [chassis.messages["VehicleSpeed"]], 0.02)
         for _ in range(number):
-            routed.clear(), first_frames.clear()
+            routed.clear()
+            first_frames.clear()
             began = time.monotonic()
             gateway = Process(["gateway", vehicle.path, *QUIET], folder / "gateway")
             until(lambda: routed)
             pauses.append((first_frames[0] - began, routed[0] - first_frames[0]))
-            time.sleep(0.5), gateway.kill(), time.sleep(0.05)
+            time.sleep(0.5)
+            gateway.kill()
+            time.sleep(0.05)
     own, more = zip(*pauses, strict=True)
     print(
         f"own start-up: median {median(own):.3f} s; then median {median(more):.3f} s, worst {max(more):.3f} s"

@@ -78,11 +78,13 @@ def kills(folder, number):
                 if recorded and random.random() < 0.3:
                     link.write(*recorded[-1 - int(len(recorded) * random.random() ** 8)])
             role = random.choice(list(running))
-            os.kill(running[role], signal.SIGKILL), os.waitpid(running[role], 0)
+            os.kill(running[role], signal.SIGKILL)
+            os.waitpid(running[role], 0)
             note("killed", role.__name__)
             running[role] = start(role)
     for child in running.values():
-        os.kill(child, signal.SIGKILL), os.waitpid(child, 0)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
     for owner in ("A", "B", SERVICE):
         open_store(vehicle, owner).close()
     seen, first, ages, killed_at = Counter(), {}, [0.0], 0.0

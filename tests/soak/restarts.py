@@ -125,7 +125,8 @@ def restarts(folder, number, first_seed=0):
     counted, delivered, broken = Counter(), 0, 0
     costs = {name: FIXED_COST + len(vehicle.secured) for name, vehicle in vehicles.items()}
     costs["mixed"] /= len(vehicles) - 1
-    gc.freeze(), gc.set_threshold(100_000)
+    gc.freeze()
+    gc.set_threshold(100_000)
     for seed in count(first_seed):
         name = min(vehicles, key=lambda name: counted[name] * costs[name])
         world = Drive(vehicles[name], seed).run()

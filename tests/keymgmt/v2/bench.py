@@ -106,7 +106,8 @@ class Bench:
         """A second ECU starts with a copy of its store."""
         clone = self.world.make_host(self.world, self[name].role)
         clone.hardware.keys.contents = self[name].hardware.keys.contents
-        clone.start(), self.wait(2)
+        clone.start()
+        self.wait(2)
         return clone
 
     def rotate(self, force=False):

@@ -110,10 +110,12 @@ def test_a_join(bench):
     join_key = kdf(mac_key, b"secoc join", context)
     assert challenge[:10] == b"\2\2" + hello[2:10]
     version = bytes.fromhex(b.status("A")["version"])
-    assert proof[:34] == b"\2\3" + context and proof[44:] == bytes(20) + version + cmac(mac_key, proof[:-16])
+    assert proof[:34] == b"\2\3" + context
+    assert proof[44:] == bytes(20) + version + cmac(mac_key, proof[:-16])
     page = b"\2\6" + bytes(8) + b"\1" + b.stored("A").storage_key + bytes(20)
     assert welcome == page + cmac(join_key, page)
-    assert reply[:7] == b"\2\7" + bytes(5) and reply[15:] == cmac(join_key, reply[:15])
+    assert reply[:7] == b"\2\7" + bytes(5)
+    assert reply[15:] == cmac(join_key, reply[:15])
 
 
 def flips(frame):

@@ -21,7 +21,8 @@ class TestRotation:
         old = key_ids(b, "B", "Door")
         b.rotate()
         assert b.drive(4, "Door", "Lock", "Secret", "Long") == 0
-        assert key_ids(b, "A", "Door") == key_ids(b, "B", "Door") != old and b.status("S")["pending"] == []
+        assert key_ids(b, "A", "Door") == key_ids(b, "B", "Door") != old
+        assert b.status("S")["pending"] == []
 
     @pytest.mark.parametrize("victim", "SAB")
     @pytest.mark.parametrize("after_the_write", [False, True])
@@ -38,22 +39,31 @@ class TestRotation:
                 hardware.cut_in_write = 1 + after_the_write
             b.wait(0.001)
         b["S"].retired, hardware.cut_in_write = True, 0
-        b.stop("S"), b.restart("TUABC")
-        assert b.flows() and b.flows("Lock") and b.flows("Lamp")
+        b.stop("S")
+        b.restart("TUABC")
+        assert b.flows()
+        assert b.flows("Lock")
+        assert b.flows("Lamp")
 
     def test_an_absent_holder_holds_up_only_its_own_messages(self, bench):
         b = bench("STAB")
         door, lock = key_ids(b, "A", "Door"), key_ids(b, "B", "Lock")
-        b.rotate(), b.drive(4, "Door")
-        assert key_ids(b, "A", "Door") != door and key_ids(b, "B", "Lock") == lock
-        assert b.status("S")["waiting_for"] == {"C": ["pt/Lock", "pt/Lamp"]} and not b.status("S")["rotating"]
-        b.start("C"), b.drive(4, "Lock")
-        assert key_ids(b, "B", "Lock") != lock and b.status("S")["waiting_for"] == {}
+        b.rotate()
+        b.drive(4, "Door")
+        assert key_ids(b, "A", "Door") != door
+        assert key_ids(b, "B", "Lock") == lock
+        assert b.status("S")["waiting_for"] == {"C": ["pt/Lock", "pt/Lamp"]}
+        assert not b.status("S")["rotating"]
+        b.start("C")
+        b.drive(4, "Lock")
+        assert key_ids(b, "B", "Lock") != lock
+        assert b.status("S")["waiting_for"] == {}
 
     def test_a_rotation_ends_only_when_those_that_run_have_their_keys(self, bench):
         dbc = "BU_: A B C T\n" + message("Door", receivers="B,C")
         b = bench("STAB", toml='timekeepers = ["T"]\nmessages.Door = {}', dbc=dbc)
-        b.wait(1), b.rotate()
+        b.wait(1)
+        b.rotate()
         for _ in range(2000):
             b.wait(0.0005)
             status = b.status("S")
@@ -64,16 +74,20 @@ class TestRotation:
     def test_nobody_waits_for_one_that_is_overridden_or_not_fitted(self, bench, force, top):
         b = bench("STUAB", top)
         lock = key_ids(b, "B", "Lock")
-        b.rotate(force), b.drive(8, "Door")
+        b.rotate(force)
+        b.drive(8, "Door")
         assert key_ids(b, "B", "Lock") != lock
         assert b.status("S")["cannot_start_alone"] == ["C"] * force
         b.start("C", seconds=1)
-        assert b.flows("Lock") and b.status("S")["cannot_start_alone"] == []
+        assert b.flows("Lock")
+        assert b.status("S")["cannot_start_alone"] == []
 
     def test_force_gives_up_on_a_node_that_has_gone_silent(self, bench):
         b = bench(ALL)
         lock = key_ids(b, "B", "Lock")
-        b.stop("C"), b.rotate(force=True), b.drive(5, "Door")
+        b.stop("C")
+        b.rotate(force=True)
+        b.drive(5, "Door")
         assert key_ids(b, "B", "Lock") == lock
         b.drive(5, "Door")
         assert key_ids(b, "B", "Lock") != lock
@@ -81,24 +95,33 @@ class TestRotation:
     def test_a_node_that_cannot_store_is_named_and_waited_for(self, bench):
         b = bench(ALL)
         door, b["B"].hardware.disk_full = key_ids(b, "A", "Door"), True
-        b.rotate(), b.drive(3, "Door")
-        assert b.status("S")["cannot_start_alone"] == ["B"] and b["B"].events["store_failed"]
-        assert key_ids(b, "A", "Door") == door and not b.status("B")["can_start_alone"]
+        b.rotate()
+        b.drive(3, "Door")
+        assert b.status("S")["cannot_start_alone"] == ["B"]
+        assert b["B"].events["store_failed"]
+        assert key_ids(b, "A", "Door") == door
+        assert not b.status("B")["can_start_alone"]
         b["B"].hardware.disk_full = False
-        assert b.drive(8, "Door") == 0 and key_ids(b, "A", "Door") != door
+        assert b.drive(8, "Door") == 0
+        assert key_ids(b, "A", "Door") != door
 
     def test_it_waits_for_entropy(self, bench):
         b = bench(ALL)
         door, b["S"].keys_left = key_ids(b, "A", "Door"), 0
-        b.rotate(), b.drive(2, "Door")
-        assert key_ids(b, "A", "Door") == door and b["S"].events["pool_empty"] == 1
+        b.rotate()
+        b.drive(2, "Door")
+        assert key_ids(b, "A", "Door") == door
+        assert b["S"].events["pool_empty"] == 1
         b["S"].keys_left = 100
-        assert b.drive(3, "Door") == 0 and key_ids(b, "A", "Door") != door
+        assert b.drive(3, "Door") == 0
+        assert key_ids(b, "A", "Door") != door
 
     @pytest.mark.parametrize("restarted", ["A", "B", "S", "SA", "TUABC"])
     def test_a_gcm_message_comes_back_after_any_restart(self, bench, restarted):
         b = bench(ALL)
-        b.drive(2, "Secret"), b.restart(restarted), b.drive(3, "Secret")
+        b.drive(2, "Secret")
+        b.restart(restarted)
+        b.drive(3, "Secret")
         assert b.flows("Secret")
 
 
@@ -106,27 +129,37 @@ class TestRevocation:
     @pytest.mark.parametrize(("revoked", "its_message"), [("A", "Door"), ("A", "Secret"), ("T", "Lamp")])
     def test_it_is_believed_no_more_and_the_others_go_on(self, bench, revoked, its_message):
         b = bench(ALL)
-        b.wait(2), b.revoke(revoked), b.drive(1, "Lock")
-        assert not b.flows(its_message) and b.flows("Lock")
+        b.wait(2)
+        b.revoke(revoked)
+        b.drive(1, "Lock")
+        assert not b.flows(its_message)
+        assert b.flows("Lock")
         assert b.status("S")["nodes"][revoked] == "revoked"
 
     @pytest.mark.parametrize(("revoked", "its_message"), [("A", "Door"), ("T", "Lamp")])
     def test_nor_after_all_restart_with_no_service(self, bench, revoked, its_message):
         b = bench(ALL)
-        b.revoke(revoked), b.wait(1)
+        b.revoke(revoked)
+        b.wait(1)
         before = list(b.frames)
-        b.stop("S"), b.restart("TUABC", seconds=1)
-        assert not b.flows(its_message) and b.flows("Lock") and not b.inject(before)
+        b.stop("S")
+        b.restart("TUABC", seconds=1)
+        assert not b.flows(its_message)
+        assert b.flows("Lock")
+        assert not b.inject(before)
         assert b.time("C")["timekeeper"] != revoked
 
     def test_a_node_that_was_off_needs_the_service_once(self, bench):
         b = bench("STUAB")
-        b.revoke("A"), b.wait(1)
+        b.revoke("A")
+        b.wait(1)
         assert b.status("S")["cannot_start_alone"] == ["C"]
-        b.stop("SA"), b.start("C")
+        b.stop("SA")
+        b.start("C")
         assert not b["C"].machine.ready
         b.start("S", seconds=2)
-        assert b.flows("Lock") and b.stored("C").revocations == 1
+        assert b.flows("Lock")
+        assert b.stored("C").revocations == 1
 
     @pytest.mark.parametrize("trouble", ["no entropy", "a full disk", "an HSM reset"])
     def test_it_reaches_the_nodes_whatever_ails_the_service(self, bench, trouble):
@@ -138,36 +171,50 @@ class TestRevocation:
         b.revoke("A")
         b["S"].hardware.disk_full = trouble == "a full disk"
         b.wait(1)
-        assert b.stored("B").revocations == 1 and not b.flows()
+        assert b.stored("B").revocations == 1
+        assert not b.flows()
 
     @pytest.mark.python_only
     def test_a_revoked_node_that_hears_of_it_erases_its_keys_and_stops(self, bench):
         b = bench(ALL)
-        b.stop("A"), b.revoke("A"), b.start("A", seconds=1)
-        assert b.stored("A").keys == {} and "revoked" in b["A"].machine.membership.cause
+        b.stop("A")
+        b.revoke("A")
+        b.start("A", seconds=1)
+        assert b.stored("A").keys == {}
+        assert "revoked" in b["A"].machine.membership.cause
 
     def test_it_does_not_wait_for_keys_that_a_node_cannot_store(self, bench):
         b = bench(ALL)
         b["B"].hardware.disk_full = True
-        b.rotate(), b.drive(1, "Door"), b.revoke("A"), b.wait(0.2)
+        b.rotate()
+        b.drive(1, "Door")
+        b.revoke("A")
+        b.wait(0.2)
         assert not b.flows()
 
     def test_a_service_from_a_stale_backup_is_refused(self, bench):
         b = bench(ALL)
         backup = b["S"].hardware.keys.contents
-        b.revoke("A"), b.wait(1), b.stop("S")
+        b.revoke("A")
+        b.wait(1)
+        b.stop("S")
         b["S"].hardware.keys.contents = backup
         b.start("S", seconds=2)
         assert b.status("S")["nodes"]["B"] == "knows of more revocations than the service"
-        assert b.stored("B").revocations == 1 and not b.flows()
+        assert b.stored("B").revocations == 1
+        assert not b.flows()
 
     def test_nor_can_it_pass_by_revoking_another(self, bench):
         b = bench(ALL)
         backup = b["S"].hardware.keys.contents
-        b.revoke("A"), b.wait(1), b.stop("S")
+        b.revoke("A")
+        b.wait(1)
+        b.stop("S")
         b["S"].hardware.keys.contents = backup
-        b.revoke("U"), b.start("S", seconds=2)
-        assert b.status("S")["nodes"]["B"] == "knows of more revocations than the service" and not b.flows()
+        b.revoke("U")
+        b.start("S", seconds=2)
+        assert b.status("S")["nodes"]["B"] == "knows of more revocations than the service"
+        assert not b.flows()
 
     def test_a_clone_is_stopped_by_the_service(self, bench):
         b = bench(ALL)
@@ -178,8 +225,11 @@ class TestRevocation:
     @pytest.mark.python_only
     def test_a_node_that_missed_being_superseded_learns_of_it_at_the_next_change(self, bench):
         b = bench(ALL)
-        b.deafen("A", b.wire.bus.key_ids["A"]), b.clone("A").stop(), b.deafen("A", [])
-        b.rotate(), b.drive(15, "Lock")
+        b.deafen("A", b.wire.bus.key_ids["A"])
+        b.clone("A").stop()
+        b.deafen("A", [])
+        b.rotate()
+        b.drive(15, "Lock")
         assert "another run of this node" in b["A"].machine.membership.cause
 
 
@@ -200,7 +250,9 @@ class TestFiles:
         b["B"].hardware.keys.set_holdings(Holdings())
         b.start("B")
         assert "lacks the keys of the time, pt/Door" in b["B"].machine.membership.cause
-        b.start("S", seconds=1), b.stop("S"), b.restart("TUAB")
+        b.start("S", seconds=1)
+        b.stop("S")
+        b.restart("TUAB")
         assert b.flows()
 
     @pytest.mark.python_only
@@ -208,7 +260,8 @@ class TestFiles:
         b = bench(ALL)
         self.give(b, "B", b.files(toml=TOML.replace("Door = {}", "Door = { freshness_bits = 8 }")))
         assert b.status("B")["differences"] == ["pt/Door"] == b.status("S")["differences"]["B"]
-        assert not b.flows() and b.flows("Lock")
+        assert not b.flows()
+        assert b.flows("Lock")
 
     @pytest.mark.python_only
     def test_a_node_gets_no_key_by_naming_itself_a_receiver(self, bench):
@@ -225,5 +278,7 @@ class TestFiles:
         self.give(b, "S", b.files(toml=TOML + ids, dbc=DBC.replace(" C", " A")))
         assert b.status("S")["nodes"]["C"] == "not in the files, but not revoked"
         sync_key = b.stored("B").keys["sync/pt"]
-        b.revoke("C"), b.wait(2)
-        assert b.stored("B").keys["sync/pt"] != sync_key and "C" not in b.status("S")["nodes"]
+        b.revoke("C")
+        b.wait(2)
+        assert b.stored("B").keys["sync/pt"] != sync_key
+        assert "C" not in b.status("S")["nodes"]

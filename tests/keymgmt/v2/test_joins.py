@@ -57,13 +57,15 @@ def flipped(message):
 class TestService:
     def test_a_replayed_proof_opens_no_session(self, joined):
         session = joined.peer.session
-        assert not joined.to_service(joined.heard(Kind.PROOF)[-1]) and joined.peer.session is session
+        assert not joined.to_service(joined.heard(Kind.PROOF)[-1])
+        assert joined.peer.session is session
 
     def test_a_proof_under_another_device_key_is_refused(self, bench):
         b = bench("S")
         b["A"].hardware.keys.keep_device("A", bytes(16), bytes(16))
         b.start("A", seconds=1)
-        assert b.status("S")["nodes"]["A"] == "not joined" and b["S"].events["refused"] >= 1
+        assert b.status("S")["nodes"]["A"] == "not joined"
+        assert b["S"].events["refused"] >= 1
 
     def test_a_node_with_no_device_key_at_the_service_is_refused(self, bench):
         b = bench("")
@@ -80,7 +82,9 @@ class TestService:
         assert [joined.to_service(hello) for _ in range(2)] == [True, False]
 
     def test_a_forged_or_replayed_reply_acknowledges_nothing(self, joined):
-        joined.b.stop("B"), joined.b.rotate(), joined.b.wait(0.1)
+        joined.b.stop("B")
+        joined.b.rotate()
+        joined.b.wait(0.1)
         peer, now = joined.service.peers["B"], joined.b.world.schedule.now
         right, old = (
             messages.seal(peer.session.key, Kind.REPLY, messages.REPLY.pack(peer.session.pages - back, 0))
@@ -91,9 +95,14 @@ class TestService:
 
     def test_a_superseded_life_cannot_come_back(self, joined):
         b = joined.b
-        b.deafen("A", b.wire.bus.key_ids["A"]), b.clone("A").stop(), b.deafen("A", [])
-        b["A"].run(joined.agent.join_again), b["A"].run(joined.agent.tick, b.world.schedule.now), b.wait(1)
-        assert "another run" in joined.agent.stopped and b.stored("A").keys
+        b.deafen("A", b.wire.bus.key_ids["A"])
+        b.clone("A").stop()
+        b.deafen("A", [])
+        b["A"].run(joined.agent.join_again)
+        b["A"].run(joined.agent.tick, b.world.schedule.now)
+        b.wait(1)
+        assert "another run" in joined.agent.stopped
+        assert b.stored("A").keys
 
 
 @pytest.mark.python_only
@@ -118,48 +127,61 @@ class TestAdmission:
         return self.admission.examine(self.peer, 0, self.proof(now, **options), now)
 
     def test_the_log_tells_a_restart_from_a_second_join(self):
-        assert self.join(0) and self.join(1) and self.join(2, life=b"two")
+        assert self.join(0)
+        assert self.join(1)
+        assert self.join(2, life=b"two")
         told = [(event.kind, event.detail, event.reason) for event in self.events]
         assert told == [("joined", "", None), ("joined", "again", "rejoined"), ("joined", "restarted", None)]
 
     def test_each_answered_challenge_voids_the_others(self):
         withheld = self.proof(0, nonce=b"another nonce...")
-        assert self.join(1) and not self.admission.examine(self.peer, 0, withheld, 2)
+        assert self.join(1)
+        assert not self.admission.examine(self.peer, 0, withheld, 2)
 
     def test_after_a_bad_proof_the_device_key_rests(self):
-        assert not self.join(0, key=key()) and self.events[0].reason == "bad_proof"
-        assert not self.join(0.02) and self.join(0.1)
+        assert not self.join(0, key=key())
+        assert self.events[0].reason == "bad_proof"
+        assert not self.join(0.02)
+        assert self.join(0.1)
 
     def test_a_bad_proof_is_answered_with_the_vehicles_code_if_it_has_one(self):
-        assert not self.join(0, key=key()) and self.sent[-1][1] == Kind.CHALLENGE
+        assert not self.join(0, key=key())
+        assert self.sent[-1][1] == Kind.CHALLENGE
         self.store.label("VIN1")
         assert not self.join(1, key=key())
         assert self.sent[-1] == messages.plain(Kind.STRANGER, name_code("VIN1"))
 
     def test_a_revoked_node_is_told_so_and_gets_no_session(self):
         self.store.revoke("A")
-        assert self.join(0) and self.peer.session is None
-        assert (self.sent[-1][:3], self.events[0].reason) == (b"\2\5\2", "revoked")
+        assert self.join(0)
+        assert self.peer.session is None
+        assert self.sent[-1][:3] == b"\2\5\2"
+        assert self.events[0].reason == "revoked"
 
     @pytest.mark.parametrize(("declared", "used"), [(200, 200), (1, 128)])
     def test_pages_fit_the_buffer_that_the_node_declares(self, declared, used):
-        assert self.join(0, buffer=declared) and self.peer.session.buffer_bytes == used
+        assert self.join(0, buffer=declared)
+        assert self.peer.session.buffer_bytes == used
 
 
 class TestNode:
     def test_old_pages_undo_no_rotation(self, joined):
         for _ in range(2):
-            joined.b.rotate(force=True), joined.b.drive(4, "Door")
+            joined.b.rotate(force=True)
+            joined.b.drive(4, "Door")
         stored = joined.b.stored("A")
         used = [joined.to_node(page) for page in joined.heard(Kind.PAGE)]
-        assert used == [False] * (len(used) - 1) + [True] and joined.b.stored("A") == stored
+        assert used == [False] * (len(used) - 1) + [True]
+        assert joined.b.stored("A") == stored
 
     def test_a_whole_recorded_join_is_of_no_use_to_the_next_life(self, joined):
         recorded = joined.heard(Kind.CHALLENGE) + joined.heard(Kind.PAGE)
         joined.b["S"].retired = True
-        joined.b.stop("S"), joined.b.restart("A")
+        joined.b.stop("S")
+        joined.b.restart("A")
         agent = joined.b["A"].machine.membership.agent
-        assert not any(agent.receive(0, message, 9) for message in recorded) and not agent.joined
+        assert not any(agent.receive(0, message, 9) for message in recorded)
+        assert not agent.joined
 
     def test_a_page_must_be_authentic_and_in_its_turn(self, joined):
         pages = flipped(joined.page(Order.KEYS)), joined.page(Order.KEYS, ahead=1), joined.page(Order.KEYS)
@@ -180,21 +202,26 @@ class TestNode:
     def test_a_page_that_makes_no_sense_changes_nothing(self, joined, order, body):
         stored = joined.b.stored("A")
         assert not joined.to_node(joined.page(order, body))
-        assert joined.b.stored("A") == stored and joined.b.flows()
+        assert joined.b.stored("A") == stored
+        assert joined.b.flows()
 
     def test_a_forged_prompt_makes_it_join_no_second_time(self, joined):
         session = joined.peer.session
         assert joined.to_node(messages.plain(Kind.PROMPT))
         joined.b.wait(1)
-        assert joined.peer.session is session and len(joined.heard(Kind.HELLO)) > 1
+        assert joined.peer.session is session
+        assert len(joined.heard(Kind.HELLO)) > 1
 
     def test_a_forged_refusal_does_not_stop_it(self, joined):
         challenge = joined.heard(Kind.CHALLENGE)[-1]
         joined.b["S"].retired = True
-        joined.b.stop("S"), joined.to_node(messages.plain(Kind.PROMPT)), joined.b.wait(0.01)
+        joined.b.stop("S")
+        joined.to_node(messages.plain(Kind.PROMPT))
+        joined.b.wait(0.01)
         assert joined.to_node(challenge[:2] + joined.heard(Kind.HELLO)[-1][2:10] + bytes(16))
         forged = messages.plain(Kind.REFUSAL, b"\2" + bytes(16))
-        assert not any(joined.to_node(forged) for _ in range(9)) and not joined.agent.stopped
+        assert not any(joined.to_node(forged) for _ in range(9))
+        assert not joined.agent.stopped
 
 
 @pytest.mark.python_only
@@ -205,23 +232,28 @@ class TestGcm:
     def test_a_sender_that_restarts_is_never_given_the_same_key(self, joined):
         before = self.working_key(joined.b)
         joined.b.restart("A", seconds=1)
-        assert self.working_key(joined.b) != before and joined.b.flows("Secret")
+        assert self.working_key(joined.b) != before
+        assert joined.b.flows("Secret")
 
     def test_a_sender_that_is_answered_in_a_run_that_it_dropped_takes_a_new_key(self, joined):
         b, before = joined.b, self.working_key(joined.b)
         b.send("Secret")
         b["A"].run(b["A"].machine.membership.drop_runs, b.world.schedule.now)
         b.wait(2)
-        assert self.working_key(b) != before and b.flows("Secret")
+        assert self.working_key(b) != before
+        assert b.flows("Secret")
 
 
 @pytest.mark.python_only
 def test_dropping_a_run_voids_the_open_nonce(bench):
     b = bench("TA")
-    b.start("B", seconds=0.01), b.send()
+    b.start("B", seconds=0.01)
+    b.send()
     recorded = list(b.frames)
-    b.stop("T"), b["B"].run(b["B"].machine.membership.drop_runs, b.world.schedule.now)
-    assert not b.inject(recorded) and not b["B"].machine.ready
+    b.stop("T")
+    b["B"].run(b["B"].machine.membership.drop_runs, b.world.schedule.now)
+    assert not b.inject(recorded)
+    assert not b["B"].machine.ready
 
 
 @pytest.mark.parametrize("fault", ["hsm_failing", "hsm_resets"])
@@ -232,12 +264,14 @@ def test_a_node_fails_closed_with_its_hsm_and_keeps_its_counters(bench, fault):
     assert not b.flows()
     b["B"].hardware.hsm_failing = False
     b.wait(0.3)
-    assert not b.inject(drive) and b.flows()
+    assert not b.inject(drive)
+    assert b.flows()
 
 
 def test_a_prompt_that_comes_too_soon_is_answered_later(bench):
     b = bench("SA")
-    b.restart("A", seconds=0.1), b.restart("S", seconds=0.1)
+    b.restart("A", seconds=0.1)
+    b.restart("S", seconds=0.1)
     b["S"].machine.service.peers["A"].send_at = 1000  # as when an earlier run of A has answered
     b.wait(0.5)
     assert b.status("S")["nodes"]["A"] == "joined"

@@ -44,7 +44,8 @@ def test_a_small_receiver_gets_its_blocks_and_pauses(bench):
 def test_with_several_receivers_the_sender_keeps_to_the_slowest(bench):
     b = bench(top=SMALL, toml=CLASSIC.replace('"isotp"', '"isotp", receivers = ["B", "C"]'))
     times = watch(b, LONG)
-    assert b.flows("Long", seconds=0.5) and min(gaps(times)) >= 0.02
+    assert b.flows("Long", seconds=0.5)
+    assert min(gaps(times)) >= 0.02
 
 
 @pytest.mark.parametrize(("settings", "stmin"), [("= 0.25", 0xF3), ("= 20", 20), ("= 127", 127)])
@@ -52,8 +53,11 @@ def test_it_joins_and_takes_new_keys_at_its_own_pace(bench, settings, stmin):
     b = bench(top=f"nodes.B = {{ isotp_block_frames = 1, isotp_separation_ms {settings} }}", toml=CLASSIC)
     up, down = b.wire.bus.key_ids["B"]
     times = watch(b, down)
-    b.start("S", seconds=8), b.rotate(), b.wait(20)
-    assert not b.status("S")["rotating"] and b.flows()
+    b.start("S", seconds=8)
+    b.rotate()
+    b.wait(20)
+    assert not b.status("S")["rotating"]
+    assert b.flows()
     assert flow_controls(b, up) == {bytes([0x30, 1, stmin])}
     assert sorted(gaps(times))[len(times) // 4] >= float(settings[1:]) / 1000
 
@@ -70,7 +74,8 @@ def test_the_pause_starts_when_a_frame_has_left_the_driver(bench):
         controller.transmit(*held.pop(0))
     delivered = b.world.observer.delivered
     b.wait(0.5)
-    assert b.world.observer.delivered == delivered + 1 and min(gaps(times)) >= 0.02
+    assert b.world.observer.delivered == delivered + 1
+    assert min(gaps(times)) >= 0.02
 
 
 @pytest.mark.parametrize("direction", [0, 1], ids=["to the service", "to the node"])
@@ -91,17 +96,22 @@ def test_a_swapped_pair_costs_a_join_nothing(bench, monkeypatch, direction, sequ
 
     lengths = []
     monkeypatch.setattr(Controller, "transmit", swapping)
-    b.stop("B"), b.start("S", seconds=1), b.start("B", seconds=0.1)
-    assert swaps and b["B"].machine.membership.agent.joined
+    b.stop("B")
+    b.start("S", seconds=1)
+    b.start("B", seconds=0.1)
+    assert swaps
+    assert b["B"].machine.membership.agent.joined
 
 
 def test_frames_that_a_queue_has_held_are_late_and_never_delivered(bench):
     b = bench()
-    b.drive(0.2, "Door"), b.deafen("B", [0x100, 0x101])
+    b.drive(0.2, "Door")
+    b.deafen("B", [0x100, 0x101])
     start = len(b.frames)
     b.drive(1.5, "Door")
     held = [frame for frame in b.frames[start:] if frame[0] in (0x100, 0x101)]
-    b.drive(4.5, "Lamp"), b.deafen("B", [])
+    b.drive(4.5, "Lamp")
+    b.deafen("B", [])
     events = []
     b.world.schedule.note = lambda name, event: events.append((event.kind, event.reason))
     assert not b.inject(held)

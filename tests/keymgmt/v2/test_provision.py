@@ -72,7 +72,8 @@ def test_a_new_message_gets_a_key_and_the_others_keep_theirs(vehicle, edit):
 
 def test_a_lost_store_gets_the_same_keys_again(vehicle):
     before = key_ids(vehicle, "B")
-    lose(vehicle, "B"), provision(vehicle)
+    lose(vehicle, "B")
+    provision(vehicle)
     assert key_ids(vehicle, "B") == before
 
 
@@ -84,7 +85,8 @@ def test_neither_a_revoked_node_nor_one_that_has_missed_that_gets_a_new_key(vehi
 def test_a_replacement_starts_from_the_revocations_so_far(vehicle):
     with open_store(vehicle, SERVICE) as service:
         replace_device(vehicle, service, "B")
-    assert provision(vehicle)["B"] == ["session keys"] and contents(vehicle, "B").holdings.revocations == 1
+    assert provision(vehicle)["B"] == ["session keys"]
+    assert contents(vehicle, "B").holdings.revocations == 1
 
 
 def test_the_folder_of_an_ecu_that_was_replaced_gets_nothing(vehicle, tmp_path):

@@ -46,7 +46,8 @@ def test_one_sender_restarts_and_the_other_loses_nothing(shared, name):
     recorded = sent_by(shared, "C", name)[0]
     shared.restart("C", seconds=0)
     assert {sent_by(shared, "A", name)[1] for _ in range(60)} == {"B"}
-    assert sent_by(shared, "C", name)[1] == "B" and not shared.inject(recorded)
+    assert sent_by(shared, "C", name)[1] == "B"
+    assert not shared.inject(recorded)
 
 
 def test_a_backup_listens_to_the_other_sender_and_never_to_itself(bench):
@@ -56,21 +57,27 @@ def test_a_backup_listens_to_the_other_sender_and_never_to_itself(bench):
     assert sent_by(b, "A", "Door")[1] == "BC"
     b.stop("B")
     assert not b.inject(sent_by(b, "C", "Door")[0])
-    b.start("B"), b.rotate()
+    b.start("B")
+    b.rotate()
     heard = {(sender, sent_by(b, sender, "Door")[1]) for _ in range(60) for sender in "AC"}
-    assert heard == {("A", "BC"), ("C", "B")} and not b.status("S")["waiting_for"]
+    assert heard == {("A", "BC"), ("C", "B")}
+    assert not b.status("S")["waiting_for"]
     assert len(b.stored("C").keys["message/1"]) == 1
 
 
 def test_the_old_key_stays_until_every_sender_has_switched(shared):
-    shared.stop("C"), shared.rotate(), shared.wait(4)
+    shared.stop("C")
+    shared.rotate()
+    shared.wait(4)
     assert "pt/Door" in shared.status("S")["waiting_for"]["C"]
-    shared.stop("S"), shared.start("C")
+    shared.stop("S")
+    shared.start("C")
     assert [sent_by(shared, sender, "Door")[1] for sender in "AC"] == ["B", "B"]
 
 
 def test_a_revoked_sender_is_shut_out_and_the_other_goes_on(shared):
-    shared.revoke("C"), shared.wait(3)
+    shared.revoke("C")
+    shared.wait(3)
     assert [sent_by(shared, sender, "Door")[1] for sender in "AC"] == ["B", ""]
 
 
@@ -106,7 +113,9 @@ def test_who_sends(tmp_path, format, keys, senders):
 def test_what_cannot_be_shared(tmp_path, format, keys, text):
     path = write_vehicle(tmp_path, f"messages.Door = {{ {keys} }}", TWO, SERVICE, format)
     result = cli("check", path, status=None)
-    assert result.exit_code and text in result.output and "vehicle.toml:5" in result.output
+    assert result.exit_code
+    assert text in result.output
+    assert "vehicle.toml:5" in result.output
 
 
 def test_each_sender_is_another_chance_for_a_forger(tmp_path):
@@ -116,7 +125,8 @@ def test_each_sender_is_another_chance_for_a_forger(tmp_path):
 
     one, two = row('sender = "A"'), row("")
     assert one["forgery_s"] == 2 * two["forgery_s"]
-    assert (one["forgers"], two["forgers"]) == (["B", "S"], ["A", "B", "C", "S"])
+    assert one["forgers"] == ["B", "S"]
+    assert two["forgers"] == ["A", "B", "C", "S"]
 
 
 def test_an_upgrade_keeps_the_one_sender(tmp_path):
@@ -146,4 +156,5 @@ def test_all_37_of_fords_verify_from_each_of_their_senders(corpus, tmp_path):
             world.schedule.run(0.01)
             hearing = {node for node in world.nodes if world.observer.heard[node, secured] >= since}
             assert hearing == set(secured.receivers) - {sender} != set()
-    assert len(messages) == 37 and not world.observer.violations
+    assert len(messages) == 37
+    assert not world.observer.violations

@@ -12,7 +12,8 @@ class TestStart:
     @pytest.mark.parametrize("timekeeper", "TUS")
     def test_any_one_timekeeper_is_enough(self, bench, timekeeper):
         b = bench(timekeeper + "AB")
-        assert b.flows() and b.keeping() == timekeeper
+        assert b.flows()
+        assert b.keeping() == timekeeper
 
     def test_nothing_is_written(self, bench):
         b = bench()
@@ -23,14 +24,16 @@ class TestStart:
     @pytest.mark.python_only
     def test_without_a_timekeeper_a_node_is_not_ready_and_says_whom_to_start(self, bench):
         a = bench("AB")["A"].machine
-        assert not a.ready and "start T, U, `secoc keyserver`" in a.membership.cause
+        assert not a.ready
+        assert "start T, U, `secoc keyserver`" in a.membership.cause
         with pytest.raises(SendError, match="no timekeeper has answered"):
             a.senders[a.role.message("Door")].send(0x100, b"data", 0, 0)
 
     @pytest.mark.python_only
     def test_gcm_messages_alone_wait_for_the_service(self, bench):
         b = bench()
-        assert b["A"].machine.ready and b.status("A")["lacking_keys"] == ["pt/Secret"]
+        assert b["A"].machine.ready
+        assert b.status("A")["lacking_keys"] == ["pt/Secret"]
         assert not b.flows("Secret")
         b.start("S", seconds=3)
         assert b.flows("Secret")
@@ -40,7 +43,8 @@ class TestStart:
         b = bench("")
         b.start("UAB", seconds=head_start_ms / 1000)
         b.start("T", seconds=0.04)
-        assert b.flows() and b["T"].events["keeping_time"] + b["U"].events["keeping_time"] == 1
+        assert b.flows()
+        assert b["T"].events["keeping_time"] + b["U"].events["keeping_time"] == 1
 
     def test_junk_on_every_time_id_does_not_hold_it_up(self, bench):
         b, random = bench("TA"), Random(1)
@@ -62,7 +66,9 @@ class TestRetries:
         b = bench("T")
         request = [(b.time_ids["A"], frame, 0) for frame in frames.request_frames(bytes(15), waking=True)]
         for wait_s, answers in ((0, 1), (0, 1), (0.02, 2)):
-            b.wait(wait_s), b.inject(request), b.wait(0.002)
+            b.wait(wait_s)
+            b.inject(request)
+            b.wait(0.002)
             assert sum(data[0] == 0x80 for _, data, _ in b.frames) == answers
 
 
@@ -80,8 +86,10 @@ class TestReplay:
     def test_a_whole_drive_wakes_no_node_that_has_no_timekeeper(self, bench):
         b = bench()
         b.drive(0.3, "Door")
-        b.stop("TUABC"), b.start("B")
-        assert not b.inject(b.frames) and not b["B"].machine.ready
+        b.stop("TUABC")
+        b.start("B")
+        assert not b.inject(b.frames)
+        assert not b["B"].machine.ready
 
     def test_a_restarted_sender_does_not_repeat_its_counters(self, bench):
         b = bench()
@@ -93,7 +101,8 @@ class TestReplay:
         b = bench()
         b.drive(0.3, "Door")
         drive = list(b.frames)
-        b.restart("T"), b.drive(5, "Door")
+        b.restart("T")
+        b.drive(5, "Door")
         b.stop("TU")
         assert not b.inject(drive)
 
@@ -102,7 +111,8 @@ class TestReplay:
         b.deafen("B", [0x100])
         for _ in range(300):
             b.send(seconds=0.001)
-        b.deafen("B", []), b.wait(1)
+        b.deafen("B", [])
+        b.wait(1)
         assert b.flows()
 
 
@@ -116,52 +126,67 @@ class TestFailover:
     def test_nobody_preempts(self, bench):
         b = bench("UAB")
         b.start("TS")
-        assert b.drive(5, "Door") == 0 and b.keeping() == "U"
+        assert b.drive(5, "Door") == 0
+        assert b.keeping() == "U"
 
     def test_a_timekeeper_that_cannot_hear_is_left(self, bench):
         b = bench()
         b["T"].controllers["pt"].loss = 1
         b.restart("B")
-        assert b.flows() and b.time("A")["timekeeper"] == "U"
+        assert b.flows()
+        assert b.time("A")["timekeeper"] == "U"
         assert b.drive(5, "Door") == 0
 
     def test_after_a_partition_the_later_one_yields(self, bench):
         b = bench()
         for name in "UB":
             b[name].controllers["pt"].side = 1
-        b.drive(1, "Door", "Lock"), b.restart("A"), b.drive(4, "Door", "Lock")
+        b.drive(1, "Door", "Lock")
+        b.restart("A")
+        b.drive(4, "Door", "Lock")
         assert b.keeping() == "TU"
         for name in "UB":
             b[name].controllers["pt"].side = 0
         b.drive(2, "Door", "Lock")
-        assert b.keeping() == "T" and b.flows() and b.flows("Lock")
+        assert b.keeping() == "T"
+        assert b.flows()
+        assert b.flows("Lock")
 
     def test_the_later_one_yields_even_if_the_earlier_answers_a_second_late(self, bench):
         b = bench()
         slow = b["T"].controllers["pt"]
         hear = slow.hear
         slow.hear = lambda *heard: b.world.schedule.at(b.world.schedule.now + 1, hear, *heard)
-        b.restart("B"), b.drive(15, "Door")
-        assert b.keeping() == "T" and b.drive(3, "Door") == 0
+        b.restart("B")
+        b.drive(15, "Door")
+        assert b.keeping() == "T"
+        assert b.drive(3, "Door") == 0
 
     def test_an_old_answer_does_not_keep_a_node_with_a_dead_timekeeper(self, bench):
         b = bench()
         b.restart("A", seconds=0.11)
         request = [frame for frame in b.frames if frame[0] == b.time_ids["A"] and len(frame[1]) == 8][-2:]
-        b.stop("TUBC"), b.start("UB", seconds=0.03), b.inject(request), b.wait(1.4)
+        b.stop("TUBC")
+        b.start("UB", seconds=0.03)
+        b.inject(request)
+        b.wait(1.4)
         assert b.flows()
 
     def test_a_replayed_beacon_draws_ever_fewer_requests(self, bench):
         b = bench()
         beacon = [frame for frame in b.frames if frame[1][0] >> 4 in (5, 6)][:2]
-        b.restart("T"), b.drive(5, "Door"), b.frames.clear()
+        b.restart("T")
+        b.drive(5, "Door")
+        b.frames.clear()
         for _ in range(200):
-            b.inject(beacon), b.send(seconds=0.1)
+            b.inject(beacon)
+            b.send(seconds=0.1)
         assert 4 < sum(can_id == b.time_ids["B"] and data[0] >> 4 == 1 for can_id, data, _ in b.frames) < 12
 
     def test_a_node_is_not_ready_while_it_hears_no_sync(self, bench):
         b = bench("TAB")
-        b.stop("T"), b.drive(4, "Door")
+        b.stop("T")
+        b.drive(4, "Door")
         assert not b["A"].machine.ready
         b.start("U")
         assert b["A"].machine.ready
@@ -169,7 +194,8 @@ class TestFailover:
     @pytest.mark.python_only
     def test_it_reports_that_once(self, bench):
         b = bench("TAB")
-        b.stop("T"), b.drive(4, "Door")
+        b.stop("T")
+        b.drive(4, "Door")
         assert b["A"].events["time_lost"] == 1
 
     def test_a_run_that_ends_by_age_loses_nothing(self, bench):
@@ -189,7 +215,8 @@ class TestFailover:
             [(b.time_ids["T"], frames.sync_frame(sync_key, run.id, run.period + 4000, switched=True), 0)]
         )
         b.drive(2.5, "Lamp")
-        assert b["T"].events["foreign_sync"] == 1 and b.flows("Lamp")
+        assert b["T"].events["foreign_sync"] == 1
+        assert b.flows("Lamp")
 
     def test_a_replayed_sync_is_no_alarm(self, bench):
         b = bench()

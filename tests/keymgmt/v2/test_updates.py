@@ -124,9 +124,11 @@ def test_with_the_service_dead_throughout_unchanged_messages_flow(road):
     r = road(ECUS)
     for name in "BTACU":
         r.update(name)
-        assert r.heard(*UNCHANGED) == UNCHANGED and r[name].machine.membership.settled
+        assert r.heard(*UNCHANGED) == UNCHANGED
+        assert r[name].machine.membership.settled
     assert r.heard(*NEW_ONLY, "Rescaled>B") == []
-    assert r.status("C")["lacking_keys"] == ["pt/Wider", "pt/New"] and r["C"].machine.ready
+    assert r.status("C")["lacking_keys"] == ["pt/Wider", "pt/New"]
+    assert r["C"].machine.ready
 
 
 def test_the_service_gives_the_new_keys_ahead_so_that_updates_then_need_no_service(road):
@@ -147,8 +149,10 @@ def test_running_ecus_lose_nothing_when_the_service_takes_new_files(road):
 def test_what_is_removed_is_served_until_the_update_is_finished(road):
     r = road()
     r.update("STU")
-    r.rotate(), r.wait(4)
-    r.restart("S"), r.restart("ABCD", seconds=3)
+    r.rotate()
+    r.wait(4)
+    r.restart("S")
+    r.restart("ABCD", seconds=3)
     assert r.heard(*OLD_ONLY, "Mute>C", "Secret>C") == [*OLD_ONLY, "Mute>C", "Secret>C"]
 
 
@@ -170,17 +174,20 @@ def test_finishing_takes_the_keys_from_removed_holders(road):
     r = road()
     r.update("STUABC")
     known = r.key_ids("C", 3)
-    assert known == r.key_ids("A", 3) and r.key_ids("C", 6)
+    assert known == r.key_ids("A", 3)
+    assert r.key_ids("C", 6)
     r.finish()
     assert r.drive(5, "Same", "Narrower") == 0
     assert r.key_ids("C", 3) == r.key_ids("C", 6) == r.key_ids("B", 5) == set() == known & r.key_ids("A", 3)
-    assert r.stored("D").keys == {} and r.heard("Narrower>D") == []
+    assert r.stored("D").keys == {}
+    assert r.heard("Narrower>D") == []
     assert "message/6" in r.ledger.retired.keys() - r.ledger.keys.keys()
     status = r.status("S")
-    assert (status["update"], status["pending"], status["cannot_start_alone"]) == (None, [], [])
-    assert (
-        status["nodes"]["D"] == "not in the files, but not revoked" and r["S"].events["update_finished"] == 1
-    )
+    assert status["update"] is None
+    assert status["pending"] == []
+    assert status["cannot_start_alone"] == []
+    assert status["nodes"]["D"] == "not in the files, but not revoked"
+    assert r["S"].events["update_finished"] == 1
 
 
 def test_a_removed_holder_that_keeps_its_keys_is_left_behind(road):
@@ -188,7 +195,8 @@ def test_a_removed_holder_that_keeps_its_keys_is_left_behind(road):
     r.update("STUAB")
     for name in "CD":
         r.deafen(name, r.wire.bus.key_ids[name])
-    r.finish(force=True), r.wait(12)
+    r.finish(force=True)
+    r.wait(12)
     assert r.heard("Narrower>B", "Narrower>C", "Narrower>D", "Secret>B", "Secret>C") == [
         "Narrower>B",
         "Secret>B",
@@ -200,12 +208,12 @@ def test_finishing_a_rollback_takes_the_keys_that_the_update_gave(road):
     r.update("S")
     given = r.key_ids("C", 2)
     r.roll_back("S")
-    assert (
-        r.status("S")["update"]["earlier"] == [version_of(r.world.next_version)]
-        and r.key_ids("C", 2) == given
-    )
-    r.finish(), r.wait(4)
-    assert given and r.key_ids("C", 2) == r.key_ids("C", 60) == set() == given & r.key_ids("A", 2)
+    assert r.status("S")["update"]["earlier"] == [version_of(r.world.next_version)]
+    assert r.key_ids("C", 2) == given
+    r.finish()
+    r.wait(4)
+    assert given
+    assert r.key_ids("C", 2) == r.key_ids("C", 60) == set() == given & r.key_ids("A", 2)
 
 
 def test_an_update_is_not_finished_while_an_ecu_may_need_the_old_keys(road):
@@ -216,7 +224,8 @@ def test_an_update_is_not_finished_while_an_ecu_may_need_the_old_keys(road):
     r.update("SA")
     with pytest.raises(SecocError, match="new files: B, C, U; update"):
         r.finish()
-    r.update("BC"), r.start("U", seconds=2)
+    r.update("BC")
+    r.start("U", seconds=2)
     r.finish()  # nothing has changed for T and U
     assert r.ledger.update is None
 
@@ -227,7 +236,8 @@ def test_an_update_finishes_by_itself_after_so_much_running_time(road, monkeypat
     r.update("S", seconds=0)
     r.drive(5, "Same")
     assert r.status("S")["update"]["finishes_in_s"] == 3
-    r.restart("S", seconds=0), r.drive(2.9, "Same")
+    r.restart("S", seconds=0)
+    r.drive(2.9, "Same")
     assert r.ledger.update
     r.drive(0.2, "Same")
     assert r.ledger.update is None
@@ -235,8 +245,10 @@ def test_an_update_finishes_by_itself_after_so_much_running_time(road, monkeypat
 
 def test_a_sleeping_vehicle_is_not_woken_to_finish(road):
     r = road(top="key_service.finish_update_after_s = 20")
-    r.update("S"), r.wait(10)
-    assert r.wait(30) == [] and r.ledger.update
+    r.update("S")
+    r.wait(10)
+    assert r.wait(30) == []
+    assert r.ledger.update
     r.drive(1, "Same")
     assert r.ledger.update is None
 
@@ -247,7 +259,9 @@ def test_both_ends_name_each_message_that_differs_and_the_service_each_version(r
     r.update("SA")
     old, new = map(version_of, (r.world.vehicle, r.world.next_version))
     status = r.status("S")
-    assert (status["version"], status["update"]["earlier"], r["S"].events["update_opened"]) == (new, [old], 1)
+    assert status["version"] == new
+    assert status["update"]["earlier"] == [old]
+    assert r["S"].events["update_opened"] == 1
     assert status["versions"] == dict.fromkeys(ECUS, old) | {"A": new}
     assert {node: sorted(names) for node, names in status["differences"].items()} == {
         "B": ["pt/Gone", "pt/Mute", "pt/Rescaled"],
@@ -256,7 +270,8 @@ def test_both_ends_name_each_message_that_differs_and_the_service_each_version(r
     }
     assert sorted(r.status("B")["differences"]) == ["data id 50", "pt/Gone", "pt/Mute", "pt/Rescaled"]
     assert "pt/Wider" in r.status("C")["differences"]  # which it does not receive yet
-    assert (r.status("A")["version"], r.status("A")["differences"]) == (new, [])
+    assert r.status("A")["version"] == new
+    assert r.status("A")["differences"] == []
 
 
 @pytest.mark.python_only
@@ -293,10 +308,14 @@ def test_a_sender_and_a_receiver_change_places_in_the_middle_of_a_rotation(road,
         f"messages.{name} = {{", f'messages.{name} = {{ sender = "B", receivers = ["A"],'
     )
     r = road(new=(swapped, OLD_DBC))
-    r.update("S"), r.stop("C"), r.rotate()
-    r.update("AB", seconds=0.05), r.start("C", seconds=6)
+    r.update("S")
+    r.stop("C")
+    r.rotate()
+    r.update("AB", seconds=0.05)
+    r.start("C", seconds=6)
     swapped = r.world.next_version.buses["pt"].messages[name]
-    r["B"].send(swapped, b"back"), r.wait(0.02)
+    r["B"].send(swapped, b"back")
+    r.wait(0.02)
     assert r.world.observer.heard["A", swapped] > 0
 
 
@@ -340,9 +359,13 @@ def test_a_data_id_that_an_edit_has_moved_lets_no_message_pass_for_another(road)
 @pytest.mark.python_only
 def test_a_removed_holder_is_named_until_its_key_is_out_of_use(road):
     r = road()
-    r.update("STUAC"), r.stop("B"), r.finish(force=True), r.wait(12)
+    r.update("STUAC")
+    r.stop("B")
+    r.finish(force=True)
+    r.wait(12)
     assert r.status("S")["removed_holders"] == {"C": ["pt/Narrower"], "D": ["pt/Narrower"]}
-    r.rotate(force=True), r.wait(12)
+    r.rotate(force=True)
+    r.wait(12)
     assert r.status("S")["removed_holders"] == {}
 
 
@@ -352,18 +375,31 @@ def test_new_timekeepers_get_their_keys_ahead_and_the_old_ones_keep_theirs(road)
     r.update("S")
     with pytest.raises(SecocError, match="A, B, C, D"):
         r.finish()
-    r.stop(ECUS + "S"), r.update("ABCD")
+    r.stop(ECUS + "S")
+    r.update("ABCD")
     writes = r["A"].hardware.store_writes
     r.start("ABCD", seconds=1)
-    assert r.heard(*UNCHANGED) == UNCHANGED and r["A"].hardware.store_writes == writes
-    r.start("S", seconds=2), r.finish(), r.wait(1), r.revoke("D"), r.wait(3)
-    r.stop("SD"), r.restart("ABC", seconds=1)
-    assert r.heard(*UNCHANGED) == UNCHANGED and len(r.stored("B").keys) == 3 + 5
+    assert r.heard(*UNCHANGED) == UNCHANGED
+    assert r["A"].hardware.store_writes == writes
+    r.start("S", seconds=2)
+    r.finish()
+    r.wait(1)
+    r.revoke("D")
+    r.wait(3)
+    r.stop("SD")
+    r.restart("ABC", seconds=1)
+    assert r.heard(*UNCHANGED) == UNCHANGED
+    assert len(r.stored("B").keys) == 3 + 5
 
 
 def test_a_rotation_that_has_yet_to_begin_outlasts_the_service(road):
     r = road()
-    r.stop("B"), r.rotate(), r.wait(1)
+    r.stop("B")
+    r.rotate()
+    r.wait(1)
     first = r.ledger.keys["message/1"].next.id
-    r.rotate(), r.restart("S"), r.start("B", seconds=8)
-    assert len(r.key_ids("A", 1) - {first}) == 1 and not r.ledger.due
+    r.rotate()
+    r.restart("S")
+    r.start("B", seconds=8)
+    assert len(r.key_ids("A", 1) - {first}) == 1
+    assert not r.ledger.due

@@ -51,8 +51,10 @@ def test_it_keeps_device_keys_revocations_comments_and_a_backup(old):
     before, text = contents(old, SERVICE), old.read_text()
     cli("upgrade", old)
     after = contents(old, SERVICE)
-    assert before.devices.items() <= after.devices.items() and after.revoked == {"C"}
-    assert "# Mind the door" in old.read_text() and contents(old, "C").format == 1
+    assert before.devices.items() <= after.devices.items()
+    assert after.revoked == {"C"}
+    assert "# Mind the door" in old.read_text()
+    assert contents(old, "C").format == 1
     assert old.with_name("vehicle.toml.format-1.bak").read_text() == text
     assert "format 2 already" in cli("upgrade", old).stdout
 
@@ -65,7 +67,8 @@ def test_the_ids_on_the_wire_stay(truck):
         ]
 
     before = ids()
-    cli("upgrade", truck), cli("check", truck)
+    cli("upgrade", truck)
+    cli("check", truck)
     assert ids() == before
 
 
@@ -109,7 +112,8 @@ def test_files_of_format_2_open(tmp_path):
         can.Bus("pt", "secoc", vehicle=tmp_path, node="B") as b,
     ):
         assert arrives(a, b, frame(0x100, b"open"))
-    assert contents(tmp_path, SERVICE).revoked == {"C"} and contents(tmp_path, "B").holdings.revocations == 1
+    assert contents(tmp_path, SERVICE).revoked == {"C"}
+    assert contents(tmp_path, "B").holdings.revocations == 1
     ledger = contents(tmp_path, SERVICE).ledger
     assert ledger.version.id == version_of(load_vehicle(tmp_path))  # or a new release would open an update
     assert ledger.update.kept["message/1"].receivers == {"B", "C"}
