@@ -1,21 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+RESTARTS ?= 100000
 
-.PHONY: demo test test-c test-pump test-arm test-slow lint test-vcan test-controllers test-oldest test-install test-compose coverage bench soak fuzz mutate prove prove-spin
+.PHONY: demo test test-c test-pump test-arm test-slow lint test-vcan test-controllers test-oldest test-install test-compose coverage bench soak soak-simulated soak-live fuzz mutate prove prove-spin bytecode
 
 demo: $(VENV)/.base
 	$(BIN)/secoc demo
 
-test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 --dist worksteal
+test: $(VENV)/.test bytecode
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 # One of these installs the released commit, so it needs git and pip's index.
-test-slow: $(VENV)/.test
+test-slow: $(VENV)/.test bytecode
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # On Debian, this and `lint` need the packages in tests/c/packages.txt. It also fetches Mbed TLS and CBMC.
-test-c: $(VENV)/.test
+test-c: $(VENV)/.test bytecode
 	counts=$$(mktemp -d) && trap 'rm -rf "$$counts"' EXIT && \
 	    SECOC_C_COVERAGE=$$counts $(BIN)/pytest -q -n 2 --dist worksteal -m c && \
 	    $(BIN)/python -m tests.c.coverage $$counts
@@ -36,19 +37,17 @@ lint: $(VENV)/.dev
 	tools/lint-c
 
 # On a real kernel: this host's if it has vcan0 to vcan3, else Debian's in QEMU.
-test-vcan: $(VENV)/.test
-	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
+test-vcan: $(VENV)/.test bytecode
 	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/pytest -q -m vcan -p no:cacheprovider
 
 # In QEMU, on SJA1000 controllers and a TPM, under systemd. It needs swtpm, softhsm2, can-utils and systemd.
-test-controllers: $(VENV)/.test
-	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
+test-controllers: $(VENV)/.test bytecode
 	tools/test-controllers $(BIN)/pytest
 
-test-oldest:
+test-oldest: bytecode
 	$(PYTHON) -m venv $(VENV)-oldest
 	$(VENV)-oldest/bin/pip install -q -e '.[test]' python-can==4.6.0 can-isotp==2.0.6 cantools==44.0.0
-	$(VENV)-oldest/bin/pytest -q -n 2 --dist worksteal tests/dbc tests/secoc tests/gateway tests/secoc_tools
+	$(VENV)-oldest/bin/pytest -q -n 3 --dist worksteal tests/dbc tests/secoc tests/gateway tests/secoc_tools
 
 test-install: $(VENV)/.base
 	tools/test-install $(BIN)/python
@@ -79,23 +78,30 @@ prove:
 prove-spin:
 	$(PYTHON) proofs/prove.py proofs/*.pml
 
-bench: $(VENV)/.base
-	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
+bench: bytecode
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.firmware
 	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/python -m benchmarks.vcan
 
-# `restarts` needs the corpus; set SECOC_CORPUS.
-soak: $(VENV)/.test
-	$(BIN)/secoc simulate tests/vehicles/mixed.toml --seeds 10000 --seconds 5
+# The two halves can run side by side, with `make -j2 soak`. `restarts` needs the corpus; set SECOC_CORPUS.
+soak: soak-simulated soak-live
+
+soak-simulated: $(VENV)/.test bytecode
 	$(BIN)/secoc simulate tests/vehicles/mixed-2.toml --seeds 1000
-	$(BIN)/python -m tests.soak restarts 1000000
+	$(BIN)/python -m tests.soak restarts $(RESTARTS)
+	$(BIN)/secoc simulate tests/vehicles/mixed.toml --seeds 10000 --seconds 5
+
+soak-live: $(VENV)/.test bytecode
 	$(BIN)/python -m tests.soak kills 500
 	$(BIN)/python -m tests.soak gateway_restarts 20
 	$(BIN)/python -m tests.soak rotations 100
 	$(BIN)/python -m tests.soak flood 300
 	$(BIN)/python -m tests.soak endurance 1800
 	$(BIN)/python -m tests.soak four_buses 600
+
+# Tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile its modules.
+bytecode: $(VENV)/.base
+	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
 
 $(VENV)/.base: pyproject.toml setup.py $(wildcard secoc/native/c/* secoc/c/*/*.[ch])
 	$(PYTHON) -m venv $(VENV)

@@ -75,7 +75,7 @@ PAIRS = [
     (ast.And, ast.Or),
 ]
 SWAPS = dict(PAIRS) | {second: first for first, second in PAIRS}
-SECONDS_PER_MUTANT = 10
+LONGEST_SECONDS = 60  # of CPU, for the tests of a file with no mutant in it
 BLOCKED_SECONDS = 120  # a mutant that waits for a lock uses no CPU
 TOO_SLOW = {"test_rotations_leave_no_memory_behind"}
 
@@ -168,13 +168,15 @@ class Mutator:
             if isinstance(f, types.FunctionType) and f.__code__.co_filename == path
         ]
         tree = ast.parse(Path(source).read_text())
-        # With half the time, so that no mutant dies only because the tests are slow.
-        if not (functions and self.passes(tree, functions, tests, SECONDS_PER_MUTANT / 2)):
+        before = os.times().children_user
+        if not (functions and self.passes(tree, functions, tests, LONGEST_SECONDS)):
             pytest.exit(f"the tests of {source} fail as it is, or are too slow")
+        # With time to spare, so that no mutant dies only because the tests are slow.
+        seconds = 3 * (os.times().children_user - before) + 1
         total = killed = 0
         for line, change in mutants(tree):
             total += 1
-            if self.passes(tree, functions, tests, SECONDS_PER_MUTANT):
+            if self.passes(tree, functions, tests, seconds):
                 name = f"{source} {change}"
                 self.survivors[name] += 1
                 if self.survivors[name] > self.explained[name]:
@@ -182,7 +184,7 @@ class Mutator:
             else:
                 killed += 1
                 tests.insert(0, tests.pop(self._running.value))  # it is likely to kill the next one too
-        if not self.passes(tree, functions, tests, SECONDS_PER_MUTANT):
+        if not self.passes(tree, functions, tests, seconds):
             pytest.exit(f"the tests of {source} depend on their order, so their kills mean nothing")
         self.total += total
         print(f"{source}: {killed} of {total}", flush=True)

@@ -1,13 +1,14 @@
 """Print the public surface of whichever secoc is installed, one fact to a line.
 
 A fact is something that a user's program may rely on, so a later release must print it too.
-To take a release's snapshot, run this file with that release on the path.
+At a release, save this file's output as surface-VERSION.txt. Never edit an earlier one.
 """
 
 import enum
 import inspect
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -33,6 +34,7 @@ PROTOCOL_METHODS = {"__aenter__", "__aexit__", "__aiter__", "__anext__"}
 OPEN_TABLES = {
     *("buses", "nodes", "cpu_profiles", "cpu_percent", "added", "results", "faults_by_kind", "signals"),
     *("rejected", "not_sent", "dropped", "reasons", "control_rejected", "failed"),
+    *("time", "versions", "waiting_for", "removed_holders", "differences", "fingerprints"),
 }
 
 
@@ -88,6 +90,21 @@ def command_facts(command=main, path="secoc"):
         yield from command_facts(command.get_command(None, name), f"{path} {name}")
 
 
+def c_facts():
+    """The places of enumerators and fields are facts too, since a port may fill in a struct by position."""
+    library = Path(secoc.__file__).with_name("c")
+    for name in ("include/secoc.h", "ports/linux/secoc_linux.h", "ports/cortex_m/secoc_cortex_m.h"):
+        text = re.sub(r"/\*.*?\*/", "", (library / name).read_text(), flags=re.DOTALL)
+        yield from (f"c {name} {line.strip()}" for line in re.findall(r"#define \w+ .*", text))
+        for kind, body, type_name in re.findall(r"typedef (enum|struct) \{(.*?)\} (\w+);", text, re.DOTALL):
+            members = (" ".join(each.split()) for each in body.split("," if kind == "enum" else ";"))
+            for place, member in enumerate(members):
+                if member not in ("", "SECOC_EVENTS"):  # which only counts the others
+                    yield f"c {name} {type_name} {place}: {member}"
+        for prototype in re.findall(r"^\w[\w *]*\([^;]*\);", text, re.MULTILINE):
+            yield f"c {name} {' '.join(prototype.split())}"
+
+
 def keys_in(value, path, open_table=False):
     if isinstance(value, list):
         for item in value:
@@ -115,6 +132,13 @@ def offline_facts():
     yield from report("plan", "truck/chassis.dbc", "-o", "planned")
     yield from report("check", "truck")
     yield from report("provision", "truck")
+    Path("ids.txt").write_text("VIN1\n")
+    yield from report("provision", "truck", "--ids", "ids.txt", "-o", "line")
+    yield from keys_in(json.loads(Path("line/manifest.json").read_text()), "manifest")
+    yield from report("generate", "truck", "--node", "Engine", "-o", "engine")
+    Path("chassis.dbc").write_text(Path("truck/chassis.dbc").read_text().replace("Deceleration", "Braking"))
+    yield from report("plan", "chassis.dbc", "-o", "next", "--from", "truck")
+    yield from report("diff", "truck", "next")
     yield from report("protect", "truck", "plain.log", "-o", "secured.log")
     yield from report("verify", "truck", "secured.log")
     last_line = len(Path("secured.log").read_text().splitlines())
@@ -155,7 +179,11 @@ def live_facts(cleanup):
     with can.Bus("chassis", "softcan") as wire:  # so that the metrics have a rejection to label
         for can_id in (0xB0, 0x10):  # a message, and the first of the ids for syncs
             wire.send(can.Message(arbitration_id=can_id, is_extended_id=False, data=b"ab"))
+    while not json.loads(run("keys", "status", "truck", "--json"))["reports"]:
+        time.sleep(0.05)
     yield from report("top", "truck")
+    yield from report("keys reload", "truck")
+    yield from report("keys recover", "truck")
     yield from report("keys status", "truck")
     yield from report("keys revoke", "truck", "Doors")
     yield from report("keys rotate", "truck")
@@ -172,5 +200,5 @@ if __name__ == "__main__":
         os.chdir(folder)
         os.environ |= {"SECOC_RUNTIME_DIR": folder, "SECOC_SOFTCAN": f"{folder}/hub"}
         run("demo", "--copy-to", "truck")
-        facts = {*python_facts(), *command_facts(), *offline_facts(), *live_facts(cleanup)}
+        facts = {*python_facts(), *command_facts(), *c_facts(), *offline_facts(), *live_facts(cleanup)}
     print(*sorted(facts), sep="\n")

@@ -2,14 +2,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support import RELEASE
-
 HERE = Path(__file__).parent
 
 
 def test_all_that_was_released_is_still_there():
-    output = subprocess.run(
-        [sys.executable, "-P", HERE / "surface.py"], stdout=subprocess.PIPE, text=True, check=True
-    )
-    released = (HERE / f"surface-{RELEASE}.txt").read_text().splitlines()
-    assert sorted(set(released) - set(output.stdout.splitlines())) == []
+    output = subprocess.check_output([sys.executable, "-P", HERE / "surface.py"], text=True)
+    released = {fact for file in HERE.glob("surface-*.txt") for fact in file.read_text().splitlines()}
+    assert released
+    assert sorted(released - set(output.splitlines())) == []
