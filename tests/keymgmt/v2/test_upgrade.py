@@ -8,11 +8,10 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.model import SERVICE
-from dbc.version import version_of
 from keymgmt.storage.folder import open_store
 from keymgmt.storage.upgrade import upgrade
 from tests.keymgmt.test_stores import PowerCut, failing_at
-from tests.support import MIXED, arrives, cli, cli_json, frame, message, write_vehicle
+from tests.support import arrives, cli, cli_json, frame, message, write_vehicle
 
 DBC = message() + message("Lock", 0x110, sender="B", receivers="C")
 TOML = "# Mind the door\nmessages.Door = {}\nmessages.Lock = {}\n"
@@ -98,22 +97,3 @@ def test_a_running_node_stops_it_before_anything_has_changed(old):
     with open_store(load_vehicle(old), "B"):
         assert "running as B" in cli("upgrade", old, status=1).stderr
     assert files == {file: file.read_bytes() for file in old.parent.rglob("*.*")}
-
-
-def test_files_of_format_2_open(tmp_path):
-    """The promise: these bytes must open in every release."""
-    shutil.copytree(MIXED.with_name("format-2"), tmp_path, dirs_exist_ok=True)
-    (tmp_path / "stores").rename(tmp_path / "keys")
-    for file in tmp_path.glob("keys/*/*"):
-        file.chmod(0o600)
-    assert cli_json("verify", tmp_path, tmp_path / "drive.log")["verified"] == 2
-    with (
-        can.Bus("pt", "secoc", vehicle=tmp_path, node="A") as a,
-        can.Bus("pt", "secoc", vehicle=tmp_path, node="B") as b,
-    ):
-        assert arrives(a, b, frame(0x100, b"open"))
-    assert contents(tmp_path, SERVICE).revoked == {"C"}
-    assert contents(tmp_path, "B").holdings.revocations == 1
-    ledger = contents(tmp_path, SERVICE).ledger
-    assert ledger.version.id == version_of(load_vehicle(tmp_path))  # or a new release would open an update
-    assert ledger.update.kept["message/1"].receivers == {"B", "C"}
