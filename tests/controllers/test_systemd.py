@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import sys
 import sysconfig
@@ -15,6 +14,7 @@ import pytest
 from tests.conftest import SOFTHSM
 from tests.controllers.hardware import no_ack, shell
 from tests.gateway.layouts import plain, route, routed, secured
+from tests.manual.pages import blocks
 from tests.support import PATIENCE_S, ROOT, arrives, frame, until
 
 pytestmark = pytest.mark.controllers
@@ -27,11 +27,6 @@ key_service.hsm.backend = "pkcs11"
 key_service.hsm.options = {{ module = "{SOFTHSM}", token = "service", pin_credential = "pin" }}
 """
 AS_SECOC = "setpriv --reuid secoc --regid secoc --init-groups env CREDENTIALS_DIRECTORY=/etc/secoc SECOC_RUNTIME_DIR=/run/secoc"
-
-
-def manuals_drop_ins():
-    """The manual's own, so that what it says has been run."""
-    return re.findall(r"```ini\n(.*?)```", (ROOT / "docs" / "deployment.md").read_text(), re.S)
 
 
 def secoc(arguments):
@@ -67,7 +62,7 @@ def install():
     (UNITS / f"{UNIT}.d").mkdir(parents=True)
     shutil.copy(ROOT / "deploy" / UNIT, UNITS)
     for number, text in enumerate(
-        [*manuals_drop_ins(), f"[Service]\nStandardError=append:{LOG}\nStandardOutput=null\n"]
+        [*blocks("deployment.md", "ini"), f"[Service]\nStandardError=append:{LOG}\nStandardOutput=null\n"]
     ):
         (UNITS / f"{UNIT}.d" / f"{number}.conf").write_text(text)
     for target, text in (("sysinit", ""), ("basic", ""), ("default", f"Wants={UNIT}")):

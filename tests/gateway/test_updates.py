@@ -3,7 +3,6 @@
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
 import urllib.request
@@ -15,12 +14,13 @@ import pytest
 from dbc.config.load import load_vehicle
 from tests.gateway.updated_ecu import stamp
 from tests.hyundai import changed_in_five_ways
-from tests.support import QUIET, ROOT, arrives, cli, cli_json, frame, free_port, message, until, write_vehicle
+from tests.manual.pages import blocks, shell
+from tests.support import QUIET, arrives, cli, cli_json, frame, free_port, message, until, write_vehicle
 
 SERVICE = 'key_service.node = "S"'
 
 
-def test_the_manuals_steps(tmp_path, open_bus, spawn):
+def test_the_manuals_steps(tmp_path, open_bus, spawn, monkeypatch):
     vehicle = tmp_path / "vehicle"
     for folder, dbc in {"old": message(), "new": message() + message("Horn", 0x200)}.items():
         (tmp_path / folder).mkdir()
@@ -28,20 +28,15 @@ def test_the_manuals_steps(tmp_path, open_bus, spawn):
     cli("plan", tmp_path / "old" / "chassis.dbc", "-o", vehicle)
     cli("provision", vehicle)
     spawn("keyserver", vehicle, *QUIET).expect("started:")
-    steps = (ROOT / "docs" / "updating.md").read_text().partition("## Rolling back")[0]
-    *first, finish = re.findall(r"```sh\n(.*?)```", steps, re.DOTALL)
-
-    def run(script):
-        secoc = f'secoc() {{ "{sys.executable}" -m secoc_tools "$@"; }}\n'
-        return subprocess.check_output(["bash", "-ec", secoc + script], cwd=tmp_path, text=True)
-
-    said = "".join(map(run, first))
+    monkeypatch.chdir(tmp_path)
+    *first, finish = blocks("updating.md", "sh")
+    said = "".join(shell(block).stdout for block in first)
     assert "added    chassis/Horn" in said
     assert "waiting for A, B" in said
     a, b = (open_bus("chassis", vehicle, node) for node in "AB")
     assert arrives(a, b, frame(0x200, b"beep"))
     until(lambda: "ready for `secoc keys finish`" in " ".join(cli("keys", "status", vehicle).stdout.split()))
-    assert "update from" not in run(finish)
+    assert "update from" not in shell(finish).stdout
 
 
 def test_sighup_opens_an_update_and_bad_files_change_nothing(tmp_path, open_bus, spawn):

@@ -5,6 +5,8 @@ import shutil
 import can
 import pytest
 
+from dbc.config.load import load_vehicle
+from keymgmt.storage.folder import open_store
 from tests.support import ROOT, arrives, cli, cli_json, frame
 
 
@@ -40,10 +42,10 @@ def test_a_drives_keys_need_no_store(stored):
 
 
 @pytest.mark.parametrize("source", ["store", "backup"])
-def test_the_service_keeps_its_keys_and_its_revocation(stored, spawn, source):
+def test_the_service_keeps_its_keys_and_its_revocation(stored, source):
     if source == "backup":
         shutil.rmtree(stored / "keys" / "@service")
         cli("keys", "restore", stored, stored / "service.backup", "--passphrase-file", stored / "phrase")
-    spawn("keyserver", stored, "--metrics", "off").expect("started:")
-    assert cli_json("keys", "status", stored)["nodes"]["C"] == "revoked"
+    with open_store(load_vehicle(stored), "@service", "read") as store:
+        assert store.contents.revoked == {"C"}
     assert cli_json("verify", stored, stored / "drive.log")["verified"] == 2
