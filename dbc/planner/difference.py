@@ -37,6 +37,7 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
         "removed": removed,
         "changed": sorted(changed),
         "reused_data_ids": _reused_data_ids(old, new),
+        "misread": sorted(label for label in kept if _could_be_misread(before[label], after[label])),
         "nodes": sorted(order),
         "order": order,
         "down": [
@@ -61,6 +62,14 @@ def _on_the_wire(message: Message) -> object:
         return message.id, message.length
     second_ids = message.companion_id, message.flow_control_id
     return message.id, message.layout, message.carrier, message.scheme, message.key, second_ids
+
+
+def _could_be_misread(before: Message, after: Message) -> bool:
+    return _on_the_wire(before) == _on_the_wire(after) and not _means_the_same(before, after)
+
+
+def _means_the_same(before: Message, after: Message) -> bool:
+    return still_means(after.definition, meaning_of(before.definition))
 
 
 def _as_used(message: Message) -> object:
@@ -103,9 +112,7 @@ def _view(vehicle: Vehicle, node: str) -> object:
 
 def _outages(old: Vehicle, new: Vehicle, before: Message, after: Message) -> list[Outage]:
     receivers = set(before.receivers) & set(after.receivers)
-    same = _on_the_wire(before) == _on_the_wire(after) and still_means(
-        after.definition, meaning_of(before.definition)
-    )
+    same = _on_the_wire(before) == _on_the_wire(after) and _means_the_same(before, after)
     if same and isinstance(after, Secured) and after.group:
         same = _timekeepers(old, after.home) == _timekeepers(new, after.home)
     if same and set(before.senders) & set(after.senders):

@@ -35,14 +35,16 @@ class Update:
         self._changed: set[Place] = set()
         self._open: dict[str, list[str]] = defaultdict(list)
         self._retired = list(earlier.document.retired_data_ids)
+        self._replaced = self._replaced_buses()
         self._editor = self._start()
         unchanged = self._editor.text
         if earlier.vehicle:
-            pin(self._editor, earlier.vehicle, meanings_of=self._replaced_buses())
+            pin(self._editor, earlier.vehicle, meanings_of=self._replaced)
         self._remove_what_is_gone()
         self._used = {*self._retired, *(draft.keys.get("data_id") for draft in self._drafts())}
-        for draft in self._drafts():
-            self._compare(draft)
+        resolved = self._resolved()
+        for draft in _drafts_of(resolved):
+            self._compare(draft, self._definer_of(draft, resolved))
         self._note_one_sided_changes()
         self._add_what_is_new()
         self._note("moved, since a DBC now uses their ids", free_taken_ids(self._editor, self._resolved()))
@@ -101,13 +103,33 @@ class Update:
                     self._retire(keys.data_id)
                     self._note("removed", [f"{bus}/{name}"])
 
-    def _compare(self, draft: Draft) -> None:
-        definition = draft.definition
-        label, meaning = f"{draft.bus}/{definition.name}", draft.own.get("meaning")
+    def _definer_of(self, draft: Draft, resolved: Resolver) -> Draft:
+        """A message that its own DBC lacks takes its signals from the bus on which its routes begin."""
+        upstream = [draft]
+        for each in upstream:  # the list grows as routes are followed back
+            if each.definition.name in self._request.databases[each.bus].messages:
+                return each
+            for route in resolved.routes:
+                upstream += [near for near, far in route.pairs if far is each and near not in upstream]
+        return draft
+
+    def _earlier_meaning(self, draft: Draft) -> str | None:
+        if "meaning" in draft.own:
+            return str(draft.own["meaning"])
+        if self._earlier.vehicle and draft.bus in self._replaced:
+            message = self._earlier.vehicle.buses[draft.bus].messages.get(draft.definition.name)
+            return meaning_of(message.definition) if message else None
+        return None
+
+    def _compare(self, draft: Draft, definer: Draft) -> None:
         if not draft.secured or draft.origin:
             return
+        definition, label = draft.definition, f"{draft.bus}/{draft.definition.name}"
+        meaning = draft.own.get("meaning")
+        if meaning is None and definer is not draft:
+            meaning = self._earlier_meaning(definer)
         if meaning is None:
-            if draft.own and draft.bus in self._earlier.given:
+            if draft.own and definer.bus in self._earlier.given:
                 self._doubts.append(label)
         elif still_means(definition, meaning):
             if meaning.lower() != meaning_of(definition):
@@ -178,7 +200,7 @@ class Update:
 
     def _new_on(self, bus: str) -> list[str]:
         resolved, before = self._resolved(), self._earlier.vehicle
-        if before and bus in self._replaced_buses():
+        if before and bus in self._replaced:
             unlisted = (draft for draft in resolved.drafts[bus].values() if not draft.own)
             names = [draft.definition.name for draft in unlisted]
             return [name for name in names if name not in before.buses[bus].messages]
@@ -240,10 +262,14 @@ class Update:
         return Resolver(self._editor.source, document, databases)
 
     def _drafts(self) -> list[Draft]:
-        return [draft for drafts in self._resolved().drafts.values() for draft in drafts.values()]
+        return _drafts_of(self._resolved())
 
     def _build(self) -> Vehicle:
         return build_vehicle(self._editor.source, self._document(), self._request.databases)
+
+
+def _drafts_of(resolved: Resolver) -> list[Draft]:
+    return [draft for drafts in resolved.drafts.values() for draft in drafts.values()]
 
 
 def _same_ids(one: Vehicle, other: Vehicle) -> bool:

@@ -199,6 +199,11 @@ def diff(old: Path, new: Path, as_json: bool) -> None:
             click.echo(f"{what:8} {label}")
     for label in result["reused_data_ids"]:
         click.echo(f"warning: {label} has the data id, and so the key, of another message; use `plan --from`")
+    for label in result["misread"]:
+        click.echo(
+            f"warning: {label} has other signals but looks the same on the wire, "
+            "so an ECU of one version would misread it from an ECU of the other"
+        )
     order = ", ".join(result["order"])
     click.echo(f"Update these ECUs, best in this order: {order}" if order else "No ECU needs the new files.")
     for outage in result["down"]:

@@ -172,6 +172,25 @@ def test_a_signal_that_changes_on_only_one_side_of_a_route_is_pointed_out(tmp_pa
     assert [remark.rpartition(": ")[2] for remark in remarks] == ["chassis/VehicleSpeed", "body/VehicleSpeed"]
 
 
+@pytest.mark.parametrize("actions", [["resign"], ["sign"], ["pass", "sign"]], ids="-".join)
+@pytest.mark.parametrize(("scale", "changes"), [("(1,0)", False), ("(2,0)", True)])
+def test_a_routed_message_changes_its_data_id_on_a_bus_whose_dbc_lacks_it(versions, actions, scale, changes):
+    path, plain_at_source = versions.old / "vehicle.toml", actions != ["resign"]
+    text = path.read_text() + '[gateway]\nnode = "G"\n'
+    if plain_at_source:
+        text = re.sub(r"(\[buses.pt.messages.Door\]\n)(.+\n)*", r"\1secured = false\n", text)
+    for near, far, action in zip(("pt", "cab"), ("cab", "roof"), actions, strict=False):
+        (versions.old / f"{far}.dbc").write_text(message(f"On_{far}", 0x300, 8, "G", f"X_{far}"))
+        text += f'[[routes]]\nfrom = "{near}"\nto = "{far}"\naction = "{action}"\nmessages = ["Door"]\n'
+        text += f'[buses.{far}]\ndbc = "{far}.dbc"\n[buses.{far}.messages.On_{far}]\nsecured = false\n'
+    path.write_text(text + f'[buses.{far}.messages.Door]\nreceivers = ["X_{far}"]\ndata_id = 100\n')
+    versions.update(DOOR.replace("(1,0)", scale) + LOCK + LAMP + NEW)
+    if plain_at_source and versions.next_file == versions.file:  # nothing records what it meant
+        assert f"no `meaning` for {far}/Door" in versions.remarks[-1]
+    else:
+        assert (data_id(load_vehicle(versions.new).buses[far], "Door") != 100) == changes
+
+
 def test_a_new_dbc_becomes_a_new_bus_with_a_route(tmp_path):
     versions = Versions(tmp_path, in_place=True)
     (tmp_path / "cab.dbc").write_text(
@@ -216,6 +235,16 @@ class TestDiff:
         assert old == new
         assert not any(result.values())
         assert self.text == f"From version {old} to {new}\nNo ECU needs the new files.\n"
+
+    def test_it_warns_of_new_signals_under_an_old_data_id(self, tmp_path):
+        versions = Versions(tmp_path, in_place=False)
+        after = versions.update(DOOR.replace("(1,0)", "(2,0)") + LOCK + LAMP)
+        assert cli_json("diff", versions.old, versions.new)["misread"] == []
+        path = versions.new / "vehicle.toml"
+        text = path.read_text().replace("retired_data_ids = [1]", "")
+        path.write_text(text.replace(f"data_id = {data_id(after, 'Door'):_}", "data_id = 1"))
+        assert cli_json("diff", versions.old, versions.new)["misread"] == ["pt/Door"]
+        assert "warning: pt/Door has other signals" in cli("diff", versions.old, versions.new).stdout
 
     def test_the_timekeepers_come_before_a_new_ecu(self, tmp_path):
         result = self.diff(tmp_path, DOOR + LOCK + LAMP.replace('"" E', '"" E,Aux'))
