@@ -146,6 +146,9 @@ class Agent:
             for join in filter(None, (self._attempt, self._join)):
                 if body := messages.unseal(join.key, message):
                     return self._page(join, route, body, now)
+            # A restarted node's proof makes the service stop its earlier life, under that life's key.
+            _, _, order = messages.PAGE.unpack_from(message, 2)
+            return self._attempt is not None and order == Order.STOP
         return False
 
     @property

@@ -215,7 +215,8 @@ static bool hear_page(secoc_node *node, uint32_t channel, const secoc_frame *mes
     uint32_t number = secoc_read(head, 4U);
     bool answers_proof = agent->proved && is_sealed_by(node, message, agent->proof_key);
     if (!answers_proof && !(agent->joined && is_sealed_by(node, message, agent->join_key))) {
-        return false;
+        /* A restarted node's proof makes the service stop its earlier life, under that life's key. */
+        return agent->proved && (page.order == (uint8_t)SECOC_STOP);
     }
     uint32_t expected = answers_proof ? 0U : agent->pages;
     if ((number == expected) && ((page.order == (uint8_t)SECOC_WELCOME) == answers_proof)) {

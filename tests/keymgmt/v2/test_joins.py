@@ -183,6 +183,15 @@ class TestNode:
         assert not any(agent.receive(0, message, 9) for message in recorded)
         assert not agent.joined
 
+    def test_a_restart_raises_no_alarm(self, joined):
+        joined.b.restart("A", seconds=2)
+        assert joined.b.status("S")["nodes"]["A"] == "joined"
+        assert joined.b["A"].events["key_message_rejected"] == 0
+
+    def test_a_forged_order_to_stop_is_refused(self, joined):
+        assert not joined.to_node(flipped(joined.page(Order.STOP, b"\2")))
+        assert joined.b.flows()
+
     def test_a_page_must_be_authentic_and_in_its_turn(self, joined):
         pages = flipped(joined.page(Order.KEYS)), joined.page(Order.KEYS, ahead=1), joined.page(Order.KEYS)
         assert [joined.to_node(page) for page in pages] == [False, False, True]
