@@ -115,10 +115,9 @@ class KeyStore:
     def set_device(self, node: str, records: tuple[str, str], identity: Identity = ANONYMOUS) -> None:
         """Replacing a device key revokes the old device."""
         old = self.contents.devices.get(node, ())
+        replaces_another = bool(old) and self.contents.owner != node
         self._update(
-            changed_at=self._changing(node)
-            if old and self.contents.owner != node
-            else self.contents.changed_at,
+            changed_at=self._changing(node) if replaces_another else self.contents.changed_at,
             devices=self.contents.devices | {node: records},
             revoked=self.contents.revoked - {node},
             revocations=self.contents.revocations + bool(old),

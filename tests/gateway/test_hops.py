@@ -65,6 +65,12 @@ class TestActions:
     def test_strip_in_observe_mode_lets_a_plain_frame_through(self, across):
         assert across(secured(OBSERVE), "strip", plain()).carry(DATA) == [DATA]
 
+    def test_so_it_does_once_observe_mode_is_switched_on(self, across):
+        g = across(secured(), "strip", plain())
+        assert g.carry(DATA) == []
+        g.station.observe(g.vehicle.secured)
+        assert g.carry(DATA) == [DATA]
+
     def test_sign_secures_a_plain_frame(self, across):
         g = across(plain(), "sign", secured())
         g.hear(DATA)

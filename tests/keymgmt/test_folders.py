@@ -18,6 +18,7 @@ from keymgmt.storage.folder import (
     OtherBackendError,
     has_store,
     hsm_settings,
+    is_unencrypted,
     open_store,
     store_folder,
     stores_at_hand,
@@ -320,6 +321,42 @@ class TestReplacing:
         with open_store(vehicle, SERVICE) as service, pytest.raises(SecocError, match="cannot write"):
             replace_device(vehicle, service, "B", tmp_path / "new")
         assert contents(vehicle, SERVICE).devices["B"] == contents(vehicle, "B").devices["B"]
+
+
+class TestReplacementStores:
+    def test_one_knows_its_vehicle_and_the_revocation_that_made_room_for_it(self, vehicle, tmp_path):
+        with open_store(vehicle, SERVICE) as service:
+            assert service.contents.changed_at == {}
+            service.label("truck 1")
+            for number in (1, 2):
+                replace_device(vehicle, service, "B", tmp_path / str(number))
+                new = contents(vehicle, "B", tmp_path / str(number))
+                assert new.vehicle == "truck 1"
+                assert new.changed_at == {"B": number}
+                assert service.contents.changed_at == {"B": number}
+
+    @pytest.mark.parametrize("named", [False, True])
+    def test_another_vehicles_store_is_not_overwritten(self, vehicle, named):
+        folder = store_folder(vehicle, "B")
+        with open_store(vehicle, "B") as ecu:
+            ecu.label("truck 2")
+        with open_store(vehicle, SERVICE) as service:
+            service.label("truck 1")
+            with pytest.raises(SecocError, match=f"{folder}: the store that is there"):
+                replace_device(vehicle, service, "B", folder if named else None)
+
+
+@pytest.mark.parametrize(
+    ("top", "unencrypted"),
+    [
+        ("", True),
+        (ENCRYPTED, False),
+        ('hsm.passphrase_credential = "phrase"', False),
+        ('hsm.backend = "tpm"', False),
+    ],
+)
+def test_which_stores_are_unencrypted(edit, top, unencrypted):
+    assert is_unencrypted(edit(top), "A") == unencrypted
 
 
 class TestImporting:

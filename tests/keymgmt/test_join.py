@@ -292,6 +292,12 @@ def test_a_mismatch_is_of_use(cold):
     assert cold.agents["A"].receive(0, refusal, cold.now) is True
 
 
+def test_a_forged_refusal_is_of_no_use(cold):
+    proof_in_hand(cold)
+    refusal = protocol.seal(cold.store.device("B").mac, Kind.REFUSAL, b"\1", context(cold))
+    assert cold.agents["A"].receive(0, refusal, cold.now) is False
+
+
 def test_the_listing_tells_senders_from_receivers_and_default_areas_from_others(cold):
     role, sent = cold.vehicle.role("A"), cold.vehicle.role("A").sends[0]
 

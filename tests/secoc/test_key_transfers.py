@@ -196,6 +196,7 @@ def test_a_message_that_waits_for_a_token_is_given_again(node, service):
     service.channels.send("A", 1, LONG)
     talk(node, service)
     assert not node.messages
+    assert not node.ports["body"].rejected
     node.underway = None
     underway.then()
     assert node.messages == [(1, LONG)]

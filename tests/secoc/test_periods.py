@@ -157,6 +157,7 @@ def test_candidates_equal_a_search_through_every_value(flag_bits):
         (0, 10, 500, 497, True),
         (0, 10, 20, 9, False),  # anything older could be a replay
         (12, 10, 20, 11, False),
+        (0, 11, 500, 11, True),
     ],
 )
 def test_which_values_are_known_as_late(floor, accepted_in, now_in, sent_in, is_late):
@@ -174,3 +175,26 @@ def test_a_recording_tries_the_wraps_that_it_missed_until_a_frame_verifies():
     assert candidates(receiver, 6, 9) == [value(6, 1)]
     receiver.accept(value(5, 9))
     assert candidates(receiver, 5, 10) == [value(5, 10)]
+
+
+@pytest.mark.parametrize("period", [0, 5])
+def test_a_value_just_behind_the_last_one_is_known_as_overtaken(period):
+    receiver = counter_at(period, sent_bits=8)
+    receiver.accept(value(period, 10))
+    assert receiver.overtaken(value(period, 9) & 0xFF) == [value(period, 9)]
+    assert receiver.overtaken(value(period, 10) & 0xFF) == []
+
+
+def test_so_it_is_with_no_flag():
+    receiver = PeriodCounter(SimpleNamespace(period=0, floor=0), Counters(8, 6, 0), 4)
+    receiver.accept(10)
+    assert receiver.overtaken(9) == [9]
+
+
+def test_of_the_period_before_only_values_after_its_last_one_are_known_as_overtaken():
+    receiver, last = counter_at(6), value(5, 7)
+    receiver.accept(last)
+    receiver.accept(value(6, 1))
+    for unused in range(last + 1, last + 17):
+        if unused % 4 != 6 % 4:
+            assert receiver.overtaken(unused % 16) == [unused]

@@ -159,3 +159,41 @@ def test_while_it_is_diverted_nothing_reaches_the_bus(ecu):
     assert held == [b"data"]
     a.sender().divert(None)
     assert len(a.send()) == 1
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+class TestAnotherSender:
+    def test_its_frame_is_counted_and_reported(self, ecu, carrier):
+        a = ecu(carrier)
+        a.hear((0x100, b"data", 0))
+        assert a.counts()["own_id"] == 1
+        assert [(event.kind, event.frame) for event in a.events] == [("own_id", "100#64617461")]
+
+    def test_nobody_is_blamed_where_a_link_gives_frames_back(self, ecu, carrier):
+        a = ecu(carrier)
+        a.ports["pt"].hears_itself = True
+        a.hear((0x100, b"data", 0))
+        assert a.counts()["own_id"] == 0
+
+
+def test_a_sender_says_whether_it_is_diverted(ecu):
+    sender = ecu("append").sender()
+    assert not sender.diverted
+    sender.divert(print)
+    assert sender.diverted
+    sender.divert(None)
+    assert not sender.diverted
+
+
+@pytest.mark.parametrize("carrier", ["append", "companion"])
+def test_a_diverted_receiver_verifies_its_frames_only_when_they_are_given_back(ecu, carrier):
+    a, held = ecu(carrier), []
+    b = Ecu(a.vehicle, "B")
+    (receiver,) = b.station.receivers.values()
+    receiver.divert(lambda *call: held.append(call))
+    assert b.hear(*a.send(b"held")) == []
+    for listener, *frame in held:
+        listener(*frame)
+    assert b.delivered == [b"held"]
+    receiver.divert(None)
+    assert b.hear(*a.send(b"live")) == [b"live"]

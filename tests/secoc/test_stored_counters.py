@@ -39,6 +39,11 @@ class TestSingleCounter:
         a.send()
         assert a.disk.values == {f"{fingerprint('k')}/7/sent": 128}
 
+    def test_right_aligned_freshness_needs_no_record_of_its_width(self, vehicle):
+        a = Ecu(vehicle(SINGLE + 'freshness_align = "right"\nfreshness_full_bits = 36'), "A")
+        a.send()
+        assert list(a.disk.values) == [f"{fingerprint('k')}/7/sent"]
+
     def test_it_goes_on_under_a_renamed_key(self, vehicle):
         a = Ecu(vehicle(SINGLE), "A")
         a.send()
