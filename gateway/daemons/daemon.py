@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from select import select
 from typing import Any
@@ -80,7 +80,7 @@ class Daemon:
 
     def _start(self, cleanup: ExitStack) -> None:
         if self._hosts_service:
-            self._server = HostedService(self._vehicle, self._log.report)
+            self._server = HostedService(self._vehicle, self._report_for_service)
             cleanup.callback(self._server.close)
             cleanup.callback(self._listen(SERVICE, self._server.command).close)
         if self._arrange:
@@ -102,6 +102,12 @@ class Daemon:
                 if address is not DEFAULT_METRICS:
                     raise SecocError(text) from None
                 self._lines.put(Event("metrics_off", text))
+
+    def _report_for_service(self, event: Event) -> None:
+        """A gateway and its key service each watch the buses, so the log says which of them speaks."""
+        if self._arrange and event.bus and not event.node:
+            event = replace(event, node=SERVICE)
+        self._log.report(event)
 
     def _listen(self, owner: str, handle: Callable[[Request, Path | None], Any]) -> ControlServer:
         names = [owner, GATEWAY] if owner == self._vehicle.gateway.node else [owner]

@@ -91,6 +91,8 @@ def export(
     with open_store(vehicle, role.name, "read") as store:
         banks = image.export(store, len(needs_of(role)), bank_bytes, with_device_key=not without_device_key)
     as_hex = output.suffix.lower() in (".hex", ".ihex")
+    if output.exists():
+        note(f"warning: {output} is replaced, and with it all that a node has stored there")
     write_bytes(output, image.as_intel_hex(banks, address) if as_hex else banks, 0o600)
     click.echo(
         f"Wrote two banks of {len(banks) // 2:,} bytes to {output}. It is secret, and for one ECU only."
@@ -169,7 +171,14 @@ def reload(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
     Example:
       secoc keys reload vehicle/vehicle.toml
     """
-    _print_status(ask(vehicle, SERVICE, Request("reload")), as_json)
+    state = ask(vehicle, SERVICE, Request("reload"))
+    if as_json:
+        return print_json(state)
+    click.echo(f"The key service has version {state['version']}.")
+    if state["update"]:
+        click.echo(
+            "An update is open. `secoc keys status` shows its progress, and `secoc keys finish` ends it."
+        )
 
 
 @keys.command()
@@ -222,6 +231,10 @@ def replace(vehicle: Vehicle | BrokenFile, node: str, output: Path | None) -> No
     """
     outcome = operator.replace(vehicle, node, output)
     click.echo(f"The new store is in {output or outcome.store}; put it on the ECU.")
+    click.echo("A C node takes it as an image, which `secoc keys export` writes.")
+    click.echo(
+        "The old ECU is revoked, but the ECUs that `secoc keys status` lists as pending may still trust it."
+    )
     _warn(outcome)
 
 

@@ -16,7 +16,7 @@ from dbc.planner import cpu
 from secoc_tools.report.units import bound_mark, cpu_load, duration, percent, start_time
 
 _BUSIEST_NODES = 5
-
+_NAMES_REPEATED = 8
 _REPORTS_SHOWN = 20
 
 
@@ -128,18 +128,28 @@ def service_status(status: dict[str, Any]) -> Group:
         f"the files of {node} differ in: {some(names)}"
         for node, names in status.get("differences", {}).items()
     ]
-    states: dict[str, list[str]] = {}
-    for node, state in status.get("nodes", {}).items():
-        states.setdefault(state, []).append(node)
-    named = states | {
-        "pending": status.get("pending", []),
-        "cannot start alone": status.get("cannot_start_alone", []),
-        "enrolment open": status["enrolment_open"],
-    }
-    lines += [f"{state}: {', '.join(nodes)}" for state, nodes in named.items() if nodes]
+    lines += _node_lines(status)
     if status.get("vehicle"):
         lines.insert(0, f"vehicle {status['vehicle']}")
     return Group(*map(Text, lines), *_reports(status.get("reports", [])))
+
+
+def _node_lines(status: dict[str, Any]) -> list[str]:
+    by_state: dict[str, list[str]] = {}
+    for node, state in status.get("nodes", {}).items():
+        by_state.setdefault(state, []).append(node)
+    lines = [f"{state}: {', '.join(nodes)}" for state, nodes in by_state.items()]
+    not_joined = by_state.get("not joined", [])
+    for title, nodes in (
+        ("pending", status.get("pending", [])),
+        ("cannot start alone", status.get("cannot_start_alone", [])),
+        ("enrolment open", status["enrolment_open"]),
+    ):
+        if len(not_joined) > _NAMES_REPEATED and set(not_joined) <= set(nodes):
+            nodes = [*(node for node in nodes if node not in not_joined), "all that are not joined"]
+        if nodes:
+            lines.append(f"{title}: {', '.join(nodes)}")
+    return lines
 
 
 def _reports(reports: list[dict[str, Any]]) -> list[Any]:

@@ -63,6 +63,7 @@ def test_sighup_opens_an_update_and_bad_files_change_nothing(tmp_path, open_bus,
     service.popen.send_signal(signal.SIGHUP)
     service.expect("the key service has version")
     assert cli_json("keys", "status", path)["update"]["earlier"] == [first["version"]]
+    assert "An update is open." in cli("keys", "reload", path).stdout
     assert arrives(open_bus("pt", path, "A"), open_bus("pt", path, "B"), frame(0x100, b"open"))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     page = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()

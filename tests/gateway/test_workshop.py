@@ -60,9 +60,8 @@ class Workshop:
         """Its store is then on an ECU, and no longer at hand. Returns that ECU's files."""
         (self.folder / name).mkdir(exist_ok=True)
         shutil.move(self.keys / node, self.folder / name / "keys" / node)
-        return shutil.copy(self.folder / "pt.dbc", self.folder / name) and shutil.copy(
-            self.path, self.folder / name
-        )
+        shutil.copy(self.folder / "pt.dbc", self.folder / name)
+        return shutil.copy(self.path, self.folder / name)
 
     def start(self, node, files=None):
         return self._cleanup.enter_context(
