@@ -24,7 +24,7 @@ from keymgmt.storage.provision import provision
 from secoc.node import Message, Node
 from secoc_tools.sample import attacks, drive, forge
 
-_PATIENCE_S = 10
+_PATIENCE_S = 30
 _FORGERIES = 50
 
 
@@ -164,8 +164,10 @@ class _Demo:
             self._reports.append(event)
 
     async def _attack_again(self) -> None:
-        self._step(f"The ECUs report that attack to the gateway, and then {_FORGERIES} more forged frames")
-        await self._until(lambda: self._reported("Brake") >= 2)
+        # The Brake has restarted since the attack, and has forgotten it.
+        self._step(f"Cruise reports that someone has used its id. Then come {_FORGERIES} more forged frames")
+        await self._until(lambda: self._reported("Cruise") >= 2)
+        self._reports = [event for event in self._reports if event.node == "Cruise"]
         self._say_reports(None)
         began = time.time()
         await asyncio.to_thread(forge, *self._target(), _FORGERIES)

@@ -41,6 +41,7 @@ def test_the_demo(spawn):
         "resign",
         "rotated",
         "Brake is back",
+        "Cruise: 2 x own_id",
     ):
         assert shown in demo.out
 
