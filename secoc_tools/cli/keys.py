@@ -194,7 +194,10 @@ def finish(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
     Example:
       secoc keys finish vehicle/vehicle.toml
     """
-    _print_status(ask(vehicle, SERVICE, Request("finish", force=force)), as_json)
+    state = ask(vehicle, SERVICE, Request("finish", force=force))
+    if not as_json:
+        click.echo(f"The update to {state['version']} is finished. The nodes now catch up.")
+    _print_status(state, as_json)
 
 
 @keys.command()
