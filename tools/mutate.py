@@ -47,6 +47,7 @@ TARGETS = {
     "secoc/core/station.py": [
         *tests_in("secoc", "station", "recordings", "j1939"),
         *tests_in("keymgmt/v2", "reports"),
+        *tests_in("native", "pump"),
         *STATIC,
         *CARRIERS,
         *ROUTING,

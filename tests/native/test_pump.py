@@ -72,6 +72,13 @@ class TestAheadOfPython:
         g.ports["a"].transmit(0x7F1, b"ack", 0)
         assert run_without_python(g, *source.send()) == [(0x7F1, b"ack", 0)]
 
+    def test_observe_mode_ends_at_once(self, pumped):
+        g = pumped([secured('mode = "observe"'), plain()], route("a", "b", "strip"))
+        unsecured = (0x100, b"data", 0)
+        assert g.carry(unsecured) == [unsecured]
+        g.station.observe(())
+        assert run_without_python(g, unsecured) == []
+
     def test_a_full_backlog_is_counted_and_stops_no_verified_frame(self, g, source):
         listen(g, lambda: None)
         assert len(run_without_python(g, *[TIME] * (BACKLOG_ITEMS + 5), *source.send())) == 1
