@@ -24,7 +24,7 @@ x-ecu: &ecu
     SLOWDOWN: ${SECOC_SLOWDOWN:-1}
   healthcheck: &heartbeat
     test: find /tmp/alive -mmin -1 | grep -q .
-    interval: 10s
+    interval: ${SECOC_HEALTH_INTERVAL:-10s}
     timeout: 60s
     start_period: 10m
 
@@ -81,7 +81,7 @@ services:
     healthcheck:
       <<: *heartbeat
       test: ip link show trailer || grep -q softcan.sock /proc/net/unix
-      interval: 2s
+      interval: ${SECOC_HEALTH_INTERVAL:-2s}
 
   gateway:
     <<: *ecu

@@ -2,6 +2,8 @@
 
 python -m secoc_tools.sample ecu VEHICLE NODE HEARTBEAT_FILE
 python -m secoc_tools.sample inject VEHICLE BUS
+
+On a slow machine, SLOWDOWN in the environment stretches the cycle times, and the programs' own pauses.
 """
 
 import asyncio
@@ -28,6 +30,7 @@ from secoc.node import Message as Received
 from secoc.node import Node
 
 _UPDATE_S = 0.2
+_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 20.0
 _CRUISING = {  # signal: mean, swing
     "Speed": (82, 4),
     "EngineSpeed": (1250, 60),
@@ -72,13 +75,13 @@ async def drive(
         m: node.send_cyclic(m.name, cruising(m), period_s=slowdown * (m.cycle_ms or 0) / 1000, bus=m.bus)
         for m in own
     }
-    update_at = 0.0
+    update_s, update_at = slowdown * _UPDATE_S, 0.0
     while True:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_UPDATE_S):
+            async with asyncio.timeout(update_s):
                 on_message(await node.receive())
         if time.monotonic() > update_at:
-            update_at = time.monotonic() + _UPDATE_S
+            update_at = time.monotonic() + update_s
             for message, cyclic in cyclics.items():
                 cyclic.update(cruising(message))
 
@@ -111,6 +114,15 @@ def forge(bus: Bus, message: Secured, count: int) -> None:
             link.write(can_id, bytes([0xFF, number % 256]) + data[2:], flags)
 
 
+def _slowdown() -> float:
+    return float(os.environ.get("SLOWDOWN", 1))
+
+
+def _pause_s() -> float:
+    """Short enough for the health check, which wants a heartbeat each minute."""
+    return min(_PAUSE_S * _slowdown(), _LONGEST_PAUSE_S)
+
+
 async def _ecu(path: str, name: str, heartbeat: Path) -> None:
     """The heartbeat is touched while verified traffic is coming in, or for a pure sender going out."""
     vehicle = load_vehicle(path)
@@ -118,10 +130,10 @@ async def _ecu(path: str, name: str, heartbeat: Path) -> None:
     assert task
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with Node(path, name, timeout_s=300) as node, asyncio.TaskGroup() as tasks:
-        tasks.create_task(drive(node, vehicle, lambda message: None, float(os.environ.get("SLOWDOWN", 1))))
+        tasks.create_task(drive(node, vehicle, lambda message: None, _slowdown()))
         receives, before = bool(vehicle.role(name).receives), 0
         while True:
-            await asyncio.sleep(2)
+            await asyncio.sleep(_pause_s())
             rows = (await node.status())["messages"]
             verified, sent = (sum(row.get(field, 0) for row in rows) for field in ("verified", "sent"))
             rejected = sum((Counter(row.get("rejected", {})) for row in rows), Counter[str]())
@@ -139,7 +151,7 @@ def _inject(path: str, bus_name: str) -> None:
     while True:
         for kind, frame in attacks(bus, bus.secured[0]):
             print(f"{kind} {frame_text(*frame)}", flush=True)
-        time.sleep(2)
+        time.sleep(_pause_s())
 
 
 if __name__ == "__main__":

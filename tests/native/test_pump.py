@@ -72,6 +72,10 @@ class TestAheadOfPython:
         g.ports["a"].transmit(0x7F1, b"ack", 0)
         assert run_without_python(g, *source.send()) == [(0x7F1, b"ack", 0)]
 
+    def test_the_counts_include_what_python_has_not_seen(self, g, source):
+        run_without_python(g, *source.send())
+        assert g.counts()["sent"] == 1
+
     def test_observe_mode_ends_at_once(self, pumped):
         g = pumped([secured('mode = "observe"'), plain()], route("a", "b", "strip"))
         unsecured = (0x100, b"data", 0)
