@@ -17,6 +17,7 @@ from keymgmt.session.v2.needs import Need
 _FIRST_RETRY_S = 0.5
 _MAX_RETRY_S = 4.0
 _BUSY_RETRY_S = 0.1
+_PROBE_SPACING_S = 10.0
 _REMEMBERED_RUNS = 16
 
 
@@ -61,7 +62,7 @@ class Peer:
         self.send_at = self.hello_after = self.proof_after = -math.inf
         self.reviewed = False  # nothing has changed since it was last found to need nothing
         self.testimony: Testimony | None = None  # if it knows of a revocation that the service does not
-        self._patience_s = 1.0
+        self._patience_s, self._probe_after = 1.0, -math.inf
 
     @property
     def responsive(self) -> bool:
@@ -113,6 +114,13 @@ class Peer:
     def start_page(self, page: Page, now: float) -> None:
         assert self.session
         self.session.page, self.tries, self.send_at = page, 0, now
+
+    def probe(self, now: float) -> None:
+        """Send an empty page, which shows whether the life that has the session is still running."""
+        session = self.session
+        if session and session.page is None and not session.unstored and now >= self._probe_after:
+            self._probe_after = now + _PROBE_SPACING_S
+            self.start_page(Page(Order.KEYS, b"", session.generation, lambda _: None), now)
 
     def hear_reply(self, route: int, message: bytes) -> bool:
         session = self.session

@@ -98,10 +98,14 @@ def subject_of(role: Role, event: Event) -> Subject | None:
     return OTHERS
 
 
+def has_report_length(message: bytes) -> bool:
+    entries, rest = divmod(len(message) - _report_bytes(0), _ENTRY.size)
+    return 0 < entries <= MAX_ENTRIES and not rest
+
+
 def read_report(join_key: Key, message: bytes) -> tuple[int, Sequence[tuple[Subject, int]]] | None:
     """Its sequence number and its counts, if it is authentic."""
-    entries, rest = divmod(len(message) - _report_bytes(0), _ENTRY.size)
-    body = messages.unseal(join_key, message) if 0 < entries <= MAX_ENTRIES and not rest else None
+    body = messages.unseal(join_key, message) if has_report_length(message) else None
     if body is None:
         return None
     rows = _ENTRY.iter_unpack(body[_SEQUENCE.size :])

@@ -21,6 +21,7 @@ from keymgmt.session.v2.needs import Files
 from keymgmt.session.v2.pages import Pages
 from keymgmt.session.v2.peers import Page, Peer
 from keymgmt.session.v2.report_desk import ReportDesk
+from keymgmt.session.v2.reports import has_report_length
 from keymgmt.store import KeyStore
 
 _STORE_RETRY_S = 4.0  # how often a node that could not store its keys is made to try again
@@ -99,7 +100,7 @@ class Service:
         if kind == Kind.HELLO:
             return self._admission.challenge(peer, route, message[2:], now)
         if kind == Kind.REPORT:
-            return self._desk.receive(peer, route, message, now)
+            return self._take_report(peer, route, message, now)
         if kind == Kind.PROOF:
             used = self._admission.examine(peer, route, message, now)
         else:
@@ -173,6 +174,14 @@ class Service:
         for peer in self.peers.values():
             peer.epoch += 1
             peer.end(None)
+
+    def _take_report(self, peer: Peer, route: int, message: bytes, now: float) -> bool:
+        if self._desk.receive(peer, route, message, now):
+            return True
+        if has_report_length(message):  # the session may be that of a clone, and the node left with old keys
+            peer.probe(now)
+            self.deadline = now
+        return False
 
     def _outdated(self) -> list[str]:
         """The ECUs that may still depend on what only earlier files gave."""

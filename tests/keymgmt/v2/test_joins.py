@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dbc.frames import FD_FLAGS
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.admission import Admission
 from keymgmt.session.v2.derivation import name_code
@@ -162,6 +163,32 @@ class TestAdmission:
     def test_pages_fit_the_buffer_that_the_node_declares(self, declared, used):
         assert self.join(0, buffer=declared)
         assert self.peer.session.buffer_bytes == used
+
+
+def test_a_node_is_found_again_after_a_clone_has_taken_its_session_and_died(bench):
+    b = bench("STAB")
+    b.deafen("B", b.wire.bus.key_ids["B"])
+    b.restart("S", seconds=2)
+    b.clone("B").stop()
+    b.deafen("B", ())
+    peer = b["S"].machine.service.peers["B"]
+    clones_session = peer.session
+    b.drive(10, "Door")
+    assert peer.session is clones_session
+    b.inject([(0x100, bytes(20), FD_FLAGS)])
+    b.drive(15, "Door")
+    assert peer.session.run != clones_session.run
+
+
+@pytest.mark.python_only
+def test_forged_reports_cost_one_page_in_ten_seconds_and_no_join(joined):
+    session = joined.peer.session
+    pages = session.pages
+    for _ in range(15):
+        assert not joined.to_service(messages.plain(Kind.REPORT, bytes(30)))
+        joined.b.drive(1, "Door")
+    assert joined.peer.session is session
+    assert session.pages == pages + 2
 
 
 class TestNode:
