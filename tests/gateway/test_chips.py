@@ -81,7 +81,8 @@ def test_a_node_and_the_service_run_on_each_tokens_mechanisms(tmp_path, masked, 
     assert finding["level"] == "ok"
     assert re.search("lacks .*key wrap.*session keys are in memory", finding["text"])
     spawn("bus").expect("listening")
-    spawn("keyserver", truck, *QUIET, **seeing)
+    # SoftHSM rewrites a token's file at each login, and a process that starts just then finds no token.
+    spawn("keyserver", truck, *QUIET, **seeing).expect("started:")
     brake = spawn("dump", truck, "--node", "Brake", **seeing).expect("joined")
     with secure(truck, "Cruise") as cruise:
         assert until(lambda: cruise.send(frame(0x80, b"stop")) or "73746F70" in brake.out)
