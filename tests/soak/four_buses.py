@@ -4,7 +4,6 @@ import os
 import select
 import signal
 import time
-from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
@@ -15,7 +14,7 @@ from gateway.daemons.control import Request, ask
 from keymgmt.storage.provision import provision
 from secoc.links.link import FD_FRAME
 from tests.soak.memory import Usage
-from tests.soak.nodes import started
+from tests.soak.nodes import print_losses, started
 from tests.support import Process, message
 
 BUSES = "abcd"
@@ -81,16 +80,6 @@ def write_all(link, data):
     while data:
         select.select([], [link], [])
         data = data[os.write(link.fileno(), data) :]
-
-
-def print_losses(*statuses):
-    for status in statuses:
-        losses = Counter(overflows=sum(bus["overflows"] for bus in status["buses"].values()))
-        for row in (*status["buses"].values(), *status["messages"], *status.get("routes", ())):
-            for column in ("dropped", "rejected", "not_sent"):
-                losses.update(row.get(column, {}))
-        if +losses:
-            print(f"{status['node']} lost {dict(+losses)}")
 
 
 def four_buses(folder, seconds, change_ms=5000):

@@ -1,6 +1,7 @@
 """Nodes that run inside the soak's own process."""
 
 import random
+from collections import Counter
 from contextlib import suppress
 from itertools import count
 
@@ -31,3 +32,13 @@ def chatter(run, messages, period_s):
         return True
 
     run.repeat(period_s, send)
+
+
+def print_losses(*statuses):
+    for status in statuses:
+        losses = Counter(overflows=sum(bus["overflows"] for bus in status["buses"].values()))
+        for row in (*status["buses"].values(), *status["messages"], *status.get("routes", ())):
+            for column in ("dropped", "rejected", "not_sent"):
+                losses.update(row.get(column, {}))
+        if +losses:
+            print(f"{status['node']} lost {dict(+losses)}")
