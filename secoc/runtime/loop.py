@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _QUEUED_CALLS = 4096
 _LONGEST_WAIT_S = 60.0
+_CATCH_UP_READS = 2  # few, so that a flood cannot keep the timers waiting
 
 
 class Loop:
@@ -92,10 +93,8 @@ class Loop:
             while self._open:
                 self.timers.run(time.monotonic())
                 self.before_waiting()
-                wait_s = min(max(self.timers.next - time.monotonic(), 0.0), _LONGEST_WAIT_S)
-                for descriptor, _ in self._poll.poll(1000 * wait_s):  # which rounds up
-                    if reader := self._readers.get(descriptor):
-                        reader()
+                self._read(min(max(self.timers.next - time.monotonic(), 0.0), _LONGEST_WAIT_S))
+                self._catch_up()
             self.ended.set_result(None)
         except BaseException as error:
             if not isinstance(error, SecocError):
@@ -105,6 +104,19 @@ class Loop:
             with self._lock:
                 self._open = False
             self._refuse_calls()
+
+    def _read(self, wait_s: float) -> bool:
+        ready = self._poll.poll(1000 * wait_s)  # which rounds up
+        for descriptor, _ in ready:
+            if reader := self._readers.get(descriptor):
+                reader()
+        return bool(ready)
+
+    def _catch_up(self) -> None:
+        """If the thread was held up, as by a disk, a timer must not give up on a frame that has come."""
+        for _ in range(_CATCH_UP_READS):
+            if self.timers.next > time.monotonic() or not self._read(0.0):
+                return
 
     def _refuse_calls(self) -> None:
         while self._calls:

@@ -119,6 +119,13 @@ class TestAheadOfPython:
         run_without_python(g, TIME, payload, flipped(trailer, 20), trailer)
         assert g.wait(0.3) == [(0x100, b"data", 0)]
 
+    def test_a_payload_does_not_expire_while_its_trailer_waits_in_the_socket(self, pumped):
+        g = pumped([secured(COMPANION), plain()], route("a", "b", "strip"))
+        payload, trailer = g.sent_by_source()
+        run_without_python(g, payload)
+        g.now += 0.3
+        assert run_without_python(g, trailer) == [(0x100, b"data", 0)]
+
     def test_frames_that_were_held_go_before_later_ones(self, g, source):
         (receiver,), held = g.station.receivers.values(), []
         receiver.divert(lambda listener, *frame: held.append(partial(listener, *frame)))

@@ -185,9 +185,6 @@ static void expire(Pump *pump, const End *end)
 
 void companions_expire(Pump *pump)
 {
-    if (pump->now < pump->halves_due) {
-        return;
-    }
     pump->halves_due = INFINITY;
     for (uint32_t number = 0; number < pump->end_count; number++) {
         if (pump->ends[number].halves != NULL) {

@@ -125,7 +125,6 @@ static void turn(Pump *pump, const struct epoll_event *ready, int ready_count)
         for (uint32_t link = 0; link < pump->link_count; link++) {
             link_retry(pump, link);
         }
-        companions_expire(pump);
         links_flush(pump);
     }
     for (int at = 0; at < ready_count; at++) {
@@ -136,6 +135,11 @@ static void turn(Pump *pump, const struct epoll_event *ready, int ready_count)
             link_read(pump, ready[at].data.u32);
             links_flush(pump);
         }
+    }
+    /* After the reads, since the other half may have come while the thread was held up. */
+    if (pump->now >= pump->halves_due) {
+        companions_expire(pump);
+        links_flush(pump);
     }
 }
 
