@@ -22,6 +22,8 @@ from tests.support import PATIENCE_S, Process, message, write_vehicle
 
 SAMPLES = 10
 SLACK_KB = 64  # the allocator's own coming and going
+# glibc keeps freed blocks in a cache for each thread, which fills so slowly that it looks like a leak.
+NO_THREAD_CACHE = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 JUNK_PER_S = 8000  # a bus of 500 kbit/s and 2 Mbit/s carries about 6,000 such frames
 FLOOD_TOML = """data_bitrate = 2_000_000
 mac_bits = 48
@@ -132,6 +134,6 @@ def flood(folder, seconds):
 
 
 def _spawn(stack, folder, *arguments):
-    process = Process(arguments, folder / arguments[0])
+    process = Process(arguments, folder / arguments[0], env=NO_THREAD_CACHE)
     stack.callback(process.kill)
     return process
