@@ -17,13 +17,12 @@ from keymgmt.storage.folder import store_folder
 from keymgmt.storage.provision import provision
 from secoc.links import open_link
 from secoc_tools.demo import copy_truck
+from tests.soak.metered import MeteredProcess
 from tests.soak.nodes import chatter, started
 from tests.support import PATIENCE_S, Process, message, write_vehicle
 
 SAMPLES = 10
 SLACK_KB = 64  # the allocator's own coming and going
-# glibc keeps freed blocks in a cache for each thread, which fills so slowly that it looks like a leak.
-NO_THREAD_CACHE = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 JUNK_PER_S = 8000  # a bus of 500 kbit/s and 2 Mbit/s carries about 6,000 such frames
 FLOOD_TOML = """data_bitrate = 2_000_000
 mac_bits = 48
@@ -42,7 +41,7 @@ class Usage:
 
     def running(self):
         if time.monotonic() >= self._began + self._step_s * (len(self._samples) + 1):
-            self._samples.append([_usage(process.popen.pid) for process in self._processes.values()])
+            self._samples.append([_usage(process) for process in self._processes.values()])
         return len(self._samples) < SAMPLES
 
     def flat(self, slack_kb=SLACK_KB):
@@ -57,9 +56,12 @@ class Usage:
         return flat
 
 
-def _usage(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("RssAnon:")[2].split()[0]), len(os.listdir(f"/proc/{pid}/fd"))
+def _usage(process):
+    folder = Path(f"/proc/{process.popen.pid}")
+    descriptors = len(os.listdir(folder / "fd"))
+    if isinstance(process, MeteredProcess):
+        return process.heap_in_use_kb(), descriptors
+    return int((folder / "status").read_text().partition("RssAnon:")[2].split()[0]), descriptors
 
 
 def junk(bus):
@@ -82,8 +84,10 @@ def endurance(folder, seconds):
         return run
 
     with ExitStack() as stack:
-        gateway = _spawn(stack, folder, "gateway", vehicle.path, "--metrics", "off").expect("joined: ")
-        monitor = _spawn(stack, folder, "dump", vehicle.path, "--node", "Tester").expect("Listening")
+        gateway = _spawn(stack, folder, "gateway", vehicle.path, "--metrics", "off", kind=MeteredProcess)
+        gateway.expect("joined: ")
+        monitor = _spawn(stack, folder, "dump", vehicle.path, "--node", "Tester", kind=MeteredProcess)
+        monitor.expect("Listening")
         runs = {name: boot(name) for name in ("Brake", "Radar", "Cruise", "Engine", "Lights", "Telematics")}
         bus, usage, rounds = vehicle.buses["chassis"], Usage(seconds, gateway=gateway, monitor=monitor), 0
         while usage.running():
@@ -133,7 +137,7 @@ def flood(folder, seconds):
     return usage.flat() and unmoved and max(lines) < 5 * seconds
 
 
-def _spawn(stack, folder, *arguments):
-    process = Process(arguments, folder / arguments[0], env=NO_THREAD_CACHE)
+def _spawn(stack, folder, *arguments, kind=Process):
+    process = kind(arguments, folder / arguments[0])
     stack.callback(process.kill)
     return process
