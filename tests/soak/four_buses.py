@@ -14,14 +14,14 @@ from gateway.daemons.control import Request, ask
 from keymgmt.storage.provision import provision
 from secoc.links.link import FD_FRAME
 from tests.soak.memory import Usage
+from tests.soak.metered import MeteredProcess
 from tests.soak.nodes import print_losses, started
-from tests.support import Process, message
+from tests.support import message
 
 BUSES = "abcd"
 MESSAGES = 20  # from each bus to the next
 FRAMES_PER_S = 10_000
 TICK_S = 0.01
-SLACK_KB = 512  # a reload builds a whole vehicle, and now and then raises the heap's peak by about 240 kB
 BUS = """[buses.{bus}]
 dbc = "{bus}.dbc"
 data_bitrate = 8_000_000
@@ -86,7 +86,7 @@ def four_buses(folder, seconds, change_ms=5000):
     """A rotation and a reload take turns, with `change_ms` between them."""
     vehicle = ring(folder)
     with ExitStack() as cleanup:
-        gateway = Process(
+        gateway = MeteredProcess(
             ["gateway", folder, "--metrics", "off", "--data-plane", "native"], folder / "gateway"
         )
         cleanup.callback(gateway.expect("started").kill)
@@ -95,11 +95,11 @@ def four_buses(folder, seconds, change_ms=5000):
         for changes in count():
             if not usage.running():
                 break
-            time.sleep(change_ms / 1000)
             if changes % 2:
                 gateway.popen.send_signal(signal.SIGHUP)
             else:
                 ask(vehicle, SERVICE, Request("rotate"))
+            time.sleep(change_ms / 1000)
         for ecu in ecus:
             ecu.sending = False
         took = time.monotonic() - began
@@ -111,4 +111,4 @@ def four_buses(folder, seconds, change_ms=5000):
         reloads = gateway.err.count("reloaded")
     print(f"{verified:,} of {sent:,} frames were verified on the far bus, {sent / took:,.0f} a second")
     print(f"{(changes + 1) // 2} rotations and {reloads} reloads")
-    return usage.flat(SLACK_KB) and verified == sent >= 0.99 * len(BUSES) * FRAMES_PER_S * took
+    return usage.flat() and verified == sent >= 0.99 * len(BUSES) * FRAMES_PER_S * took

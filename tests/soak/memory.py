@@ -44,13 +44,13 @@ class Usage:
             self._samples.append([_usage(process) for process in self._processes.values()])
         return len(self._samples) < SAMPLES
 
-    def flat(self, slack_kb=SLACK_KB):
+    def flat(self):
         flat = True
         for name, samples in zip(self._processes, zip(*self._samples, strict=True), strict=True):
             heap, descriptors = zip(*samples, strict=True)
             print(f"{name}: heap {heap} kB, descriptors {descriptors}")
             half = SAMPLES // 2
-            flat &= heap[-1] <= max(heap[:half]) + slack_kb and min(descriptors[half:]) <= max(
+            flat &= heap[-1] <= max(heap[:half]) + SLACK_KB and min(descriptors[half:]) <= max(
                 descriptors[:half]
             )
         return flat
