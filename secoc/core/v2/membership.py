@@ -172,6 +172,7 @@ class Membership:
         for domain in self.domains.values():
             domain.time.member.sleep.order = "awake"
             self._rouse(domain, self._ends.timers.clock())
+            domain.time.tick(self._ends.timers.clock())
 
     def keys_changed(self, now: float) -> None:
         self._progress_at = now

@@ -87,6 +87,15 @@ def test_programs_can_silence_it_at_once_and_wake_it_again(bench):
     assert b.flows(seconds=0.3)
 
 
+@pytest.mark.parametrize("name", ["T", "A"])
+def test_the_status_follows_an_order_at_once(bench, name):
+    b = bench()
+    membership = b[name].machine.membership
+    for order, asleep in ((membership.sleep, True), (membership.wake, False)):
+        order()
+        assert b.time(name)["asleep"] is asleep
+
+
 @pytest.mark.parametrize("tenths", range(36, 72, 2))
 def test_the_first_frame_is_delivered_if_the_bus_fell_asleep_while_its_run_changed(bench, tenths):
     b = bench(top=f"key_service.rotate_after_s = {tenths / 10}")
