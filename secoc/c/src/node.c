@@ -224,9 +224,8 @@ static void give_order(secoc_node *node, uint8_t order)
         time->order = order;
         if (order == (uint8_t)SECOC_STAY_AWAKE) {
             secoc_member_rouse(time);
-        } else {
-            secoc_member_poll(time);
         }
+        secoc_member_poll(time);
     }
     leave(node);
 }
