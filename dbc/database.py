@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,13 @@ from dbc.frames import EXTENDED, ID_MASK
 
 if TYPE_CHECKING:
     from cantools.database import can as cantools
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+
+
+def words_of(name: str) -> list[str]:
+    """In lower case, from a name in snake case or camel case."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 class Repair(NamedTuple):

@@ -11,6 +11,9 @@ Severity = Literal["error", "finding", "warning"]
 class SecocError(Exception):
     """The work failed. The message names the cause."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class InputError(SecocError, ValueError):
     """A file or an argument cannot be used."""
@@ -24,7 +27,7 @@ class Problem(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"{self.where}: {self.text}"
+        return printable(f"{self.where}: {self.text}")
 
 
 class VehicleError(InputError):
@@ -65,6 +68,13 @@ def spelled(name: str, known: Iterable[str]) -> str | None:
 def readable(text: str) -> str:
     """A DBC's text keeps the bytes that did not decode, for the export. People get U+FFFD in their place."""
     return text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def printable(text: str) -> str:
+    """With whatever a terminal would obey written as Python escapes it. Only line breaks stay."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def folded(name: str) -> str:

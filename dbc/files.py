@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -49,10 +49,13 @@ def describe(error: Exception) -> str:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft that takes the place of `path` once it is whole and on disk."""
+    """Yield a draft that takes the place of `path`, or of its link's target, once it is whole and on disk."""
+    if path.is_symlink() and os.path.islink(os.path.realpath(path)):
+        raise SecocError(f"{path}: its links go round in a circle; remove it")
     if path.exists() and not path.is_file():  # a pipe or /dev/null cannot be renamed over
         yield path
         return
+    path = path.resolve() if path.is_symlink() else path
     draft = path.with_name(f".new-{path.name}")
     try:
         draft.unlink(missing_ok=True)
@@ -76,6 +79,16 @@ def write_bytes(path: Path, content: bytes, mode: int = 0o666) -> None:
         open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
     ):
         file.write(content)
+
+
+def keep_out_of_git(folder: Path, patterns: Sequence[str]) -> None:
+    """Add the patterns that the folder's .gitignore lacks."""
+    path = folder / ".gitignore"
+    text = path.read_bytes() if path.exists() else b""
+    lines = text.splitlines()
+    if b"*" not in lines and (lacking := [each for each in map(os.fsencode, patterns) if each not in lines]):
+        mode = path.stat().st_mode & 0o777 if path.exists() else 0o600
+        write_bytes(path, b"\n".join([*lines, *lacking, b""]), mode)
 
 
 def flush(path: Path) -> None:

@@ -25,4 +25,5 @@ MAX_NESTING = 16
 
 MIN_BITRATE, MAX_BITRATE = 5_000, 20_000_000
 MIN_CMAC_BITS = 24
+SAFE_MAC_BITS = 56  # guessing at full bus rate then takes tens of thousands of years
 MIN_GMAC_BITS = 96

@@ -5,8 +5,11 @@ added in unused bits leaves the record true, and any other change to the signals
 """
 
 import hashlib
+from collections.abc import Iterable
 
 from dbc.database import Definition, Signal
+from dbc.errors import folded
+from dbc.message import Message, Secured
 
 
 def meaning_of(definition: Definition) -> str:
@@ -20,6 +23,48 @@ def still_means(definition: Definition, meaning: str) -> bool:
     used, digest = meaning.lower().split(":")
     same_length = len(used) == 2 * definition.length
     return same_length and digest == _digest(definition, int.from_bytes(bytes.fromhex(used), "little"))
+
+
+def misread_across(near: Message, far: Message) -> list[str]:
+    """The far message's signals that a payload of the near one does not carry."""
+    (near_start, _), (far_start, far_end) = _payload_bytes(near), _payload_bytes(far)
+    crosses_whole = near.length == far.length and isinstance(near, Secured) != isinstance(far, Secured)
+    sent = (each for each in near.definition.signals.values() if each.name not in near.overwritten_signals)
+    read = (each for each in far.definition.signals.values() if far_start <= each.byte_span.start < far_end)
+    return misread(sent, read, 0 if crosses_whole else 8 * (far_start - near_start))
+
+
+def misread(sent: Iterable[Signal], read: Iterable[Signal], shift: int = 0) -> list[str]:
+    """Those of `read` that `sent` lacks or has in another form. A message with no signals is opaque."""
+    known = {folded(signal.name): signal for signal in sent}
+
+    def agrees(signal: Signal) -> bool:
+        other = known.get(folded(signal.name))
+        return other is not None and _reads_alike(other, signal, shift)
+
+    return [signal.name for signal in read if known and not agrees(signal)]
+
+
+def _payload_bytes(message: Message) -> tuple[int, int]:
+    if isinstance(message, Secured) and message.carrier == "inline":
+        return message.layout.header_bytes, message.layout.header_bytes + message.layout.length
+    return 0, message.length
+
+
+def _reads_alike(sent: Signal, read: Signal, shift: int) -> bool:
+    """A unit or a label that only one side gives is no contradiction."""
+
+    def form(signal: Signal, shift: int) -> object:
+        within_a_byte = len(signal.byte_span) == 1  # where both byte orders can name the same bits
+        first = signal.start - signal.length + 1 if within_a_byte and signal.big_endian else signal.start
+        position = first + shift, signal.length, signal.big_endian and not within_a_byte
+        selection = signal.is_selector, folded(signal.selector or ""), sorted(signal.selected_by or ())
+        return position, signal.signed, signal.floating, signal.scale, signal.offset, selection
+
+    labels, other_labels = sent.choices or {}, read.choices or {}
+    texts = [(sent.unit, read.unit), *((labels[n], other_labels[n]) for n in labels.keys() & other_labels)]
+    contradicts = any(one and other and folded(one) != folded(other) for one, other in texts)
+    return form(sent, shift) == form(read, 0) and not contradicts
 
 
 def _digest(definition: Definition, used: int) -> str:

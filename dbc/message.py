@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from dbc import transport
 from dbc.database import Definition
+from dbc.errors import InputError, some
 from dbc.frames import (
     FD,
     FD_FLAGS,
@@ -20,6 +21,7 @@ from dbc.frames import (
 )
 from dbc.layout import Layout
 from dbc.pacing import UNPACED, Pacing
+from dbc.trailer_signals import overwritten
 
 # Freshness schemes. Any other name is a plug-in's.
 SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
@@ -69,6 +71,7 @@ class Message:
     by_pgn: bool  # J1939: it is matched at any priority, and to any destination
     definition: Definition = field(compare=False, repr=False)
     where: str = field(compare=False)
+    blocked: str = field(default="", compare=False)  # why no node may send or deliver it
 
     def __hash__(self) -> int:
         return hash((self.bus, self.name))
@@ -108,7 +111,21 @@ class Message:
         return [self.id]
 
     def encode(self, signals: Mapping[str, Any]) -> bytes:
+        if lost := [name for name in self.overwritten_signals if name in signals]:
+            raise InputError(
+                f"the inline trailer of {self.name} would overwrite {some(lost)}; run `secoc check`"
+            )
         return self.definition.encode(signals)[: self.length].ljust(self.length, b"\0")
+
+    def decode(self, data: bytes) -> dict[str, Any]:
+        signals = self.definition.decode(data)
+        for name in self.overwritten_signals:
+            signals.pop(name, None)
+        return signals
+
+    @cached_property
+    def overwritten_signals(self) -> list[str]:
+        return []
 
     def frames(self) -> list[tuple[int, int, int]]:
         """The id, length and flags of each frame that one transmission takes."""
@@ -146,6 +163,15 @@ class Secured(Message):
     @property
     def by_transport(self) -> bool:
         return self.carrier == "j1939"
+
+    @cached_property
+    def overwritten_signals(self) -> list[str]:
+        return overwritten(self.definition, self.layout) if self.carrier == "inline" else []
+
+    @property
+    def guards_its_pgn(self) -> bool:
+        """J1939: whether its PGN is watched under every id, and in transfers."""
+        return self.by_pgn or self.refuses_other_sources
 
     @property
     def segmented(self) -> bool:

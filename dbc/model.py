@@ -18,6 +18,7 @@ from dbc.frames import (
     J1939_PRIORITY,
     REMOTE,
 )
+from dbc.limits import SAFE_MAC_BITS
 from dbc.message import (
     KEY_BLOCK_FRAMES,
     MULTIPLE,
@@ -29,6 +30,8 @@ from dbc.message import (
 from dbc.pacing import UNPACED, Pacing
 
 SERVICE = "@service"  # stands for a node's name; no node's folder can have it
+PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}  # where the DBC names no node
+_BENCH_INTERFACES = ("softcan", "virtual")
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,10 @@ class Bus:
     diagnostic_ids: frozenset[int] = frozenset()  # beyond the usual ones
     pacings: Mapping[str, Pacing] = field(default_factory=dict)  # by node, and for the service
     max_load_percent: float = 70
+    min_mac_bits: int = SAFE_MAC_BITS
     max_pdu_bytes: int = 4095
+    id_ranges: tuple[range, ...] = ()  # where our own ids may lie
+    former_ids: frozenset[int] = frozenset()  # which security used in an earlier version
     brs: bool = True  # for our own FD frames
     addresses: Mapping[str, int] = field(default_factory=dict)  # J1939, by node
     encoding: str | None = field(default=None, compare=False)
@@ -86,6 +92,10 @@ class Bus:
     @property
     def fd(self) -> bool:
         return self.data_bitrate is not None
+
+    @property
+    def is_real(self) -> bool:
+        return self.interface not in _BENCH_INTERFACES
 
     @property
     def fd_flags(self) -> int:
@@ -97,9 +107,23 @@ class Bus:
         return [message for message in self.messages.values() if isinstance(message, Secured)]
 
     @cached_property
+    def on_former_ids(self) -> list[Message]:
+        """The plain messages under whose ids an ECU with earlier files may still send trailers or keys."""
+        plain = (message for message in self.messages.values() if not isinstance(message, Secured))
+        return [message for message in plain if not self.former_ids.isdisjoint(message.ids)]
+
+    @cached_property
     def security_ids(self) -> dict[int, str]:
         """Every id that security depends on, with what it is for."""
         return dict(self.security_uses())
+
+    @property
+    def own_ids(self) -> set[int]:
+        """Those that session keys add to the bus. Under a static key, another maker may have fixed them."""
+        second_ids = (each for m in self.secured if m.group for each in (m.companion_id, m.flow_control_id))
+        key_ids = (each for pair in self.key_ids.values() for each in pair)
+        ids = self.key_sync_id, *second_ids, *key_ids, *self.time_ids.values()
+        return {can_id for can_id in ids if can_id is not None}
 
     def key_pacing(self, receiver: str) -> Pacing:
         pacing = self.pacings.get(receiver, UNPACED)
@@ -121,7 +145,12 @@ class Bus:
 
     @cached_property
     def _by_id(self) -> dict[int, Message]:
-        return {can_id: message for message in self.messages.values() for can_id in message.ids}
+        return {
+            can_id: message
+            for message in self.messages.values()
+            for can_id in message.ids
+            if isinstance(message, Secured) or not (message.blocked and can_id in self.security_ids)
+        }
 
     @cached_property
     def for_any_destination(self) -> dict[int, Message]:
@@ -162,6 +191,8 @@ class Route:
     max_rate_hz: float | None = None
     where: str = ""
     time_ids: tuple[tuple[int, int], ...] = ()  # the near and far ids of time frames that it relays
+    # The far messages that it does not carry, each with the signals that would be misread
+    misread: Mapping[Message, list[str]] = field(default_factory=dict, compare=False)
 
 
 class TimeDomain(NamedTuple):
@@ -255,11 +286,20 @@ class Vehicle:
     def groups(self) -> list[Group]:
         return sorted({message.group for message in self.secured if message.group})
 
+    def check_unblocked(self) -> None:
+        """For a command whose output would outlast the correction of the files."""
+        messages = (message for bus in self.buses.values() for message in bus.messages.values())
+        if blocked := next((message for message in messages if message.blocked), None):
+            raise InputError(f"{blocked.where}: {blocked.name} is blocked: {blocked.blocked}")
+
+    @property
+    def static_keys(self) -> set[str]:
+        syncs = {bus.sync.key for bus in self.buses.values() if bus.sync}
+        return {message.key for message in self.secured if message.key} | syncs
+
     def check_static_key(self, name: str) -> None:
-        names = {message.key for message in self.secured if message.key}
-        names |= {bus.sync.key for bus in self.buses.values() if bus.sync}
-        if name not in names:
-            raise InputError(f"{self.path} names no static key {name!r}{suggest(name, names)}")
+        if name not in self.static_keys:
+            raise InputError(f"{self.path} names no static key {name!r}{suggest(name, self.static_keys)}")
 
     @cached_property
     def roles(self) -> Mapping[str, Role]:

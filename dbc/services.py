@@ -2,7 +2,7 @@
 
 import re
 
-from dbc.database import Definition
+from dbc.database import Definition, words_of
 from dbc.frames import EXTENDED, ID_MASK, j1939_pgn
 from dbc.message import Secured
 from dbc.model import Bus
@@ -18,7 +18,6 @@ TRANSFER_IDS = (
 )
 
 _OBD_IDS = range(0x7DF, 0x7F0)
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _DIAGNOSTIC_WORDS = {"diag", "diagnose", "diagnostic", "diagnostics", "uds", "obd", "tester", "kwp"}
 _EXCHANGE_WORDS = {"req", "request", "res", "resp", "response", "physical", "phys", "functional", "func"}
 # Acknowledgement, request, the two transport protocols, address claimed and commanded address
@@ -39,23 +38,25 @@ def carries_transfers(bus: Bus, can_id: int) -> bool:
 
 
 def service_of(definition: Definition) -> str:
-    """Empty for an ordinary message. A name that only mentions diagnostics is not enough."""
-    words = [word.lower() for word in _WORD.findall(definition.name)]
-    in_diagnostic_range = any((definition.id & mask) == value for value, mask in DIAGNOSTIC_IDS)
-    named = _DIAGNOSTIC_WORDS.intersection(words) and (
-        in_diagnostic_range or _EXCHANGE_WORDS.intersection(words)
-    )
-    by_iso = (definition.id & ID_MASK & 0x1FFE_0000) == 0x18DA_0000 or (
-        definition.j1939 and in_diagnostic_range
-    )
+    """By its attributes or a standard's ids. Empty for an ordinary message, whatever its name."""
     if definition.service:
         return definition.service
-    if {"xcp", "ccp"}.intersection(words):
-        return XCP
-    if named or by_iso or definition.id in _OBD_IDS:
-        return DIAGNOSTICS
     if definition.j1939 and j1939_pgn(definition.id) in _J1939_MANAGEMENT:
         return NETWORK_MANAGEMENT
+    in_diagnostic_range = any((definition.id & mask) == value for value, mask in DIAGNOSTIC_IDS)
+    named = not _DIAGNOSTIC_WORDS.isdisjoint(words_of(definition.name))
+    by_iso = (definition.id & ID_MASK & 0x1FFE_0000) == 0x18DA_0000 or definition.id in _OBD_IDS
+    by_id = by_iso or (in_diagnostic_range and (named or definition.j1939))
+    return DIAGNOSTICS if by_id and not definition.cycle_ms else ""  # no tester is answered cyclically
+
+
+def service_by_name(definition: Definition) -> str:
+    """A guess, which may prompt a user but never leaves a message plain."""
+    words = set(words_of(definition.name))
+    if words & {"xcp", "ccp"}:
+        return XCP
+    if words & _DIAGNOSTIC_WORDS and words & _EXCHANGE_WORDS:
+        return DIAGNOSTICS
     # Not `Nm` further on in a name, where it is a unit of torque.
     managing = re.search(
         r"(?:^|_)NMH?(?![A-Za-z])|^Nm[A-Z_]|(?i:network_?(?:mgmt|management))", definition.name

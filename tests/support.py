@@ -55,8 +55,10 @@ def write_truck(folder, format):
     return folder / "vehicle.toml"
 
 
-def cli(*arguments, status=0, stdin=None):
-    result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+def cli(*arguments, status=0, stdin=None, color=False):
+    """Without `color`, click strips some escape codes itself."""
+    arguments = list(map(str, arguments))
+    result = CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False, color=color)
     assert status in (None, result.exit_code), result.output
     return result
 

@@ -35,7 +35,7 @@ class Source:
     def __init__(self, path: Path, text: str) -> None:
         self.path = path
         self.problems: list[Problem] = []
-        self._text = text
+        self.text = text
 
     def parse(self) -> schema.Document | None:
         """The document without its faulty keys, or None if it cannot do without them."""
@@ -43,7 +43,7 @@ class Source:
             raise InputError(f"{self.path}: not a vehicle file; make one from it with `secoc plan`")
         self._check_size()
         try:
-            data = tomllib.loads(self._text)
+            data = tomllib.loads(self.text)
         except RecursionError:
             raise InputError(f"{self.path}: a value is nested too deeply; correct it") from None
         except ValueError as error:
@@ -102,7 +102,7 @@ class Source:
         lines: dict[tuple[str, ...], int] = {}
         counts: dict[tuple[str, ...], int] = {}
         table: tuple[str, ...] = ()
-        for number, line in enumerate(self._text.split("\n"), 1):
+        for number, line in enumerate(self.text.split("\n"), 1):
             if line and (head := _HEAD.match(line)):
                 place = tuple(key.strip("\"' ").casefold() for key in re.findall(_KEY, head[2]))
                 if head[1] == "[[":
@@ -115,7 +115,7 @@ class Source:
 
     def _check_size(self) -> None:
         """Before tomllib sees it, which has no limits of its own."""
-        bare = _STRING_OR_COMMENT.sub(lambda found: "_" + "\n" * found[0].count("\n"), self._text)
+        bare = _STRING_OR_COMMENT.sub(lambda found: "_" + "\n" * found[0].count("\n"), self.text)
         check_limit(self.path, sum(map(bare.count, "=.[{")), MAX_TOML_MARKS, "keys, tables and points")
         for pattern, text in (
             (_TOO_DEEP, f"a key is nested deeper than {MAX_NESTING} levels"),

@@ -70,12 +70,16 @@ class Draft:
         cycle_ms: float | None = self.keys.get("cycle_ms", self.definition.cycle_ms)
         return cycle_ms
 
-    def wire_format(self, fd: bool, data_id: int, full_bits: int | None) -> tuple[str, Layout]:
+    def wire_format(
+        self, fd: bool, data_id: int, full_bits: int | None, least_mac_bits: int = MIN_CMAC_BITS
+    ) -> tuple[str, Layout]:
         """The carrier and layout, choosing what the files leave open."""
         keys = self.settings
         room = 64 if fd else 8
         algorithm = keys.get("algorithm", "cmac")
         least, usual = (MIN_CMAC_BITS, 64) if algorithm == "cmac" else (MIN_GMAC_BITS, MIN_GMAC_BITS)
+        if keys["scheme"] == SESSION and keys.get("carrier") != "inline":  # or else the DBC leaves the room
+            least = max(least, least_mac_bits)
         header, link = keys.get("header_bytes", 0), keys.get("link_bits", 0)
         length = keys.get("length_bytes", self.definition.length)
         shortest = (keys.get("mac_bits", least) + keys.get("freshness_bits", 8) + link + 7) // 8
@@ -89,7 +93,9 @@ class Draft:
         if carrier == "isotp" and "carrier" not in keys and self.on_j1939:
             carrier = "j1939"
         bits = spare.get(carrier, 4) * 8 - link  # an inline trailer is 4 bytes unless the file says more
-        freshness = keys.get("freshness_bits", 16 if bits >= keys.get("mac_bits", 48) + 16 else 8)
+        freshness = keys.get(
+            "freshness_bits", 16 if bits >= keys.get("mac_bits", max(48, min(least, 64))) + 16 else 8
+        )
         mac = keys.get("mac_bits", max(least, min(usual, bits - freshness)))
         overhead = header + (freshness + mac + 7) // 8
         if carrier == "inline" and "length_bytes" not in keys:

@@ -1,5 +1,6 @@
-"""Notice a DBC that has moved on since vehicle.toml was written for it."""
+"""Notice a DBC that has moved on since vehicle.toml was written for it, and block what that makes unsafe."""
 
+from dbc.config import defaults, schema
 from dbc.config.document import Source
 from dbc.config.drafts import Draft
 from dbc.config.resolve import Resolver
@@ -7,27 +8,36 @@ from dbc.errors import some
 from dbc.meaning import still_means
 from dbc.model import Vehicle
 
+_CHANGED = "its signals have changed since the file was planned; run `secoc plan --from`"
+_NEW = "it has joined the DBC since the file was planned; run `secoc plan --from`"
+
+
+def drifted(source: Source, document: schema.Document, resolved: Resolver) -> dict[Draft, str]:
+    """Each message that no node may send or deliver, and why."""
+    blocked = {}
+    for bus, drafts in resolved.drafts.items():
+        for draft in drafts.values():
+            if "meaning" in draft.own and not still_means(draft.definition, draft.own["meaning"]):
+                blocked[draft] = _CHANGED
+        if defaults.lists_every_message(document.format, document.buses[bus], source.text):
+            blocked |= dict.fromkeys(undecided(resolved, bus), _NEW)
+    return blocked
+
 
 def report_drift(source: Source, resolved: Resolver, vehicle: Vehicle, retired: frozenset[int]) -> None:
     for name, bus in vehicle.buses.items():
         drafts = resolved.drafts[name]
-        for draft in drafts.values():
-            if "meaning" in draft.own and not still_means(draft.definition, draft.own["meaning"]):
-                text = "its signals have changed, and an ECU with the old DBC would misread them"
-                source.report(
-                    draft.at, f"{draft.definition.name}: {text}; run `secoc plan --from`", "finding"
-                )
+        for message in bus.messages.values():
+            if message.blocked:
+                text = f"{message.name}: {message.blocked}. Until then, nodes block it"
+                source.report(drafts[message.name].at, text, "finding")
         for message in bus.secured:
             if message.layout.data_id in retired:
                 text = f"data_id {message.layout.data_id} once meant something else; choose another"
                 source.report(drafts[message.name].at, f"{message.name}: {text}")
         # A DBC that is drawn for SecOC defines the sync and the companions as messages of its own.
-        names = [
-            draft.definition.name
-            for draft in undecided(resolved, name)
-            if draft.definition.id not in bus.security_ids
-        ]
-        if names:
+        open_ones = (bus.messages[draft.definition.name] for draft in undecided(resolved, name))
+        if names := [each.name for each in open_ones if not (each.blocked or each.id in bus.security_ids)]:
             text = f"on {name}, {len(names)} are neither secured nor opted out: {some(names)}"
             advice = "run `secoc plan --from`, or set `secured = false` on them or on the bus"
             source.report(("buses", name), f"{text}; {advice}", "warning")

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from dbc.config import rules, schema
+from dbc.config import defaults, rules, schema
 from dbc.config.document import Source
 from dbc.config.drafts import PROFILES, Draft
-from dbc.config.drift import report_drift
+from dbc.config.drift import drifted, report_drift
 from dbc.config.ids import IdSpace, NoFreeIdError
 from dbc.config.resolve import Resolver, RouteDraft
 from dbc.config.time_domains import with_time
@@ -23,9 +23,11 @@ from dbc.files import read_text
 from dbc.formats.databases import read_databases
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
 from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
+from dbc.meaning import misread_across
 from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Group, Message, Secured
 from dbc.model import SERVICE, Bus, Route, StaticSync, Vehicle, beside
 from dbc.pacing import UNPACED, Pacing, slowest
+from dbc.services import service_of
 
 SAMPLE_TRUCK = Path(__file__).parents[1] / "truck"
 
@@ -69,6 +71,8 @@ class _Builder:
             self._audience[draft.origin or draft].update(draft.receivers)
         used = {*(draft.keys.get("data_id") for draft in drafts), *document.retired_data_ids}
         self._free_data_ids = (number for number in count(1) if number not in used)
+        self._blocked = drifted(source, document, self._resolved)
+        self._id_ranges = {name: self._read_id_ranges(name) for name in databases}
         self._spaces = {name: self._id_space(name) for name in databases}
         self._timekeepers = {name: self._read_timekeepers(name) for name in databases}
         self._syncs = {name: self._sync(name) for name in databases}
@@ -109,18 +113,30 @@ class _Builder:
             self._source.report(at, f"{nodes[0]} is named twice; remove one")
         return list(dict.fromkeys(nodes))
 
+    def _read_id_ranges(self, bus: str) -> tuple[range, ...]:
+        ranges = []
+        for low, high in self._document.buses[bus].id_ranges:
+            ranges.append(range(self._given_id(low), self._given_id(high) + 1))
+            if not ranges[-1] or (with_flag(low) ^ with_flag(high)) & EXTENDED:
+                text = (
+                    f"the id range {low:#x} to {high:#x} must rise, and have only 11-bit or only 29-bit ids"
+                )
+                raise InputError(f"{self._source.where(('buses', bus, 'id_ranges'))}: {text}")
+        return tuple(ranges)
+
     def _id_space(self, bus: str) -> IdSpace:
-        drafts = self._resolved.drafts[bus].values()
+        drafts, ranges = self._resolved.drafts[bus].values(), self._id_ranges[bus]
         if not any(draft.on_j1939 for draft in drafts):
-            return IdSpace(self._taken_ids(bus))
+            return IdSpace(self._taken_ids(bus), ranges=ranges)
         others = [with_flag(frame.id) for frame in self._document.buses[bus].other_traffic]
-        return IdSpace(self._taken_ids(bus), self._resolved.addresses[bus], [*map(_id, drafts), *others])
+        foreign = [*map(_id, drafts), *others]
+        return IdSpace(self._taken_ids(bus), self._resolved.addresses[bus], foreign, ranges)
 
     def _taken_ids(self, bus: str) -> set[int]:
         table, drafts = self._document.buses[bus], self._resolved.drafts[bus].values()
         written = [table.key_sync_id, table.sync.id, *(frame.id for frame in table.other_traffic)]
         written += [can_id for ids in table.key_ids.values() for can_id in ids]
-        written += table.time_ids.values()
+        written += [*table.time_ids.values(), *table.former_ids]
         written += [draft.keys.get(key) for draft in drafts for key in ("companion_id", "flow_control_id")]
         taken = {with_flag(number) for number in written if number is not None}
         for route in self._resolved.routes:
@@ -158,6 +174,7 @@ class _Builder:
             "brs": keys.get("brs", definition.brs),
             "definition": definition,
             "where": self._source.where(draft.at),
+            "blocked": self._blocked.get(draft, ""),
         }
         plain["fd"] = bus_is_fd and (keys.get("fd", definition.fd) or plain["length"] > 8)
         if not draft.secured:
@@ -166,12 +183,14 @@ class _Builder:
         audience = draft.receivers_among(self._audience[draft.origin or draft])
         if isinstance(origin, Secured):
             carrier, layout = origin.carrier, origin.layout
+            plain["blocked"] = plain["blocked"] or origin.blocked
         else:
             sync = self._syncs[draft.bus] if keys["scheme"] == MULTIPLE else None
             full_bits = sum(SESSION_COUNTERS) if keys["scheme"] == SESSION else None
             if sync:
                 full_bits = sum(sync.counters)
-            carrier, layout = draft.wire_format(bus_is_fd, self._data_id(draft), full_bits)
+            least = defaults.least_default_mac_bits(self._document.format, self._document.buses[draft.bus])
+            carrier, layout = draft.wire_format(bus_is_fd, self._data_id(draft), full_bits, least)
             self._check_profile(draft, full_bits)
             if self._document.format > 1 and keys["scheme"] == SESSION and plain["by_pgn"]:
                 layout = replace(layout, addressed=bool(j1939_free_bits(plain["id"]) & J1939_DESTINATION))
@@ -184,6 +203,8 @@ class _Builder:
         one_listener = listeners == 1 or (not listeners and "flow_control_id" in keys)
         answers = carrier == "isotp" and one_listener and not (origin or draft.forwarded_to)
         session = keys["scheme"] == SESSION
+        other_sources = keys.get("other_sources", "refuse" if self._document.format > 1 else "deliver")
+        has_pgn = plain["by_pgn"] or (draft.on_j1939 and bool(definition.id & EXTENDED))
         return Secured(
             **plain,
             layout=layout,
@@ -197,7 +218,7 @@ class _Builder:
             flow_control_id=self._second_id(draft, "flow_control_id") if answers else None,
             home=origin.bus if origin else draft.bus,
             observe=keys.get("mode") == "observe",
-            refuses_other_sources=keys.get("other_sources") == "refuse",
+            refuses_other_sources=has_pgn and other_sources == "refuse",
             reserve_frames=keys.get("reserve_frames"),
             pacing=slowest(map(self._pacing, audience)) if carrier == "isotp" else UNPACED,
         )
@@ -298,7 +319,10 @@ class _Builder:
             diagnostic_ids=frozenset(map(self._given_id, table.diagnostic_ids)),
             pacings={node: self._pacing(node) for node in keyed} | {SERVICE: self._pacing(resolved.service)},
             max_load_percent=table.max_load_percent,
+            min_mac_bits=table.min_mac_bits,
             max_pdu_bytes=table.max_pdu_bytes,
+            id_ranges=self._id_ranges[name],
+            former_ids=frozenset(map(self._given_id, table.former_ids)),
             brs=table.brs is not False,
             addresses=resolved.addresses[name],
             encoding=table.encoding,
@@ -325,9 +349,21 @@ class _Builder:
         pairs = tuple((self._messages[near], self._messages[far]) for near, far in route.pairs)
         if bool(table.messages) == (table.id is not None) or (table.id is None and table.mask is not None):
             self._source.report(route.at, "a route takes either `messages`, or `id` with an optional `mask`")
+        pattern = _pattern(table)
+        crossing = [*pairs, *(self._under_one_id(route, *pattern) if pattern else ())]
+        misread = {far: names for near, far in crossing if (names := misread_across(near, far))}
         return Route(
-            route.source, route.target, table.action, pairs, _pattern(table), table.max_rate_hz, where
+            route.source, route.target, table.action, pairs, pattern, table.max_rate_hz, where, (), misread
         )
+
+    def _under_one_id(self, route: RouteDraft, value: int, mask: int) -> list[tuple[Message, Message]]:
+        """The messages that a pattern joins, except diagnostics, whose bytes each DBC names its own way."""
+        near, far = (
+            {_id(draft): self._messages[draft] for draft in self._resolved.drafts[bus].values()}
+            for bus in (route.source, route.target)
+        )
+        pairs = ((near[can_id], far[can_id]) for can_id in near if can_id in far and (can_id & mask) == value)
+        return [pair for pair in pairs if not any(service_of(each.definition) for each in pair)]
 
 
 def _id(draft: Draft) -> int:

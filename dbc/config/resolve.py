@@ -135,6 +135,11 @@ class Resolver:
         listed: dict[str, schema.Message] = {}
         for written, keys in table.messages.items():
             at = ("buses", bus, "messages", written)
+            if keys.meaning and not self._definitions[bus].spelled(written):
+                # Its id has gone with it, so no node could keep its frames from the program.
+                text = f"{written} has left the DBC since the file was planned; run `secoc plan --from`"
+                self._source.report(at, text)
+                continue
             name = self._message(written, bus, at)
             if name in listed:
                 self._source.report(at, f"{name} is listed twice; remove one")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal, NamedTuple
 
-from dbc.errors import Problem
+from dbc.errors import Problem, some
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, id_text, padded
 from dbc.limits import MIN_CMAC_BITS
 from dbc.message import NONE, Message, Secured
@@ -44,7 +44,8 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
     for route in vehicle.routes:
         texts = list(_route_errors(vehicle, route))
         for near, far in route.pairs:
-            texts += [f"{near.name}: {text}" for text in _pair_errors(vehicle, route, near, far, heard)]
+            if not (near.blocked or far.blocked):
+                texts += [f"{near.name}: {text}" for text in _pair_errors(vehicle, route, near, far, heard)]
             if far in fed:
                 texts.append(f"{far.name}: id clash, another route already sends it on {far.bus}")
             fed.add(far)
@@ -107,6 +108,9 @@ def _payload(message: Message) -> int:
 
 def _losses(vehicle: Vehicle, route: Route) -> Iterator[str]:
     """What the route is asked to carry, and cannot carry whole."""
+    for far, names in route.misread.items():
+        text = f"{far.bus} would misread {some(names)}, which {route.source} lacks or defines otherwise"
+        yield f"{far.name} is not routed, since {text}; make the two DBCs agree"
     for near, far in route.pairs:
         if not isinstance(far, Secured):
             continue

@@ -4,26 +4,31 @@ from collections.abc import Iterator
 
 from dbc import transport
 from dbc.config import route_rules
-from dbc.errors import Problem
+from dbc.config.ids import lies_within
+from dbc.errors import Problem, some
 from dbc.frames import J1939_DESTINATION, J1939_NO_ADDRESS, J1939_PRIORITY, id_text, padded, priority
 from dbc.layout import AUTOSAR
 from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
 from dbc.message import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, SINGLE, Secured
-from dbc.model import Bus, Vehicle
+from dbc.model import PLACEHOLDERS, Bus, Vehicle
 
 
 def problems(vehicle: Vehicle) -> Iterator[Problem]:
     for bus in vehicle.buses.values():
         yield from _bus_problems(bus)
-        for message in bus.secured:
-            for text in (*_layout_errors(message, bus), *_carrier_errors(message, bus)):
-                yield Problem("error", message.where, f"{message.name}: {text}")
+        for message in (each for each in bus.secured if not each.blocked):
+            errors = [*_layout_errors(message, bus), *_carrier_errors(message, bus)]
+            yield from (Problem("error", message.where, f"{message.name}: {text}") for text in errors)
+            for text in () if errors else _findings(message, vehicle):
+                yield Problem("finding", message.where, f"{message.name}: {text}")
             if not message.forwarded:
                 yield from _weaknesses(message)
     yield from _data_id_clashes(vehicle)
     yield from _mixed_data_id_widths(vehicle)
     yield from route_rules.problems(vehicle)
     yield from _timekeeping(vehicle)
+    yield from _placeholders(vehicle)
+    yield from _short_macs(vehicle)
     service, where = vehicle.key_service, str(vehicle.path)
     if vehicle.groups and not service.node:
         yield Problem("error", where, "session keys need a key service; set `node` in [key_service]")
@@ -105,11 +110,41 @@ def _carrier_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield "CAN FD padding hides a dynamic length; set header_bytes"
 
 
+def _findings(message: Secured, vehicle: Vehicle) -> Iterator[str]:
+    """With these it runs, but it is not what "secured" promises."""
+    if message.layout.mac_bits < MIN_CMAC_BITS and not message.forwarded:
+        yield f"a MAC of {message.layout.mac_bits} bits is below the floor of {MIN_CMAC_BITS}; raise mac_bits"
+    if names := message.overwritten_signals:
+        advice = 'use carrier = "companion", or draw the trailer in the DBC as Freshness and Authenticator'
+        yield f"its inline trailer overwrites {some(names, 20)}; {advice}"
+    if message.definition.j1939 and (message.id & 0xFF) >= J1939_NO_ADDRESS and vehicle.format > 1:
+        yield "the J1939 address that sends it is unknown; set source_address, or plan with --log"
+
+
+def _short_macs(vehicle: Vehicle) -> Iterator[Problem]:
+    for bus in vehicle.buses.values() if vehicle.format > 1 else ():
+        short = [m for m in bus.secured if m.group and MIN_CMAC_BITS <= m.layout.mac_bits < bus.min_mac_bits]
+        if short:
+            least, names = min(m.layout.mac_bits for m in short), some([m.name for m in short])
+            text = f"on {bus.name}, {len(short)} have a MAC of fewer than {bus.min_mac_bits} bits: {names}"
+            advice = f"`secoc plan --from` lengthens them, and min_mac_bits = {least} on the bus accepts them"
+            yield Problem("finding", bus.where, f"{text}; {advice}")
+
+
+def _placeholders(vehicle: Vehicle) -> Iterator[Problem]:
+    """No real ECU runs as one, so what it stands for is not sent, not received, or has no time."""
+    for bus in (bus for bus in vehicle.buses.values() if bus.is_real):
+        for key, node in PLACEHOLDERS.items():
+            if names := [m.name for m in bus.secured if node in (*m.senders, *m.receivers)]:
+                text = f"on {bus.name}, the placeholder {node} holds the key of {some(names)}"
+                yield Problem("finding", bus.where, f"{text}; name real ECUs in each one's `{key}`")
+            if any(domain.bus == bus.name and node in domain.timekeepers for domain in vehicle.domains):
+                text = f"the placeholder {node} keeps the time of {bus.name}; name real ECUs in `timekeepers`"
+                yield Problem("finding", bus.where, text)
+
+
 def _weaknesses(message: Secured) -> Iterator[Problem]:
     layout = message.layout
-    if layout.mac_bits < MIN_CMAC_BITS:
-        text = f"a MAC of {layout.mac_bits} bits is below the floor of {MIN_CMAC_BITS}; raise mac_bits"
-        yield Problem("finding", message.where, f"{message.name}: {text}")
     unheard = bool(message.group and not message.group.receivers)
     warnings = {
         "autosar-2 has no replay protection": message.scheme == NONE,
@@ -117,9 +152,6 @@ def _weaknesses(message: Secured) -> Iterator[Problem]:
         f"no node receives it; set `receivers` in [buses.{message.bus}.messages.{message.name}]": unheard,
         "bytes outside its secured area can be changed unnoticed": bool(layout.area_offset)
         or layout.area_length not in (None, layout.length),
-        "it is not protected yet, since its address is unknown; set source_address, or plan with --log": (
-            message.definition.j1939 and (message.id & 0xFF) >= J1939_NO_ADDRESS
-        ),
         "its companion wins arbitration and may arrive first": message.companion_id is not None
         and priority(message.companion_id) < priority(message.id),
     }
@@ -128,7 +160,7 @@ def _weaknesses(message: Secured) -> Iterator[Problem]:
 
 
 def _bus_problems(bus: Bus) -> Iterator[Problem]:
-    plain = [m for m in bus.messages.values() if not isinstance(m, Secured)]
+    plain = [m for m in bus.messages.values() if not (isinstance(m, Secured) or m.blocked)]
     # A DBC drawn for SecOC defines the sync and the companions as messages of its own.
     drawn = {m.companion_id for m in bus.secured if m.definition.security or m.key} | {
         bus.sync and bus.sync.id
@@ -140,6 +172,9 @@ def _bus_problems(bus: Bus) -> Iterator[Problem]:
             text = f"id {id_text(can_id)} on {bus.name} is both {users[can_id]} and {user}; change one"
             yield Problem("error", bus.where, text)
         users[can_id] = user
+    if strays := [id_text(each) for each in sorted(bus.own_ids) if not lies_within(each, bus.id_ranges)]:
+        text = f"on {bus.name}, these ids of secoc lie outside id_ranges: {some(strays)}"
+        yield Problem("finding", bus.where, f"{text}; `secoc plan --from` moves them")
     addressed = {m.id & ~m.free_bits: m for m in bus.secured if m.free_bits & J1939_DESTINATION}
     for message in plain:
         if secured := addressed.get(message.id & ~(J1939_PRIORITY | J1939_DESTINATION)):

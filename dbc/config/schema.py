@@ -14,10 +14,14 @@ from dbc.limits import (
     MAX_ROUTES,
     MAX_SENDERS,
     MIN_BITRATE,
+    MIN_CMAC_BITS,
+    SAFE_MAC_BITS,
 )
 
-FORMAT = 2  # the newest; it also names the key protocol
+FORMAT = 3  # the newest
 MAX_TIMEKEEPERS = 2
+MAX_ID_RANGES = 64
+USUAL_MAX_LOAD_PERCENT = 70
 USUAL_BITRATE, USUAL_DATA_BITRATE = 500_000, 2_000_000
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z")]
@@ -110,8 +114,11 @@ class Bus(MessageKeys, frozen=True, kw_only=True):
     encoding: Name | None = None
     bitrate: Bitrate | None = None
     data_bitrate: Bitrate | None = None
-    max_load_percent: Annotated[float, Meta(gt=0, le=100)] = 70
+    max_load_percent: Annotated[float, Meta(gt=0, le=100)] = USUAL_MAX_LOAD_PERCENT
+    min_mac_bits: Annotated[int, Meta(ge=MIN_CMAC_BITS, le=128)] = SAFE_MAC_BITS
     max_pdu_bytes: Length = 4095
+    id_ranges: Annotated[tuple[tuple[CanId, CanId], ...], Meta(max_length=MAX_ID_RANGES)] = ()
+    former_ids: Annotated[tuple[CanId, ...], Meta(max_length=MAX_MESSAGES)] = ()
     key_sync_id: CanId | None = None
     key_ids: dict[Name, tuple[CanId, CanId]] = {}
     timekeepers: Annotated[tuple[Name, ...], Meta(max_length=MAX_TIMEKEEPERS)] = ()

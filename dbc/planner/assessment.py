@@ -144,14 +144,13 @@ def _budget_problems(bus: Bus, figures: dict[str, Any]) -> Iterator[Problem]:
     if (load := figures["load_after_percent"]) > bus.max_load_percent:
         text = f"{bus.name} is loaded to {load:.1f}%, above max_load_percent ({bus.max_load_percent:g})"
         yield Problem("finding", bus.where, text)
-    if names := figures["late"]:
-        text = f"on {bus.name}, {len(names)} can miss their cycle time: {some(names)}"
-        if before := figures["late_before"]:  # then no choice of ours could make it pass
-            yield Problem(
-                "warning", bus.where, f"{text}. Unsecured, {len(before)} already can: {some(before)}"
-            )
-        else:
-            yield Problem("finding", bus.where, text)
+    anyway = set(figures["late_before"])
+    if names := [name for name in figures["late"] if name not in anyway]:
+        text = f"on {bus.name}, {len(names)} can miss their cycle time because of security: {some(names)}"
+        yield Problem("finding", bus.where, text)
+    if names := figures["late_before"]:
+        text = f"on {bus.name}, {len(names)} can miss their cycle time even unsecured: {some(names)}"
+        yield Problem("warning", bus.where, text)
     if not figures["load_known"]:
         text = f"no message of {bus.name} has a known rate, so its load and its ECUs' CPU load are unknown"
         yield Problem("warning", bus.where, f"{text}; set cycle_ms, or use a --log that has them")

@@ -5,72 +5,44 @@ used only where no frame can hold the payload, since it hides the message from e
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from dbc.config.ids import IdSpace
-from dbc.errors import some
+from dbc.config.ids import IdSpace, NoFreeIdError
 from dbc.frames import FD_LENGTHS, with_flag
-from dbc.message import Message, Secured
+from dbc.message import SESSION, Message, Secured
 from dbc.model import Bus, Vehicle
 from dbc.planner.assessment import late
 from dbc.planner.traffic import Stream, background, message_stream, streams, total_load_percent
 
 AIM_BITS = 64
 _DATA_BITRATES = (2_000_000, 5_000_000, 8_000_000)
+_MOST_PRUNED = 100  # each takes an analysis of the whole bus
 
 
 class Chooser:
     """`open_names` are the messages whose format is ours to choose."""
 
-    def __init__(self, vehicle: Vehicle, bus: Bus, open_names: Iterable[str], least_bits: int) -> None:
-        self._vehicle, self._bus, self._open, self._least_bits = vehicle, bus, set(open_names), least_bits
-        taken = bus.security_ids.keys() | {m.id for m in bus.messages.values()}
-        self._ids = IdSpace(taken | {with_flag(frame.id) for frame in bus.other_traffic})
-        self._options = {m.name: list(self._formats(m)) for m in bus.secured if m.name in self._open}
-        self._background = list(background(vehicle, bus))
-        self._tiers = sorted({least_bits, *range(AIM_BITS, least_bits, -8)}, reverse=True)
-        # On a bus that misses deadlines unsecured, we only keep those that the floor would keep.
-        self._excused: set[str] = set()
-        if late(bus, streams(vehicle, bus, secured=False)):
-            self._excused = set(late(bus, self._traffic(self._at(least_bits))))
+    def __init__(self, vehicle: Vehicle, bus: Bus, open_names: Iterable[str]) -> None:
+        self._bus, self._least_bits = bus, bus.min_mac_bits
+        names = set(open_names)
+        messages = [message for message in bus.secured if message.name in names]
+        taken = {*bus.security_ids, *bus.former_ids, *(m.id for m in bus.messages.values())}
+        taken |= {with_flag(frame.id) for frame in bus.other_traffic}
+        self._ids = IdSpace(taken - {message.flow_control_id for message in messages}, ranges=bus.id_ranges)
+        self._options = {message.name: list(self._formats(message)) for message in messages}
+        self._budget = _Budget(vehicle, bus)
+        self._tiers = sorted({self._least_bits, *range(AIM_BITS, self._least_bits, -8)}, reverse=True)
 
     def choose(self) -> tuple[dict[str, Secured], bool]:
         """The formats, and whether they fit. If not, they are the cheapest that the floor allows."""
         stronger = None
         for bits in self._tiers:
             chosen = self._at(bits)
-            if self._fits(chosen):
+            if self._budget.fits(chosen):
                 return self._upgrade(chosen, stronger or chosen), True
             stronger = chosen
         return chosen, False
-
-    def advice(self) -> list[str]:
-        """What would make the bus fit."""
-        bus, floor = self._bus, self._at(self._least_bits)
-        before = streams(self._vehicle, bus, secured=False)
-        hints = []
-        switching = not bus.fd or any(message.brs for message in bus.messages.values())
-        for rate in (rate for rate in _DATA_BITRATES if switching and rate > (bus.data_bitrate or 0)):
-            messages = {
-                name: replace(m, bus_is_fd=True) if isinstance(m, Secured) else m
-                for name, m in bus.messages.items()
-            }
-            faster = replace(bus, data_bitrate=rate, messages=messages)
-            if Chooser(self._vehicle, faster, self._open, self._least_bits).choose()[1]:
-                kind = "a faster data phase" if bus.fd else "CAN FD"
-                hints.append(f"{bus.name} would fit with {kind}: --fd --data-bitrate {rate}")
-                break
-        costliest = sorted(floor, key=lambda name: self._plain_load(floor[name]) - self._load(floor[name]))
-        count = bisect_left(range(len(costliest) + 1), True, key=lambda n: self._fits(floor, costliest[:n]))
-        if count <= len(costliest):
-            hints.append(f"{bus.name} would fit with --except for {some(costliest[:count], 30)}")
-        elif (load := total_load_percent(bus, before)) > bus.max_load_percent:
-            hints.append(
-                f"{bus.name} misses its budget unsecured too ({load:.1f}% load); "
-                "check --bitrate, or whether the DBC holds several buses"
-            )
-        return hints or [f"{bus.name} has no room even for the sync; raise --bitrate or --max-load"]
 
     def _formats(self, message: Secured) -> Iterator[Secured]:
         length, room = message.layout.length, 64 if self._bus.fd else 8
@@ -88,13 +60,22 @@ class Chooser:
             mac_bits = min(128, 8 * (size - freshness))
             if mac_bits >= self._least_bits:
                 if carrier == "companion" and companion_id is None:
-                    companion_id = message.companion_id or self._ids.after(
-                        message.id, message.definition.marked_j1939 or message.by_pgn
-                    )
+                    companion_id = message.companion_id or self._likely_companion_id(message)
                 layout = replace(message.layout, mac_bits=mac_bits, freshness_bits=8 * freshness)
                 yield replace(
-                    message, carrier=carrier, layout=layout, companion_id=companion_id, flow_control_id=None
+                    message,
+                    carrier=carrier,
+                    layout=layout,
+                    companion_id=companion_id if carrier == "companion" else None,
+                    flow_control_id=None,
                 )
+
+    def _likely_companion_id(self, message: Secured) -> int:
+        """The loader gives out the real ones, and only to the messages that turn out to need one."""
+        try:
+            return self._ids.after(message.id, message.definition.marked_j1939 or message.by_pgn)
+        except NoFreeIdError:
+            return self._bus.id_ranges[-1][-1] if self._bus.id_ranges else message.id
 
     def _at(self, bits: int) -> dict[str, Secured]:
         """For each message the cheapest format with so many bits, or with as many as it can have."""
@@ -108,30 +89,90 @@ class Chooser:
     def _upgrade(self, chosen: dict[str, Secured], stronger: dict[str, Secured]) -> dict[str, Secured]:
         """As many as fit, the cheapest first. One with no known rate is never taken as free."""
         names = [name for name in chosen if stronger[name] is not chosen[name] and chosen[name].cycle_ms]
-        names.sort(key=lambda name: self._load(stronger[name]) - self._load(chosen[name]))
+        names.sort(key=lambda name: _load(self._bus, stronger[name]) - _load(self._bus, chosen[name]))
 
         def upgraded(count: int) -> dict[str, Secured]:
             return chosen | {name: stronger[name] for name in names[:count]}
 
-        return upgraded(
-            bisect_left(range(1, len(names) + 1), True, key=lambda n: not self._fits(upgraded(n)))
+        counts = range(1, len(names) + 1)
+        return upgraded(bisect_left(counts, True, key=lambda count: not self._budget.fits(upgraded(count))))
+
+
+class _Budget:
+    """A bus fits if its load is within its limit, and security makes no message late."""
+
+    def __init__(self, vehicle: Vehicle, bus: Bus) -> None:
+        self._bus, self._background = bus, list(background(vehicle, bus))
+        self._late_anyway = set(late(bus, streams(vehicle, bus, secured=False)))
+
+    def fits(self, chosen: Mapping[str, Message], left_out: Collection[str] = ()) -> bool:
+        bus, plain = self._bus, set(left_out)
+        messages = {**bus.messages, **chosen}.items()
+        traffic: list[Stream] = [message_stream(each, secured=name not in plain) for name, each in messages]
+        traffic += self._background
+        within_limit = total_load_percent(bus, traffic) <= bus.max_load_percent
+        return within_limit and self._late_anyway.issuperset(late(bus, traffic))
+
+
+def is_ours_to_format(message: Secured) -> bool:
+    """Whether it is one of the plain kind that `plan` lays out, and no other maker has a say in it."""
+    layout = message.layout
+    is_unusual = layout.dynamic or layout.header_bytes or layout.link_bits or layout.algorithm != "cmac"
+    is_fixed = message.scheme != SESSION and (
+        message.carrier == "inline" or bool(message.definition.security)
+    )
+    return not (is_unusual or is_fixed or message.forwarded or message.by_transport)
+
+
+def advice(vehicle: Vehicle) -> list[str]:
+    """What would make each bus fit that does not."""
+    unfit = (bus for bus in vehicle.buses.values() if not _Budget(vehicle, bus).fits({}))
+    return [hint for bus in unfit for hint in _hints(vehicle, bus)]
+
+
+def _hints(vehicle: Vehicle, bus: Bus) -> list[str]:
+    hints = []
+    if rate := _fitting_data_bitrate(vehicle, bus):
+        kind = "a faster data phase" if bus.fd else "CAN FD"
+        hints.append(f"{bus.name} would fit with {kind}: --fd --data-bitrate {rate}")
+    if names := _to_leave_out(vehicle, bus):
+        hints.append(f"{bus.name} would fit with --except for {', '.join(names)}")
+    elif (load := total_load_percent(bus, streams(vehicle, bus, secured=False))) > bus.max_load_percent:
+        hints.append(
+            f"{bus.name} misses its budget unsecured too ({load:.1f}% load); "
+            "check --bitrate, or whether the DBC holds several buses"
         )
+    return hints or [f"{bus.name} has no room even for the sync; raise --bitrate or --max-load"]
 
-    def _fits(self, chosen: Mapping[str, Message], left_out: Sequence[str] = ()) -> bool:
-        bus, traffic = self._bus, self._traffic(chosen, left_out)
-        return (
-            total_load_percent(bus, traffic) <= bus.max_load_percent
-            and set(late(bus, traffic)) <= self._excused
-        )
 
-    def _traffic(self, chosen: Mapping[str, Message], left_out: Sequence[str] = ()) -> list[Stream]:
-        plain, messages = set(left_out), {**self._bus.messages, **chosen}
-        return [
-            message_stream(m, secured=name not in plain) for name, m in messages.items()
-        ] + self._background
+def _fitting_data_bitrate(vehicle: Vehicle, bus: Bus) -> int | None:
+    if bus.fd and not any(message.brs for message in bus.messages.values()):
+        return None
+    messages = {
+        name: replace(each, bus_is_fd=True) if isinstance(each, Secured) else each
+        for name, each in bus.messages.items()
+    }
+    names = [message.name for message in bus.secured if is_ours_to_format(message)]
+    for rate in (rate for rate in _DATA_BITRATES if rate > (bus.data_bitrate or 0)):
+        if Chooser(vehicle, replace(bus, data_bitrate=rate, messages=messages), names).choose()[1]:
+            return rate
+    return None
 
-    def _load(self, message: Message) -> float:
-        return message_stream(message).load_percent(self._bus) or 0
 
-    def _plain_load(self, message: Message) -> float:
-        return message_stream(message, secured=False).load_percent(self._bus) or 0
+def _to_leave_out(vehicle: Vehicle, bus: Bus) -> list[str]:
+    """The costliest, less those that turn out to make no difference."""
+    budget = _Budget(vehicle, bus)
+    by_cost = sorted(bus.secured, key=lambda each: _load(bus, each, secured=False) - _load(bus, each))
+    names = [message.name for message in by_cost]
+    count = bisect_left(range(len(names) + 1), True, key=lambda count: budget.fits({}, names[:count]))
+    if count >= len(names):
+        return []
+    needed = names[:count]
+    for name in reversed(needed[-_MOST_PRUNED:]):
+        if budget.fits({}, without := [other for other in needed if other != name]):
+            needed = without
+    return needed
+
+
+def _load(bus: Bus, message: Message, *, secured: bool = True) -> float:
+    return message_stream(message, secured=secured).load_percent(bus) or 0

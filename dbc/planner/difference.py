@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from dbc.meaning import meaning_of, still_means
 from dbc.message import Message, Secured
-from dbc.model import Route, Vehicle
+from dbc.model import Bus, Route, Vehicle
+from dbc.planner.former_ids import given_up
 from dbc.version import version_of
 
 
@@ -26,8 +27,11 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
     changed = [label for label in kept if _whole(before[label]) != _whole(after[label])]
     added, removed = (sorted(one.keys() - other.keys()) for one, other in ((after, before), (before, after)))
     service = new.key_service.node
+    waiting = [message for bus in new.buses.values() for message in _taking_ids(old, bus, marked=True)]
     keyed = [after[label] for label in added + changed] + [before[label] for label in removed]
-    first = [service] if service and any(isinstance(m, Secured) and m.group for m in keyed) else []
+    first = (
+        [service] if service and (waiting or any(isinstance(m, Secured) and m.group for m in keyed)) else []
+    )
     outages = sorted({each for label in kept for each in _outages(old, new, before[label], after[label])})
     first = list(dict.fromkeys([*first, *_answering_newcomers(old, new)]))
     order = _order(first, [node for node in nodes if node not in first], outages)
@@ -38,6 +42,10 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
         "changed": sorted(changed),
         "reused_data_ids": _reused_data_ids(old, new),
         "misread": sorted(label for label in kept if _could_be_misread(before[label], after[label])),
+        "blocked": sorted(message.label for message in waiting),
+        "takes_ids": sorted(
+            m.label for bus in new.buses.values() for m in _taking_ids(old, bus, marked=False)
+        ),
         "nodes": sorted(order),
         "order": order,
         "down": [
@@ -54,6 +62,16 @@ def _reused_data_ids(old: Vehicle, new: Vehicle) -> list[str]:
     """The messages that have taken another's data id, and with it the key that the other's holders know."""
     owners = {message.layout.data_id: message.label for message in old.session_messages}
     return [m.label for m in new.session_messages if owners.get(m.layout.data_id, m.label) != m.label]
+
+
+def _taking_ids(old: Vehicle, bus: Bus, *, marked: bool) -> list[Message]:
+    """The plain messages on ids that security has used, which the new file lists in `former_ids` or not."""
+    before = old.buses.get(bus.name)
+    if marked:
+        known = {message.id for message in before.on_former_ids if not message.blocked} if before else set()
+        return [message for message in bus.on_former_ids if message.id not in known]
+    unmarked = given_up(None, before, bus) - bus.former_ids
+    return replace(bus, former_ids=frozenset(unmarked)).on_former_ids
 
 
 def _on_the_wire(message: Message) -> object:

@@ -52,6 +52,10 @@ class Earlier:
             if bus:
                 unclaimed.remove(bus)
                 self.given.add(bus)
+                if (
+                    spelled(channels[name], [name, *buses]) is None
+                ):  # it is given, and not just to name the bus
+                    all_channels[bus] = channels[name]
                 located[bus] = location._replace(encoding=location.encoding or buses[bus].encoding)
             elif name in located:
                 raise InputError(f"{location.path}: another DBC has replaced the bus {name}; rename this one")

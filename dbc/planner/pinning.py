@@ -2,7 +2,9 @@
 
 from collections.abc import Container, Iterator
 
+from dbc.config import schema
 from dbc.config.document import Place
+from dbc.config.ids import lies_within
 from dbc.config.resolve import Resolver
 from dbc.config.time_domains import written_time_ids
 from dbc.frames import with_flag
@@ -21,17 +23,20 @@ def pin(editor: Editor, vehicle: Vehicle, meanings_of: Container[str] = ()) -> N
                 editor.set(("buses", name, *at), value)
         if name in meanings_of:
             for message in bus.secured:
-                if not message.forwarded:
+                if not (message.forwarded or message.blocked):
                     editor.set(
                         ("buses", name, "messages", message.name, "meaning"), meaning_of(message.definition)
                     )
 
 
-def free_taken_ids(editor: Editor, resolved: Resolver) -> list[str]:
-    """Remove each id of ours that a DBC now gives to a message. Returns what they were for."""
+def free_taken_ids(editor: Editor, document: schema.Document, resolved: Resolver) -> list[str]:
+    """Remove each id of ours that others now use, or that lies outside `id_ranges`. Returns their places."""
     freed = []
     for bus, drafts in resolved.drafts.items():
+        settings = document.buses[bus]
         taken = {draft.definition.id for draft in drafts.values()}
+        taken |= {with_flag(frame.id) for frame in settings.other_traffic}
+        ranges = [range(with_flag(low), with_flag(high) + 1) for low, high in settings.id_ranges]
         places: list[Place] = [("key_sync_id",)]
         places += [
             (table, name)
@@ -46,7 +51,7 @@ def free_taken_ids(editor: Editor, resolved: Resolver) -> list[str]:
             if written is None:
                 continue
             ids = written if isinstance(written, list) else [written]
-            if taken.intersection(map(with_flag, ids)):
+            if any(each in taken or not lies_within(each, ranges) for each in map(with_flag, ids)):
                 editor.remove(("buses", bus, *at))
                 freed.append(".".join(map(str, (bus, *at))))
     return freed

@@ -2,10 +2,9 @@
 
 import os
 import re
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,26 +13,26 @@ from dbc.config import schema
 from dbc.config.document import Source
 from dbc.config.load import build_vehicle
 from dbc.config.time_domains import written_time_ids
-from dbc.database import Database, Definition, Location
-from dbc.errors import InputError, some, suggest
+from dbc.database import Definition, Location
+from dbc.errors import some
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits
 from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
 from dbc.meaning import meaning_of
 from dbc.message import Secured
-from dbc.model import Vehicle
-from dbc.planner.choice import Chooser
+from dbc.model import PLACEHOLDERS, Vehicle
+from dbc.planner import routing
+from dbc.planner.choice import AIM_BITS, Chooser
 from dbc.planner.observed import Observed, measured
+from dbc.planner.request import Request
 from dbc.planner.timekeepers import WHY as WHY_TIMEKEEPERS
 from dbc.planner.timekeepers import choose_timekeepers
 from dbc.planner.toml_text import Hex, toml_text
 from dbc.planner.wiring import Asked, wiring
-from dbc.services import service_of
+from dbc.services import service_by_name, service_of
 
-PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}
 UNCHOSEN = {"carrier": "isotp", "mac_bits": 64, "freshness_bits": 16}  # a format that fits any message
 _GATEWAY_NAME = re.compile(r"gateway.*|.{0,2}gw[my]?", re.IGNORECASE)
 _MAC_SIGNAL = re.compile(r"(.*_)?(authenticator|authinfo|c?mac)", re.IGNORECASE)
-_ACTIONS = {(True, True): "resign", (True, False): "strip", (False, True): "sign", (False, False): "pass"}
 _WHY = {
     "append": "The trailer fits after the payload.",
     "companion": "The frame stays as it is, and the trailer follows in a second one.",
@@ -41,27 +40,8 @@ _WHY = {
 }
 
 
-@dataclass(frozen=True)
-class Request:
-    path: Path
-    databases: Mapping[str, Database]
-    channels: Mapping[str, str]
-    observed: Mapping[str, Observed] = field(default_factory=dict)
-    locations: Mapping[str, Location] = field(default_factory=dict)
-    format: int = schema.FORMAT
-    static: bool = False
-    fd: bool = False
-    bitrate: int | None = None
-    data_bitrate: int | None = None
-    interface: str = "softcan"
-    max_load_percent: float = 70
-    least_mac_bits: int = MIN_CMAC_BITS
-    secure: Sequence[str] = ()
-    leave_out: Sequence[str] = ()
-
-
 class Plan:
-    """`text` is vehicle.toml, `vehicle` what it loads as, and `advice` is empty if everything fits.
+    """`text` is vehicle.toml, and `vehicle` what it loads as.
 
     `document` and `notes` are the text as data, and `open_names` the messages whose format it chose.
     """
@@ -75,15 +55,16 @@ class Plan:
         self._wiring_remarks: list[str] = []
         self._left_out: dict[Definition, str] = {}  # and which service each is
         self._placeholders: Counter[str] = Counter()
-        given = {d.security.get("data_id") for db in request.databases.values() for d in db.messages.values()}
+        given = {*request.used_data_ids, *(each.security.get("data_id") for each in request.definitions)}
         self._free_data_ids = (number for number in count(1) if number not in given)
         self._selected = self._select()
         self._hub = self._gateway_name()
+        self.proposal = routing.propose(request.databases, self._selected, self._hub)
         self.document: dict[str, Any] = {"format": request.format}
         self._draft()
         if request.format > 1:
             self._name_timekeepers(self._build())
-        self.advice = self._choose(self._build())
+        self._choose(self._build())
         self._pin_ids(self._build())
         self.text = toml_text(self.document, self.notes)
         source = Source(request.path, self.text)
@@ -95,7 +76,8 @@ class Plan:
             f"{number} messages name no {what}; {PLACEHOLDERS[what]} stands in, marked PLACEHOLDER"
             for what, number in self._placeholders.items()
         ]
-        if len(self._request.databases) > 1 and not self.vehicle.routes:
+        remarks += [*routing.announce(self.proposal.routes), *self.proposal.refusals.values()]
+        if len(self._request.databases) > 1 and not any(self.proposal):
             remarks.append("the DBCs share no message, so no route is proposed")
         remarks += [
             f"{' and '.join(domain.timekeepers[:-1])} keep the time of {domain.bus}, since they send the "
@@ -108,6 +90,7 @@ class Plan:
                 f"left unsecured as {service}, since the other end has no key: {some(names, 8)}; "
                 "to secure any, remove its `secured = false`"
             )
+        remarks += candidates_to_leave_out([message.definition for message in self.vehicle.secured])
         for bus in (bus for bus in self.vehicle.buses.values() if self._is_j1939(bus.name)):
             nodes = sorted({*bus.key_ids, self._hub} - {*bus.addresses, *PLACEHOLDERS.values()})
             if nodes and bus.key_ids:
@@ -123,29 +106,19 @@ class Plan:
         return remarks
 
     def _select(self) -> set[Definition]:
-        everything = [d for database in self._request.databases.values() for d in database.messages.values()]
-
-        def matching(patterns: Sequence[str]) -> set[Definition]:
-            found: set[Definition] = set()
-            for pattern in (part.strip() for each in patterns for part in each.split(",")):
-                names = {d: (d.name, *d.senders[:1]) for d in everything}
-                hits = {
-                    d for d in everything if any(fnmatchcase(n.lower(), pattern.lower()) for n in names[d])
-                }
-                if not hits:
-                    known = [name for each in names.values() for name in each]
-                    raise InputError(f"{pattern!r} matches no message and no sender{suggest(pattern, known)}")
-                found |= hits
-            return found
-
-        marked = {d for d in everything if d.security.get("secured") or not self._request.secure}
-        selected = (marked | matching(self._request.secure)) - matching(self._request.leave_out)
-        patterns = [part.strip().lower() for each in self._request.secure for part in each.split(",")]
-        for definition in (d for d in everything if d in selected and self._request.format > 1):
-            named = any(fnmatchcase(definition.name.lower(), each) for each in patterns)
-            if (service := service_of(definition)) and not (named or definition.security.get("secured")):
+        request, selected = self._request, set()
+        for definition in request.definitions:
+            marked = definition.security.get("secured")
+            if request.leaves_out(definition) or not (
+                marked or not request.secure or request.asks_for(definition)
+            ):
+                continue
+            service = service_of(definition) if request.format > 1 else ""
+            if service and not (marked or request.names(definition)):
                 self._left_out[definition] = service
-        return selected - self._left_out.keys()
+            else:
+                selected.add(definition)
+        return selected
 
     def _is_j1939(self, bus: str) -> bool:
         return self._request.format > 1 and self._request.databases[bus].j1939
@@ -172,7 +145,9 @@ class Plan:
             notes[("key_service",)] += [
                 'Add monitors = ["Tester"] for a node that holds every key, for `dump`.'
             ]
-        routes = self._routes()
+        routes = self.proposal.routes
+        for number in range(len(routes)):
+            notes["routes", number].append(routing.WHY)
         if several := len(request.databases) > 1:
             document["gateway"] = {"node": self._hub}
         document["nodes"] = {self._hub: {}} if several or not request.static else {}
@@ -187,35 +162,6 @@ class Plan:
             del document["nodes"]
         document["routes"] = routes
 
-    def _routes(self) -> list[dict[str, Any]]:
-        """A message of one name and length in several DBCs is taken to cross the gateway."""
-        copies: dict[tuple[str, int], dict[str, Definition]] = defaultdict(dict)
-        for bus, database in self._request.databases.items():
-            for definition in database.messages.values():
-                if definition.length <= 64:
-                    copies[definition.name, definition.length][bus] = definition
-        homes = Counter(
-            (bus, d.senders[:1]) for found in copies.values() if len(found) == 1 for bus, d in found.items()
-        )
-        routes: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-        for (name, _), found in copies.items():
-            ranks = {
-                bus: (bool(d.senders), homes[bus, d.senders[:1]])
-                for bus, d in found.items()
-                if d.senders[:1] != (self._hub,)
-            }
-            source = max(ranks, key=ranks.__getitem__, default=None)
-            for target in (bus for bus in found if source and bus != source):
-                assert source
-                action = _ACTIONS[found[source] in self._selected, found[target] in self._selected]
-                routes[source, target, action].append(name)
-        for number in range(len(routes)):
-            self.notes["routes", number] += ["Proposed, since both DBCs define these messages."]
-        return [
-            {"from": source, "to": target, "messages": names, "action": action}
-            for (source, target, action), names in routes.items()
-        ]
-
     def _bus(self, name: str, routed: set[tuple[str, str]]) -> dict[str, Any]:
         request = self._request
         database, observed = request.databases[name], request.observed.get(name, Observed())
@@ -225,12 +171,12 @@ class Plan:
         table |= {key: value for key in ("cluster", "encoding") if (value := getattr(location, key))}
         asked = Asked(request.format, request.fd, request.bitrate, request.data_bitrate)
         wired, remarks = wiring(name, database, observed, asked)
-        table |= {"interface": request.interface, "channel": request.channels[name]} | wired
+        table |= {"interface": "softcan", "channel": request.channels[name]} | wired
         self._wiring_remarks += remarks
         self.notes["buses", name, "interface"] += [
             'On a real bus: interface = "socketcan" and channel = "can0".'
         ]
-        table["max_load_percent"] = request.max_load_percent
+        table |= {"max_load_percent": schema.USUAL_MAX_LOAD_PERCENT} | request.bus_keys
         if (longest := max(definition.length for definition in definitions) + 18) > 4095:
             table["max_pdu_bytes"] = min(longest, MAX_PDU_BYTES)
         if request.static:
@@ -305,7 +251,7 @@ class Plan:
                 "profile": "autosar-2" if given.get("freshness_full_bits") == 0 else "autosar-1",
                 "key": "vehicle",
             }
-        keys |= UNCHOSEN
+        keys |= UNCHOSEN | {"mac_bits": max(AIM_BITS, self._request.min_mac_bits or 0)}
         if logged.get("carrier") == "j1939":
             notes[0] += " Too long for one frame, so it goes by J1939's transport protocol."
             return keys
@@ -337,17 +283,12 @@ class Plan:
             )
             self.notes["buses", domain.bus, "timekeepers"].append(WHY_TIMEKEEPERS)
 
-    def _choose(self, vehicle: Vehicle) -> list[str]:
-        advice = []
+    def _choose(self, vehicle: Vehicle) -> None:
         for name, bus in vehicle.buses.items():
-            chooser = Chooser(vehicle, bus, self.open_names[name], self._request.least_mac_bits)
-            chosen, fits = chooser.choose()
-            if not fits:
-                advice += chooser.advice()
+            chosen, _ = Chooser(vehicle, bus, self.open_names[name]).choose()
             for message in chosen.values():
                 self.document["buses"][name]["messages"][message.name] |= format_keys(message)
                 self.notes["buses", name, "messages", message.name][0] += f" {_WHY[message.carrier]}"
-        return advice
 
     def _pin_ids(self, vehicle: Vehicle) -> None:
         """Written out, ids stay put when messages are added later."""
@@ -372,6 +313,19 @@ class Plan:
                 table["messages"][message.name] |= second_ids(message)
                 if vehicle.format > 1:
                     table["messages"][message.name]["meaning"] = meaning_of(message.definition)
+
+
+def candidates_to_leave_out(secured: Sequence[Definition]) -> list[str]:
+    """Remarks on the secured messages whose names hint at a tool or a stack that has no key."""
+    by_service = defaultdict(list)
+    for definition in secured:
+        by_service[service_by_name(definition)].append(definition.name)
+    return [
+        f"secured, though their names suggest {service}; if their other end has no key, "
+        f"give --except {shlex.quote(','.join(dict.fromkeys(names)))}"
+        for service, names in by_service.items()
+        if service
+    ]
 
 
 def _pgn(definition: Definition) -> int:

@@ -1,65 +1,76 @@
 """The next version of a vehicle: the earlier file, edited only where the DBCs have changed."""
 
 import hashlib
-from collections import defaultdict
+import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from dbc.config import schema
-from dbc.config.document import Place
 from dbc.config.drafts import Draft
 from dbc.config.drift import undecided
-from dbc.config.load import build_vehicle
 from dbc.config.resolve import Resolver
-from dbc.errors import VehicleError, folded, some, spelled
+from dbc.errors import InputError, folded, some, spelled
 from dbc.meaning import meaning_of, still_means
-from dbc.model import Vehicle
-from dbc.planner.choice import Chooser
+from dbc.model import PLACEHOLDERS, Vehicle
+from dbc.planner import options, routing
 from dbc.planner.earlier import Earlier
 from dbc.planner.editing import Editor
+from dbc.planner.formats import Formats
+from dbc.planner.former_ids import given_up
 from dbc.planner.pinning import free_taken_ids, pin
-from dbc.planner.plan import PLACEHOLDERS, UNCHOSEN, Plan, Request, format_keys, path_from
-from dbc.planner.toml_text import toml_text
+from dbc.planner.plan import UNCHOSEN, Plan, candidates_to_leave_out, path_from
+from dbc.planner.request import Request
+from dbc.planner.revision import Revision, drafts_of
+from dbc.planner.toml_text import Hex, toml_text
 
 _GIVEN_OUT = ("key_ids", "key_sync_id", "time_ids", "companion_id", "flow_control_id")
 
 
 class Update:
-    """It has `text`, `vehicle`, `advice` and `remarks`, as a `Plan` has."""
+    """It has `text`, `vehicle` and `remarks`, as a `Plan` has."""
 
     def __init__(self, earlier: Earlier, request: Request) -> None:
         self._earlier, self._request = earlier, request
-        self.advice: list[str] = []
-        self._news: dict[str, list[str]] = defaultdict(list)
+        self._remarks: list[str] = []
         self._doubts: list[str] = []
-        self._changed: set[Place] = set()
-        self._open: dict[str, list[str]] = defaultdict(list)
         self._retired = list(earlier.document.retired_data_ids)
         self._replaced = self._replaced_buses()
-        self._editor = self._start()
-        unchanged = self._editor.text
+        self._file = Revision(self._start(), request.databases)
+        self._formats = Formats(self._file)
+        unchanged = self._file.editor.text
         if earlier.vehicle:
-            pin(self._editor, earlier.vehicle, meanings_of=self._replaced)
+            pin(self._file.editor, earlier.vehicle, meanings_of=self._replaced)
         self._remove_what_is_gone()
-        self._used = {*self._retired, *(draft.keys.get("data_id") for draft in self._drafts())}
-        resolved = self._resolved()
-        for draft in _drafts_of(resolved):
+        self._used = {
+            *self._retired,
+            *request.used_data_ids,
+            *(d.keys.get("data_id") for d in self._file.drafts()),
+        }
+        resolved = self._file.resolved()
+        for draft in drafts_of(resolved):
             self._compare(draft, self._definer_of(draft, resolved))
-        self._note_one_sided_changes()
         self._add_what_is_new()
-        self._note("moved, since a DBC now uses their ids", free_taken_ids(self._editor, self._resolved()))
-        self._choose()
-        pin(self._editor, self._build(), meanings_of=request.databases)
-        in_use = {draft.keys.get("data_id") for draft in self._drafts()}  # under another static key
+        rewired = self._apply_options()
+        self._file.note(
+            "given other ids", free_taken_ids(self._file.editor, self._file.document(), self._file.resolved())
+        )
+        self._formats.reopen(rewired)
+        self._formats.choose()
+        pin(self._file.editor, self._file.build(), meanings_of=request.databases)
+        in_use = {draft.keys.get("data_id") for draft in self._file.drafts()}  # under another static key
         if retired := [data_id for data_id in self._retired if data_id not in in_use]:
-            self._editor.set(("retired_data_ids",), retired)
-        if not self._news and earlier.vehicle and _same_ids(earlier.vehicle, self._build()):
-            self._editor = Editor(request.path, unchanged)
-        self.text, self.vehicle = self._editor.text, self._build()
+            self._file.editor.set(("retired_data_ids",), retired)
+        vehicle = self._file.build()
+        if not self._file.news and earlier.vehicle and _same_ids(earlier.vehicle, vehicle):
+            self._file.editor = Editor(request.path, unchanged)
+        else:
+            self._conclude(vehicle)
+        self.text, self.vehicle = self._file.editor.text, self._file.build()
 
     @property
     def remarks(self) -> list[str]:
-        remarks = [f"{what}: {some(names, 20)}" for what, names in self._news.items()]
+        remarks = [f"{what}: {some(names, 20)}" for what, names in self._file.news.items()] + self._remarks
         if self._doubts:
             remarks.append(
                 f"the earlier DBC is gone and the file has no `meaning` for {some(self._doubts)}; "
@@ -93,15 +104,15 @@ class Update:
         for number, route in reversed(list(enumerate(document.routes))):
             kept = [name for name in route.messages if folded(name) in known.get(ends[number][0], ())]
             if route.messages and not kept:
-                self._editor.remove(("routes", number))
+                self._file.editor.remove(("routes", number))
             elif len(kept) < len(route.messages):
-                self._editor.set(("routes", number, "messages"), kept)
-        for bus, table in self._document().buses.items():
+                self._file.editor.set(("routes", number, "messages"), kept)
+        for bus, table in self._file.document().buses.items():
             for name, keys in table.messages.items():
                 if folded(name) not in known[bus]:
-                    self._editor.remove(("buses", bus, "messages", name))
+                    self._file.editor.remove(("buses", bus, "messages", name))
                     self._retire(keys.data_id)
-                    self._note("removed", [f"{bus}/{name}"])
+                    self._file.note("removed", [f"{bus}/{name}"])
 
     def _definer_of(self, draft: Draft, resolved: Resolver) -> Draft:
         """A message that its own DBC lacks takes its signals from the bus on which its routes begin."""
@@ -122,10 +133,14 @@ class Update:
         return None
 
     def _compare(self, draft: Draft, definer: Draft) -> None:
-        if not draft.secured or draft.origin:
-            return
-        definition, label = draft.definition, f"{draft.bus}/{draft.definition.name}"
+        definition, label = draft.definition, _label(draft)
         meaning = draft.own.get("meaning")
+        if meaning is not None:
+            self._file.editor.set((*draft.at, "meaning"), meaning_of(definition))
+        if not draft.secured or draft.origin:
+            if meaning is not None and not still_means(definition, meaning):
+                self._file.note("changed", [label])
+            return
         if meaning is None and definer is not draft:
             meaning = self._earlier_meaning(definer)
         if meaning is None:
@@ -133,42 +148,14 @@ class Update:
                 self._doubts.append(label)
         elif still_means(definition, meaning):
             if meaning.lower() != meaning_of(definition):
-                self._note("gained a signal in unused bits", [label])
+                self._file.note("gained a signal in unused bits", [label])
         elif "data_id" in definition.security or draft.profile == "toyota":
-            self._note("changed, under a data id that another maker has fixed", [label])
+            self._file.note("changed, under a data id that another maker has fixed", [label])
         else:
             self._retire(draft.keys.get("data_id"))
-            self._editor.set((*draft.at, "data_id"), self._fresh_data_id(label, meaning_of(definition)))
-            self._note("changed, and given a new data id", [label])
-            self._changed.add(draft.at)
-            self._reopen_if_outgrown(draft)
-
-    def _note_one_sided_changes(self) -> None:
-        """A route carries a payload as it is, so the far DBC must change with the near one."""
-        for route in self._resolved().routes:
-            for near, far in route.pairs:
-                if near.at in self._changed and not still_means(near.definition, meaning_of(far.definition)):
-                    self._note(
-                        "changed at its source, but not in the DBC of the bus to which it is routed",
-                        [f"{far.bus}/{far.definition.name}"],
-                    )
-
-    def _reopen_if_outgrown(self, draft: Draft) -> None:
-        fd = self._earlier.document.buses[draft.bus].data_bitrate is not None
-        carrier, layout = draft.wire_format(fd, 0, None)
-        needed = {"append": layout.pdu_bytes, "companion": layout.header_bytes + layout.length}
-        if needed.get(carrier, 0) <= (64 if fd else 8):
-            return
-        if "companion_id" in draft.own:
-            self._editor.remove((*draft.at, "companion_id"))
-        if layout.algorithm == "cmac" and not draft.on_j1939:
-            self._set_all(draft.at, UNCHOSEN)
-            self._open[draft.bus].append(draft.definition.name)
-        else:
-            self._set_all(
-                draft.at,
-                {"carrier": "j1939", "freshness_bits": 16} if draft.on_j1939 else {"carrier": "isotp"},
-            )
+            self._file.editor.set((*draft.at, "data_id"), self._fresh_data_id(label, meaning_of(definition)))
+            self._file.note("changed, and given a new data id", [label])
+            self._formats.reopen_if_outgrown(draft)
 
     def _add_what_is_new(self) -> None:
         earlier, databases = self._earlier.document, self._request.databases
@@ -178,7 +165,7 @@ class Update:
         }
         if not any(new.values()):
             return
-        fresh = Plan(replace(self._request, format=schema.FORMAT))
+        fresh = self._fresh
         for bus, names in new.items():
             drafted = fresh.document["buses"][bus]
             messages = {name: self._drafted(fresh, bus, name) for name in names}
@@ -187,19 +174,106 @@ class Update:
                 text = toml_text(
                     {"buses": {bus: table | {"messages": messages}}}, _without(fresh.notes, [()])
                 )
-                self._editor.add(text, after=("buses", bus) if bus in earlier.buses else ("buses",))
-            self._note("added", [f"{bus}/{name}" for name in names])
-        for node in PLACEHOLDERS.values():
-            if node in self._editor.text and spelled(node, earlier.nodes) is None:
-                self._editor.set(("nodes", node, "fitted"), False)
+                self._file.editor.add(text, after=("buses", bus) if bus in earlier.buses else ("buses",))
+            self._file.note("added", [f"{bus}/{name}" for name in names])
+            secured = [databases[bus].messages[name] for name, keys in messages.items() if "data_id" in keys]
+            self._remarks += candidates_to_leave_out(secured)
+        self._remarks += [why for (bus, name), why in fresh.proposal.refusals.items() if name in new[bus]]
+        self._add_placeholders()
         for route in fresh.document["routes"]:
             if names := [name for name in route["messages"] if name in new[route["to"]]]:
-                self._editor.add(toml_text({"routes": [route | {"messages": names}]}, _route_notes(fresh)))
+                added = [route | {"messages": names}]
+                self._file.editor.add(toml_text({"routes": added}, {("routes", 0): [routing.WHY]}))
+                self._remarks += routing.announce(added)
                 if not earlier.gateway.node:
-                    self._editor.set(("gateway", "node"), fresh.document["gateway"]["node"])
+                    self._file.editor.set(("gateway", "node"), fresh.document["gateway"]["node"])
+
+    @cached_property
+    def _fresh(self) -> Plan:
+        """The DBCs as if they were new, on ids that need not fit the file's ranges."""
+        return Plan(replace(self._request, format=schema.FORMAT, id_ranges=()))
+
+    def _add_placeholders(self) -> None:
+        for node in PLACEHOLDERS.values():
+            if node in self._file.editor.text and self._file.editor.get(("nodes", node)) is None:
+                self._file.editor.set(("nodes", node, "fitted"), False)
+
+    def _apply_options(self) -> set[str]:
+        """Returns the buses on which every format is to be chosen again."""
+        request, rewired = self._request, set()
+        for bus, table in self._file.document().buses.items():
+            changed = list(options.set_bus_options(self._file.editor, request, bus, table))
+            self._file.note("set", [f"{key} of {bus}" for key in changed])
+            if "data_bitrate" in changed or (request.min_mac_bits or math.inf) < table.min_mac_bits:
+                rewired.add(bus)
+        if request.observed:
+            self._take_log()
+        if request.secure or request.leave_out:
+            self._reselect()
+        return rewired
+
+    def _take_log(self) -> None:
+        for bus, table in self._file.document().buses.items():
+            if options.is_secured_log(table, self._request.observed.get(bus)):
+                raise InputError(
+                    f"the log has the time frames of {bus}; give a plain one, as `verify -o` writes"
+                )
+            drafted = self._fresh.document["buses"][bus]
+            if options.take_other_traffic(self._file.editor, bus, table, drafted.get("other_traffic", [])):
+                self._file.note("taken from the log", [f"other_traffic of {bus}"])
+        for draft in self._file.drafts():
+            measured = self._fresh.document["buses"][draft.bus]["messages"].get(draft.definition.name, {})
+            if keys := options.take_measurements(self._file.editor, draft, measured):
+                self._file.note("taken from the log", [_label(draft)])
+                if draft.secured and "length_bytes" in keys:
+                    self._formats.reopen_if_outgrown(
+                        replace(draft, keys=draft.keys | {key: measured[key] for key in keys})
+                    )
+
+    def _reselect(self) -> None:
+        """`--secure` only adds, so that no message loses its protection by being left out of a pattern."""
+        request, others = self._request, []
+        for draft in self._file.drafts():
+            name, drafted = draft.definition.name, self._fresh.document["buses"][draft.bus]["messages"]
+            if draft.secured and request.leaves_out(draft.definition):
+                options.unsecure(self._file.editor, draft)
+                self._retire(draft.keys.get("data_id"))
+                self._file.note("no longer secured", [_label(draft)])
+            elif (
+                not draft.secured
+                and request.asks_for(draft.definition)
+                and "data_id" in drafted.get(name, {})
+            ):
+                self._file.set_all(draft.at, _without(self._drafted(self._fresh, draft.bus, name), draft.own))
+                if draft.own:
+                    self._file.editor.remove((*draft.at, "secured"))
+                self._file.note("now secured", [_label(draft)])
+            elif draft.secured and request.secure and not request.asks_for(draft.definition):
+                others.append(_label(draft))
+        self._add_placeholders()
+        self._remarks += routing.announce(options.refit_routes(self._file.editor, self._file.resolved()))
+        if others:
+            self._remarks.append(f"these stay secured, unless you give --except or --fresh: {some(others)}")
+
+    def _conclude(self, vehicle: Vehicle) -> None:
+        """Write down all that the newest format would otherwise read in another way."""
+        earlier, resolved = self._earlier, self._file.resolved()
+        for name, bus in vehicle.buses.items():
+            before = earlier.vehicle.buses.get(name) if earlier.vehicle else None
+            former = (
+                bus.former_ids | given_up(earlier.document.buses.get(name), before, bus)
+            ) - bus.security_ids.keys()
+            if former != bus.former_ids:
+                self._file.editor.set(("buses", name, "former_ids"), list(map(Hex.of_frame, sorted(former))))
+            waiting = [message.label for message in replace(bus, former_ids=former).on_former_ids]
+            self._file.note("blocked until the update is finished, since secoc has used their ids", waiting)
+            for draft in undecided(resolved, name):
+                self._file.editor.set((*draft.at, "secured"), False)
+                self._file.note("left plain, since the file does not list them", [_label(draft)])
+        self._file.editor.set(("format",), schema.FORMAT)
 
     def _new_on(self, bus: str) -> list[str]:
-        resolved, before = self._resolved(), self._earlier.vehicle
+        resolved, before = self._file.resolved(), self._earlier.vehicle
         if before and bus in self._replaced:
             unlisted = (draft for draft in resolved.drafts[bus].values() if not draft.own)
             names = [draft.definition.name for draft in unlisted]
@@ -214,20 +288,10 @@ class Update:
             keys["data_id"] = self._fresh_data_id(f"{bus}/{name}", keys["meaning"])
         if name in fresh.open_names[bus]:
             keys |= UNCHOSEN
-            self._open[bus].append(name)
+            self._formats.open(bus, name)
             notes = fresh.notes["buses", bus, "messages", name]
             notes[0] = notes[0].partition(". ")[0] + "."  # its carrier is chosen again, beside the older ones
         return keys
-
-    def _choose(self) -> None:
-        vehicle = self._build()
-        for bus, names in self._open.items():
-            chooser = Chooser(vehicle, vehicle.buses[bus], names, self._request.least_mac_bits)
-            chosen, fits = chooser.choose()
-            if not fits:
-                self.advice += chooser.advice()
-            for message in chosen.values():
-                self._set_all(("buses", bus, "messages", message.name), format_keys(message))
 
     def _fresh_data_id(self, label: str, meaning: str) -> int:
         """Drawn from what it names, so that two updates from one version do not use one id for two things."""
@@ -241,35 +305,9 @@ class Update:
         if data_id is not None and data_id not in self._retired:
             self._retired.append(data_id)
 
-    def _note(self, what: str, labels: list[str]) -> None:
-        if labels:
-            self._news[what] += labels
 
-    def _set_all(self, at: Place, keys: dict[str, Any]) -> None:
-        for key, value in keys.items():
-            self._editor.set((*at, key), value)
-
-    def _document(self) -> schema.Document:
-        source = self._editor.source
-        document = source.parse()
-        if document is None:
-            raise VehicleError(source.problems)
-        return document
-
-    def _resolved(self) -> Resolver:
-        document = self._document()
-        databases = {bus: self._request.databases[bus] for bus in document.buses}
-        return Resolver(self._editor.source, document, databases)
-
-    def _drafts(self) -> list[Draft]:
-        return _drafts_of(self._resolved())
-
-    def _build(self) -> Vehicle:
-        return build_vehicle(self._editor.source, self._document(), self._request.databases)
-
-
-def _drafts_of(resolved: Resolver) -> list[Draft]:
-    return [draft for drafts in resolved.drafts.values() for draft in drafts.values()]
+def _label(draft: Draft) -> str:
+    return f"{draft.bus}/{draft.definition.name}"
 
 
 def _same_ids(one: Vehicle, other: Vehicle) -> bool:
@@ -278,7 +316,3 @@ def _same_ids(one: Vehicle, other: Vehicle) -> bool:
 
 def _without(table: dict[Any, Any], keys: Any) -> dict[Any, Any]:
     return {key: value for key, value in table.items() if key not in keys}
-
-
-def _route_notes(fresh: Plan) -> dict[Place, list[str]]:
-    return {("routes", 0): fresh.notes["routes", 0]}

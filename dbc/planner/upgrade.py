@@ -5,10 +5,9 @@ from itertools import count
 
 from dbc.config.load import build_vehicle
 from dbc.message import Secured
-from dbc.model import Vehicle
+from dbc.model import PLACEHOLDERS, Vehicle
 from dbc.planner.editing import Editor
 from dbc.planner.pinning import pin
-from dbc.planner.plan import PLACEHOLDERS
 from dbc.planner.timekeepers import choose_timekeepers
 
 

@@ -7,7 +7,7 @@ from dbc.errors import InputError, suggest
 from dbc.frames import EXTENDED, ID_MASK
 from dbc.message import Message, Secured
 from dbc.model import Bus, Role, Route, Vehicle
-from dbc.services import DIAGNOSTIC_IDS, DIAGNOSTICS, service_of
+from dbc.services import DIAGNOSTIC_IDS, DIAGNOSTICS, service_by_name, service_of
 
 
 def proxy_routes(
@@ -60,7 +60,8 @@ def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
         if unsecured and any((message.id & mask) == value for value, mask in patterns):
             continue  # the patterns below carry it
         # A DBC often names no sender for these, or one for all ECUs.
-        either_way = not message.senders or service_of(message.definition) == DIAGNOSTICS
+        services = service_of(message.definition), service_by_name(message.definition)
+        either_way = not message.senders or DIAGNOSTICS in services
         if message in receives or (unsecured and (either_way or message.senders != (role.name,))):
             routes.append(Route(bus.name, plain.name, "pass" if unsecured else "strip", ((message, copy),)))
         if message in sends or (unsecured and (either_way or role.name in message.senders)):

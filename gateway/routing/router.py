@@ -11,7 +11,7 @@ from dbc.errors import InputError
 from dbc.frames import J1939_DESTINATION, padded
 from dbc.message import Secured
 from dbc.model import Bus
-from gateway.routing.table import Hop, HopName, Table
+from gateway.routing.table import Hop, HopName, Table, build_table
 from secoc.core.freshness import SendError
 from secoc.core.port import Handler, Port, each
 from secoc.core.station import Station
@@ -44,7 +44,8 @@ class Router:
     def load(self, table: Table, station: Station) -> None:
         """Replace the routes, keeping all freshness. Raises InputError and keeps the old if it cannot."""
         check_fit(table, station)
-        self._install(table, station)
+        station.blockade.on_change = partial(self.load, table, station)
+        self._install(_unblocked(table, station), station)
 
     def deliver(
         self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
@@ -164,6 +165,7 @@ class _Chain:
 
 def check_fit(table: Table, station: Station) -> None:
     """A reload may ask for more than the station was started with."""
+    table = _unblocked(table, station)
     lacking = [(hops[0], near.name) for near, hops in table.payloads.items() if near not in station.receivers]
     for hop in table.hops:
         lacking += [(hop, bus) for bus in (hop.route.source, hop.route.target) if bus not in station.ports]
@@ -172,6 +174,10 @@ def check_fit(table: Table, station: Station) -> None:
     if lacking:
         hop, what = lacking[0]
         raise InputError(f"{hop.route.where}: this run has no key or link for {what}; restart it")
+
+
+def _unblocked(table: Table, station: Station) -> Table:
+    return build_table(table.routes, station.blockade) if station.blockade else table
 
 
 def _emitter(hop: Hop, station: Station) -> Emit:

@@ -1,7 +1,7 @@
 """What happens to each id at a gateway, as plain data. A router runs it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -27,7 +27,7 @@ class Hop:
     lengths: tuple[int, ...] | None = None  # if set, the data has one of these, and is cut to `payload`
     payload: tuple[int, int] = (0, 0)
     pad_to: int = 0
-    taken: frozenset[Message] = frozenset()  # for a pattern: what other routes send on its far bus
+    taken: frozenset[Message] = frozenset()  # for a pattern: the far bus's messages that it must not send
 
     @property
     def name(self) -> HopName:
@@ -56,7 +56,7 @@ class Hop:
         """Whether the bits that a frame keeps of its id could make it another message there."""
         if self.route.pattern:
             value, mask = self.route.pattern
-            if any((can_id & mask) == value for can_id in bus.security_ids):  # only a proxy's can
+            if any((can_id & mask) == value for can_id in (*bus.security_ids, *(m.id for m in self.taken))):
                 return True
         elif not self.kept_bits:
             return False
@@ -72,6 +72,7 @@ class Table:
     patterns: Mapping[str, Sequence[Hop]]  # by bus, for ids that security has no use for
     middles: frozenset[str]  # the buses where one route takes up what another has sent
     hops: Sequence[Hop]  # all of them, in the order of the file
+    routes: Sequence[Route]
 
     @property
     def has_meetings(self) -> bool:
@@ -80,7 +81,8 @@ class Table:
         return bool(self.middles) or len(set(ways)) < len(ways)
 
 
-def build_table(routes: Sequence[Route]) -> Table:
+def build_table(routes: Sequence[Route], blocked: Container[Message] = ()) -> Table:
+    """Nothing crosses from or to a message that is `blocked`, or that would be misread."""
     payloads: dict[Secured, list[Hop]] = defaultdict(list)
     frames: dict[str, dict[int, list[Hop]]] = defaultdict(lambda: defaultdict(list))
     patterns: dict[str, list[Hop]] = defaultdict(list)
@@ -89,12 +91,15 @@ def build_table(routes: Sequence[Route]) -> Table:
         if route.pattern:
             value, mask = route.pattern
             taken = frozenset(far for each in routes for _, far in each.pairs if far.bus == route.target)
-            hops.append(Hop(route=route, label=f"{id_text(value)}/{mask & ID_MASK:X}", taken=taken))
+            label = f"{id_text(value)}/{mask & ID_MASK:X}"
+            hops.append(Hop(route=route, label=label, taken=taken.union(route.misread)))
             patterns[route.source].append(hops[-1])
         for near_id, far_id in route.time_ids:
             hops.append(Hop(route=route, label="time frames", far_id=far_id))
             frames[route.source][near_id].append(hops[-1])
         for near, far in route.pairs:
+            if any(end.blocked or end in blocked for end in (near, far)) or far in route.misread:
+                continue
             hop = _hop(route, near, far)
             hops.append(hop)
             if route.action in ("resign", "strip"):
@@ -108,7 +113,7 @@ def build_table(routes: Sequence[Route]) -> Table:
                 hops.append(Hop(route=route, label=near.name, far=far, far_id=far.companion_id))
                 frames[route.source][near.companion_id].append(hops[-1])
     by_id = {bus: dict(ids) for bus, ids in frames.items()}
-    return Table(dict(payloads), by_id, dict(patterns), frozenset(_middles(routes)), hops)
+    return Table(dict(payloads), by_id, dict(patterns), frozenset(_middles(routes)), hops, routes)
 
 
 def _hop(route: Route, near: Message, far: Message) -> Hop:

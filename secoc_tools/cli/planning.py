@@ -1,8 +1,12 @@
 """plan, check, diff, upgrade, export-dbc"""
 
+import re
 import shlex
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,20 +17,24 @@ import click
 from dbc.config import schema
 from dbc.config.load import load_vehicle
 from dbc.database import Database, Location, Repair
-from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
+from dbc.errors import InputError, Problem, VehicleError, check_limit, printable, spelled, suggest
 from dbc.files import write_bytes
 from dbc.formats.databases import locations_in, read_databases
 from dbc.formats.export import export_dbc as exported
 from dbc.frames import j1939_pgn
-from dbc.limits import MAX_BITRATE, MAX_BUSES, MIN_BITRATE, MIN_CMAC_BITS
+from dbc.limits import MAX_BITRATE, MAX_BUSES, MIN_BITRATE, MIN_CMAC_BITS, SAFE_MAC_BITS
 from dbc.model import Vehicle
 from dbc.planner import cpu
 from dbc.planner.assessment import assess
+from dbc.planner.choice import advice
 from dbc.planner.difference import difference
 from dbc.planner.earlier import Earlier
 from dbc.planner.observed import Observed
-from dbc.planner.plan import Plan, Request
+from dbc.planner.plan import Plan
+from dbc.planner.request import Request
 from dbc.planner.update import Update
+from keymgmt.session.v2.derivation import is_stored_message, stored_data_id
+from keymgmt.storage.export import owners_at_hand
 from secoc_tools.cli.common import (
     FILE,
     Number,
@@ -35,8 +43,10 @@ from secoc_tools.cli.common import (
     json_option,
     note,
     print_json,
+    say,
     vehicle_argument,
 )
+from secoc_tools.cli.outputs import DATABASE, check_output, note_input
 from secoc_tools.recording.formats.records import Source
 from secoc_tools.recording.logs import bus_of, ids_by_name
 from secoc_tools.recording.transfers import TransferReader
@@ -53,10 +63,21 @@ _cpu_option = click.option(
 )
 
 
+def _id_range(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(0x[0-9a-f]+|[0-9]+)\s*-\s*(0x[0-9a-f]+|[0-9]+)\s*", text, re.IGNORECASE)
+    if not found:
+        raise ValueError("it takes two ids, as in 0x600-0x6FF")
+    low, high = (int(part, 16 if "x" in part.lower() else 10) for part in found.groups())
+    return low, high
+
+
 @click.command()
 @click.argument("dbcs", nargs=-1, required=True, type=FILE, metavar="[CHANNEL=]DBC...")
 @click.option("-o", "--output", required=True, type=FILE, metavar="DIR", help="Where the files go.")
-@click.option("--from", "old", type=FILE, metavar="VEHICLE", help="Keep this version's edits and ids.")
+@click.option(
+    "--from", "old", type=FILE, metavar="VEHICLE", help="Keep this version's edits and ids.  [default: DIR's]"
+)
+@click.option("--fresh", is_flag=True, help="Start again, though DIR has a vehicle.")
 @click.option("--log", type=FILE, help="A recording, for rates and for ids that the DBCs lack.")
 @click.option(
     "--format",
@@ -83,14 +104,21 @@ _cpu_option = click.option(
 @click.option("--encoding", help="Of the DBCs; Vector's editor saves cp1252.  [default: UTF-8]")
 @click.option("--interface", default="softcan", help="socketcan, softcan or any python-can interface.")
 @click.option(
-    "--max-load", "max_load_percent", type=Number(0, 100, min_open=True), default=70, metavar="PERCENT"
+    "--max-load",
+    "max_load_percent",
+    type=Number(0, 100, min_open=True),
+    default=schema.USUAL_MAX_LOAD_PERCENT,
+    metavar="PERCENT",
 )
 @click.option(
     "--min-mac-bits",
-    "least_mac_bits",
     type=click.IntRange(MIN_CMAC_BITS, 128),
-    default=MIN_CMAC_BITS,
+    default=SAFE_MAC_BITS,
     metavar="BITS",
+    help="Fewer cost the bus less, and can be guessed.",
+)
+@click.option(
+    "--id-range", "id_ranges", multiple=True, type=_id_range, metavar="LOW-HIGH", help="For secoc's own ids."
 )
 @click.option("--secure", multiple=True, metavar="PATTERN", help="Only these messages or senders.")
 @click.option(
@@ -102,6 +130,7 @@ def plan(
     dbcs: tuple[Path, ...],
     output: Path,
     old: Path | None,
+    fresh: bool,
     log: Path | None,
     encoding: str | None,
     processors: Sequence[str],
@@ -111,8 +140,8 @@ def plan(
     """Write a vehicle.toml that runs, and a report of what it costs.
 
     Each DBC, and each cluster of an ARXML file, becomes a bus, on the channel given or else on one of its
-    own name. Exits 1 if no choice fits, and says what would. With --from, each DBC replaces that of its
-    bus, and only what has changed is planned.
+    own name. Exits 1 if no choice fits, and says what would. A vehicle that is in DIR, or given with
+    --from, is continued: each DBC replaces that of its bus, and only what has changed is planned.
 
     \b
     Examples:
@@ -120,36 +149,65 @@ def plan(
       secoc plan new/chassis.dbc -o next --from vehicle
     """
     check_limit("plan", len(dbcs), MAX_BUSES, "buses")
-    for rate in ("bitrate", "data_bitrate"):
-        if click.get_current_context().get_parameter_source(rate) == click.core.ParameterSource.DEFAULT:
-            options[rate] = None
-    locations, channels = _name_buses(dbcs, encoding)
-    earlier = Earlier(old) if old else None
+    for name in ("bitrate", "data_bitrate", "interface", "max_load_percent", "min_mac_bits"):
+        if click.get_current_context().get_parameter_source(name) == click.core.ParameterSource.DEFAULT:
+            options[name] = None  # so that the DBC's or the earlier file's comes first
+    if old and fresh:
+        raise click.UsageError("give either --from or --fresh")
+    path, (locations, channels) = output / "vehicle.toml", _name_buses(dbcs, encoding)
+    earlier = Earlier(old) if old else None if fresh else _continued(path, options["format"])
     if earlier:
+        _check_continuable(earlier, static=options["static"])
         locations, channels = earlier.adopt(locations, channels)
-    path, databases = output / "vehicle.toml", read_databases(locations)
+    databases = read_databases(locations)
     observed = _observe(log, channels, databases, transfers=options["format"] > 1) if log else {}
     request = Request(path, databases, channels, observed, locations, **options)
-    result = Update(earlier, request) if earlier else Plan(request)
+    result = Update(earlier, request) if earlier else _plan_afresh(request)
+    check_output(output / "report.html", result.vehicle)
     report, shown = _assess(result.vehicle, processors)
-    report |= {"advice": result.advice, "remarks": result.remarks}
+    report |= {"advice": [] if report["ok"] else advice(result.vehicle), "remarks": result.remarks}
     output.mkdir(parents=True, exist_ok=True)
     if path.is_file() and (replaced := path.read_bytes()) != result.text.encode():
         backup = next(b for n in count(1) if not (b := path.with_name(f"vehicle.toml.{n}.bak")).exists())
         write_bytes(backup, replaced)
         note(f"The earlier {path} is kept as {backup.name}.")
-        if not earlier:
-            note(f"To keep its edits and its ids, plan again with --from {shlex.quote(str(backup))}.")
     write_bytes(path, result.text.encode())
     write_bytes(output / "report.html", render_page(report, shown).encode())
     _print(report, shown, as_json)
     if not as_json:
-        click.echo("".join(f"note: {line}\n" for line in result.remarks + result.advice))
+        say("".join(f"note: {line}\n" for line in result.remarks + report["advice"]))
         step = f"secoc provision {shlex.quote(str(path))}" if report["ok"] else "mend the errors above"
         if old and report["ok"] and earlier and earlier.path.resolve() != path.resolve():
             step = shlex.join(["secoc", "diff", str(old), str(output)])
-        click.echo(f"Wrote {path} and {output / 'report.html'}. Next: {step}")
+        say(f"Wrote {path} and {output / 'report.html'}. Next: {step}")
     finish(report["ok"])
+
+
+def _continued(path: Path, format: int) -> Earlier | None:
+    if not path.exists() or format == 1:
+        return None
+    try:
+        return Earlier(path)
+    except InputError as error:
+        raise InputError(
+            f"{error}\n`plan` continues the vehicle in its folder; --fresh starts again"
+        ) from None
+
+
+def _check_continuable(earlier: Earlier, *, static: bool) -> None:
+    if static and earlier.document.key_service.node:
+        raise InputError(f"{earlier.path} has session keys; to plan it with --static, give --fresh")
+
+
+def _plan_afresh(request: Request) -> Plan:
+    """The folder may have stores, whose keys stay with the messages that had their data ids."""
+    first = Plan(request)
+    present = [first.vehicle]
+    with suppress(InputError):  # it may keep its stores elsewhere, or under a passphrase
+        present.append(load_vehicle(request.path))
+    owners = (subject for vehicle in present for subject in owners_at_hand(vehicle))
+    used = frozenset(map(stored_data_id, filter(is_stored_message, owners)))
+    return Plan(replace(request, used_data_ids=used)) if used else first
 
 
 @click.command()
@@ -165,7 +223,7 @@ def check(vehicle: Path, html: Path | None, processors: Sequence[str], as_json: 
       secoc check vehicle/vehicle.toml --html report.html
     """
     try:
-        report, shown = _assess(load_vehicle(vehicle), processors)
+        loaded = load_vehicle(vehicle)
     except VehicleError as error:
         problems = [problem._asdict() for problem in error.problems]
         if as_json:
@@ -173,7 +231,9 @@ def check(vehicle: Path, html: Path | None, processors: Sequence[str], as_json: 
         else:
             _print_problems(problems)
         return finish(False)
+    report, shown = _assess(loaded, processors)
     if html:
+        check_output(html, loaded)
         write_bytes(html, render_page(report, shown).encode())
     _print(report, shown, as_json)
     finish(report["ok"])
@@ -193,21 +253,28 @@ def diff(old: Path, new: Path, as_json: bool) -> None:
     result = difference(load_vehicle(old), load_vehicle(new))
     if as_json:
         return print_json(result)
-    click.echo("From version {} to {}".format(*result["versions"]))
+    say("From version {} to {}".format(*result["versions"]))
     for what in ("added", "removed", "changed"):
         for label in result[what]:
-            click.echo(f"{what:8} {label}")
+            say(f"{what:8} {label}")
     for label in result["reused_data_ids"]:
-        click.echo(f"warning: {label} has the data id, and so the key, of another message; use `plan --from`")
+        say(f"warning: {label} has the data id of another message, so its key is refused; use `plan --from`")
+    for label in result["blocked"]:
+        say(f"{label} is blocked until the update is finished, since secoc has used its id")
+    for label in result["takes_ids"]:
+        say(
+            f"warning: {label} takes an id that secoc has used, so old ECUs' frames pass as its data; "
+            "use `plan --from`, or list the id in `former_ids`"
+        )
     for label in result["misread"]:
-        click.echo(
+        say(
             f"warning: {label} has other signals but looks the same on the wire, "
             "so an ECU of one version would misread it from an ECU of the other"
         )
     order = ", ".join(result["order"])
-    click.echo(f"Update these ECUs, best in this order: {order}" if order else "No ECU needs the new files.")
+    say(f"Update these ECUs, best in this order: {order}" if order else "No ECU needs the new files.")
     for outage in result["down"]:
-        click.echo(
+        say(
             "{message} is down at {receiver} from the update of {from} until that of {until}".format(**outage)
         )
 
@@ -226,7 +293,7 @@ def upgrade(vehicle: Path) -> None:
     """
     from keymgmt.storage.upgrade import upgrade as convert
 
-    click.echo("\n".join(convert(vehicle)))
+    say("\n".join(convert(vehicle)))
 
 
 @click.command("export-dbc")
@@ -247,18 +314,21 @@ def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
             f"one DBC holds one bus; give a folder, or --bus with one of {', '.join(vehicle.buses)}"
         )
     paths = {output if single else output / f"{quote(each.name, safe='')}.dbc": each for each in buses}
-    sources = {each.dbc.resolve() for each in vehicle.buses.values()}
     for path in paths:
-        if path.resolve() in sources:
-            raise InputError(f"{path} is a source DBC, which is never rewritten; name another place")
+        check_output(path, vehicle, may_replace=DATABASE)
     for path, each in paths.items():
         content = exported(vehicle, each)
         if str(path) == "-":
-            click.echo(content, nl=False)
+            click.echo(
+                printable(content.decode(errors="replace").replace("\r", ""))
+                if sys.stdout.isatty()
+                else content,
+                nl=False,
+            )
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_bytes(path, content)
-            click.echo(f"Wrote {path}")
+            say(f"Wrote {path}")
 
 
 def _name_buses(
@@ -324,6 +394,7 @@ def _assess(vehicle: Vehicle, processors: Sequence[str]) -> tuple[dict[str, Any]
             shown.append(name)
         elif Path(processor).exists():
             profiles = cpu.read_profiles(Path(processor))
+            note_input(Path(processor))
             measured += profiles
             shown += [profile.name for profile in profiles]
         else:
@@ -344,4 +415,4 @@ def _print(report: dict[str, Any], shown: list[str], as_json: bool) -> None:
 
 def _print_problems(problems: list[dict[str, Any]]) -> None:
     for problem in problems:
-        click.echo(f"{'warning' if problem['severity'] == 'warning' else 'error'}: {Problem(**problem)}")
+        say(f"{'warning' if problem['severity'] == 'warning' else 'error'}: {Problem(**problem)}")

@@ -8,9 +8,9 @@ from typing import Any
 from rich import box
 from rich.console import Console, Group
 from rich.table import Table
-from rich.text import Text
+from rich.text import Text as RichText
 
-from dbc.errors import some
+from dbc.errors import printable, some
 from dbc.model import SERVICE
 from dbc.planner import cpu
 from secoc_tools.report.units import bound_mark, cpu_load, duration, percent, start_time
@@ -18,6 +18,11 @@ from secoc_tools.report.units import bound_mark, cpu_load, duration, percent, st
 _BUSIEST_NODES = 5
 _NAMES_REPEATED = 8
 _REPORTS_SHOWN = 20
+
+
+class Text(RichText):
+    def __init__(self, text: str = "", style: str = "") -> None:
+        super().__init__(printable(text), style)
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -233,6 +238,9 @@ def node_status(status: dict[str, Any], earlier: dict[str, Any] | None, seconds:
         parts.append(Text(f"No key yet: {some(status['lacking_keys'])}", "yellow"))
     if not status.get("can_start_alone", True):
         parts.append(Text("After a restart it needs the key service.", "yellow"))
+    parts += [Text(f"{label} is blocked: {why}", "red") for label, why in status.get("blocked", {}).items()]
+    if status.get("not_received"):
+        parts.append(Text(f"Heard, but given to no real ECU: {some(status['not_received'])}", "yellow"))
     if status["unprotected"]:
         parts.append(Text(f"Not protected yet (observe): {', '.join(status['unprotected'])}", "yellow"))
     buses = (

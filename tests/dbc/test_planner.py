@@ -60,7 +60,7 @@ def test_the_example_that_refuted_the_original_analysis():
 @pytest.mark.parametrize("which", ["truck", "busy"])
 def test_no_simulated_message_is_later_than_its_bound(tmp_path, seed, which):
     if which == "busy":
-        cli("plan", cyclic_dbc(tmp_path, 14), "-o", tmp_path)
+        cli("plan", cyclic_dbc(tmp_path, 14), "-o", tmp_path, "--min-mac-bits", 24)
     world = World(load_vehicle((SAMPLE_TRUCK if which == "truck" else tmp_path) / "vehicle.toml"), seed)
     world.start()
     world.schedule.run(1.5)
@@ -88,21 +88,25 @@ def test_no_simulated_message_is_later_than_its_bound(tmp_path, seed, which):
 def test_tags_shrink_to_fit_but_never_below_the_floor(tmp_path):
     bits = []
     for count in (5, 14, 15):
-        report = cli_json("plan", cyclic_dbc(tmp_path, count), "-o", tmp_path, "--max-load", 72)
+        options = "--max-load", 72, "--min-mac-bits", 24, "--fresh"
+        report = cli_json("plan", cyclic_dbc(tmp_path, count), "-o", tmp_path, *options)
         assert report["buses"]["bus"]["load_after_percent"] <= 72
         bits.append(sorted({row["mac_bits"] for row in rows(report)}))
     assert bits == [[56], [40, 48], [24, 32]]
     report = cli_json("plan", tmp_path / "bus.dbc", "-o", tmp_path, "--min-mac-bits", 48, status=1)
     assert {row["mac_bits"] for row in rows(report)} == {48}
+    report = cli_json("plan", tmp_path / "bus.dbc", "-o", tmp_path, "--fresh", status=1)
+    assert {row["mac_bits"] for row in rows(report)} == {56}
 
 
 def test_what_does_not_fit_is_written_with_advice_that_works(tmp_path):
     dbc = cyclic_dbc(tmp_path, 20)
     with_fd, leaving_out = cli_json("plan", dbc, "-o", tmp_path, status=1)["advice"]
     assert "above max_load_percent" in cli("check", tmp_path, status=1).stdout
-    cli("plan", dbc, "-o", tmp_path, *with_fd.partition(": ")[2].split())
-    cli("plan", dbc, "-o", tmp_path, "--except", leaving_out.partition(" for ")[2])
-    assert len(list(tmp_path.glob("vehicle.toml.*.bak"))) == 2
+    for options in (with_fd.partition(": ")[2].split(), ["--except", leaving_out.partition(" for ")[2]]):
+        cli("plan", dbc, "-o", tmp_path, "--fresh", status=1)
+        cli("plan", dbc, "-o", tmp_path, *options)
+        cli("plan", dbc, "-o", tmp_path, "--fresh", *options)
 
 
 def test_a_deadline_that_security_would_break_fails(tmp_path):

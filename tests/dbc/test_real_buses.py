@@ -14,7 +14,7 @@ CYCLIC = message() + 'BA_ "GenMsgCycleTime" BO_ 256 100;\n'
 def plan(tmp_path):
     def run(dbc, *options, name="pt.dbc"):
         (tmp_path / name).write_bytes(dbc if isinstance(dbc, bytes) else dbc.encode())
-        report = cli_json("plan", tmp_path / name, "-o", tmp_path, *options)
+        report = cli_json("plan", tmp_path / name, "-o", tmp_path, "--fresh", *options)
         return next(iter(load_vehicle(tmp_path).buses.values())), report
 
     return run
@@ -72,28 +72,33 @@ SERVICES = {
     "Anything": 0x7DF,
     "Diag_To_Brake": 0x730,
     "Body": 0x98DA_10F1,
-    "TesterPhysicalReq": 0x600,
-    "NM_Gateway": 0x500,
-    "ABS_AutoSar_NetworkMgmt": 0x501,
-    "XCP_DTO": 0x610,
     "Marked": 0x620,
+}
+BY_NAME = {
+    "TesterPhysicalReq": 0x600,
+    "STEER_TORQUE_NM": 0x500,
+    "ABS_NetworkMgmt": 0x501,
+    "CCP_Status": 0x610,
 }
 ORDINARY = {"Diagnose_01": 0x300, "Torque_Nm": 0x310, "Clock": 0x740, "Enmity": 0x320, "NMEA_Position": 0x330}
 MANY = (
-    "".join(message(name, can_id) for name, can_id in (SERVICES | ORDINARY).items())
+    "".join(message(name, can_id) for name, can_id in (SERVICES | BY_NAME | ORDINARY).items())
     + 'BA_ "NmAsrMessage" BO_ 1568 1;\n'
 )
 
 
 def test_diagnostics_network_management_and_xcp_stay_unsecured_and_it_says_so(plan):
     bus, report = plan(MANY)
-    assert [message.name for message in bus.secured] == list(ORDINARY)
+    assert [message.name for message in bus.secured] == [*BY_NAME, *ORDINARY]
     assert all(any(name in remark for remark in report["remarks"]) for name in SERVICES)
-    assert [m.name for m in plan(MANY, "--secure", "A", "--secure", "XCP_*")[0].secured] == [
-        "XCP_DTO",
+    candidates = [remark.partition("--except ")[2] for remark in report["remarks"] if "--except" in remark]
+    assert ",".join(candidates).split(",") == list(BY_NAME)
+    assert [m.name for m in plan(MANY, "--secure", "A", "--secure", "Mark*")[0].secured] == [
+        "Marked",
+        *BY_NAME,
         *ORDINARY,
     ]
-    assert len(plan(MANY, "--format", 1)[0].secured) == len(SERVICES | ORDINARY)
+    assert len(plan(MANY, "--format", 1)[0].secured) == len(SERVICES | BY_NAME | ORDINARY)
 
 
 def test_diagnostics_pass_a_proxy_both_ways_but_no_secured_id_does(plan, tmp_path, open_bus, spawn):

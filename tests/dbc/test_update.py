@@ -168,8 +168,8 @@ def test_a_signal_that_changes_on_only_one_side_of_a_route_is_pointed_out(tmp_pa
     shutil.copytree(SAMPLE_TRUCK, old := tmp_path / "old")
     head, name, rest = (old / "chassis.dbc").read_text().partition("BO_ 176 VehicleSpeed")
     (tmp_path / "chassis.dbc").write_text(head + name + re.sub(r"\(.*?,", "(7,", rest, count=1))
-    remarks = cli_json("plan", tmp_path / "chassis.dbc", "-o", tmp_path / "new", "--from", old)["remarks"]
-    assert [remark.rpartition(": ")[2] for remark in remarks] == ["chassis/VehicleSpeed", "body/VehicleSpeed"]
+    result = cli("plan", tmp_path / "chassis.dbc", "-o", tmp_path / "new", "--from", old, status=1)
+    assert "VehicleSpeed is not routed, since body would misread" in result.stdout
 
 
 @pytest.mark.parametrize("actions", [["resign"], ["sign"], ["pass", "sign"]], ids="-".join)
@@ -202,9 +202,9 @@ def test_a_new_dbc_becomes_a_new_bus_with_a_route(tmp_path):
     assert versions.before.security_ids.items() <= new.buses["pt"].security_ids.items()
 
 
-def test_plain_plan_over_an_edited_file_points_to_this(versions):
+def test_plain_plan_over_an_edited_file_keeps_the_edit(versions):
     versions.edit("max_load_percent = 70", "max_load_percent = 65")
-    assert "--from" in cli("plan", versions.file, "-o", versions.old).stderr
+    assert cli_json("plan", versions.file, "-o", versions.old)["buses"]["pt"]["max_load_percent"] == 65
 
 
 def test_format_1_is_sent_to_upgrade(tmp_path):
@@ -219,7 +219,7 @@ def test_check_notices_a_dbc_that_was_overwritten_and_not_planned(versions):
     versions.file.write_text(DOOR.replace("(1,0)", "(2,0)") + LOCK + LAMP + NEW)
     said = cli("check", versions.old, status=1).stdout
     assert "Door: its signals have changed" in said
-    assert "1 are neither secured nor opted out: Horn" in said
+    assert "Horn: it has joined the DBC since" in said
 
 
 class TestDiff:

@@ -46,7 +46,7 @@ def test_case_spaces_crlf_and_bom_change_nothing(tmp_path):
         (None, "cannot read"),
         (b"", "empty"),
         (b"\0\xff", "binary"),
-        (b"format = 3", "newer"),
+        (b"format = 4", "newer"),
         (b"x = 1", "not a vehicle"),
         (b"format = 1\n[", "TOML"),
         (b"a = " + b"[" * 9999, "nested"),

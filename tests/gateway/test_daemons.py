@@ -124,7 +124,8 @@ def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
     server = spawn("keyserver", truck, *QUIET)
     brake, cruise = bus("chassis", "Brake"), spawn("dump", truck, "--node", "Cruise").expect("Listening")
     assert socket_path(load_vehicle(truck), SERVICE).stat().st_mode & 0o777 == 0o600
-    assert cli_json("keys", "rotate", truck)["generation"] == 2
+    others_are_awaited = load_vehicle(truck).format > 1
+    assert cli_json("keys", "rotate", truck, status=int(others_are_awaited))["generation"] == 2
     assert cli_json("keys", "revoke", truck, "cruise")["nodes"]["Cruise"] == "revoked"
     assert cruise.wait() == 1
     assert "revoked" in cruise.err

@@ -113,7 +113,7 @@ def test_a_bench_with_the_service_and_no_timekeeper(planned, open_bus, spawn):
     cli("send", planned, "--node", "Cruise", "BrakeRequest", "Deceleration=2.5")
     brake.expect(" 080#")
     until(lambda: cli_json("keys", "status", planned)["nodes"]["Brake"] == "joined")
-    rotated = cli("keys", "rotate", planned).stdout.splitlines()[0]
+    rotated = cli("keys", "rotate", planned, status=1).stdout.splitlines()[0]
     assert "wait for Cruise," in rotated
     assert "Steering" in rotated
     assert "Brake" not in rotated

@@ -200,12 +200,11 @@ def test_a_damaged_store_is_put_aside_and_every_key_changes(shop):
     shop.backup()
     (shop.keys / "@service" / "store.json").write_text("{")
     shop.restore()
+    assert shop.contents()["ledger"]["keys"] == {}
     shop.service()
-    before = shop.contents()["ledger"]["keys"]
     a, b, _ = map(shop.start, "ABC")
-    until(lambda: len(shop.contents()["ledger"]["retired"]) == 2)
+    until(lambda: not cli_json("keys", "status", shop.path)["pending"])
     assert arrives(a, b, DOOR)
-    assert shop.contents()["ledger"]["keys"] != before
     assert (shop.keys / "@service" / "store.json.damaged").read_text() == "{"
 
 
@@ -288,6 +287,8 @@ class TestBackupFiles:
         cli("keys", "backup", shop.path, "-o", shop.folder / "backup")
         shop.lose_the_service()
         cli("keys", "restore", shop.path, shop.folder / "backup")
+        assert "chmod 600" in cli("doctor", shop.path, status=1).stdout
+        (shop.folder / "phrase").chmod(0o600)
         cli("doctor", shop.path)
 
     def test_a_wrong_passphrase_and_a_wrong_file_are_named(self, shop):
@@ -295,7 +296,7 @@ class TestBackupFiles:
         (shop.folder / "phrase").write_text("wrong")
         assert "passphrase is wrong" in shop.restore(status=2).stderr
         assert "not a backup" in shop.restore(name="keys/A/store.json", status=2).stderr
-        assert "the store itself" in shop.backup("keys/@service/store.json", status=2).stderr
+        assert "folder of a key store" in shop.backup("keys/@service/store.json", status=2).stderr
 
     @pytest.mark.parametrize("options", [("--id", "VIN2"), ()])
     def test_another_vehicles_is_refused(self, shop, options):

@@ -1,0 +1,98 @@
+"""Apply the options of `plan` to the buses and messages that a vehicle has already."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dbc.config import schema
+from dbc.config.drafts import Draft
+from dbc.config.resolve import Resolver
+from dbc.frames import with_flag
+from dbc.planner.editing import Editor
+from dbc.planner.observed import Observed
+from dbc.planner.request import Request
+from dbc.planner.routing import ACTIONS
+from dbc.planner.toml_text import toml_text
+
+_OF_SECURITY = (
+    "data_id",
+    "carrier",
+    "mac_bits",
+    "freshness_bits",
+    "companion_id",
+    "flow_control_id",
+    "meaning",
+)
+_TIME_FRAME_LENGTHS = {1, 8}  # another maker's message on the same id would have only one
+_MEASURED = ("cycle_ms", "source_address", "length_bytes", "dynamic_length", "header_bytes", "fd", "brs")
+
+
+def set_bus_options(editor: Editor, request: Request, bus: str, table: schema.Bus) -> Iterator[str]:
+    """Yields each key that has changed."""
+    keys = dict(request.bus_keys)
+    if request.channels[bus] != str(bus if table.channel is None else table.channel):
+        keys["channel"] = request.channels[bus]
+    if table.data_bitrate is None and request.fd:
+        usual = request.databases[bus].data_bitrate or schema.USUAL_DATA_BITRATE
+        keys["data_bitrate"] = request.data_bitrate or usual
+    elif table.data_bitrate and request.data_bitrate:
+        keys["data_bitrate"] = request.data_bitrate
+    for key, value in keys.items():
+        if editor.get(("buses", bus, key)) != value:
+            editor.set(("buses", bus, key), value)
+            yield key
+
+
+def unsecure(editor: Editor, draft: Draft) -> None:
+    for key in (key for key in _OF_SECURITY if key in draft.own):
+        editor.remove((*draft.at, key))
+    editor.set((*draft.at, "secured"), False)
+
+
+def take_measurements(editor: Editor, draft: Draft, measured: Mapping[str, Any]) -> list[str]:
+    """What the user has written stays. Returns the keys that are new."""
+    keys = [key for key in _MEASURED if key in measured and key not in draft.own]
+    if keys and not (draft.own or draft.secured):  # or its new table would secure it
+        editor.set((*draft.at, "secured"), False)
+    for key in keys:
+        editor.set((*draft.at, key), measured[key])
+    return keys
+
+
+def is_secured_log(table: schema.Bus, observed: Observed | None) -> bool:
+    """Its lengths would include trailers, and secoc's own frames would count as strangers."""
+    lengths = observed.lengths if observed else {}
+    time_ids = (with_flag(each) for each in table.time_ids.values())
+    return any(can_id in lengths and lengths[can_id].keys() >= _TIME_FRAME_LENGTHS for can_id in time_ids)
+
+
+def take_other_traffic(editor: Editor, bus: str, table: schema.Bus, rows: list[Any]) -> bool:
+    """Returns whether any id is new."""
+    known = {with_flag(frame.id) for frame in table.other_traffic}
+    new = [row for row in rows if with_flag(row["id"]) not in known]
+    if new:
+        written = editor.get(("buses", bus, "other_traffic"))
+        editor.set(("buses", bus, "other_traffic"), [*(written.unwrap() if written else ()), *new])
+    return bool(new)
+
+
+def refit_routes(editor: Editor, resolved: Resolver) -> list[dict[str, Any]]:
+    """Move each message whose ends no longer suit its route's action to a route that does. Returns those."""
+    added = []
+    for number, route in reversed(list(enumerate(resolved.routes))):
+        moved: dict[str, list[str]] = {}
+        for near, far in route.pairs:
+            action = ACTIONS[near.secured, far.secured]
+            if action != route.table.action.replace("forward", "resign"):
+                moved.setdefault(action, []).append(near.definition.name)
+        gone = {name for names in moved.values() for name in names}
+        kept = [near.definition.name for near, _ in route.pairs if near.definition.name not in gone]
+        if gone and kept:
+            editor.set(("routes", number, "messages"), kept)
+        elif gone:
+            editor.remove(("routes", number))
+        rate = {"max_rate_hz": route.table.max_rate_hz} if route.table.max_rate_hz else {}
+        ends = {"from": route.source, "to": route.target}
+        added += [ends | {"messages": names, "action": action} | rate for action, names in moved.items()]
+    if added:
+        editor.add(toml_text({"routes": added}, {}))
+    return added

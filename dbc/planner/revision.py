@@ -1,0 +1,50 @@
+"""A `vehicle.toml` that is being edited: what it now means, and what to tell the user about the edits."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from dbc.config import schema
+from dbc.config.document import Place
+from dbc.config.drafts import Draft
+from dbc.config.load import build_vehicle
+from dbc.config.resolve import Resolver
+from dbc.database import Database
+from dbc.errors import VehicleError
+from dbc.model import Vehicle
+from dbc.planner.editing import Editor
+
+
+class Revision:
+    def __init__(self, editor: Editor, databases: Mapping[str, Database]) -> None:
+        self.editor, self._databases = editor, databases
+        self.news: dict[str, list[str]] = defaultdict(list)
+
+    def note(self, what: str, labels: list[str]) -> None:
+        if labels:
+            self.news[what] += labels
+
+    def set_all(self, at: Place, keys: Mapping[str, Any]) -> None:
+        for key, value in keys.items():
+            self.editor.set((*at, key), value)
+
+    def document(self) -> schema.Document:
+        source = self.editor.source
+        document = source.parse()
+        if document is None:
+            raise VehicleError(source.problems)
+        return document
+
+    def resolved(self) -> Resolver:
+        document = self.document()
+        return Resolver(self.editor.source, document, {bus: self._databases[bus] for bus in document.buses})
+
+    def drafts(self) -> list[Draft]:
+        return drafts_of(self.resolved())
+
+    def build(self) -> Vehicle:
+        return build_vehicle(self.editor.source, self.document(), self._databases)
+
+
+def drafts_of(resolved: Resolver) -> list[Draft]:
+    return [draft for drafts in resolved.drafts.values() for draft in drafts.values()]
