@@ -39,10 +39,10 @@ class Outcome(NamedTuple):
 
 
 SPIN = {
-    "time.pml": Spin(sizes=("", "RUNS=1 PERIODS=6")),
+    "time.pml": Spin(sizes=("", "RUNS=1 PERIODS=6"), known_gaps=("TIMEKEEPER_MISSES_A_STEP",)),
     "failover.pml": Spin(),
     "keychange.pml": Spin(),
-    "revocation.pml": Spin(known_gaps=("HOLDERS_CHANGE",)),
+    "revocation.pml": Spin(),
 }
 
 _ANSWER = "authentication? Timekeeper -> Node: answer"
@@ -101,7 +101,7 @@ def check_spin(folder: Path, model: str) -> Iterator[Outcome]:
     tested = re.findall(r"^#(?:ifn?def |elif defined\()(\w+)", source, re.MULTILINE)
     for switch in dict.fromkeys(tested):
         if f"#define {switch} " not in source:
-            kind = "known gap" if switch in known_gaps else "fault"
+            kind = "gap" if switch in known_gaps else "fault"
             yield Outcome(f"{kind} {switch}", *search(folder, model, switch, must_hold=False))
 
 

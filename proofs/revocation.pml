@@ -8,6 +8,7 @@
  * - A node takes a welcome only if it names the chain that the node has now.
  * - A node that is behind is sent the revocation before any key. It then keeps only the keys that
  *   the service vouches for, drops every run, and stores all that in one write.
+ * - A restore voids every key of the backup. The code adds a link too, which the checks do not need.
  * - A node carries out only the next page of its join.
  *
  * Checks:
@@ -19,8 +20,7 @@
  * the node's write may never happen. A second ECU, Y, can be revoked too, so that chains can fork.
  * A set of keys is a bit mask, and each new key is the next bit.
  *
- * With -DHOLDERS_CHANGE, the files can also add X to the message and remove it again. The first check
- * then fails, as it does in the code: see "A known gap" in docs/proofs.md.
+ * The files can add X to the message and remove it again, so a backup may not know who holds its keys.
  */
 
 #ifndef KEYS_MADE
@@ -147,10 +147,12 @@ active proctype world() {
         :: !FULL(ledger.chain) && !REVOKES(ledger.chain, X) -> revoke(X)
         :: !FULL(ledger.chain) && !REVOKES(ledger.chain, Y) -> revoke(Y)
         :: copy_ledger(backup, ledger)
-        :: copy_ledger(ledger, backup); restart_service()
-#ifdef HOLDERS_CHANGE
-        :: x_listed = !x_listed; restart_service()
+        :: copy_ledger(ledger, backup);
+#ifndef BACKUP_KEYS_STAY
+            ledger.time = 0; ledger.message = 0; ledger.x_holds = false;
 #endif
+            restart_service()
+        :: x_listed = !x_listed; restart_service()
 
         /* The service. A rotation is one step here; keychange.pml has its parts. */
         :: !ledger.time && newest < LAST_KEY -> new_key(ledger.time, X_SERVED)

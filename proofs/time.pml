@@ -9,13 +9,17 @@
  * - A run that is held keeps its floor and its counters, and its period only rises.
  * - A sender waits until its floor has begun. A receiver looks two periods either side of its
  *   clock, never below its floor, and never at or below the last value that it accepted.
+ * - A timekeeper that hears a sync for a period which it has not begun serves that run no further.
+ * - A node takes no sync that is more than two periods ahead of it.
  *
  * Checks:
  * - No (run, period, counter) is sent twice, or delivered twice.
- * - A sender sends only in a period that has begun.
+ * - A sender sends only in a period that has been announced.
  *
  * The model has one node, which is a sender or a receiver. The receiver is offered every PDU of every
- * period that has begun, which by the second check is all that any sender can have sent.
+ * period that has been announced, which by the second check is all that any sender can have sent.
+ * An ECU that is taken over announces periods too. The timekeeper hears that, or misses a leap.
+ * That it misses a small step is the known gap.
  * Runs are served side by side in any combination, as by two timekeepers or during a handover.
  * Each frame is recorded, and arrives at any later time, any number of times, or never.
  * Time writes nothing to a store, so a power cut just clears memory.
@@ -28,6 +32,7 @@
 #define PERIODS 2
 #endif
 #define COUNTERS 2
+#define LEAP (PERIODS + 3)  /* more than two ahead of any genuine period */
 
 #define MAX(a, b) ((a) > (b) -> (a) : (b))
 #define VALUE(period, counter) ((period) * COUNTERS + (counter))
@@ -38,6 +43,7 @@ typedef Run {
     /* At its timekeeper. */
     bool served;
     byte period;            /* 0 until it begins */
+    byte announced;         /* the highest period that a node can have taken from a sync, genuine or not */
     mtype asked = NOBODY;   /* the latest nonce in this node's name */
     byte given;             /* the floor for the open nonce */
     /* On the bus: any one answer to the open nonce. In a run that is held, another is only a sync. */
@@ -132,13 +138,26 @@ active proctype world() {
         select (r : 0 .. RUNS - 1);
         if
         /* The timekeeper of run r. */
-        :: !R.period -> R.served = true; R.period = 1
-        :: R.served && R.period < PERIODS -> R.period++
+        :: !R.period -> R.served = true; R.period = 1; R.announced = 1
+        :: R.served && R.period < PERIODS -> R.period++; R.announced = MAX(R.announced, R.period)
         :: R.served -> answer()
         :: R.served -> R.asked = OTHER_NONCE; R.given = 0  /* a forged or replayed request */
         :: R.served -> R.served = false; R.asked = NOBODY; R.given = 0  /* it restarts, or yields */
 #ifdef RUN_IS_RESUMED
         :: R.period -> R.served = true
+#endif
+
+        /* The ECU that is taken over. */
+        :: R.period ->  /* it forges syncs, and the timekeeper hears one or is gone */
+            R.announced = PERIODS;
+#ifndef SPOILED_RUN_IS_SERVED
+            R.served = false; R.asked = NOBODY; R.given = 0
+#endif
+#ifdef NODE_TAKES_A_LEAP
+        :: R.period -> R.announced = LEAP  /* the timekeeper misses it */
+#endif
+#ifdef TIMEKEEPER_MISSES_A_STEP
+        :: R.period -> R.announced = MAX(R.announced, R.period + 1)
 #endif
 
         /* The node. */
@@ -156,13 +175,17 @@ active proctype world() {
         :: sender && R.floor && R.clock >= R.floor && R.last < VALUE(R.clock, COUNTERS - 1) ->
             R.last = MAX(VALUE(R.clock, 0), R.last + 1);
             use();
-            assert(R.clock <= R.period)
+            assert(R.clock <= R.announced)
         :: R.told_floor -> take()
         :: R.floor ->  /* a sync or a PDU of period p reaches it */
-            select (p : 1 .. R.period);
+            select (p : 1 .. R.announced);
             select (c : 0 .. COUNTERS - 1);
             if
+#ifdef NODE_TAKES_A_LEAP
             :: p > R.clock -> R.clock = p
+#else
+            :: p > R.clock && p <= R.clock + 2 -> R.clock = p
+#endif
             :: !sender && IN_WINDOW && VALUE(p, c) > R.last -> R.last = VALUE(p, c); use()
             :: else
             fi

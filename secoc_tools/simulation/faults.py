@@ -9,6 +9,7 @@ from typing import Any
 from secoc.core.service_station import ServiceStation
 from secoc_tools.simulation.hosts import Host, NodeHost
 from secoc_tools.simulation.injector import TRICKS, Injector
+from secoc_tools.simulation.insider import Insider
 from secoc_tools.simulation.world import World
 
 _FAULTS_PER_S = 4.0
@@ -37,6 +38,8 @@ _FORMAT_2_WEIGHTS = {
     "absent_timekeeper": 1.5,
     "deaf_timekeeper": 1,
     "revoked_but_running": 0.7,
+    "forged_sync": 1.5,
+    "forged_sync_unheard": 1,
     "cut_in_write": 1.5,
     "update": 4,
     "update_service": 1.5,
@@ -49,6 +52,7 @@ class Faults:
         self.counts: Counter[str] = Counter()
         self._world, self._random = world, world.schedule.random
         self._injector = Injector(world)
+        self._insiders = [Insider(world, domain) for domain in world.vehicle.domains]
         self._twinned: list[NodeHost] = []
         self._nodes = [host for host in world.nodes.values() if host.role.sends or host.role.receives]
         weights = _WEIGHTS | _FORMAT_2_WEIGHTS if world.vehicle.domains else _WEIGHTS
@@ -258,6 +262,14 @@ class Faults:
 
         if old.machine and old.role.domains and not old.role.static_keys:
             world.service.command(swap)
+
+    def _forged_sync(self) -> None:
+        periods = self._random.choice((1, 2, 3, 100, 4000))
+        self._random.choice(self._insiders).attack(self._node(), periods, timekeeper_hears=True)
+
+    def _forged_sync_unheard(self) -> None:
+        """An unheard step of only one or two periods is the gap that docs/proofs.md describes."""
+        self._random.choice(self._insiders).attack(self._node(), 100, timekeeper_hears=False)
 
     def _cut_in_write(self) -> None:
         """During a rotation, just before or just after a new store is in place."""

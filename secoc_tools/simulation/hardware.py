@@ -1,6 +1,5 @@
 """An ECU's HSM and disk, which can fail, and through which its power can be cut at any step."""
 
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -57,11 +56,6 @@ class _Counters(CounterStore):
     def __init__(self, hardware: Hardware) -> None:
         super().__init__()
         self._hardware = hardware
-        self.checkpoint_at = 0.0
-        self.failed_at = math.inf  # the first checkpoint since then that could not be stored
-
-    def forget_trouble(self) -> None:
-        self.trouble, self.failed_at = None, math.inf
 
     def save(self, values: Mapping[str, int]) -> None:
         self._hardware.write()
@@ -69,13 +63,9 @@ class _Counters(CounterStore):
         self._hardware.step()
 
     def save_soon(self, values: Mapping[str, int]) -> None:
-        now = self._hardware.clock()
-        if self._hardware.disk_full:
-            self.trouble, self.failed_at = "the disk is full", min(now, self.failed_at)
-        else:
+        self.trouble = "the disk is full" if self._hardware.disk_full else None
+        if not self.trouble:
             self.save(values)
-            self.checkpoint_at = now
-            self.forget_trouble()
 
 
 class _Key(OpensslKey):

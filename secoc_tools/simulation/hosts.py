@@ -158,9 +158,7 @@ class NodeHost(Host):
 
     def stop(self) -> None:
         super().stop()
-        counters = self.hardware.counters
-        self.ledger.forgive(counters.checkpoint_at, counters.failed_at)
-        counters.forget_trouble()
+        self.hardware.counters.trouble = None
 
     def send(self, message: Message, data: bytes) -> None:
         def send(station: Station) -> None:

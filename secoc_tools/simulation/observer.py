@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from dbc.message import NONE, SINGLE, Message, Secured
+from dbc.message import NONE, Message, Secured
 from dbc.model import Route
 from keymgmt.hsm import Key
 from secoc.core.freshness.periods import PeriodCounter
@@ -36,17 +36,11 @@ class Ledger:
 
     def __init__(self) -> None:
         self.counts: Counter[Pdu] = Counter()
-        self.single_counter: list[tuple[float, Pdu]] = []
 
     def copy(self) -> "Ledger":
         other = Ledger()
         other.counts = self.counts.copy()
         return other
-
-    def forgive(self, checkpoint_at: float, failed_at: float) -> None:
-        """A single counter's documented window: from its last checkpoint to a power cut or a failed one."""
-        self.counts.subtract(pdu for when, pdu in self.single_counter if checkpoint_at <= when <= failed_at)
-        self.single_counter.clear()
 
 
 class Observer:
@@ -112,11 +106,9 @@ class Observer:
             if not message.observe:
                 self.violated(5, f"{node} delivered {message.name} unverified")
             return
-        now, pdu = self._schedule.now, _pdu(message, data)
+        pdu = _pdu(message, data)
         self.delivered += 1
         ledger.counts[pdu] += 1
-        if message.scheme == SINGLE:
-            ledger.single_counter.append((now, pdu))
         if not self._sealed[pdu] and pdu in (each._replace(layout=pdu.layout) for each in self._sealed):
             return self.violated(10, f"{node} delivered a {message.name} that was sent in another layout")
         if not self._sealed[pdu]:

@@ -4,6 +4,8 @@
  * - It follows the first timekeeper in the list that has answered its latest nonce.
  * - It asks again when syncs stop, and at a bounded rate when it hears of a run that it does not follow.
  * - Each time that it hears of the same such run, it waits longer, so that a slow timekeeper is not swamped.
+ * - Every member can make a sync, so one that leaps ahead only makes it ask. If it finds itself ahead of a
+ *   beacon, it shows its period to the timekeeper, which ends the run if it never began that period.
  */
 #include "node.h"
 
@@ -12,9 +14,11 @@
 #define MAX_DOUBLINGS 6U
 #define OPEN_MS 4000U /* after its first answer, for those of slower timekeepers */
 #define SOON_MS 250U  /* an answer seldom takes longer */
+#define ECHO_MS 500U
 #define DOUBT_COST_MS 500U
 #define DOUBTS_AT_ONCE 4U
 #define NO_STANDING 0xFFU
+#define SYNC_REACH 2U /* in periods, which allows for one lost sync */
 
 static bool is_asking(const secoc_time *time)
 {
@@ -139,6 +143,21 @@ void secoc_take_answer(secoc_time *time, const secoc_moment *beacon, uint32_t fl
     secoc_take_run(time, beacon, floor, follow);
 }
 
+static void echo_if_ahead(secoc_time *time, const secoc_moment *beacon)
+{
+    const secoc_run *run = secoc_find_run(time, beacon);
+    if ((run != NULL) && run->confirmed && (run->now.period > beacon->period) &&
+        (time->timers[SECOC_TIME_ECHO] == 0U)) {
+        uint8_t frame[SECOC_TIME_FRAME_BYTES];
+        secoc_moment sync = run->now;
+        sync.kind = (uint8_t)SECOC_SYNC;
+        time->timers[SECOC_TIME_ECHO] = ECHO_MS;
+        if (secoc_sync_frame(time, &sync, frame)) {
+            secoc_send_time_frame(time, frame, sizeof frame);
+        }
+    }
+}
+
 static void hear_beacon(secoc_time *time, uint32_t timekeeper, const uint8_t *tail)
 {
     uint8_t expected[SECOC_TIME_FRAME_BYTES];
@@ -147,6 +166,7 @@ static void hear_beacon(secoc_time *time, uint32_t timekeeper, const uint8_t *ta
     beacon.random[7] |= tail[0] & 0xFU;
     if (secoc_beacon_tail(time, &beacon, expected) && secoc_equal(expected, tail, sizeof expected)) {
         time->beacons[timekeeper] = beacon;
+        echo_if_ahead(time, &beacon);
         secoc_notice_beacon(time, &beacon);
     }
 }
@@ -169,7 +189,13 @@ static bool hear_sync(secoc_time *time, uint32_t timekeeper, const uint8_t *fram
         secoc_run *run = &time->runs[slot];
         secoc_moment sync = run->now;
         if (run->held && (sync.timekeeper == timekeeper) && secoc_read_sync(time, &sync, frame)) {
-            secoc_advance_run(time, run, &sync);
+            if ((sync.period - run->now.period) <= SYNC_REACH) {
+                secoc_advance_run(time, run, &sync);
+            } else if (run->confirmed) {
+                secoc_doubt(time);
+            } else {
+                /* It asks anyway when it wakes. */
+            }
             return true;
         }
     }

@@ -283,16 +283,26 @@ void secoc_keeper_hear(secoc_time *time, uint32_t speaker, const uint8_t *frame)
     }
 }
 
-/* A sync on its own id, which a holder of the sync key may have made up. Only a new run undoes that. */
-void secoc_keeper_overhear(secoc_time *time, const uint8_t *frame)
+/*
+ * Returns whether a sync names a period that it has not begun, so that a holder of the sync key has made it up.
+ * Nodes may then have used periods beyond any floor that it could give, so it serves that run no further.
+ */
+bool secoc_keeper_overhear(secoc_time *time, const uint8_t *frame)
 {
     secoc_keeper *keeper = time->keeper;
-    secoc_moment sync = keeper->served[NEWEST];
-    if ((keeper->serving != 0U) && secoc_read_sync(time, &sync, frame) &&
-        (sync.period > keeper->served[NEWEST].period)) {
-        keeper->timers[SECOC_KEEPER_LIFETIME] = 0U;
-        secoc_report(time->node, SECOC_EVENT_FOREIGN_SYNC, time->domain->bus);
+    for (uint32_t run = 0U; run < keeper->serving; run++) {
+        secoc_moment sync = keeper->served[run];
+        if (secoc_read_sync(time, &sync, frame) && (sync.period > keeper->served[run].period)) {
+            keeper->serving = 0U;
+            begin(time);
+            secoc_report(time->node, SECOC_EVENT_FOREIGN_SYNC, time->domain->bus);
+            return true;
+        }
     }
+    if (time->node->crypto.failed) { /* it cannot tell */
+        keeper->serving = 0U;
+    }
+    return false;
 }
 
 void secoc_keeper_poll(secoc_time *time)

@@ -91,7 +91,7 @@ class BusTime:
         self.poke()
 
     def _hear(self, speaker: str, can_id: int, data: bytes, flags: int, now: float) -> None:
-        if self.ended:
+        if self.ended or self._overhear(can_id, data, flags, now):
             return
         try:
             if not self.member.hear(speaker, data, now):
@@ -105,15 +105,17 @@ class BusTime:
         if kind_of(data) in _MOVING or self.member.timekeeper:
             self._settle(now)
 
-    def _overhear(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        timekeeper = self.member.timekeeper
+    def _overhear(self, can_id: int, data: bytes, flags: int, now: float) -> bool:
         try:
-            if timekeeper and timekeeper.has_keys and timekeeper.overhear(data):
-                text = "a node that holds the sync key has announced a later period; beginning a new run"
-                self._report(Event("foreign_sync", text, bus=self.member.domain.bus))
-                self.poke()
+            if self.ended or not self.member.overhear(data, now):
+                return False
+            text = "a node that holds the sync key has announced a later period; a new run has begun"
+            self._report(Event("foreign_sync", text, bus=self.member.domain.bus))
         except SecocError as error:
+            self.member.start_afresh(now)  # it cannot tell whether its run is spoiled
             self._on_failure(error)
+        self.poke()
+        return True
 
     def tick(self, now: float) -> None:
         if self.ended:

@@ -6,6 +6,7 @@ import pytest
 
 from keymgmt.session.v2.time import frames
 from secoc.core.freshness import SendError
+from secoc_tools.simulation.insider import Insider
 
 
 class TestStart:
@@ -206,17 +207,39 @@ class TestFailover:
             len({data for can_id, data, _ in b.frames if can_id == b.time_ids["T"] and data[0] >> 4 == 5}) > 2
         )
 
-    @pytest.mark.python_only
-    def test_a_sync_that_an_insider_forges_is_reported_and_outlived(self, bench):
-        b = bench()
-        insider = b["C"].machine.membership
-        run, sync_key = insider.domains["pt"].time.runs.followed, insider.wallet.keyring.first("sync/pt")
-        b.inject(
-            [(b.time_ids["T"], frames.sync_frame(sync_key, run.id, run.period + 4000, switched=True), 0)]
-        )
-        b.drive(2.5, "Lamp")
+    @pytest.mark.parametrize(
+        ("periods", "heard"), [(1, True), (2, True), (100, True), (4000, True), (3, False), (100, False)]
+    )
+    @pytest.mark.parametrize("victim", "AB")
+    def test_a_sync_that_an_insider_forges_opens_no_replay(self, bench, periods, heard, victim):
+        b = bench(running="")
+        insider = Insider(b.world, b.world.vehicle.domains[0])
+        b.start("TUABC", seconds=1)
+        insider.attack(b[victim], periods, timekeeper_hears=heard)
+        b.drive(1, "Door", "Lamp")
+        assert b["T"].events["foreign_sync"] == heard
+        assert b.flows("Door")
+
+    def test_a_node_that_was_pushed_ahead_unheard_gets_the_run_ended(self, bench):
+        b = bench(running="")
+        insider = Insider(b.world, b.world.vehicle.domains[0])
+        b.start("TUABC", seconds=1)
+        b.drive(0.5, "Door")
+        for periods in (2, 4, 6):
+            insider.attack(b["C"], periods, timekeeper_hears=False)
+        b.drive(1, "Door")
         assert b["T"].events["foreign_sync"] == 1
-        assert b.flows("Lamp")
+        b.drive(0.3, "Door")
+        assert b.flows("Door")
+
+    def test_a_node_that_has_lost_several_syncs_asks_at_the_next(self, bench):
+        b = bench()
+        b.deafen("A", [b.time_ids["T"]])
+        for _ in range(4):
+            b.restart("C", seconds=0.15)
+        b.deafen("A", [])
+        b.drive(1.1, "Lamp")
+        assert b.flows("Door")
 
     def test_a_replayed_sync_is_no_alarm(self, bench):
         b = bench()

@@ -4,6 +4,8 @@
 - It asks again when syncs stop, and at a bounded rate when it hears of a run that it does not follow.
 - Each time that it hears of the same such run, it waits longer, so that a slow timekeeper is not swamped.
 - Dropping any run voids the nonce, or a recorded answer could bring that run back without its counters.
+- Every member can make a sync, so one that leaps ahead only makes it ask. If it finds itself ahead of a
+  beacon, it shows its period to the timekeeper, which ends the run if it never began that period.
 """
 
 import math
@@ -13,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dbc.model import TimeDomain
+from keymgmt.hsm import Key
 from keymgmt.session.v2.derivation import sync_subject
 from keymgmt.session.v2.keyring import Keyring
 from keymgmt.session.v2.time import frames
@@ -27,6 +30,8 @@ _OPEN_S = 4.0  # after its first answer, for those of slower timekeepers
 _SOON_S = 0.25  # an answer seldom takes longer
 _DOUBTS_AT_ONCE, _DOUBTS_PER_S = 4, 2
 _SUSPECTS = 8
+_SYNC_REACH = 2  # in periods, which allows for one lost sync
+_ECHO_SPACING_S = 0.5
 
 
 class Standing(NamedTuple):
@@ -58,7 +63,7 @@ class Request:
 
 
 class Clock:
-    """`send` takes a request's frames. `on_dropped` is told of each run whose counters are gone."""
+    """`send` takes a request's frames, and `echo` a sync. `on_dropped` is told of runs that are gone."""
 
     def __init__(
         self,
@@ -68,6 +73,7 @@ class Clock:
         *,
         period_s: float,
         send: Callable[[tuple[bytes, bytes]], None],
+        echo: Callable[[bytes], object],
         random: Callable[[int], bytes],
         on_dropped: Callable[[list[RunId]], None],
     ) -> None:
@@ -75,6 +81,7 @@ class Clock:
         self.request: Request | None = None
         self._domain, self._node, self._keyring = domain, node, keyring
         self._send, self._random, self._on_dropped = send, random, on_dropped
+        self._echo, self._echo_after = echo, -math.inf
         # A few of each are kept, so that junk between a timekeeper's frames does not spoil its answer.
         self._heads: dict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=2))
         self._beacons: dict[str, deque[Beacon]] = defaultdict(lambda: deque(maxlen=3))
@@ -200,11 +207,18 @@ class Clock:
             if beacon := frames.read_beacon(sync_key, self._domain.bus, timekeeper, head, tail):
                 if beacon not in self._beacons[timekeeper]:
                     self._beacons[timekeeper].appendleft(beacon)
+                self._echo_if_ahead(sync_key, beacon, now)
                 if self._is_news(beacon, now):
                     self._doubted = beacon.run
                     # Just after a request, the beacon may well be the start of its answer.
                     self._doubt_at = min(self._doubt_at, now + RETRY_S if self._is_asking(now) else now)
                 return
+
+    def _echo_if_ahead(self, sync_key: Key, beacon: Beacon, now: float) -> None:
+        run = self.runs.held.get(beacon.run)
+        if run and run.confirmed and run.period > beacon.period and now >= self._echo_after:
+            self._echo_after = now + _ECHO_SPACING_S
+            self._echo(frames.sync_frame(sync_key, run.id, run.period, switched=False))
 
     def _answer(self, timekeeper: str, request: Request, frame: bytes, now: float) -> None:
         pair_key = self._keyring.pair_key(self._domain.bus, timekeeper, self._node)
@@ -229,9 +243,13 @@ class Clock:
         for run in reversed(self.runs.held.values()):
             if run.id.timekeeper == timekeeper:
                 period = frames.read_sync(sync_key, run.id, run.period, frame)
-                if period is not None:
+                if period is None:
+                    continue
+                if period <= run.period + _SYNC_REACH:
                     self.runs.advance(run, period, now, switched=frames.kind_of(frame) == Kind.SWITCHED_SYNC)
-                    return True
+                elif run.confirmed:  # or else it asks when it wakes
+                    self.doubt(now)
+                return True
         return False
 
     def _collect_dropped(self, now: float) -> None:

@@ -60,6 +60,7 @@ class Member:
             keyring,
             period_s=period_s,
             send=self._send_request,
+            echo=transmit,
             random=random,
             on_dropped=on_dropped,
         )
@@ -124,6 +125,11 @@ class Member:
         else:
             return self.clock.hear(speaker, frame, now) or not self.awake
         return True
+
+    def overhear(self, frame: bytes, now: float) -> bool:
+        """Show it every time frame first. Returns whether its timekeeper has ended a run over this one."""
+        self._now = now
+        return self.timekeeper is not None and self.timekeeper.overhear(frame, now)
 
     def rouse(self, now: float) -> None:
         """The node has something to send, so the whole bus must wake."""

@@ -31,7 +31,6 @@ class _Served:
     advanced_at: float = -math.inf
     hurry: bool = False
     switched: bool = False
-    spoiled: bool = False
     floors: dict[str, tuple[bytes, int]] = field(default_factory=dict)  # each node's latest nonce and floor
 
 
@@ -116,16 +115,17 @@ class Timekeeper:
                 frame = frames.answer_frame(pair_key, beacon, max(floors[node], run.period), node, nonce)
                 (self._whisper if node == self._name else self._send)(frame)
 
-    def overhear(self, frame: bytes) -> bool:
-        """Returns whether a frame on its own id is a sync that a holder of the sync key has made up.
+    def overhear(self, frame: bytes, now: float) -> bool:
+        """Returns whether a frame is a sync for a period that it has not begun, which a member has made up.
 
-        That has taken the nodes ahead in the run, and only a new run brings them back.
+        Nodes may then have used periods beyond any floor that it could give, so it ends that run at once.
         """
-        if frames.kind_of(frame) in frames.SYNCS:
+        if frames.kind_of(frame) in frames.SYNCS and self.has_keys:
             for run in self._runs:
                 period = frames.read_sync(self._sync_key(), run.id, run.period, frame)
                 if period is not None and period > run.period:
-                    run.spoiled = True
+                    self.stop()
+                    self.begin(now)
                     return True
         return False
 
@@ -151,7 +151,7 @@ class Timekeeper:
                 self._advance(run, now, _WAKE_PERIODS)
 
     def _end_of(self, run: _Served) -> float:
-        if run.spoiled or run.period > _LAST_WHOLE_PERIOD:
+        if run.period > _LAST_WHOLE_PERIOD:
             return -math.inf
         return run.began_at + self._lifetime_s
 
