@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from dbc.errors import printable
+
 
 @dataclass(slots=True)
 class Event:
@@ -21,7 +23,7 @@ class Event:
     def __str__(self) -> str:
         subject = "/".join(filter(None, (self.bus, self.message)))
         head = " ".join(filter(None, (self.kind, self.node, subject)))
-        return ": ".join(filter(None, (head, self.reason, self.detail)))
+        return printable(": ".join(filter(None, (head, self.reason, self.detail))))
 
 
 Report = Callable[[Event], None]

@@ -29,6 +29,7 @@ class Holdings(Struct, frozen=True):
     revocations: int = 0
     head: bytes = NO_HEAD  # of the chain of revocations
     generation: int = 0
+    owners: dict[str, str] = {}  # by subject: the message that its keys are for
 
 
 class IssuedKey(StoredKey, frozen=True):
@@ -67,6 +68,7 @@ class Version(Struct, frozen=True):
 
     id: str
     grants: dict[str, Grant]
+    clearances: frozenset[str] = frozenset()  # which it gives once no update is open
 
 
 class OpenUpdate(Struct, frozen=True):
@@ -98,6 +100,15 @@ class Ledger(Struct, frozen=True):
     recovered: frozenset[Link] = frozenset()  # what those named
     restored_at: int | None = None  # the chain's length in the backup; later links may differ at nodes
     all_named: bool = False  # the operator has named everyone who was revoked after that
+    owners: dict[str, str] = {}  # by subject: the message that its keys are for, even if that is long gone
+    cleared: frozenset[str] = frozenset()  # the clearances that are in force
+
+    @property
+    def all_owners(self) -> dict[str, str]:
+        """The stores of version 0.2 name them only in their grants."""
+        versions = self.version.grants if self.version else {}, self.update.kept if self.update else {}
+        granted = {subject: grant.label for grants in versions for subject, grant in grants.items()}
+        return {subject: label for subject, label in granted.items() if label} | self.owners
 
     def head(self, revocations: int) -> bytes:
         return self.chain[revocations - 1] if revocations else NO_HEAD
@@ -122,6 +133,12 @@ class Ledger(Struct, frozen=True):
 
     def taking(self, version: Version) -> "Ledger":
         """Other files open an update, or go on with one. A rollback is just that too."""
+        ledger = self._updating_to(version)
+        owners = {subject: grant.label for subject, grant in version.grants.items() if grant.label}
+        cleared = version.clearances & self.cleared if ledger.update else version.clearances
+        return replace(ledger, owners=self.all_owners | owners, cleared=cleared)
+
+    def _updating_to(self, version: Version) -> "Ledger":
         if self.version in (None, version):
             return replace(self, version=version)
         assert self.version

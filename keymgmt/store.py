@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -59,6 +60,11 @@ def check_same_vehicle(ours: str, theirs: str, what: str) -> None:
     """A store that was provisioned without an id may be any vehicle's."""
     if ours and theirs and ours != theirs:
         raise InputError(f"{what} belongs to another vehicle: {theirs!r}, and not {ours!r}")
+
+
+def static_fingerprint(key: Key) -> str:
+    """Counters are filed under the key's value, so a renamed key goes on and a new one starts afresh."""
+    return hashlib.sha256(key.cmac(b"")).hexdigest()[:16]
 
 
 class Pair(NamedTuple):

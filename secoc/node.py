@@ -11,7 +11,6 @@ from functools import cached_property, partial
 from os import PathLike
 from typing import Any, Literal, Self
 
-from dbc.database import Definition
 from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, ID_MASK
 from dbc.message import Message as Planned
@@ -41,11 +40,11 @@ class Message:
     data: bytes
     status: Literal["verified", "unverified", "unsecured"]
     timestamp: float
-    _definition: Definition = field(repr=False, compare=False)
+    _planned: Planned = field(repr=False, compare=False)
 
     @cached_property
     def signals(self) -> dict[str, Any]:
-        return self._definition.decode(self.data)
+        return self._planned.decode(self.data)
 
 
 class Cyclic:
@@ -172,7 +171,7 @@ class Node:
         period_s = (message.cycle_ms or 0) / 1000 if period_s is None else period_s
         if not period_s >= 1e-4:
             raise InputError(f"{message.name} needs a period_s of 0.0001 or more, or a cycle time")
-        if isinstance(message, Secured) and message not in self._run.station.senders:
+        if isinstance(message, Secured) and message not in self._run.role.sends:
             raise not_its_sender(message, self.name)
         self._cyclics = [cyclic for cyclic in self._cyclics if cyclic._running]
         self._cyclics.append(Cyclic(self._run, message, content, period_s))
@@ -203,9 +202,9 @@ class Node:
         if message:
             if status != "unverified":
                 self._heard[message] = time.monotonic()
-            extended, definition = bool(can_id & EXTENDED), message.definition
+            extended = bool(can_id & EXTENDED)
             self._messages.put(
-                Message(message.name, bus, can_id & ID_MASK, extended, data, status, time.time(), definition)
+                Message(message.name, bus, can_id & ID_MASK, extended, data, status, time.time(), message)
             )
 
     def _watch(self, run: Run, message: Planned, timeout_s: float) -> None:

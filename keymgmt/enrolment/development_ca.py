@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from dbc.errors import InputError
-from dbc.files import write_bytes
+from dbc.files import keep_out_of_git, write_bytes
 
 _PEM = serialization.Encoding.PEM
 _DAYS = 3650
@@ -21,6 +21,7 @@ _MAX_NAME_BYTES = 64
 def make_certificates(folder: Path, service: str, nodes: Iterable[str]) -> list[Path]:
     """ca.pem, service.pem and node-NAME.pem, each with a .key. Those that exist are kept."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    keep_out_of_git(folder, ["*.key"])
     made = _issue(folder / "ca.pem", "secoc development CA", None, None)
     try:
         key = serialization.load_pem_private_key((folder / "ca.key").read_bytes(), None)
@@ -44,6 +45,8 @@ def _issue(
 ) -> list[Path]:
     if path.exists():
         return []
+    if path.with_suffix(".key").exists() and path.name == "ca.pem":
+        raise InputError(f"{path.parent} has a ca.key but no ca.pem; restore that, or name a new folder")
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise InputError(
             f"a certificate cannot name {name}: it is longer than {_MAX_NAME_BYTES} bytes; rename the node"

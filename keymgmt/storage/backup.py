@@ -15,7 +15,6 @@ from dbc.files import read_text
 from dbc.limits import MAX_STORE_BYTES
 from dbc.model import SERVICE, Vehicle
 from keymgmt.records import Testimony
-from keymgmt.session.v2.derivation import is_stored_message
 from keymgmt.storage import envelope
 from keymgmt.storage.folder import (
     STORE_FILE,
@@ -44,35 +43,41 @@ class Restored(NamedTuple):
 
 def back_up(vehicle: Vehicle, path: Path, passphrase: str) -> Contents:
     """A store is replaced in one step, so this also gives a whole one while the service runs."""
-    if path.resolve() == (store_folder(vehicle, SERVICE) / STORE_FILE).resolve():
-        raise InputError(f"{path}: this is the store itself; name another file")
     with open_store(vehicle, SERVICE, "read") as store:
+        if path.is_file() and path.stat().st_size:
+            _check_replaceable(path, passphrase, store.contents)
         envelope.write_file(path, envelope.encode(_Backup(store.contents), passphrase, store.contents.format))
         return store.contents
 
 
 def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Collection[str]) -> Restored:
-    """A store that is no older than the backup stays as it is, so that no revocation is undone."""
+    """A store that is no older than the backup stays as it is, so that no revocation is undone.
+
+    No session, sync or time key of the backup is used again: it may have been retired since, and the
+    backup does not know who has been given it.
+    """
     backup = _read(path, passphrase)
     for node, store in stores_at_hand(vehicle):
         check_same_vehicle(backup.vehicle, store.contents.vehicle, f"{path}: the store of {node}")
     present = _present(vehicle)
     if present:
         check_same_vehicle(backup.vehicle, present.vehicle, f"{path}: the service's present store")
-        if not set(present.devices.values()) & set(backup.devices.values()):
+        if not _share_a_key(present, backup):
             raise InputError(
                 f"{path}: it shares no key with {store_folder(vehicle, SERVICE)}, so it is another "
                 "vehicle's; if you are sure, move that folder away"
             )
-        if _age(present) >= _age(backup):
+        if _has_all_of(present, backup):
             return Restored(False, present.vehicle, present.revocations, Recovery([], []))
     with open_store(vehicle, SERVICE, "provision") as store:
         if not reads_stores_of(store.contents.backend, backup.backend):
             raise InputError(f"{path}: made for the back end {backup.backend}, not {store.contents.backend}")
         # It is written once, so that a power cut cannot leave the backup without what the other stores know.
         draft = store.in_memory()
-        draft.set_contents(_as_restored(backup))
+        draft.set_contents(_as_restored(backup, present))
         recovery = recover(vehicle, draft, _testimony_of(present), named)
+        if backup.ledger is not UNSET and draft.ledger.keys:
+            draft.adopt((), (), all_named=False)
         store.set_contents(draft.contents)
         return Restored(True, backup.vehicle, backup.revocations, recovery)
 
@@ -85,6 +90,30 @@ def _read(path: Path, passphrase: str) -> Contents:
     if not encrypted or backup.backup_of.owner != SERVICE:
         raise InputError(f"{path}: not a backup; give a file from `secoc keys backup`")
     return backup.backup_of
+
+
+def _check_replaceable(path: Path, passphrase: str, contents: Contents) -> None:
+    """Only an earlier backup of the same store has nothing that the new one lacks."""
+    try:
+        earlier = _read(path, passphrase)
+    except InputError:
+        raise InputError(f"{path}: this is no backup under this passphrase; name another file") from None
+    if not (_share_a_key(contents, earlier) and _has_all_of(contents, earlier)):
+        raise InputError(
+            f"{path}: this backup is another vehicle's, or newer than the store; name another file"
+        )
+
+
+def _share_a_key(one: Contents, other: Contents) -> bool:
+    return not set(one.devices.values()).isdisjoint(other.devices.values())
+
+
+def _has_all_of(present: Contents, backup: Contents) -> bool:
+    """The present store may itself have come from an older backup, and have grown another way since."""
+    covers = all(
+        present.ledger is not UNSET and present.ledger.covers(t) for t in _testimony_of(backup).values()
+    )
+    return covers and backup.devices.keys() <= present.devices.keys() and _age(present) >= _age(backup)
 
 
 def _present(vehicle: Vehicle) -> Contents | None:
@@ -113,11 +142,16 @@ def _age(contents: Contents) -> tuple[int, int]:
     return contents.revocations, 0 if contents.ledger is UNSET else contents.ledger.generation
 
 
-def _as_restored(backup: Contents) -> Contents:
-    """A backup does not know who has been given its keys since."""
+def _as_restored(backup: Contents, present: Contents | None) -> Contents:
+    """What only the store that it replaces has is kept."""
     if backup.ledger is UNSET:
         return backup
-    due = frozenset(filter(is_stored_message, backup.ledger.keys))
+    ledger = replace(backup.ledger, due=frozenset(), restored_at=len(backup.ledger.chain), all_named=False)
+    if present is None or present.ledger is UNSET:
+        return replace(backup, ledger=ledger)
     return replace(
-        backup, ledger=replace(backup.ledger, due=due, restored_at=len(backup.ledger.chain), all_named=False)
+        backup,
+        ledger=replace(ledger, owners=present.ledger.all_owners | ledger.all_owners),
+        devices=present.devices | backup.devices,
+        revoked=backup.revoked | (present.revoked - backup.devices.keys()),
     )

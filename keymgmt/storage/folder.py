@@ -7,14 +7,14 @@ another process has written the file since this one read it.
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
 
 from dbc.config import schema
 from dbc.errors import InputError, SecocError
-from dbc.files import cannot, flush
+from dbc.files import cannot, flush, keep_out_of_git
 from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.storage import envelope
@@ -25,6 +25,7 @@ STORE_FILE = "store.json"
 COUNTER_FILE = "counters.json"
 BACKUP_SUFFIX = ".format-1.bak"
 
+_SECRET_FILES = (f"/{STORE_FILE}*", f"/{COUNTER_FILE}", "/history.log*", "/audit.log*", "/.new-*")
 _SOFTWARE = {"cryptography", "pycryptodome"}  # these read each other's stores
 
 
@@ -113,14 +114,45 @@ def stores_at_hand(vehicle: Vehicle) -> Iterator[tuple[str, KeyStore]]:
             yield role.name, store
 
 
+class Stores:
+    """Only a store that changes is locked, so that running nodes do not stand in the way."""
+
+    def __init__(self, vehicle: Vehicle, owners: list[str], cleanup: ExitStack) -> None:
+        self._vehicle, self._cleanup = vehicle, cleanup
+        self.gained: dict[str, list[str]] = {owner: [] for owner in owners}
+        self.opened: dict[str, KeyStore] = {}
+        self._locked: set[str] = set()
+        # The service's comes first: if it runs and is in the way, no other store has been encrypted yet.
+        for owner in sorted(owners, key=lambda owner: owner != SERVICE):
+            if has_store(vehicle, owner):
+                with suppress(NotEncryptedError):
+                    self.opened[owner] = cleanup.enter_context(open_store(vehicle, owner, "read"))
+            if owner not in self.opened:
+                self.locked(owner)
+
+    def locked(self, owner: str) -> KeyStore:
+        if owner not in self._locked:
+            self.opened[owner] = self._cleanup.enter_context(open_store(self._vehicle, owner, "provision"))
+            self._locked.add(owner)
+        return self.opened[owner]
+
+
 def make_folder(folder: Path) -> None:
+    """A folder for secrets, which git then passes over."""
     try:
         for level in (folder.parent, folder):
             if not level.is_dir():
                 level.mkdir(mode=0o700, parents=True)
                 flush(level.parent)
+        hide_from_git(folder)
     except OSError as error:
         raise SecocError(cannot("make", folder, error)) from None
+
+
+def hide_from_git(folder: Path) -> None:
+    """The folder may be one that the user has named, and have other files."""
+    others = (path for path in folder.iterdir() if not any(path.match(each[1:]) for each in _SECRET_FILES))
+    keep_out_of_git(folder, _SECRET_FILES if any(others) else ["*"])
 
 
 class _StoreFile:

@@ -1,9 +1,11 @@
 """A node's store as the two banks of flash that a C node reads. docs/microcontrollers.md gives the format."""
 
+import fcntl
 import io
 import secrets
 import struct
 import zlib
+from pathlib import Path
 
 from dbc.errors import InputError
 from keymgmt.chain import HEAD_BYTES
@@ -26,6 +28,7 @@ KEY = struct.Struct(f">I{WRAPPED_BYTES}s")
 _ERASED = b"\xff"
 _LEAST_DEFAULT_BYTES = 4096
 _MAX_BANK_BYTES = 4 << 20
+_MAX_HEX_BYTES = 6 * _MAX_BANK_BYTES
 _ADDRESS_SPACE = 1 << 32
 
 
@@ -85,6 +88,36 @@ def pack_bank(node: str, holdings: Holdings, device: tuple[bytes, bytes] | None,
         MAGIC, FORMAT, 1 + len(rows), 0, holdings.revocations, holdings.head, holdings.storage_key
     )
     return seal + zlib.crc32(seal + body).to_bytes(4) + body
+
+
+def check_replaceable(path: Path, node: str, revocations: int) -> None:
+    """Only an image as `export` wrote it has nothing that a new one would lose."""
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{path}: a C node is running on this image; name another file") from None
+        banks = file.read(_MAX_HEX_BYTES)
+    if banks.startswith(b":"):
+        banks = _from_intel_hex(banks)
+    first, second = banks[: len(banks) // 2].ljust(2 * ROW_BYTES), banks[len(banks) // 2 :]
+    magic, _, _, sequence, recorded, _, _ = SEAL.unpack_from(first)
+    if magic != MAGIC or sequence or second.strip(_ERASED) or recorded > revocations:
+        raise InputError(
+            f"{path}: a C node has stored keys or revocations in this image, which a new one would erase; "
+            "keep it, or remove it if its ECU has been replaced"
+        )
+    if DEVICE.unpack_from(first, ROW_BYTES)[3] != name_code(node):
+        raise InputError(f"{path}: this is the image of another node; name another file")
+
+
+def _from_intel_hex(text: bytes) -> bytes:
+    from intelhex import IntelHex, IntelHexError
+
+    try:
+        return bytes(IntelHex(io.StringIO(text.decode("latin-1"))).tobinstr())
+    except IntelHexError:
+        return b""
 
 
 def as_intel_hex(image: bytes, address: int) -> bytes:

@@ -6,17 +6,19 @@ from hmac import compare_digest
 from pathlib import Path
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
-from dbc.errors import InputError, SecocError, some
+from dbc.errors import SecocError
 from dbc.model import SERVICE, Vehicle
-from keymgmt.hsm import KEY_BYTES, HsmError, Use
+from keymgmt.hsm import HsmError, Use
+from keymgmt.records import Holdings
 from keymgmt.session.v2.issuer import Issuer, start_ledger
 from keymgmt.session.v2.needs import Files
+from keymgmt.session.v2.owners import BY_CODE, check_owners
 from keymgmt.storage.first_keys import draw_directly
-from keymgmt.storage.folder import NotEncryptedError, has_store, open_store, store_folder
+from keymgmt.storage.folder import Stores, hide_from_git, open_store, store_folder
+from keymgmt.storage.static_keys import missing_static_keys
 from keymgmt.store import KeyStore, check_same_vehicle
-
-COPIED = ", copied from another store"
 
 
 def store_owners(vehicle: Vehicle) -> list[str]:
@@ -30,12 +32,17 @@ def provision(vehicle: Vehicle, vehicle_id: str = "") -> dict[str, list[str]]:
     roles = [vehicle.roles[owner] for owner in owners if owner != SERVICE]
     with ExitStack() as cleanup:
         stores = Stores(vehicle, owners, cleanup)
+        for owner in owners:
+            with suppress(SecocError):  # an ECU's folder may be read-only, and is then in no repository
+                hide_from_git(store_folder(vehicle, owner))
+        _keep_keys_with_their_messages(vehicle, stores)
         _label(vehicle, stores, vehicle_id)
+        gifts = missing_static_keys(vehicle, stores)
         for role in roles:
             if role.has_session_keys:
                 _add_device_key(vehicle, stores, role.name)
-        for name in sorted({name for role in roles for name in role.static_keys}):
-            _add_static_key(stores, name, [role.name for role in roles if name in role.static_keys])
+        for gift in gifts:
+            gift.give()
         if vehicle.domains:
             add_session_keys(vehicle, stores)
         return stores.gained
@@ -59,38 +66,19 @@ def key_new_device(vehicle: Vehicle, service: KeyStore, node: str, folder: Path 
     return at_service
 
 
-def import_static(vehicle: Vehicle, name: str, material: bytes) -> list[str]:
-    vehicle.check_static_key(name)
-    nodes = [role.name for role in vehicle.roles.values() if name in role.static_keys]
-    if not nodes:
-        raise InputError(f"no node uses the key {name!r}; set `sender` and `receivers` in {vehicle.path}")
-    with ExitStack() as stack:  # every lock before any change
-        for store in [stack.enter_context(open_store(vehicle, node, "provision")) for node in nodes]:
-            store.set_static(name, material)
-    return nodes
-
-
-class Stores:
-    """Only a store that changes is locked, so that running nodes do not stand in the way."""
-
-    def __init__(self, vehicle: Vehicle, owners: list[str], cleanup: ExitStack) -> None:
-        self._vehicle, self._cleanup = vehicle, cleanup
-        self.gained: dict[str, list[str]] = {owner: [] for owner in owners}
-        self.opened: dict[str, KeyStore] = {}
-        self._locked: set[str] = set()
-        # The service's comes first: if it runs and is in the way, no other store has been encrypted yet.
-        for owner in sorted(owners, key=lambda owner: owner != SERVICE):
-            if has_store(vehicle, owner):
-                with suppress(NotEncryptedError):
-                    self.opened[owner] = cleanup.enter_context(open_store(vehicle, owner, "read"))
-            if owner not in self.opened:
-                self.locked(owner)
-
-    def locked(self, owner: str) -> KeyStore:
-        if owner not in self._locked:
-            self.opened[owner] = self._cleanup.enter_context(open_store(self._vehicle, owner, "provision"))
-            self._locked.add(owner)
-        return self.opened[owner]
+def _keep_keys_with_their_messages(vehicle: Vehicle, stores: Stores) -> None:
+    """A store of version 0.2 first learns whose keys it holds, so that its node too refuses these files."""
+    service = stores.opened.get(SERVICE)
+    owners = service.ledger.all_owners if service and service.contents.ledger is not UNSET else {}
+    for node in list(stores.opened):
+        held = stores.opened[node].holdings
+        if unnamed := {
+            subject: owners[subject] for subject in held.keys.keys() & owners.keys() - held.owners.keys()
+        }:
+            with suppress(SecocError):  # it is running, and records them at its next change of keys
+                store = stores.locked(node)
+                store.set_holdings(replace(store.holdings, owners=store.holdings.owners | unnamed))
+    check_owners(vehicle, owners)
 
 
 def _label(vehicle: Vehicle, stores: Stores, vehicle_id: str) -> None:
@@ -124,23 +112,6 @@ def _add_device_key(vehicle: Vehicle, stores: Stores, node: str) -> None:
         stores.gained[node].append("device key")
 
 
-def _add_static_key(stores: Stores, name: str, users: list[str]) -> None:
-    having = {node: store for node, store in stores.opened.items() if name in store.contents.static}
-    # A node that no longer uses the key may have missed its replacement.
-    holders = {node: having[node] for node in users if node in having} or having
-    if len({store.static(name).cmac(b"") for store in holders.values()}) > 1:
-        raise SecocError(
-            f"the stores of {some(list(holders))} differ in the key {name!r}; run `secoc keys import`"
-        )
-    lacking = [node for node in users if node not in having]
-    if not lacking:
-        return
-    material = _static_value(list(holders.values()), name)
-    for node in lacking:
-        stores.locked(node).set_static(name, material)
-        stores.gained[node].append(f"static key {name}{COPIED if holders else ''}")
-
-
 def add_session_keys(vehicle: Vehicle, stores: Stores) -> None:
     """The service's come first, so that no node ever holds a key that the service lacks."""
     files, service = Files(vehicle), stores.opened[SERVICE]
@@ -162,15 +133,22 @@ def add_session_keys(vehicle: Vehicle, stores: Stores) -> None:
             informed = not held.storage_key or held.head == ledger.head(len(ledger.chain))
             if (
                 informed
-                and _same_device(service, stores.opened[node], node)
-                and issuer.holdings_for(node, held) != held
+                and same_device(service, stores.opened[node], node)
+                and _differ(issuer.holdings_for(node, held), held)
             ):
                 store = stores.locked(node)
                 store.set_holdings(issuer.holdings_for(node, store.holdings))
                 stores.gained[node].append("session keys")
 
 
-def _same_device(service: KeyStore, ecu: KeyStore, node: str) -> bool:
+def _differ(wanted: Holdings, held: Holdings) -> bool:
+    """Owners that it has yet to record are not worth a lock."""
+    named = {subject: owner for subject, owner in held.owners.items() if not owner.startswith(BY_CODE)}
+    renamed = any(wanted.owners.get(subject) != owner for subject, owner in named.items())
+    return renamed or replace(wanted, owners=held.owners) != held
+
+
+def same_device(service: KeyStore, ecu: KeyStore, node: str) -> bool:
     """The folder may be that of an ECU which has been replaced since."""
     ours, theirs = service.device(node), ecu.device(node)
     return bool(ours and theirs and compare_digest(ours.mac.cmac(b""), theirs.mac.cmac(b"")))
@@ -191,14 +169,3 @@ def _copy_device(service: KeyStore, ecu: KeyStore, node: str) -> None:
     except HsmError:
         raise SecocError(f"the device key of {node} cannot leave the HSM; run `secoc keys replace`") from None
     ecu.keep_device(node, mac, wrap)
-
-
-def _static_value(holders: list[KeyStore], name: str) -> bytes:
-    if not holders:
-        return os.urandom(KEY_BYTES)
-    for store in holders:
-        try:
-            return store.static(name).export()
-        except HsmError:
-            continue
-    raise SecocError(f"the key {name!r} cannot leave its HSM; run `secoc keys import` with its value")

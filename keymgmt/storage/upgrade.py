@@ -13,8 +13,8 @@ from dbc.files import read_text, write_bytes
 from dbc.limits import MAX_TOML_BYTES
 from dbc.model import SERVICE
 from dbc.planner.upgrade import upgraded
-from keymgmt.storage.folder import BACKUP_SUFFIX, STORE_FILE, has_store, store_folder
-from keymgmt.storage.provision import Stores, add_session_keys
+from keymgmt.storage.folder import BACKUP_SUFFIX, STORE_FILE, Stores, has_store, store_folder
+from keymgmt.storage.provision import add_session_keys
 
 
 def upgrade(path: Path) -> list[str]:

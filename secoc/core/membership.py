@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from dbc.message import Secured
 from keymgmt.events import Event
+from secoc.core.blockade import Blockade
 from secoc.core.carriers.ends import Receiver, Sender
 from secoc.core.plane import Plane
 from secoc.core.port import Port
@@ -19,6 +20,7 @@ class Ends(NamedTuple):
     ports: Mapping[str, Port]
     timers: Timers
     plane: Plane
+    blockade: Blockade
 
 
 class Membership(Protocol):

@@ -65,6 +65,10 @@ class Port:
         self.listeners[can_id] = handler
         self.handlers[can_id] = each([self._taps[can_id], handler]) if can_id in self._taps else handler
 
+    def forget(self, can_id: int) -> None:
+        """Give an id back to plain traffic. A router must then `tap` again."""
+        del self.listeners[can_id], self.handlers[can_id]
+
     def tap(
         self,
         taps: Mapping[int, Handler],

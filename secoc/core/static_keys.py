@@ -1,6 +1,5 @@
 """One node's static keys: which freshness each message uses, its syncs, and what is stored."""
 
-import hashlib
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -11,15 +10,16 @@ from dbc.model import Bus, Role
 from keymgmt.events import Event, Report
 from keymgmt.hsm import Key
 from keymgmt.plugins import load_plugin
+from keymgmt.store import static_fingerprint
 from secoc.core.counters import CounterStore
 from secoc.core.freshness import Freshness, FreshnessContext, NoFreshness, Plugin
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.static_sync import SyncClock
 from secoc.core.port import Port
+from secoc.core.single_counters import SingleCounters
 from secoc.core.stored_counters import (
     Periods,
     PeriodSubjects,
-    SingleCounters,
     refuse_other_dialect,
     refuse_rereading,
 )
@@ -41,7 +41,7 @@ class StaticKeys:
         self.key = cache(key)
         self.clocks: dict[str, SyncClock] = {}
         self._role, self._store, self._timers, self._report = role, store, timers, report
-        self._fingerprint = cache(self._take_fingerprint)
+        self._fingerprint = cache(lambda name: static_fingerprint(self.key(name)))
         self._singles = SingleCounters(store, timers, checkpoint_s)
         self._periods = Periods(
             store, {bus.name: self._period_subjects(bus) for bus in role.buses if role.follows(bus)}
@@ -95,7 +95,7 @@ class StaticKeys:
         if message.scheme == NONE:
             return NoFreshness()
         if message.scheme == SINGLE:
-            return self._singles.open(subject, layout, sending=sending, block=message.reserve_frames)
+            return self._singles.open(subject, message, sending=sending)
         if message.scheme == MULTIPLE:
             clock = self.clocks[message.bus]
             return PeriodCounter(clock, clock.sync.counters, layout.freshness_bits, clock.reserve)
@@ -126,10 +126,6 @@ class StaticKeys:
 
     def _subject(self, key: str, data_id: int) -> str:
         return f"{self._fingerprint(key)}/{data_id}"
-
-    def _take_fingerprint(self, key: str) -> str:
-        """Counters are filed under the key's value, so a renamed key goes on and a new one starts afresh."""
-        return hashlib.sha256(self.key(key).cmac(b"")).hexdigest()[:16]
 
 
 def _as_under_the_mac(message: Secured) -> int:

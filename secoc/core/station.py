@@ -10,13 +10,15 @@ from typing import Any
 from dbc.errors import SecocError
 from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, REMOTE
 from dbc.message import MULTIPLE, Secured
-from dbc.model import Role, Vehicle
+from dbc.model import PLACEHOLDERS, Role, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.session.errands import AT_ONCE, Errands
 from keymgmt.session.v2.follower import Follower
+from keymgmt.session.v2.owners import usurpation
 from keymgmt.session.v2.recorded_keys import KeySource
 from keymgmt.store import KeyStore
+from secoc.core.blockade import Blockade
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.carriers.transport import TransportSender
 from secoc.core.counters import CounterStore
@@ -34,7 +36,8 @@ from secoc.core.v2 import recording as recording_2
 class Station:
     """A node's senders and receivers, and the keys that they use. Session keys come with `join`.
 
-    A `passive` station only listens: it sends no flow control and masters no sync.
+    A `passive` station only listens: it sends no flow control and masters no sync. `owners` are those of
+    the keys in its store. A message that is blocked has no sender and no receiver.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Station:
         report: Report,
         passive: bool = False,
         plane: Plane | None = None,
+        owners: Mapping[str, str] | None = None,
     ) -> None:
         self.vehicle, self.role, self.ports = vehicle, role, ports
         self._outer_report, report = report, self._report
@@ -64,31 +68,40 @@ class Station:
                 master = not passive and port.bus.sync is not None and port.bus.sync.master == role.name
                 self.static.attach(port, partial(self._restart_counters, port.bus.name), master=master)
         passive = passive or role.name in vehicle.key_service.monitors
+        self.blockade = Blockade(role, ports, report)
+        for message in dict.fromkeys(m for m in (*role.sends, *role.receives) if m.group):
+            if why := usurpation(message, owners or {}, vehicle.buses):
+                self.blockade.block(message, why)
         self.senders: dict[Secured, Sender] = {
-            m: plane.sender(m, ports[m.bus], timers, report, self._failed) for m in role.sends
+            m: plane.sender(m, ports[m.bus], timers, report, self._failed)
+            for m in role.sends
+            if m not in self.blockade
         }
         self.receivers: dict[Secured, Receiver] = {
             m: plane.receiver(
                 plane.verifier(m, report, self._failed), ports[m.bus], timers, deliver, passive=passive
             )
             for m in role.receives
+            if m not in self.blockade
         }
         for message, sender in self.senders.items():
             for can_id in message.own_ids:
                 ports[message.bus].listen(can_id, sender.hear_own_id)
+        self.not_received: list[Secured] = []  # it has heard these, and the files give them to no real ECU
         for port in ports.values():
+            self._watch_unclaimed(port)
             self._refuse_lookalikes(port)
             port.report = report
         self.guards = {
             name: Guard(port, timers, self.receivers, None if passive else role.name, report)
             for name, port in ports.items()
-            if any(message.by_pgn for message in port.bus.secured)
+            if any(message.guards_its_pgn for message in port.bus.secured)
         }
         for message, sender in self.senders.items():
             if isinstance(sender, TransportSender):
                 sender.line = self.guards[message.bus].line
         self._take_static_keys(lambda message: True)
-        self._ends = Ends(self.senders, self.receivers, ports, timers, plane)
+        self._ends = Ends(self.senders, self.receivers, ports, timers, plane, self.blockade)
 
     def join(self, store: KeyStore, random: Callable[[int], bytes], errands: Errands = AT_ONCE) -> None:
         for message, receiver in self.receivers.items():
@@ -144,7 +157,7 @@ class Station:
         ]
         for message, receiver in self.receivers.items():
             rows.append({"bus": message.bus, "message": message.name} | receiver.verifier.counts())
-            if message.by_pgn:
+            if message.guards_its_pgn:
                 rows[-1]["other_sources"] = self.guards[message.bus].other_sources[message]
         return rows
 
@@ -152,6 +165,25 @@ class Station:
         for sender in self.senders.values():
             sender.key = None
         self.static.close()
+
+    def _watch_unclaimed(self, port: Port) -> None:
+        """A DBC that names no receiver has left out a real one, whose program would wait in vain."""
+
+        def hear(message: Secured, can_id: int, data: bytes, flags: int, now: float) -> None:
+            if message not in self.not_received:
+                self.not_received.append(message)
+                text = (
+                    f"the files name no real receiver; if it is for {self.role.name}, add that to `receivers`"
+                )
+                self._report(Event("not_received", text, bus=message.bus, message=message.name))
+
+        if self.role.name not in self.vehicle.roles or self.role.name == self.vehicle.gateway.node:
+            return
+        stand_ins = {*PLACEHOLDERS.values(), *self.vehicle.key_service.monitors}
+        for message in port.bus.secured:
+            if stand_ins.issuperset(message.receivers) and self.role.name not in message.senders:
+                for can_id in (each for each in message.ids if port.listeners[each] is ignore):
+                    port.listen(can_id, partial(hear, message))
 
     def _refuse_lookalikes(self, port: Port) -> None:
         """Programs often match on the number alone, so a secured id's other forms must not reach them."""

@@ -4,16 +4,13 @@ A recorded frame is tied to its key's value and its data id, and to nothing else
 filed as KEY/DATA_ID/WHAT, where KEY is a fingerprint, whatever the message's name, bus or sync.
 """
 
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from dbc.errors import InputError, SecocError
-from dbc.layout import AUTOSAR, Layout
+from dbc.errors import InputError
+from dbc.layout import AUTOSAR
 from dbc.message import NONE, Secured
 from secoc.core.counters import CounterStore
-from secoc.core.freshness.single_counter import SingleCounter
-from secoc.core.timers import Timers
 
 # Alignment and byte order. A counter file names each by its place here.
 _FRESHNESS_FORMS = (("left", "big"), ("right", "big"), ("left", "little"), ("right", "little"))
@@ -60,77 +57,6 @@ def refuse_other_dialect(store: CounterStore, subject: str, message: Secured) ->
                 "freshness format, so old frames could pass; change its key"
             )
         store.note(f"{scope}/{setting}", value)
-
-
-class SingleCounters:
-    """A node's single counters. Senders reserve values ahead, and receivers store checkpoints."""
-
-    def __init__(self, store: CounterStore, timers: Timers, checkpoint_s: float) -> None:
-        self._store, self._timers, self._checkpoint_s = store, timers, checkpoint_s
-        # Two counters have one name if one key has been imported under two names.
-        self._senders: dict[SingleCounter, str] = {}
-        self._receivers: dict[SingleCounter, str] = {}
-        self._spare_bits: dict[str, int] = {}  # of the counters that do not fill whole bytes, or once did not
-        self._has_written = False
-        self._checkpoint = timers.timer(self._save_receivers)
-
-    def open(self, subject: str, layout: Layout, *, sending: bool, block: int | None = None) -> SingleCounter:
-        name = f"{subject}/{'sent' if sending else 'received'}"
-        full_bits = layout.freshness_full_bits
-        spare_bits = -full_bits % 8 if layout.dialect.freshness_align == "left" else 0
-        # Both ends count, since an edit may have made the sender a receiver, or the reverse.
-        stored = max(self._load(f"{subject}/{end}", spare_bits) for end in ("sent", "received"))
-        if spare_bits or f"{name}_spare_bits" in self._store.values:
-            self._spare_bits[name] = spare_bits
-        counter = SingleCounter(
-            stored, full_bits, layout.freshness_bits, self._renew, partial(self._permit, name), block
-        )
-        if sending:
-            self._senders[counter] = name
-        else:
-            self._receivers[counter] = name
-            self._checkpoint.set(self._timers.clock() + self._checkpoint_s)
-        return counter
-
-    def exact(self) -> dict[str, int]:
-        """What to store at an orderly stop."""
-        return self._values(self._senders | self._receivers)
-
-    def _load(self, name: str, spare_bits: int) -> int:
-        """Freshness is left-aligned under the MAC, so with more bits an old frame reads as a later one."""
-        gained_bits = self._store.values.get(f"{name}_spare_bits", spare_bits) - spare_bits
-        return self._store.values.get(name, 0) << max(0, gained_bits)
-
-    def _values(self, counters: Mapping[SingleCounter, str]) -> dict[str, int]:
-        values = _highest((name, counter.value) for counter, name in counters.items())
-        return values | self._widths_of(values)
-
-    def _widths_of(self, names: Iterable[str]) -> dict[str, int]:
-        return {f"{name}_spare_bits": self._spare_bits[name] for name in names if name in self._spare_bits}
-
-    def _renew(self) -> None:
-        """One write serves all that are in use. An idle one would skip further with each power cut."""
-        used = {counter: name for counter, name in self._senders.items() if counter.in_use}
-        wanted = _highest((name, counter.wanted) for counter, name in used.items())
-        self._store.save(
-            {name: max(value, self._store.values.get(name, 0)) for name, value in wanted.items()}
-            | self._widths_of(wanted)
-        )
-        for counter in used:
-            counter.reserved = counter.wanted
-
-    def _permit(self, name: str, value: int) -> None:
-        if self._store.trouble:
-            raise SecocError(self._store.trouble)
-        if not self._has_written:  # or else each start with a dead disk would open a new window
-            self._store.save(self._values(self._receivers) | {name: value})
-            self._has_written = True
-
-    def _save_receivers(self, now: float) -> None:
-        self._checkpoint.set(now + self._checkpoint_s)
-        moved = any(each.value > self._store.values.get(name, 0) for each, name in self._receivers.items())
-        if moved or self._store.trouble:
-            self._store.save_soon(self._values(self._receivers))
 
 
 class PeriodSubjects(NamedTuple):
@@ -183,11 +109,6 @@ class Periods:
         if len(keys) > 1:  # the sync has a key of its own, which may have been replaced
             return list(unclaimed)
         return [subject for subject in unclaimed if _key_of(subject) in keys]
-
-
-def _highest(values: Iterable[tuple[str, int]]) -> dict[str, int]:
-    """Of the values with one name, sorting puts the highest last."""
-    return dict(sorted(values))
 
 
 def _key_of(subject: str) -> str:

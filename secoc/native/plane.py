@@ -55,9 +55,9 @@ class NativePlane(Plane):
     def __init__(self, role: Role, carried: Collection[Message], timers: Timers, limits: Gateway) -> None:
         self._carried, self._timers = frozenset(carried), timers
         self.links = {bus.name: number for number, bus in enumerate(role.buses)}
-        end_count = sum(message in self._carried for message in (*role.sends, *role.receives))
-        self.free_row = len(self.links) + end_count
-        self.pump = _pump.Pump(len(self.links), end_count)
+        self.most_ends = sum(message in self._carried for message in (*role.sends, *role.receives))
+        self.free_row = len(self.links) + self.most_ends
+        self.pump = _pump.Pump(len(self.links), self.most_ends)
         for number, bus in enumerate(role.buses):
             self.pump.describe_link(number, bus.fd, limits.queue_frames, limits.max_age_ms / 1000)
         self.ends: list[End] = []

@@ -23,7 +23,7 @@ class Draft:
         self._plane, self._station = plane, station
         self._hops: list[Hop] = []
         self._entries: list[Entry] = []
-        self._exits = [range(0)] * len(plane.ends)
+        self._exits = [range(0)] * plane.most_ends
         self._buses = [records.Bus(range(0))] * len(plane.links)
 
     def add_exits(self, receiver: NativeReceiver, hops: Sequence[Hop]) -> None:

@@ -24,18 +24,20 @@ class CounterFile(CounterStore):
         self._path, self._report = path, report
         self._writer: threading.Thread | None = None
         self._writing_since = 0.0
+        self._stuck = f"{path}: a write has not finished in {_LONGEST_WRITE_S:g} s; check the disk"
 
     def save(self, values: Mapping[str, int]) -> None:
         if self._writer:  # its older values must not land after these
-            self._writer.join()
+            self._writer.join(_LONGEST_WRITE_S)
+            if self._writer.is_alive():
+                self.trouble = self._stuck
+                raise SecocError(self.trouble)
         self._write(values)
 
     def save_soon(self, values: Mapping[str, int]) -> None:
         if self._writer and self._writer.is_alive():
             if time.monotonic() > self._writing_since + _LONGEST_WRITE_S:
-                self.trouble = (
-                    f"{self._path}: a write has not finished in {_LONGEST_WRITE_S:g} s; check the disk"
-                )
+                self.trouble = self._stuck
         else:
             self._writing_since = time.monotonic()
             self._writer = threading.Thread(target=self._try_write, args=(values,), name="secoc-counters")

@@ -81,6 +81,7 @@ class Run:
                 deliver=route or self._deliver,
                 report=self.report,
                 plane=plane,
+                owners=store.holdings.owners if store else None,
             )
             errands = AT_ONCE
             if hsm_settings(vehicle, role.name).backend.lower() in CHIPS:
@@ -155,6 +156,8 @@ class Run:
             **(membership.status() if membership else {}),
             "buses": {name: attachment.status() for name, attachment in self.attachments.items()},
             "messages": messages,
+            "blocked": {message.label: why for message, why in station.blockade.items()},
+            "not_received": [message.label for message in station.not_received],
             "unprotected": [f"{m['bus']}/{m['message']}" for m in messages if m.get("mode") == "observe"],
         }
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from dbc.errors import InputError
 from dbc.frames import ERROR, EXTENDED, ID_MASK, fault, id_text, padded
-from dbc.message import Secured
+from dbc.message import Message, Secured
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
 from secoc.core.station import Station
@@ -21,6 +21,8 @@ def send_frame(station: Station, connection: Connection, can_id: int, data: byte
         raise InputError("only a controller sends error frames")
     connection.check_room(can_id)
     message = bus.message_at(can_id)
+    if message:
+        check_unblocked(station, message)
     segmented = isinstance(message, Secured) and message.segmented
     if flags and not (bus.fd or segmented):
         raise InputError(f"{bus.name} is no CAN FD bus; send a classic frame, or set data_bitrate")
@@ -44,6 +46,11 @@ def send_frame(station: Station, connection: Connection, can_id: int, data: byte
     if (can_id & ~ID_MASK) == EXTENDED and (guard := station.guards.get(bus.name)):
         guard.check_own(can_id, data, time.monotonic())
     connection.port.transmit(can_id, data, flags)
+
+
+def check_unblocked(station: Station, message: Message) -> None:
+    if station.blockade and message in station.blockade:
+        raise SendError("blocked", f"{message.name} is blocked: {station.blockade[message]}")
 
 
 def not_its_sender(message: Secured, node: str) -> InputError:

@@ -9,9 +9,16 @@ from secoc_tools.firmware.source import arrays
 from secoc_tools.firmware.tables import Tables
 
 # With gcc 12 at -Os for a Cortex-M4, without AES and the port.
-_CORE_CODE_BYTES = 8900
+_CORE_CODE_BYTES = 9030
 _SEGMENTS_CODE_BYTES = 1700
-_FEATURE_CODE_BYTES = {"JOINING": 4330, "TIMEKEEPER": 1680, "ISOTP": 860, "COMPANION": 800, "J1939": 260}
+_FEATURE_CODE_BYTES = {
+    "JOINING": 4330,
+    "TIMEKEEPER": 1720,
+    "ISOTP": 860,
+    "COMPANION": 800,
+    "J1939": 260,
+    "FORMER_IDS": 70,
+}
 
 # With 32-bit pointers.
 _SIZES = {
@@ -25,7 +32,7 @@ _SIZES = {
     "secoc_bus": 10,
     "secoc_subject": 10,
     "secoc_tables": 96,
-    "secoc_time": 284,
+    "secoc_time": 288,
     "secoc_stream": 76,
     "secoc_agent": 280,
     "secoc_transfer": 36,

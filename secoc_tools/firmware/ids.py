@@ -6,6 +6,7 @@ from dbc import transport
 from dbc.frames import EXTENDED, ID_MASK, J1939_PRIORITY, MAX_STANDARD_ID, j1939_pgn
 from dbc.message import Message, Secured
 from dbc.model import Bus
+from keymgmt.session.v2.derivation import clearance_prefix
 from secoc_tools.firmware.tables import Tables
 
 
@@ -27,13 +28,15 @@ def id_lists(tables: Tables, bus: Bus) -> list[IdList]:
     def use_of(message: Message) -> Use:
         if message in numbers:
             return Use("MESSAGE", numbers[message])
+        if message in bus.on_former_ids:
+            return Use("FORMER", clearance_prefix(bus.name))
         return _FOREIGN if isinstance(message, Secured) else _PLAIN
 
-    secured_pgns = {j1939_pgn(message.id) for message in bus.secured if message.by_pgn}
+    secured_pgns = {j1939_pgn(message.id) for message in bus.secured if message.guards_its_pgn}
     listed = [
         message
         for message in bus.messages.values()
-        if isinstance(message, Secured) or (message.id & EXTENDED and j1939_pgn(message.id) in secured_pgns)
+        if use_of(message) != _PLAIN or (message.id & EXTENDED and j1939_pgn(message.id) in secured_pgns)
     ]
     whole = _security_ids(tables, bus) | {
         message.id: use_of(message) for message in listed if not message.by_pgn
@@ -79,7 +82,7 @@ def _security_ids(tables: Tables, bus: Bus) -> IdList:
 
 def _pgns(bus: Bus, numbers: dict[Message, int]) -> IdList:
     """A secured PGN from an address that no message has, and the transfers in which one could come."""
-    by_pgn = [message for message in bus.secured if message.by_pgn]
+    by_pgn = [message for message in bus.secured if message.guards_its_pgn]
     strictest_last = sorted(by_pgn, key=lambda message: (message.refuses_other_sources, message in numbers))
     uses = {
         j1939_pgn(message.id): Use(

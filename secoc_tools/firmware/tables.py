@@ -130,7 +130,9 @@ class Tables:
             "TIMEKEEPER": any(map(self.keeps_time, self.role.domains)),
             "ISOTP": "isotp" in carriers,
             "COMPANION": "companion" in carriers,
-            "J1939": any(message.by_pgn for bus in self.role.buses for message in bus.secured),
+            "J1939": any(message.guards_its_pgn for bus in self.role.buses for message in bus.secured)
+            or any(message.by_pgn for bus in self.role.buses for message in bus.on_former_ids),
+            "FORMER_IDS": any(bus.on_former_ids for bus in self.role.buses),
         }
 
     @property

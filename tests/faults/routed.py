@@ -8,7 +8,10 @@ def routed_vehicle(folder, buses, *routes, can_id=0x100):
     text = 'format = 1\ngateway.node = "G"\nkey_service.node = "G"\n'
     for number, (bus, (length, keys)) in enumerate(buses.items()):
         sender = "G" if number else "Source"
-        (folder / f"{bus}.dbc").write_text(message("Door", can_id, length, sender, f"On_{bus}"))
+        dbc = message("Door", can_id, length, sender, f"On_{bus}")
+        (folder / f"{bus}.dbc").write_text(
+            dbc.replace(": 0|", ": 8|") if "header_bytes" in (keys or "") else dbc
+        )
         text += f'[buses.{bus}]\ndbc = "{bus}.dbc"\ndata_bitrate = 2_000_000\n'
         if keys is not None:
             text += f"messages.Door = {{ {keys} }}\n"

@@ -63,7 +63,7 @@ def test_a_destination_with_a_message_of_its_own_keeps_it(tmp_path):
     (log := tmp_path / "in.log").write_text(
         "".join(f"(1.0) can0 0C00{to}0B#01020304\n" for to in ("0F", "00", "01", "28"))
     )
-    cli("protect", path, log, "-o", tmp_path / "out.log")
+    cli("protect", path, log, "--stored-keys", "-o", tmp_path / "out.log")
     rows = cli_json("verify", path, tmp_path / "out.log")["messages"]
     assert {row["message"]: row["verified"] for row in rows} == {"Torque": 2, "ToRetarder": 1}
     assert "ToDisplay has the PGN and source of" in cli("check", path).stdout

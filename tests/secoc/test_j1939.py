@@ -70,14 +70,13 @@ def test_addresses_come_from_the_dbc_and_any_priority_matches(truck):
     assert truck.run(truck.a.send(bytes(8), "Speed", can_id=0x98F0_0403))["B"] == [bytes(8)]
 
 
-def test_an_unknown_address_is_said_to_be_unprotected(tmp_path):
+def test_an_unknown_address_fails_plan_and_check(tmp_path):
     (tmp_path / "t.dbc").write_text(
         HEAD + message("Speed", 0x8CF0_04FE, 8) + message("Known", 0x8CF0_0511, 8, "C")
     )
-    report = cli_json("plan", tmp_path / "t.dbc", "-o", tmp_path)
-    assert [p["text"].split(":")[0] for p in report["problems"] if "not protected yet" in p["text"]] == [
-        "Speed"
-    ]
+    report = cli_json("plan", tmp_path / "t.dbc", "-o", tmp_path, status=1)
+    assert [p["text"].split(":")[0] for p in report["problems"] if p["severity"] == "finding"] == ["Speed"]
+    assert "set source_address" in cli("check", tmp_path, status=1).stdout
     assert any("no J1939 address is known for A, B, KeyService" in remark for remark in report["remarks"])
 
 
@@ -97,9 +96,9 @@ def test_key_and_time_frames_are_proprietary_pgns_from_their_senders_addresses(t
 
 
 @pytest.mark.parametrize("frame", ["0CF00455#0000000000000000", "1CECFF55#20120003FFCAFE00"])
-def test_a_secured_pgn_from_another_address_is_counted_and_can_be_refused(tmp_path, frame):
+def test_a_secured_pgn_from_another_address_is_refused_unless_the_file_allows_it(tmp_path, frame):
     name = "Speed" if frame.startswith("0C") else "Faults"
-    lenient, strict = Truck(tmp_path), Truck(tmp_path, 'other_sources = "refuse"')
+    lenient, strict = Truck(tmp_path, 'other_sources = "deliver"'), Truck(tmp_path)
     for truck in (lenient, strict):
         truck.b.hear(parse_frame(frame), parse_frame("0CF00555#00"))
         assert truck.b.counts(name)["other_sources"] == 1

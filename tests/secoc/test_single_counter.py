@@ -90,14 +90,14 @@ def test_orderly_stop_skips_nothing(rig):
     assert rig.hear(frame, *rig.send(b"next")) == [b"next"]
 
 
-def test_receiver_replay_window_ends_at_its_checkpoint(rig):
+def test_a_receiver_that_restarts_delivers_nothing_again(rig):
     old = rig.send(b"old ")
     rig.hear(*old)
     rig.wait(1)
     new = rig.send(b"new ")
     rig.hear(*new)
     rig.restart("B")
-    assert rig.hear(*old, *new) == [b"new "]
+    assert rig.hear(*old, *new) == []
 
 
 def test_full_disk_stops_the_sender(rig):

@@ -1,11 +1,13 @@
 """What a node stores for its static keys, seen in what it sends and accepts after a restart."""
 
 import hashlib
+from functools import partial
 
 import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
+from secoc.core.counters import CounterStore
 from secoc.core.freshness import Freshness, SendError
 from tests.bench import Disk, Ecu
 from tests.rig import key
@@ -112,18 +114,58 @@ class TestCheckpoints:
         assert b.counts()["rejected"] == {"unavailable": 2}
         assert b.events[0].kind == "store_failed"
 
-    def test_later_frames_wait_for_the_checkpoint(self, a, b):
-        b.hear(*a.send(), *a.send())
-        b.wait(0.4999)
-        assert b.disk.writes == 1
-        b.wait(0.0001)
-        assert b.disk.writes == 2
+    def drive(self, a, b, frames, gap_s):
+        sent = []
+        for _ in range(frames):
+            b.wait(gap_s)
+            sent += a.send()
+            assert b.hear(sent[-1]) == [b"data"]
+        return sent
 
-    def test_checkpoints_go_on(self, a, b):
-        for _ in range(3):
-            b.hear(*a.send(), *(last := a.send()))
-            b.wait(0.5)
-        assert Ecu(b.vehicle, "B", b.disk).hear(*last) == []
+    def lost_after_a_power_cut(self, a, b, recorded):
+        again = Ecu(b.vehicle, "B", b.disk)
+        assert again.hear(*recorded) == []
+        return next(lost for lost in range(1000) if again.hear(*a.send()))
+
+    @pytest.mark.parametrize("frames", [1, 2, 30, 49, 50, 51, 500])
+    def test_a_power_cut_repeats_nothing_and_costs_about_one_checkpoint(self, a, b, frames):
+        assert self.lost_after_a_power_cut(a, b, self.drive(a, b, frames, 0.01)) <= 1.5 * min(frames, 50)
+
+    @pytest.mark.parametrize(("frames", "gap_s"), [(30, 0.01), (3, 0.2)])
+    def test_a_message_that_has_paused_loses_nothing(self, a, b, frames, gap_s):
+        recorded = self.drive(a, b, frames, gap_s)
+        for _ in range(8):
+            b.wait(0.125)
+        assert self.lost_after_a_power_cut(a, b, recorded) == 0
+
+    def test_a_rare_message_loses_nothing(self, a, b):
+        assert self.lost_after_a_power_cut(a, b, self.drive(a, b, 5, 0.5)) == 0
+
+    def test_steady_traffic_takes_one_write_a_checkpoint(self, a, b):
+        self.drive(a, b, 100, 0.01)
+        before = b.disk.writes
+        self.drive(a, b, 1000, 0.01)
+        assert 18 <= b.disk.writes - before <= 20
+
+    def test_so_do_slow_cyclic_messages(self, vehicle):
+        a = Ecu(vehicle(SINGLE + "cycle_ms = 1000"), "A")
+        b = Ecu(a.vehicle, "B")
+        self.drive(a, b, 2, 1)
+        b.disk.save_soon, b.disk.save = partial(CounterStore.save, b.disk), None  # no frame may wait for it
+        for _ in range(5):
+            for _ in range(3):
+                b.wait(0.25)
+            self.drive(a, b, 1, 0.25)
+
+    def test_a_frame_waits_for_the_disk_while_a_lower_value_is_being_written(self, a, b):
+        self.drive(a, b, 30, 0.01)
+        writing = []
+        b.disk.save_soon = writing.append
+        b.wait(0.25)
+        before = b.disk.writes
+        self.drive(a, b, 1, 0)
+        assert writing
+        assert b.disk.writes == before + 1
 
     @pytest.mark.parametrize("frames", [0, 1])
     def test_nothing_is_written_while_nothing_moves(self, a, b, frames):
@@ -131,7 +173,7 @@ class TestCheckpoints:
         b.wait(0.5)
         assert b.disk.writes == frames
 
-    def test_after_a_failed_checkpoint_nothing_is_delivered_until_one_succeeds(self, a, b):
+    def test_nothing_is_delivered_beyond_what_is_stored(self, a, b):
         b.hear(*a.send(), *a.send())
         b.disk.full = True
         b.wait(0.5)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from functools import cache
 
 from dbc.errors import folded
-from dbc.message import Secured
+from dbc.frames import J1939_PRIORITY
+from dbc.message import Message, Secured
 from keymgmt.hsm import KEY_BYTES, Hsm, Key, Use
 
 NAME_BYTES = 8
@@ -47,10 +48,30 @@ def storage_subject(node: str) -> str:
     return f"storage/{node}"
 
 
+def clearance_subject(message: Message) -> str:
+    """Its key secures nothing. That a node holds it shows that security has left the message's id."""
+    can_id = message.id & ~J1939_PRIORITY if message.by_pgn else message.id
+    return f"{_UNNAMED}{clearance_prefix(message.bus):04x}{can_id:08x}"
+
+
+def clearance_prefix(bus: str) -> int:
+    """It is never 0, which would make the subject a message's."""
+    return int.from_bytes(_digest(bus)[:2]) or 1
+
+
+def owner_code(label: str, data_id: int) -> bytes:
+    """Tells a node whose key it is given, where its files do not. No subject has this code."""
+    return _digest(f"owner {folded(label)}")[:AGREEMENT_BYTES] + data_id.to_bytes(2)
+
+
+def stored_data_id(subject: str) -> int:
+    return int(subject.removeprefix(_STORED))
+
+
 def subject_code(subject: str) -> bytes:
     """A subject on the wire. A message's ends in its data id, and any other is a digest of its name."""
     if is_stored_message(subject):
-        return int(subject.removeprefix(_STORED)).to_bytes(CODE_BYTES)
+        return stored_data_id(subject).to_bytes(CODE_BYTES)
     if subject.startswith((_VOLATILE, _UNNAMED)):
         return bytes.fromhex(subject.partition("/")[2])
     return _digest(subject)[:CODE_BYTES]

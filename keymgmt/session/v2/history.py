@@ -38,6 +38,9 @@ class History:
     def came_before(self, run: RunId, other: RunId) -> bool:
         return run in self._places and self._places[run] < self._places.get(other, 0)
 
+    def has_successor(self, run: RunId) -> bool:
+        return any(other.bus == run.bus and self.came_before(run, other) for other in self._places)
+
     def keys_during(self, subject: str, run: RunId) -> list[StoredKey]:
         """The likeliest first. For a run that the service has not seen, those that it made last."""
         keys, began = self._keys[subject], self._places.get(run)

@@ -13,6 +13,7 @@ from keymgmt.records import Holdings, IssuedKey, KeyState, Ledger, OpenUpdate, S
 from keymgmt.session.v2 import derivation
 from keymgmt.session.v2.keyring import Keyring
 from keymgmt.session.v2.needs import Files, Need, Needs
+from keymgmt.session.v2.owners import check_owners
 from keymgmt.store import KeyStore
 
 Draw = Callable[[int], list[Key] | None]  # so many new keys, or None while there are too few
@@ -44,8 +45,8 @@ class Issuer:
 
     def __init__(self, store: KeyStore, files: Files, draw: Draw, random: Callable[[int], bytes]) -> None:
         self.store, self._draw, self._random = store, draw, random
-        update = store.ledger.taking(files.version).update
-        self.needs = Needs(files, update.kept if update else {})
+        check_owners(files.vehicle, store.ledger.all_owners)
+        self.needs = Needs(files, store.ledger.taking(files.version))
         self.keyring = Keyring(store, SERVICE, lambda: store.ledger.storage_key, self._held)
 
     @property
@@ -119,11 +120,12 @@ class Issuer:
                 if not need.volatile and derivation.subject_code(need.subject) not in codes:
                     issued = keys_to_hold(ledger.keys.get(need.source), need)
                     keys[need.subject] = tuple(StoredKey(key.id, wrap(need, key)) for key in issued)
+        owners = {subject: label for subject, label in ledger.all_owners.items() if subject in keys}
         if earlier.storage_key:
-            return replace(earlier, keys=keys)
+            return replace(earlier, keys=keys, owners=earlier.owners | owners)
         revocations = len(ledger.chain)
         return Holdings(
-            self.storage_key_for(node), keys, revocations, ledger.head(revocations), ledger.generation
+            self.storage_key_for(node), keys, revocations, ledger.head(revocations), ledger.generation, owners
         )
 
     def save(self, changes: Mapping[str, KeyState], **others: object) -> None:
@@ -134,13 +136,15 @@ class Issuer:
 
     def finish_update(self) -> None:
         """Forget what only earlier files gave. The keys of removed messages stay, to read recordings."""
-        ledger, needs = self.store.ledger.taking(self.needs.files.version), Needs(self.needs.files, {})
+        files = self.needs.files
+        ledger = replace(self.store.ledger.taking(files.version), update=None).taking(files.version)
+        needs = Needs(files, ledger)
         removed = set(filter(derivation.is_stored_message, ledger.keys)) - needs.messages.keys()
         retired = {
             subject: ledger.retiring(subject, ledger.keys[subject].keys) for subject in sorted(removed)
         }
         keys = {subject: state for subject, state in ledger.keys.items() if subject not in removed}
-        self.store.set_ledger(replace(ledger, keys=keys, retired=ledger.retired | retired, update=None))
+        self.store.set_ledger(replace(ledger, keys=keys, retired=ledger.retired | retired))
         self.needs = needs
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dbc.frames import priority
 from dbc.model import SERVICE, Role, TimeDomain, Vehicle
 from dbc.version import version_of
-from keymgmt.records import Grant, Version
+from keymgmt.records import Grant, Ledger, Version
 from keymgmt.session.v2 import derivation
 from keymgmt.session.v2.messages import NO_AGREEMENT, TIME_AGREEMENT
 
@@ -21,6 +21,7 @@ class Need(NamedTuple):
     sends: bool = False
     receives: bool = True
     agreement: bytes = NO_AGREEMENT
+    owner: str = ""  # the message's label on its sender's bus
 
     @property
     def volatile(self) -> bool:
@@ -36,7 +37,8 @@ def needs_of(role: Role) -> list[Need]:
         if message.group:
             subject, sends = derivation.message_subject(message, sender), sender == role.name
             agreement = derivation.agreement_digest(message, message.senders)
-            needs.append(Need(subject, subject, message.label, sends, not sends, agreement))
+            owner = f"{message.home}/{message.name}"
+            needs.append(Need(subject, subject, message.label, sends, not sends, agreement, owner))
     return _one_for_each_subject(needs)
 
 
@@ -56,19 +58,28 @@ class Files:
     """What the service's own files ask for."""
 
     def __init__(self, vehicle: Vehicle) -> None:
+        self.vehicle = vehicle
         self.by_node = {role.name: needs_of(role) for role in vehicle.session_roles}
+        self.clearances = {
+            derivation.clearance_subject(message): sorted(bus.nodes & self.by_node.keys())
+            for bus in vehicle.buses.values()
+            for message in bus.on_former_ids
+        }
         self.of_service = time_needs(SERVICE, vehicle.domains)
-        self.version = Version(version_of(vehicle), _grants(self.by_node))
+        self.version = Version(version_of(vehicle), _grants(self.by_node), frozenset(self.clearances))
 
 
 class Needs:
-    """Of the whole vehicle, as the service sees it. `kept` is what earlier versions of the files gave."""
+    """Of the whole vehicle, as the service sees it. The `ledger` has taken the files' version."""
 
-    def __init__(self, files: Files, kept: Mapping[str, Grant]) -> None:
+    def __init__(self, files: Files, ledger: Ledger) -> None:
         self.files = files
         listed = defaultdict(list, {node: list(needs) for node, needs in files.by_node.items()})
-        for node, need in _as_needs(kept):
+        for node, need in _as_needs(ledger.update.kept if ledger.update else {}):
             listed[node].append(need)
+        for subject in sorted(ledger.cleared):
+            for node in files.clearances[subject]:
+                listed[node].append(Need(subject, subject))
         self.by_node = {node: _one_for_each_subject(needs) for node, needs in listed.items()}
         self.messages = {subject: grant for subject, grant in _grants(self.by_node).items() if grant.label}
         self.holders: dict[str, set[str]] = {need.source: set() for need in files.of_service}

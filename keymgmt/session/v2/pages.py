@@ -8,7 +8,14 @@ from keymgmt.events import Event, Report
 from keymgmt.records import IssuedKey, Testimony
 from keymgmt.session.v2 import messages
 from keymgmt.session.v2.changes import Changes
-from keymgmt.session.v2.derivation import storage_subject, subject_code, unknown_message_at
+from keymgmt.session.v2.derivation import (
+    is_stored_message,
+    owner_code,
+    storage_subject,
+    stored_data_id,
+    subject_code,
+    unknown_message_at,
+)
 from keymgmt.session.v2.issuer import Issuer, keys_to_hold
 from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, TIME_AGREEMENT, Entry, Inventory, Item, Order
 from keymgmt.session.v2.needs import Need
@@ -102,6 +109,8 @@ class Pages:
                 values = {key_id: wrap(wanted, key) for key_id, key in lacking.items()} if wanted else {}
                 entry: Entry = code, [(key_id, values.get(key_id, b"")) for key_id in ids]
                 packed = messages.pack_entry(entry)
+                if wanted and lacking:
+                    packed += self._owner_entry(wanted, inventory.get(code, _UNLISTED))
                 if len(body) + len(packed) > session.room:
                     break
                 if wanted and wanted.volatile and wanted.sends and lacking:
@@ -110,6 +119,13 @@ class Pages:
                 sent[code] = inventory.get(code, _UNLISTED)._replace(ids=tuple(ids))
         generation = self._store.ledger.generation if len(sent) == len(due) else session.generation
         return Page(Order.KEYS, body, generation, lambda _: inventory.update(sent))
+
+    def _owner_entry(self, need: Need, item: Item) -> bytes:
+        """Whose key it is, unless the node's files say the same. Otherwise later files could misplace it."""
+        if not is_stored_message(need.subject) or item.agreement == need.agreement != NO_AGREEMENT:
+            return b""
+        label = self._issuer.needs.messages[need.subject].label
+        return messages.pack_entry((owner_code(label, stored_data_id(need.subject)), []))
 
     def _target(self, need: Need, item: Item) -> tuple[list[int], dict[int, IssuedKey]]:
         """The ids that the node is to hold, and the keys among them that it lacks."""

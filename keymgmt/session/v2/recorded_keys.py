@@ -9,7 +9,7 @@ from contextlib import suppress
 from dbc.message import Secured
 from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import HsmError, Key, Use
-from keymgmt.records import IssuedKey
+from keymgmt.records import IssuedKey, Testimony
 from keymgmt.session.v2 import derivation, messages
 from keymgmt.session.v2.history import History
 from keymgmt.session.v2.keyring import Keyring
@@ -24,6 +24,8 @@ _JOINS = 8  # for each node; a replayed proof must not hide the genuine one
 
 class KeySource(ABC):
     """A run is asked about only after one of its beacons has been read, and until it is forgotten."""
+
+    saw_newer_keys = False  # a key message has named a generation or a revocation that it does not know
 
     @abstractmethod
     def read_beacon(self, bus: str, timekeeper: str, head: bytes, tail: bytes) -> Beacon | None: ...
@@ -99,6 +101,7 @@ class ServiceKeys(KeySource):
 
     def hear_message(self, node: str, message: bytes, on_change: Callable[[str], None]) -> bool:
         kind, device = messages.kind_of(message), self._store.device(node)
+        self.saw_newer_keys |= self._tells_of_newer_keys(message)
         if kind == Kind.PROOF:
             body = device and messages.unseal(device.mac, message)
             if device and body and len(body) == messages.PROOF.size:
@@ -116,6 +119,16 @@ class ServiceKeys(KeySource):
                     )
             return bool(body)
         return kind is not None
+
+    def _tells_of_newer_keys(self, message: bytes) -> bool:
+        """Its join may not be in the log, so it is taken unchecked. It can only change a reason."""
+        kind, ledger = messages.kind_of(message), self._ledger
+        with suppress(struct.error):
+            if kind == Kind.PROOF:
+                return not ledger.covers(Testimony(*messages.PROOF.unpack_from(message, 2)[3:5]))
+            if kind == Kind.PAGE:
+                return bool(messages.PAGE.unpack_from(message, 2)[1] > ledger.generation)
+        return False
 
     def _page(self, node: str, order: int, body: bytes, on_change: Callable[[str], None]) -> None:
         device = self._store.device(node)

@@ -78,6 +78,7 @@ class Service:
         for node, peer in self.peers.items():
             peer.set_needs(self.issuer.needs.by_node.get(node, []))
         self.changes.leave_removed_holders()
+        self.changes.complete = False  # clearances are now due
         self._report(Event("update_finished", f"version {self.issuer.needs.files.version.id}"))
         self._review_all()
 

@@ -1,12 +1,13 @@
 """A node's keys, and how the service changes them. Those for GMAC and GCM are never stored."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
+from itertools import pairwise
 
 from msgspec.structs import replace
 
 from dbc.errors import SecocError
 from keymgmt.hsm import Key
-from keymgmt.records import Holdings, StoredKey
+from keymgmt.records import StoredKey
 from keymgmt.session.v2.derivation import (
     is_volatile_subject,
     stored_subject_at,
@@ -15,6 +16,7 @@ from keymgmt.session.v2.derivation import (
 from keymgmt.session.v2.keyring import Keyring
 from keymgmt.session.v2.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item
 from keymgmt.session.v2.needs import Need
+from keymgmt.session.v2.owners import BY_CODE
 from keymgmt.store import KeyStore
 
 
@@ -32,8 +34,9 @@ class Wallet:
 
     @property
     def unstored(self) -> bool:
-        """A new generation alone is not worth a write."""
-        return replace(self.holdings, generation=0) != replace(self._store.holdings, generation=0)
+        """A new generation or new owners alone are not worth a write."""
+        stored = self._store.holdings
+        return replace(self.holdings, generation=stored.generation, owners=stored.owners) != stored
 
     def held(self, subject: str) -> tuple[StoredKey, ...]:
         return (self._volatile if is_volatile_subject(subject) else self.holdings.keys).get(
@@ -65,27 +68,33 @@ class Wallet:
         self.keyring.start_over(opened)
         self.holdings, self._volatile = replace(self.holdings, storage_key=wrapped, keys={}), {}
 
-    def take(self, entries: Iterable[Entry]) -> None:
+    def take(self, entries: list[Entry]) -> None:
         """Each entry lists all the keys that its subject is now to have, even if the files lack it."""
         stored = dict(self.holdings.keys)
+        told = {
+            stored_subject_at(code): BY_CODE + following.hex()
+            for (code, listed), (following, more) in pairwise(entries)
+            if listed and not more and following not in self._subjects
+        }
         for code, listed in entries:
+            if not (listed or code in self._subjects):
+                continue
             subject = self._subjects.setdefault(code, stored_subject_at(code))
             held = {key.id: key for key in self.held(subject)}
             keys = (StoredKey(key_id, wrapped) if wrapped else held.get(key_id) for key_id, wrapped in listed)
             place = self._volatile if is_volatile_subject(subject) else stored
             place[self._filed_as.get(subject, subject)] = tuple(filter(None, keys))[:MAX_KEYS]
-        self.holdings = replace(self.holdings, keys=_only(stored, None))
+        kept = _only(stored, None)
+        owners = {
+            subject: need.owner for subject, need in self.needs.items() if need.owner and subject in kept
+        }
+        self.holdings = replace(self.holdings, keys=kept, owners=owners | told | self.holdings.owners)
         self.keyring.tidy()
 
     def revoke(self, revocations: int, head: bytes, kept: Collection[int]) -> None:
         """Record a revocation, and erase every key that the service does not vouch for."""
-        self.holdings = Holdings(
-            self.holdings.storage_key,
-            _only(self.holdings.keys, kept),
-            revocations,
-            head,
-            self.holdings.generation,
-        )
+        keys = _only(self.holdings.keys, kept)
+        self.holdings = replace(self.holdings, keys=keys, revocations=revocations, head=head)
         self._volatile = _only(self._volatile, kept)
         self.keyring.tidy()
 

@@ -66,7 +66,7 @@ typedef enum {
     SECOC_NOT_OURS,      /* this node may not send that message or id */
     SECOC_BUSY,          /* the message's last transfer is under way, or the call came from inside the port */
     SECOC_COUNTER_SPENT, /* 2^30 PDUs of this message have been sent in this period */
-    SECOC_PORT_FAILED,   /* AES failed, or the controller did not take the frame */
+    SECOC_PORT_FAILED,   /* AES failed, the controller did not take the frame, or the port has no nonces */
     SECOC_NO_STORE,      /* neither bank holds a whole store in a format that this version reads */
     SECOC_WRONG_STORE    /* the store was exported for another node */
 } secoc_result;
@@ -142,7 +142,8 @@ typedef struct {
      * Fill one block with bytes that never repeat and that nobody can predict. Protection against replay
      * rests on this. A chip with no TRNG leaves `random` NULL, and sets `starts` to a number that it has
      * raised and stored before each `secoc_start`. The library then derives the bytes from the device key, a
-     * seed in the store, that number and a counter.
+     * seed in the store, that number and a counter. `secoc_start` refuses 0 and UINT32_MAX, which are what
+     * cleared RAM and erased flash read as.
      */
     bool (*random)(void *context, uint8_t *block);
     uint32_t starts;

@@ -109,7 +109,8 @@ enum {
     SECOC_ID_TRANSPORT,      /* J1939's connection management */
     SECOC_ID_FLOW_CONTROL,   /* a channel */
     SECOC_ID_KEYS,           /* a channel */
-    SECOC_ID_TIME            /* a domain */
+    SECOC_ID_TIME,           /* a domain */
+    SECOC_ID_FORMER          /* plain once the store has the key whose subject is the index and the id */
 };
 
 typedef struct {
@@ -246,6 +247,7 @@ enum {
     SECOC_TIME_DOUBT,
     SECOC_TIME_DOUBT_DEBT,
     SECOC_TIME_SUSPECT,
+    SECOC_TIME_ECHO,
     SECOC_TIME_REVIEW,
     SECOC_TIME_ANNOUNCE,
     SECOC_TIME_NODE_RESTS,

@@ -26,7 +26,11 @@ secoc_result secoc_begin(secoc_node *node, const secoc_port *port)
     node->port = port;
     node->crypto.port = port;
     node->now = port->now_ms(port->context);
-    secoc_result result = (tables->domain_count != 0U) ? secoc_store_open(node) : SECOC_OK;
+    secoc_result result = SECOC_OK;
+    if (tables->domain_count != 0U) {
+        bool has_nonces = (port->random != NULL) || ((port->starts != 0U) && (port->starts != UINT32_MAX));
+        result = has_nonces ? secoc_store_open(node) : SECOC_PORT_FAILED;
+    }
     node->stopped = result != SECOC_OK;
     node->barred = node->stopped;
     for (uint32_t at = 0U; at < tables->domain_count; at++) {
@@ -109,6 +113,18 @@ static void reject_at(secoc_node *node, const secoc_id *id, secoc_event reason)
     }
 }
 
+/* Until an update is finished, ECUs with the earlier files may send trailers or keys under a former id. */
+static bool is_cleared(const secoc_node *node, const secoc_id *id)
+{
+    uint8_t subject[SECOC_SUBJECT_BYTES];
+    if (!SECOC_WITH_FORMER_IDS || (id->use != (uint8_t)SECOC_ID_FORMER) || (node->store == NULL)) {
+        return false;
+    }
+    secoc_write(subject, 2U, id->index);
+    secoc_write(&subject[2], 4U, id->id);
+    return secoc_store_key(node, subject, 0U) != NULL;
+}
+
 static bool receive(secoc_node *node, const secoc_frame *frame)
 {
     const secoc_id *id = secoc_look_up(node->tables, frame->bus, frame->id);
@@ -144,7 +160,7 @@ static bool receive(secoc_node *node, const secoc_frame *frame)
         }
         break;
     default:
-        is_plain = id->use == (uint8_t)SECOC_ID_PLAIN;
+        is_plain = (id->use == (uint8_t)SECOC_ID_PLAIN) || is_cleared(node, id);
         break;
     }
     return is_plain;
@@ -191,7 +207,7 @@ static secoc_result send_frame(secoc_node *node, const secoc_frame *frame)
     } else {
         /* It goes out as it is, or not at all. */
     }
-    if ((id->use != (uint8_t)SECOC_ID_PLAIN) && (id->use != (uint8_t)SECOC_ID_OTHER_SOURCE)) {
+    if ((id->use != (uint8_t)SECOC_ID_PLAIN) && (id->use != (uint8_t)SECOC_ID_OTHER_SOURCE) && !is_cleared(node, id)) {
         return SECOC_NOT_OURS;
     }
     if ((frame->length > SECOC_FD_BYTES) || (frame->length != secoc_padded(frame->length))) {

@@ -178,7 +178,7 @@ static inline bool secoc_keeps_time(const secoc_time *time)
 void secoc_keeper_wait(secoc_time *time);
 bool secoc_keeper_note(secoc_time *time, uint32_t speaker, const uint8_t *nonce);
 void secoc_keeper_hear(secoc_time *time, uint32_t speaker, const uint8_t *frame);
-void secoc_keeper_overhear(secoc_time *time, const uint8_t *frame);
+bool secoc_keeper_overhear(secoc_time *time, const uint8_t *frame);
 void secoc_keeper_poll(secoc_time *time);
 
 /* member.c */

@@ -22,7 +22,7 @@ class SingleCounter(Freshness):
     """One message's counter at its sender or at a receiver.
 
     A sender calls `renew`, which stores `wanted` and then sets `reserved`. A receiver calls `permit`
-    before it accepts a value, which raises SecocError while no checkpoint can be stored.
+    before it accepts a value, which raises SecocError unless that value or a later one is stored.
     """
 
     def __init__(
@@ -37,9 +37,9 @@ class SingleCounter(Freshness):
         self.value = self.reserved = self._first = stored
         self.in_use = False  # it has been asked for a value since the start
         self._renew, self._permit = renew, permit
-        self._last = (1 << full_bits) - 1
+        self.last = (1 << full_bits) - 1
         # Half of what the bits sent can span, so that a receiver which never searches follows a restart.
-        self._block = block or max(1, min(BLOCK, 2**sent_bits // 2, self._last >> 6))
+        self._block = block or max(1, min(BLOCK, 2**sent_bits // 2, self.last >> 6))
         self._step = 1 << sent_bits
         self._lead, self._lead_frames = 0, 0
         self._sweep: Iterator[int] | None = None
@@ -47,11 +47,11 @@ class SingleCounter(Freshness):
 
     @property
     def wanted(self) -> int:
-        return min(self.value + self._block, self._last)
+        return min(self.value + self._block, self.last)
 
     def next(self) -> int:
         if self.value >= self.reserved:
-            if self.value >= self._last:
+            if self.value >= self.last:
                 raise SendError("counter_spent", "the counter is spent; import a new key")
             self.in_use = True
             self._renew()
@@ -62,7 +62,7 @@ class SingleCounter(Freshness):
         values = [self._after(self.value, sent)]
         if self._lead_frames:
             values.append(self._after(self._lead, sent))
-        return [value for value in values if value <= self._last]
+        return [value for value in values if value <= self.last]
 
     def accept(self, value: int) -> None:
         self._permit(value)
@@ -85,7 +85,7 @@ class SingleCounter(Freshness):
         self._sweep = self._sweep or _sweep()
         for steps in islice(self._sweep, SEARCH_PER_FRAME):
             value = nearest + steps * self._step
-            if value <= self._last and verifies(value):
+            if value <= self.last and verifies(value):
                 self._lead, self._lead_frames = value, _LEAD_FRAMES
                 return True
         return False

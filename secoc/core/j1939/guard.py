@@ -34,7 +34,7 @@ class Guard:
     ) -> None:
         self._port, self._timers, self._receivers, self._report = port, timers, receivers, report
         self._node, self._bus = node, port.bus
-        by_pgn = (message for message in port.bus.secured if message.by_pgn)
+        by_pgn = (message for message in port.bus.secured if message.guards_its_pgn)
         strictest_last = sorted(
             by_pgn, key=lambda message: (message.refuses_other_sources, message in receivers)
         )
@@ -112,7 +112,7 @@ class Guard:
         can_id = transport.frame_id(control.pgn & _PGN_BITS, *ends)
         message = self._bus.message_at(can_id)
         if not isinstance(message, Secured):
-            return self._admits(can_id)
+            return not (message and message.blocked) and self._admits(can_id)
         receiver = self._receivers.get(message)
         sound = ours and control.is_sound
         taker = receiver if sound and isinstance(receiver, TransportReceiver) else None

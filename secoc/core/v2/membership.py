@@ -71,6 +71,7 @@ class Membership:
         for domain in self.domains.values():
             domain.messages.hand_out(domain.time.runs)
             domain.messages.hold(sending=False)
+        ends.blockade.review(self.wallet.held)
 
     @cached_property
     def version(self) -> str:
@@ -182,6 +183,7 @@ class Membership:
                 domain.time.member.clock.ask(now)
             self._hand_out(bus, now)
             domain.time.poke()
+        self._ends.blockade.review(self.wallet.held)
         self._ends.plane.commit()  # before the store is written, which may take long
 
     def drop_runs(self, now: float) -> None:

@@ -7,6 +7,7 @@
 #define SECOC_WITH_ISOTP false
 #define SECOC_WITH_COMPANION true
 #define SECOC_WITH_J1939 true
+#define SECOC_WITH_FORMER_IDS false
 
 #define SECOC_FRAME_BYTES 64U
 #define SECOC_WAITING_BYTES 64U

@@ -56,10 +56,6 @@ secoc_result secoc_cortex_m_start(secoc_cortex_m *ecu)
     port->banks[0] = (const uint8_t *)place(ecu, 0U, 0U);
     port->banks[1] = (const uint8_t *)place(ecu, 1U, 0U);
     port->starts = (port->random == NULL) ? secoc_count_start(&ecu->starts) : 0U;
-
-    /* With no fresh nonces it is given no store, so that it only tells plain frames from secured ones. */
-    bool has_nonces = (port->random != NULL) || (port->starts != 0U);
-    port->bank_bytes = has_nonces ? ecu->store.part_bytes : 0U;
-    secoc_result result = secoc_start(&ecu->memory, port);
-    return has_nonces ? result : SECOC_PORT_FAILED;
+    port->bank_bytes = ecu->store.part_bytes;
+    return secoc_start(&ecu->memory, port);
 }

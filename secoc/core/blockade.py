@@ -1,0 +1,72 @@
+"""The messages that a node neither sends nor delivers, because its files cannot vouch for them."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from dbc.frames import REMOTE
+from dbc.message import Message, Secured
+from dbc.model import Role
+from keymgmt.events import Event, Report
+from keymgmt.session.v2.derivation import clearance_subject
+from secoc.core.port import Port, ignore
+
+_AWAITS_FINISH = (
+    "ECUs with earlier files may still send secoc's own frames under its id; run `secoc keys finish`"
+)
+_AWAITS_EDIT = (
+    "ECUs with earlier files may still send secoc's own frames under its id; "
+    "once none is left, remove the id from `former_ids`"
+)
+
+
+class Blockade(Mapping[Message, str]):
+    """Each with the reason. It keeps plain ones from the program, and secured ones get no ends."""
+
+    def __init__(self, role: Role, ports: Mapping[str, Port], report: Report) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self._ports, self._report = ports, report
+        self._reasons: dict[Message, str] = {}
+        own = {*role.sends, *role.receives}
+        for message in (each for bus in role.buses for each in bus.messages.values() if each.blocked):
+            if message in own or not isinstance(message, Secured):
+                self.block(message, message.blocked)
+        self._waiting = [each for bus in role.buses for each in bus.on_former_ids if not each.blocked]
+        if role.name and not role.has_session_keys:  # it never hears from the key service
+            for message in self._waiting:
+                self.block(message, _AWAITS_EDIT)
+
+    def __getitem__(self, message: Message) -> str:
+        return self._reasons[message]
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self._reasons)
+
+    def __len__(self) -> int:
+        return len(self._reasons)
+
+    def block(self, message: Message, why: str) -> None:
+        self._reasons[message] = why
+        for can_id in self._plain_ids(message):
+            self._ports[message.bus].listen(can_id, ignore)
+        self._report(Event("blocked", why, bus=message.bus, message=message.name))
+
+    def review(self, held: Callable[[str], object]) -> None:
+        """Call it when the node's keys have changed. The service clears a former id with a key of its own."""
+        changed = [each for each in self._waiting if bool(held(clearance_subject(each))) == (each in self)]
+        for message in changed:
+            if message in self:
+                self._unblock(message)
+            else:
+                self.block(message, _AWAITS_FINISH)
+        if changed:
+            self.on_change()
+
+    def _unblock(self, message: Message) -> None:
+        del self._reasons[message]
+        for can_id in self._plain_ids(message):
+            self._ports[message.bus].forget(can_id)
+        self._report(Event("unblocked", bus=message.bus, message=message.name))
+
+    def _plain_ids(self, message: Message) -> list[int]:
+        """A new message may lie on an id that security still uses."""
+        used = self._ports[message.bus].bus.security_ids
+        return [form for can_id in message.ids if can_id not in used for form in (can_id, can_id | REMOTE)]
