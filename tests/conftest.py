@@ -3,7 +3,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import can
@@ -11,6 +11,7 @@ import pytest
 from hypothesis import Phase, settings
 
 from secoc.native import choice
+from tests.garage import Garage
 from tests.support import RELEASE, ROOT, Process, cli, write_truck
 
 settings.register_profile(
@@ -109,6 +110,7 @@ def softhsm_folder(tmp_path_factory):
     (folder / "tokens").mkdir()
     (folder / "softhsm2.conf").write_text(f"directories.tokendir = {folder}/tokens\nlog.level = ERROR\n")
     (folder / "pin").write_text("1234\r\n")
+    (folder / "pin").chmod(0o600)
     os.environ["SOFTHSM2_CONF"] = str(folder / "softhsm2.conf")
     for label in ("service", "ecu"):
         command = [
@@ -167,3 +169,9 @@ def open_bus(spawn):
             return stack.enter_context(can.Bus(channel=channel, **options))
 
         yield open_one
+
+
+@pytest.fixture
+def garage(tmp_path, open_bus):
+    with closing(Garage(tmp_path)) as made:
+        yield made

@@ -1,5 +1,6 @@
 """The `secoc` command. It only parses and prints, and each command imports only what it needs."""
 
+import logging
 import os
 import sys
 from importlib import import_module
@@ -7,7 +8,7 @@ from typing import Any
 
 import click
 
-from dbc.errors import InputError, SecocError
+from dbc.errors import InputError, SecocError, printable
 from dbc.files import cannot, describe
 
 _MODULES = {
@@ -24,6 +25,13 @@ _MODULES = {
 _MODULE_OF = {command: module for module, commands in _MODULES.items() for command in commands}
 
 
+class _Printable(logging.Formatter):
+    """Libraries quote the user's files in their warnings."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULE_OF)
@@ -35,10 +43,13 @@ class _Commands(click.Group):
         return module and getattr(import_module(f"secoc_tools.cli.{module}"), cmd_name.replace("-", "_"))
 
     def invoke(self, ctx: click.Context) -> Any:
+        if logging.lastResort:
+            logging.lastResort.setFormatter(_Printable())
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:  # `| head`
+        except BrokenPipeError:  # as after `| head`, so the work is not done, or its verdict not known
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(1)
         except SecocError as error:
             click.echo("\n".join(f"secoc: {line}" for line in str(error).split("\n")), err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)
@@ -47,7 +58,7 @@ class _Commands(click.Group):
             ctx.exit(1)
         except OSError as error:
             cause = cannot("use", error.filename, error) if error.filename else describe(error)
-            click.echo(f"secoc: {cause}", err=True)
+            click.echo(f"secoc: {printable(cause)}", err=True)
             ctx.exit(1)
 
 

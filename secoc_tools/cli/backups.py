@@ -21,8 +21,10 @@ from secoc_tools.cli.common import (
     note,
     print_json,
     running_vehicle_argument,
+    say,
     vehicle_argument,
 )
+from secoc_tools.cli.outputs import BACKUP, check_output
 
 _passphrase_option = click.option(
     "--passphrase-file", type=FILE, help="Of the backup.  [default: that of the service's store, or ask]"
@@ -47,10 +49,9 @@ def backup(vehicle: Vehicle, output: Path, passphrase_file: Path | None) -> None
     Example:
       secoc keys backup vehicle/vehicle.toml -o truck.backup --passphrase-file phrase
     """
+    check_output(output, vehicle, may_replace=BACKUP)
     contents = back_up(vehicle, output, _passphrase(vehicle, passphrase_file, confirm=True))
-    click.echo(
-        f"Wrote {output}, which has {contents.revocations} revocations. Back up again after each new one."
-    )
+    say(f"Wrote {output}, which has {contents.revocations} revocations. Back up again after each new one.")
     if contents.backend in CHIPS:
         note(
             f"warning: the keys stay in the {contents.backend} back end, so the backup needs that same chip."
@@ -71,14 +72,17 @@ def restore(vehicle: Vehicle, file: Path, passphrase_file: Path | None, named: S
     """
     result = operator.restore(vehicle, file, _passphrase(vehicle, passphrase_file, confirm=False), named)
     if not result.taken:
-        click.echo(f"The service's store is no older than {file}, so it stays as it is.")
+        say(f"The service's store is no older than {file}, so it stays as it is.")
         return
-    click.echo(f"Restored the service's store, with {result.revocations} revocations.")
+    say(f"Restored the service's store, with {result.revocations} revocations.")
     _print_recovery(result.recovery)
     if vehicle.format == 1:
         note("warning: in format 1 no ECU stores revocations, so repeat each one that came after the backup.")
     else:
-        click.echo("Start the key service and the ECUs, and then run `secoc keys recover`.")
+        say(
+            "Every session, sync and time key is made anew, so each ECU needs the key service once.\n"
+            "Start it and the ECUs, and run `secoc keys recover`. `secoc keys status` lists who is left."
+        )
 
 
 @click.command()
@@ -97,7 +101,7 @@ def recover(vehicle: Vehicle | BrokenFile, named: Sequence[str], as_json: bool) 
         return print_json(result._asdict())
     _print_recovery(result)
     if not (result.revoked or result.witnesses):
-        click.echo("No ECU that has been heard knows of a revocation that the service lacks.")
+        say("No ECU that has been heard knows of a revocation that the service lacks.")
 
 
 def _passphrase(vehicle: Vehicle, file: Path | None, *, confirm: bool) -> str:
@@ -119,13 +123,9 @@ def _passphrase(vehicle: Vehicle, file: Path | None, *, confirm: bool) -> str:
 
 def _print_recovery(result: Recovery) -> None:
     if result.witnesses:
-        click.echo(
-            f"Took over what {', '.join(result.witnesses)} had stored. Every session key is being replaced."
-        )
+        say(f"Took over what {', '.join(result.witnesses)} had stored. Every session key is being replaced.")
     for node in result.revoked:
         if node in result.replaced:
-            click.echo(f"The discarded {node} is out, and its replacement is in force again.")
+            say(f"The discarded {node} is out, and its replacement is in force again.")
         else:
-            click.echo(
-                f"{node} is revoked. If the vehicle has a new one, key that with `secoc keys replace`."
-            )
+            say(f"{node} is revoked. If the vehicle has a new one, key that with `secoc keys replace`.")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from dbc.config.load import load_vehicle
-from dbc.errors import InputError, spelled, suggest
+from dbc.errors import InputError, printable, spelled, suggest
 from dbc.frames import parse_frame
 from dbc.model import Bus, Vehicle
 from secoc.native.choice import SETTINGS, SWITCH
@@ -52,8 +52,13 @@ def print_json(result: Any, *, err: bool = False) -> None:
     click.echo(json.dumps(result, indent=2), err=err)
 
 
+def say(text: object, *, err: bool = False) -> None:
+    """All that a command prints goes through here or through `terminal`, since it may quote a user's file."""
+    click.echo(printable(str(text)), err=err)
+
+
 def note(text: object) -> None:
-    click.echo(str(text), err=True)
+    say(text, err=True)
 
 
 def finish(ok: bool) -> None:

@@ -11,7 +11,7 @@ from dbc.model import SERVICE, Vehicle
 from keymgmt.storage import factory
 from keymgmt.storage import provision as provisioning
 from keymgmt.storage.folder import hsm_settings, is_unencrypted
-from secoc_tools.cli.common import FILE, json_option, note, print_json, vehicle_argument
+from secoc_tools.cli.common import FILE, json_option, note, print_json, say, vehicle_argument
 
 
 @click.command()
@@ -45,16 +45,15 @@ def provision(
         gained = provisioning.provision(vehicle)
     else:
         gained, _ = factory.provision_vehicle(vehicle, factory.clean_id(vehicle_id, "--id"))
-    _warn_of_copied_keys(gained)
     _warn_if_unencrypted(vehicle, (owner for owner, keys in gained.items() if keys))
     if as_json:
         return print_json({"added": gained})
     changed = sum(map(bool, gained.values()))
     folder = output or vehicle.resolve(vehicle.stores.folder)
-    click.echo(f"{len(gained)} stores are ready in {folder}; {changed} got keys.")
+    say(f"{len(gained)} stores are ready in {folder}; {changed} got keys.")
     if changed:
         service = f" {SERVICE} is the key service's." if SERVICE in gained else ""
-        click.echo(f"Give each ECU its own folder and no other.{service}")
+        say(f"Give each ECU its own folder and no other.{service}")
 
 
 def _fleet(vehicle: Vehicle, ids: list[str], folder: Path, as_json: bool) -> None:
@@ -68,16 +67,7 @@ def _fleet(vehicle: Vehicle, ids: list[str], folder: Path, as_json: bool) -> Non
     changed, manifest = sum(gained for gained, _ in results), folder / factory.MANIFEST_FILE
     if as_json:
         return print_json({"vehicles": len(ids), "changed": changed, "manifest": str(manifest)})
-    click.echo(f"{len(ids):,} vehicles are ready in {folder}; {changed:,} got keys. {manifest} lists them.")
-
-
-def _warn_of_copied_keys(gained: dict[str, list[str]]) -> None:
-    for node, keys in gained.items():
-        if any(each.endswith(provisioning.COPIED) for each in keys):
-            note(
-                f"warning: {node} got a static key that others have, with its counters at zero. If it has "
-                "ever run under that key, replace the key with `secoc keys import`."
-            )
+    say(f"{len(ids):,} vehicles are ready in {folder}; {changed:,} got keys. {manifest} lists them.")
 
 
 def _warn_if_unencrypted(vehicle: Vehicle, owners: Iterable[str]) -> None:

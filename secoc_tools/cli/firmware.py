@@ -5,7 +5,9 @@ from pathlib import Path
 import click
 
 from dbc.model import Vehicle
-from secoc_tools.cli.common import FILE, json_option, note, print_json, vehicle_argument
+from keymgmt.session.v2.owners import check_owners
+from keymgmt.storage.export import owners_at_hand
+from secoc_tools.cli.common import FILE, json_option, note, print_json, say, vehicle_argument
 from secoc_tools.firmware.folder import write_folder
 from secoc_tools.firmware.footprint import footprint
 from secoc_tools.firmware.tables import Tables
@@ -29,6 +31,8 @@ def generate(vehicle: Vehicle, node: str, output: Path, without_joining: bool, a
       secoc generate vehicle/vehicle.toml --node Brake -o brake
       make -C brake
     """
+    vehicle.check_unblocked()
+    check_owners(vehicle, owners_at_hand(vehicle))  # a C node's store cannot say whose keys it holds
     tables = Tables(vehicle, vehicle.role(node), joining=not without_joining)
     write_folder(tables, output)
     size = footprint(tables)
@@ -36,10 +40,8 @@ def generate(vehicle: Vehicle, node: str, output: Path, without_joining: bool, a
         note(f"warning: a C node does not route; {tables.node}'s routes need `secoc gateway`")
     if as_json:
         return print_json({"node": tables.node, "messages": len(tables.messages)} | size._asdict())
-    click.echo(f"Wrote {tables.node}, with {len(tables.messages)} secured messages, to {output}.")
-    click.echo("On a Cortex-M4 it takes:")
-    click.echo(
-        f"  flash  about {size.code_bytes:,} bytes of code without AES, and {size.table_bytes:,} of tables"
-    )
-    click.echo(f"  RAM    {size.ram_bytes:,} bytes, and the stack")
-    click.echo(f"  store  two flash banks of {size.bank_bytes:,} bytes; `secoc keys export` writes them")
+    say(f"Wrote {tables.node}, with {len(tables.messages)} secured messages, to {output}.")
+    say("On a Cortex-M4 it takes:")
+    say(f"  flash  about {size.code_bytes:,} bytes of code without AES, and {size.table_bytes:,} of tables")
+    say(f"  RAM    {size.ram_bytes:,} bytes, and the stack")
+    say(f"  store  two flash banks of {size.bank_bytes:,} bytes; `secoc keys export` writes them")

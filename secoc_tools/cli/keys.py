@@ -13,9 +13,9 @@ from gateway.daemons import operator
 from gateway.daemons.control import BrokenFile, Request, ask
 from keymgmt.session.v2.needs import needs_of
 from keymgmt.storage import image
-from keymgmt.storage import provision as provisioning
-from keymgmt.storage.folder import open_store
+from keymgmt.storage.export import store_to_export
 from keymgmt.storage.secret_files import read_key
+from keymgmt.storage.static_keys import import_static
 from secoc_tools.cli import backups
 from secoc_tools.cli.common import (
     FILE,
@@ -25,8 +25,11 @@ from secoc_tools.cli.common import (
     note,
     print_json,
     running_vehicle_argument,
+    say,
     vehicle_argument,
 )
+from secoc_tools.cli.common import finish as finish_with
+from secoc_tools.cli.outputs import DRIVE_KEYS, IMAGE, check_output, hide_secret
 from secoc_tools.report import terminal
 
 _ROTATION_PATIENCE_S = 90
@@ -53,7 +56,7 @@ def import_(vehicle: Vehicle, name: str, file: Path) -> None:
     Example:
       secoc keys import vehicle/vehicle.toml vehicle key.hex
     """
-    click.echo(f"Stored {name} for {', '.join(provisioning.import_static(vehicle, name, read_key(file)))}.")
+    say(f"Stored {name} for {', '.join(import_static(vehicle, name, read_key(file)))}.")
 
 
 def _number(text: str | int) -> int:
@@ -88,15 +91,15 @@ def export(
         raise InputError(f"{vehicle.path} has format 1, and a C node needs format 2; run `secoc upgrade`")
     if not role.has_session_keys:
         raise InputError(f"{role.name} has no messages with session keys, so it needs no store")
-    with open_store(vehicle, role.name, "read") as store:
+    replaces_an_image = check_output(output, vehicle, may_replace=IMAGE)
+    with store_to_export(vehicle, role.name) as store:
+        if replaces_an_image:
+            image.check_replaceable(output, role.name, store.holdings.revocations)
         banks = image.export(store, len(needs_of(role)), bank_bytes, with_device_key=not without_device_key)
     as_hex = output.suffix.lower() in (".hex", ".ihex")
-    if output.exists():
-        note(f"warning: {output} is replaced, and with it all that a node has stored there")
     write_bytes(output, image.as_intel_hex(banks, address) if as_hex else banks, 0o600)
-    click.echo(
-        f"Wrote two banks of {len(banks) // 2:,} bytes to {output}. It is secret, and for one ECU only."
-    )
+    hide_secret(output, vehicle)
+    say(f"Wrote two banks of {len(banks) // 2:,} bytes to {output}. It is secret, and for one ECU only.")
 
 
 @keys.command()
@@ -106,16 +109,20 @@ def export(
 def extract(vehicle: Vehicle, log: Path, output: Path) -> None:
     """Write the keys with which an analyst can verify this recording, and no other drive.
 
+    It refuses while the vehicle still uses the recording's run, in which those keys could forge.
+
     \b
     Example:
       secoc keys extract vehicle/vehicle.toml crash.log -o crash.keys
     """
     from secoc_tools.recording.drive_keys import extract_keys
 
+    check_output(output, vehicle, may_replace=DRIVE_KEYS)
     runs = extract_keys(vehicle, log, output)
-    click.echo(f"Wrote {output}, for `secoc verify --drive-keys`. It is secret, and opens these runs:")
+    hide_secret(output, vehicle)
+    say(f"Wrote {output}, for `secoc verify --drive-keys`. It is secret, and opens these runs:")
     for run in runs:
-        click.echo(f"  {run.bus}: run {run.random.hex()} of {run.timekeeper}")
+        say(f"  {run.bus}: run {run.random.hex()} of {run.timekeeper}")
 
 
 @keys.command()
@@ -140,7 +147,7 @@ def status(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
 def rotate(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
     """Replace every session key, and wait for the switch-over.
 
-    In format 2, a message whose sender or receiver is off keeps its key until that ECU is back.
+    A message whose sender or receiver is off keeps its key until that ECU is back, and the command exits 1.
 
     \b
     Example:
@@ -155,10 +162,11 @@ def rotate(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
         state = ask(vehicle, SERVICE, Request("status"))
     if not as_json and state.get("waiting_for"):
         absent = ", ".join(state["waiting_for"])
-        click.echo(f"Rotated, except for messages that wait for {absent}. Start those, or use --force.")
+        say(f"Some messages keep their old keys, since they wait for {absent}. Start those, or use --force.")
     elif not as_json:
-        click.echo("Rotated. A node that is pending gets its keys when it next runs.")
+        say("Rotated. A node that is pending gets its keys when it next runs.")
     _print_status(state, as_json)
+    finish_with(not state.get("waiting_for"))
 
 
 @keys.command()
@@ -174,11 +182,9 @@ def reload(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
     state = ask(vehicle, SERVICE, Request("reload"))
     if as_json:
         return print_json(state)
-    click.echo(f"The key service has version {state['version']}.")
+    say(f"The key service has version {state['version']}.")
     if state["update"]:
-        click.echo(
-            "An update is open. `secoc keys status` shows its progress, and `secoc keys finish` ends it."
-        )
+        say("An update is open. `secoc keys status` shows its progress, and `secoc keys finish` ends it.")
 
 
 @keys.command()
@@ -196,7 +202,7 @@ def finish(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
     """
     state = ask(vehicle, SERVICE, Request("finish", force=force))
     if not as_json:
-        click.echo(f"The update to {state['version']} is finished. The nodes now catch up.")
+        say(f"The update to {state['version']} is finished. The nodes now catch up.")
     _print_status(state, as_json)
 
 
@@ -217,7 +223,7 @@ def revoke(vehicle: Vehicle | BrokenFile, node: str, as_json: bool) -> None:
     if as_json:
         print_json({"revoked": node} | state)
     else:
-        click.echo(f"Revoked {node}. `secoc keys status` lists the nodes that have yet to get new keys.")
+        say(f"Revoked {node}. `secoc keys status` lists the nodes that have yet to get new keys.")
     _warn(outcome)
 
 
@@ -233,11 +239,9 @@ def replace(vehicle: Vehicle | BrokenFile, node: str, output: Path | None) -> No
       secoc keys replace vehicle/vehicle.toml Brake
     """
     outcome = operator.replace(vehicle, node, output)
-    click.echo(f"The new store is in {output or outcome.store}; put it on the ECU.")
-    click.echo("A C node takes it as an image, which `secoc keys export` writes.")
-    click.echo(
-        "The old ECU is revoked, but the ECUs that `secoc keys status` lists as pending may still trust it."
-    )
+    say(f"The new store is in {output or outcome.store}; put it on the ECU.")
+    say("A C node takes it as an image, which `secoc keys export` writes.")
+    say("The old ECU is revoked, but the ECUs that `secoc keys status` lists as pending may still trust it.")
     _warn(outcome)
 
 
@@ -253,7 +257,7 @@ def admit(vehicle: Vehicle | BrokenFile, node: str, seconds: float) -> None:
       secoc keys admit vehicle/vehicle.toml Brake --seconds 120
     """
     outcome = operator.admit(vehicle, node, seconds)
-    click.echo(f"{node} can enrol in the next {seconds:g} s: run `secoc enrol` on it.")
+    say(f"{node} can enrol in the next {seconds:g} s: run `secoc enrol` on it.")
     _warn(outcome)
 
 
@@ -274,9 +278,7 @@ def dev_ca(vehicle: Vehicle, output: Path) -> None:
     made = make_certificates(
         output, vehicle.key_service.node or "", [role.name for role in vehicle.session_roles]
     )
-    click.echo(
-        f"Made {len(made)} certificates in {output}. Name ca.pem and service.* in [key_service.enrolment]."
-    )
+    say(f"Made {len(made)} certificates in {output}. Name ca.pem and service.* in [key_service.enrolment].")
 
 
 @click.command()
@@ -300,7 +302,7 @@ def enrol(
     from secoc.runtime.enrol import enrol as enrol_node
 
     enrol_node(vehicle, node, tls_context(ca, certificate, private_key, service=False), timeout)
-    click.echo(f"{node} is enrolled, and can now join.")
+    say(f"{node} is enrolled, and can now join.")
 
 
 keys.add_command(backups.backup)

@@ -1,7 +1,9 @@
 """dump, send, top"""
 
 import json
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +33,7 @@ from secoc_tools.cli.common import (
     note,
     print_json,
     running_vehicle_argument,
+    say,
     vehicle_argument,
 )
 
@@ -81,7 +84,7 @@ def dump(
     listener = Listener(lambda *delivery: lines.put((time.time(), *delivery)), log.report)
     with _running(vehicle, node, listener, timeout) as run:
         note(f"Listening as {run.role.name} on {', '.join(each.name for each in run.role.buses)}.")
-        with suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt), _until_the_reader_leaves():
             while count != 0:
                 arrived.wait(1)
                 arrived.clear()
@@ -91,12 +94,21 @@ def dump(
                     if isinstance(line, Event):
                         note(line)
                     elif only in (None, line[1]) and count != 0:
-                        click.echo(_dump_line(vehicle, signals, as_json, *line))
+                        say(_dump_line(vehicle, signals, as_json, *line))
                         count = count and count - 1
         rows = run.loop.call(run.status).result()["messages"]
     rejected = sum(sum(row.get("rejected", {}).values()) for row in rows)
     unprinted = f"; {lines.dropped:,} not printed in time" if lines.dropped else ""
     note(f"{sum(row.get('verified', 0) for row in rows):,} verified, {rejected:,} rejected{unprinted}")
+
+
+@contextmanager
+def _until_the_reader_leaves() -> Iterator[None]:
+    """A dump has no end of its own, so `| head` is a way to end it."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _dump_line(
@@ -111,7 +123,7 @@ def _dump_line(
     flags: int,
     status: str,
 ) -> str:
-    values = message.definition.decode(data) if message and (signals or as_json) else {}
+    values = message.decode(data) if message and (signals or as_json) else {}
     if as_json:
         fields = {"time": stamp, "bus": bus, "id": id_text(can_id), "data": data.hex(), "status": status}
         return json.dumps(fields | {"name": message and message.name, "signals": values}, default=str)

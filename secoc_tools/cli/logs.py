@@ -9,10 +9,11 @@ from typing import Any
 
 import click
 
-from dbc.errors import InputError
+from dbc.errors import InputError, SecocError, some
 from dbc.files import replacing, write_bytes
 from dbc.model import Vehicle
 from keymgmt.events import Event, Report
+from keymgmt.records import RETIRED_KEYS
 from keymgmt.storage.secret_files import read_key
 from secoc.native.choice import choose_for_log
 from secoc_tools.cli.common import (
@@ -24,10 +25,12 @@ from secoc_tools.cli.common import (
     json_option,
     note,
     print_json,
+    say,
     vehicle_argument,
 )
+from secoc_tools.cli.outputs import check_output, note_input
 from secoc_tools.recording.formats.records import Write
-from secoc_tools.recording.logs import LogReader, check_distinct, keeps_date, log_writer
+from secoc_tools.recording.logs import LogReader, keeps_date, log_writer
 from secoc_tools.recording.playback import LogKeys, open_log
 from secoc_tools.recording.verify import Verification, listening_role
 
@@ -42,6 +45,7 @@ def _read_keys(_: object, __: object, pairs: Sequence[str]) -> dict[str, bytes]:
             shown = f" ({file} does not exist)" if file and not looks_like_a_key else ""
             raise InputError(f"--key takes NAME=FILE, where the file holds the key in hex{shown}")
         keys[name] = read_key(Path(file))
+        note_input(Path(file))
     return keys
 
 
@@ -65,8 +69,15 @@ _drive_keys_option = click.option(
 @click.argument("log", type=FILE)
 @click.option("-o", "--output", required=True, type=FILE, metavar="LOG", help="- for candump text on stdout.")
 @_key_option
+@click.option(
+    "--stored-keys",
+    is_flag=True,
+    help="Use the stores' static keys, under which the log is valid on their bus.",
+)
 @json_option
-def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], as_json: bool) -> None:
+def protect(
+    vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], stored_keys: bool, as_json: bool
+) -> None:
     """Write a log as the secured vehicle would have sent it.
 
     \b
@@ -75,12 +86,20 @@ def protect(vehicle: Vehicle, log: Path, output: Path, keys: dict[str, bytes], a
     """
     from secoc_tools.recording.protect import Protection
 
+    check_output(output, vehicle)
+    if not stored_keys and (lacking := sorted(vehicle.static_keys - keys.keys())):
+        raise InputError(
+            f"under the stored key {lacking[0]!r} the vehicle would accept this log, and then refuse its own "
+            f"frames; give --key {lacking[0]}=FILE with a key for tests, or on a bench --stored-keys"
+        )
     reader = open_log(vehicle, log, plain=True)
     with ExitStack() as cleanup:
         held = LogKeys(vehicle, keys, cleanup)
         result = Protection(vehicle, held, cleanup.enter_context(log_writer(output, reader))).run(reader)
     text = "{protected:,} protected, {unsecured:,} unsecured; {frames:,} frames written".format(**result)
     _conclude(result, text, reader, as_json, output)
+    if not result["protected"]:
+        raise SecocError(f"{log} has no frame of a secured message; check its ids and channels")
 
 
 @click.command()
@@ -106,29 +125,42 @@ def verify(
     as_json: bool,
     data_plane: str | None,
 ) -> None:
-    """Check a recording. Exits 1 if any PDU is rejected, or any run is a replay.
+    """Check a recording. Exits 1 if any PDU is rejected, any run is a replay, or nothing verifies.
 
     \b
     Example:
       secoc verify vehicle/vehicle.toml secured.log -o plain.log
     """
+    if output:
+        check_output(output, vehicle)
     reader = open_log(vehicle, log)
     rejections, replayed_runs = count(), count()
+    first_events: list[tuple[str, Event]] = []  # only the end of the log shows what they mean
 
     def report(event: Event) -> None:
         shown = replayed_runs if event.kind == "replayed_run" else rejections
         if next(shown) < _REJECTIONS_SHOWN:
-            note(f"{reader.where}: {event}")
+            first_events.append((reader.where, event))
 
     with ExitStack() as cleanup:
         held = _log_keys(vehicle, keys, drive_keys, cleanup)
         if output and output.suffix.lower() == ".pcapng":
-            check_distinct(output, reader)
             check = _annotation(vehicle, held, output, report, cleanup)
         else:
             write = cleanup.enter_context(log_writer(output, reader)) if output else None
             check = _verification(vehicle, held, reader, write, report, data_plane)
         result = check.run(reader)
+    for where, event in first_events:
+        # With other keys, the key and time frames fail too.
+        if not result["unknown_keys"] or (
+            event.message and f"{event.bus}/{event.message}" not in result["unknown_keys"]
+        ):
+            note(f"{where}: {event}")
+    _conclude(result, _verdict_text(result), reader, as_json, output)
+    finish(result["verified"] and not (result["rejected"] or result["replayed_runs"] or result["only_bare"]))
+
+
+def _verdict_text(result: dict[str, Any]) -> str:
     text = (
         f"{result['verified']:,} verified, {result['rejected']:,} rejected, {result['unsecured']:,} unsecured"
     )
@@ -141,10 +173,19 @@ def verify(
         )
     if result["replayed_runs"]:
         text += f"\n{result['replayed_runs']:,} of its runs are replays of earlier ones"
-    if result["rejected"]:
+    if result["only_bare"]:
+        text += f"\nThese came only with no trailer: {some(result['only_bare'])}"
+    if result["unknown_keys"]:
+        text += (
+            f"\nThe keys seem to be older than the log: they do not fit {some(result['unknown_keys'])}.\n"
+            "Use a newer copy of the key service's store. If you have the newest, the log is another "
+            f"vehicle's, from more than {RETIRED_KEYS} rotations ago, or forged."
+        )
+    elif result["rejected"]:
         text += "\nTo see why, run `secoc explain` with --log and --line."
-    _conclude(result, text, reader, as_json, output)
-    finish(not (result["rejected"] or result["replayed_runs"]))
+    elif not result["verified"]:
+        text += "\nNothing has verified; is the log from this vehicle, while it was secured?"
+    return text
 
 
 @click.command()
@@ -221,10 +262,9 @@ def export_wireshark(vehicle: Vehicle, output: Path) -> None:
     """
     from secoc_tools.wireshark import dissector
 
+    check_output(output, vehicle)
     write_bytes(output, dissector(vehicle).encode())
-    click.echo(
-        f"Wrote {output}. Put it in Wireshark's plug-in folder, or start that with -X lua_script:FILE."
-    )
+    say(f"Wrote {output}. Put it in Wireshark's plug-in folder, or start that with -X lua_script:FILE.")
 
 
 def _print_explanation(result: dict[str, Any]) -> None:
@@ -248,7 +288,7 @@ def _print_explanation(result: dict[str, Any]) -> None:
     rows += [(name, result[name]) for name in ("verdict", "cause") if name in result]
     if (chance := result.get("chance_of_coincidence", 0)) > 1e-3:
         rows.append(("caution", f"a coincidence is {chance:.1%} likely; confirm it with a second frame"))
-    click.echo("\n".join(f"{label:10} {text}" for label, text in rows))
+    say("\n".join(f"{label:10} {text}" for label, text in rows))
 
 
 def _conclude(
@@ -258,7 +298,7 @@ def _conclude(
     if as_json:
         print_json(result, err=err)
     else:
-        click.echo(text, err=err)
+        say(text, err=err)
     if reader.source.dropped:
         note(f"warning: {reader.path} says that its logger has dropped {reader.source.dropped:,} frames")
     if reader.source.began_s and output and not keeps_date(output):

@@ -13,9 +13,9 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from keymgmt import she as protocol
 from keymgmt.storage import image
-from keymgmt.storage.folder import open_store
+from keymgmt.storage.export import store_to_export
 from keymgmt.storage.secret_files import read_key
-from secoc_tools.cli.common import FILE, json_option, print_json
+from secoc_tools.cli.common import FILE, json_option, print_json, say
 from secoc_tools.recording.playback import LogKeys
 
 _FLAG_HELP = {
@@ -110,7 +110,7 @@ def _new_key(
     if device and not (file or stored):
         path, node, half = device
         vehicle = load_vehicle(path)
-        with open_store(vehicle, vehicle.role(node).name, "read") as store:
+        with store_to_export(vehicle, vehicle.role(node).name) as store:
             mac, wrap = image.device_key(store)
         return mac if half == "mac" else wrap
     raise click.UsageError("give either --new-key or --stored-key or --device-key")
@@ -153,7 +153,7 @@ def update(slot: _Slot, as_json: bool, auth_key: Path, yes: bool, **chosen: bool
     if as_json:
         print_json(result)
     else:
-        click.echo("\n".join(lines))
+        say("\n".join(lines))
 
 
 @she.command()
@@ -173,4 +173,4 @@ def confirm(slot: _Slot, as_json: bool, m4: bytes, m5: bytes) -> None:
     if as_json:
         print_json({"uid": device})
     else:
-        click.echo(f"The device {device} has stored the key.")
+        say(f"The device {device} has stored the key.")

@@ -24,8 +24,10 @@ from secoc_tools.cli.common import (
     json_option,
     note,
     print_json,
+    say,
     vehicle_argument,
 )
+from secoc_tools.cli.outputs import check_output
 from secoc_tools.report import terminal
 
 _optional_vehicle = click.argument(
@@ -54,7 +56,7 @@ def demo(copy_to: Path | None) -> None:
     from secoc_tools.demo import copy_truck, run_demo
 
     if copy_to:
-        click.echo(f"Wrote {copy_truck(copy_to)}")
+        say(f"Wrote {copy_truck(copy_to)}")
     else:
         run_demo(terminal.console())
 
@@ -93,11 +95,9 @@ def simulate(vehicle: Vehicle, seed: int, seeds: int, seconds: float, as_json: b
             {**totals, "faults_by_kind": kinds, "slowest_recovery_s": slowest, "violations": violations}
         )
     else:
-        click.echo(
-            f"{terminal.counts(totals)}; slowest recovery {slowest:.1f} s; {len(violations)} violations"
-        )
+        say(f"{terminal.counts(totals)}; slowest recovery {slowest:.1f} s; {len(violations)} violations")
         for violation in violations:
-            click.echo("seed {seed}, {time_s} s, invariant {invariant}: {text}".format(**violation))
+            say("seed {seed}, {time_s} s, invariant {invariant}: {text}".format(**violation))
     finish(not violations)
 
 
@@ -120,9 +120,9 @@ def doctor(vehicle: Vehicle | None, node: str | None, as_json: bool) -> None:
         print_json({"ok": ok, "findings": [finding._asdict() for finding in findings]})
     else:
         for level, subject, text, mend in findings:
-            click.echo(f"{level:8} {subject}: {text}")
+            say(f"{level:8} {subject}: {text}")
             if mend:
-                click.echo(f"{'':8} $ {mend}")
+                say(f"{'':8} $ {mend}")
     finish(ok)
 
 
@@ -141,6 +141,8 @@ def bench(vehicle: Vehicle | None, output: Path | None, seconds: float, as_json:
     from keymgmt.hsm.openssl import OpensslKey
     from secoc_tools.hsm_bench import measure, profile
 
+    if output:
+        check_output(output, vehicle)
     settings = [hsm_settings(vehicle, owner) for owner in (SERVICE, *vehicle.roles)] if vehicle else []
     options = {each.backend.lower(): each.options for each in settings}
     results: dict[str, Any] = {}

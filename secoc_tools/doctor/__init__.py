@@ -13,7 +13,7 @@ from secoc.native.choice import choose, choose_for_log
 from secoc_tools.doctor.buses import examine_bus, examine_kernel
 from secoc_tools.doctor.chips import examine_chips
 from secoc_tools.doctor.finding import Finding
-from secoc_tools.doctor.stores import examine_store
+from secoc_tools.doctor.stores import examine_secret_files, examine_store, examine_strangers
 
 
 def examine(vehicle: Vehicle | None, node: str | None) -> Iterator[Finding]:
@@ -37,6 +37,9 @@ def examine(vehicle: Vehicle | None, node: str | None) -> Iterator[Finding]:
         for owner in owners:
             yield from examine_chips(vehicle, owner)
             yield examine_store(vehicle, owner)
+        yield from examine_secret_files(vehicle, owners)
+        if role and any(bus.is_real for bus in role.buses):
+            yield from examine_strangers(vehicle, role)
     yield from _data_plane(vehicle, role)
 
 

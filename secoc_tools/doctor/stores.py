@@ -2,9 +2,10 @@
 
 import os
 import shlex
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from dbc.errors import SecocError
+from dbc.errors import SecocError, some
 from dbc.model import SERVICE, Role, Vehicle
 from keymgmt.session.v2.needs import needs_of
 from keymgmt.session.v2.wallet import Wallet
@@ -13,6 +14,7 @@ from keymgmt.storage.folder import (
     STORE_FILE,
     OtherBackendError,
     has_store,
+    hsm_settings,
     open_store,
     store_folder,
 )
@@ -64,6 +66,28 @@ def examine_store(vehicle: Vehicle, owner: str) -> Finding:
             f"sudo chown -R {os.getuid()} {quoted}",
         )
     return Finding("ok", subject, f"opens, and its keys work{label}")
+
+
+def examine_secret_files(vehicle: Vehicle, owners: Iterable[str]) -> Iterator[Finding]:
+    settings = [hsm_settings(vehicle, owner) for owner in owners]
+    names = {name for each in settings for name in (each.passphrase_file, each.options.get("pin_file"))}
+    for path in sorted(vehicle.resolve(name) for name in names if isinstance(name, str)):
+        if path.exists() and path.stat().st_mode & 0o077:
+            text = f"others have access to {path}, which opens the keys"
+            yield Finding("problem", "passphrase", text, f"chmod 600 {shlex.quote(str(path))}")
+
+
+def examine_strangers(vehicle: Vehicle, role: Role) -> Iterator[Finding]:
+    """Whoever takes over this ECU would get those keys too."""
+    own = {store_folder(vehicle, role.name)}
+    if role.name == vehicle.key_service.node:
+        own.add(store_folder(vehicle, SERVICE))
+    stores = vehicle.resolve(vehicle.stores.folder).glob(f"*/{STORE_FILE}")
+    if others := sorted({path.parent for path in stores} - own):
+        text = (
+            f"{role.name} is on a real bus, and has the stores of {some([path.name for path in others])} too"
+        )
+        yield Finding("problem", "stores", text, shlex.join(["mv", *map(str, others), "A_SAFE_PLACE"]))
 
 
 def _services_vehicle(vehicle: Vehicle) -> str:

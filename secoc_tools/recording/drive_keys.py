@@ -17,7 +17,7 @@ from keymgmt.session.v2.time import frames
 from keymgmt.session.v2.time.frames import Beacon, RunId
 from keymgmt.session.v2.time.runs import HeldRun
 from keymgmt.storage import envelope
-from secoc_tools.recording.logs import check_distinct
+from secoc_tools.recording.live_runs import check_ended
 from secoc_tools.recording.playback import LogKeys, open_log
 from secoc_tools.recording.verify import Verification
 
@@ -46,13 +46,15 @@ def extract_keys(vehicle: Vehicle, log: Path, output: Path) -> list[RunId]:
             f"{vehicle.path} has no session keys of format 2, and only those belong to one drive"
         )
     reader = open_log(vehicle, log)
-    check_distinct(output, reader)
     with ExitStack() as cleanup:
         extraction = _Extraction(LogKeys(vehicle, {}, cleanup).from_service())
         check = Verification(vehicle, LogKeys(vehicle, {}, cleanup, extraction), None, lambda event: None)
         check.run(reader)
     assert check.follower
-    return extraction.write(output, check.follower.runs)
+    runs = extraction.needed(check.follower.runs)
+    check_ended(vehicle, runs)
+    envelope.write_file(output, envelope.encode(_File(list(runs.values())), number=_FORMAT))
+    return list(runs)
 
 
 class _Extraction(KeySource):
@@ -63,7 +65,7 @@ class _Extraction(KeySource):
         self._tails: dict[RunId, set[bytes]] = defaultdict(set)
         self._keys: dict[RunId, dict[str, list[bytes]]] = defaultdict(dict)
 
-    def write(self, path: Path, runs: Iterable[HeldRun]) -> list[RunId]:
+    def needed(self, runs: Iterable[HeldRun]) -> dict[RunId, _Run]:
         """Only for the messages of which a frame has verified, since anyone can replay a beacon."""
         written = {}
         for run in runs:
@@ -73,8 +75,7 @@ class _Extraction(KeySource):
                 written[run.id] = _Run(*run.id, self._tails[run.id], keys)
         if not written:
             raise InputError("no frame of the log verifies under these stores; is it this vehicle's?")
-        envelope.write_file(path, envelope.encode(_File(list(written.values())), number=_FORMAT))
-        return list(written)
+        return written
 
     def read_beacon(self, bus: str, timekeeper: str, head: bytes, tail: bytes) -> Beacon | None:
         if beacon := self._source.read_beacon(bus, timekeeper, head, tail):

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, cast
 
-from dbc.errors import InputError, spelled, suggest
+from dbc.errors import InputError, printable, spelled, suggest
 from dbc.files import cannot, replacing
 from dbc.frames import ERROR_PASSIVE, FD_FLAGS, fault
 from dbc.limits import MAX_MESSAGES
@@ -140,11 +140,11 @@ def keeps_date(path: Path) -> bool:
 def log_writer(path: Path, log: LogReader) -> Iterator[Write]:
     """A file takes its place only when it is whole. What its format would lose raises InputError."""
     suffix = _suffix(path)
-    check_distinct(path, log)
     if suffix not in _READERS and (suffix != ".blf" or _is_gzipped(path)):
         raise InputError(f"{path}: secoc does not write this format; use .log, .asc, .blf, .csv or .trc")
     if str(path) == "-":
-        yield candump.writer(sys.stdout, log.source)
+        write = candump.writer(sys.stdout, log.source)
+        yield lambda time, channel, *rest: write(time, printable(channel), *rest)
         return
     with ExitStack() as cleanup:
         draft = cleanup.enter_context(replacing(path))
@@ -161,11 +161,6 @@ def log_writer(path: Path, log: LogReader) -> Iterator[Write]:
             writer = _WRITERS[suffix](file, log.source)
         yield _refusing_losses(path, writer.write)
         writer.close()
-
-
-def check_distinct(output: Path, log: LogReader) -> None:
-    if output.is_file() and log.path.is_file() and output.samefile(log.path):
-        raise InputError(f"{output}: the output would replace the input; name another file")
 
 
 def _refusing_losses(path: Path, write: Write) -> Write:

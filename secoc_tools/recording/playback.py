@@ -11,6 +11,7 @@ from dbc.model import SERVICE, Vehicle
 from gateway.daemons.history import read_history
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
+from keymgmt.session.v2.owners import check_owners
 from keymgmt.session.v2.recorded_keys import KeySource, ServiceKeys
 from keymgmt.storage.folder import has_store, open_store, store_folder
 from keymgmt.store import KeyStore
@@ -24,6 +25,7 @@ _MOST_CHANNELS = 1000
 
 
 def open_log(vehicle: Vehicle, path: Path, *, plain: bool = False) -> LogReader:
+    vehicle.check_unblocked()
     channels = {name: bus.channel for name, bus in vehicle.buses.items()}
     named = ids_by_name(channels, {name: bus.messages for name, bus in vehicle.buses.items()})
     source = Source(vehicle.is_segmented if plain else None, named)
@@ -103,10 +105,12 @@ class LogKeys:
     def session(self) -> KeyStore | KeySource:
         if self._vehicle.format == 1:
             return self.service()
-        return self.session_source or self.from_service()
+        self.session_source = self.session_source or self.from_service()
+        return self.session_source
 
     def from_service(self) -> KeySource:
         store = self.service()
+        check_owners(self._vehicle, store.ledger.all_owners)
         in_memory = KeyStore(store.contents, store.hsm, open_hsm("cryptography"))
         return ServiceKeys(self._vehicle, in_memory, read_history(store_folder(self._vehicle, SERVICE)))
 

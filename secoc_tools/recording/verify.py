@@ -22,6 +22,7 @@ from secoc.core.v2.recording import timekeepers_on
 from secoc.core.verifier import Verified
 from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader
+from secoc_tools.recording.old_keys import OldKeys
 from secoc_tools.recording.playback import LogKeys, LogTime
 from secoc_tools.recording.transfers import Transfer
 
@@ -59,6 +60,7 @@ class Verification:
             plane=plane,
         )
         self.follower = self.station.follow_recording(keys.session()) if vehicle.groups else None
+        self._keys, self._old_keys = keys, OldKeys(self.station)
         for name, port in self.ports.items():
             port.fallback = partial(self._pass, name)
 
@@ -91,7 +93,8 @@ class Verification:
         self.station.plane.collect()
         self._past_end = True
         time.run_until(time.now + TIMEOUT_S)
-        rows = self._rows()
+        rows, source = self._rows(), self._keys.session_source
+        outdated = self._old_keys.relabel(rows, saw_newer_keys=source.saw_newer_keys) if source else []
         reasons = sum((Counter(row["rejected"]) for row in rows), Counter[str]())
         return {
             "verified": sum(row["verified"] for row in rows),
@@ -99,6 +102,8 @@ class Verification:
             "unsecured": self._unsecured,
             "other_sources": sum(row.get("other_sources", 0) for row in rows),
             "unfinished": self._excused.total(),
+            "only_bare": self._only_bare(rows),
+            "unknown_keys": [message.label for message in outdated],
             "replayed_runs": self._replayed_runs,
             "reasons": dict(reasons),
             "control_rejected": dict(sum((port.rejected for port in ports.values()), Counter[str]())),
@@ -154,7 +159,14 @@ class Verification:
         ):
             self._excused[event.bus, event.message, event.reason] += 1
         else:
+            self._old_keys.note(event)
             self._report(event)
+
+    def _only_bare(self, rows: list[dict[str, Any]]) -> list[str]:
+        """The end of the log excuses a missing trailer only where the message has otherwise had one."""
+        verified = {(row["bus"], row["message"]) for row in rows if row["verified"]}
+        bare = (subject for subject, count in self._excused.items() if count and subject[2] == "no_trailer")
+        return [f"{bus}/{name}" for bus, name, _ in bare if (bus, name) not in verified]
 
     def _is_first(self, event: Event) -> bool:
         return not self._excused[event.bus, event.message, event.reason]

@@ -23,7 +23,9 @@ from keymgmt.storage.folder import (
     store_folder,
     stores_at_hand,
 )
-from keymgmt.storage.provision import import_static, provision, replace_device
+from keymgmt.storage.provision import provision, replace_device
+from keymgmt.storage.static_keys import GIVEN_FILE, import_static
+from keymgmt.store import static_fingerprint
 from tests.support import KEY, message, write_vehicle
 
 TOML = 'messages.Door = {}\nmessages.Lock = { key = "k", data_id = 9 }\n'
@@ -57,6 +59,11 @@ def vehicle(edit):
 def contents(vehicle, owner, folder=None):
     with open_store(vehicle, owner, "read", folder) as store:
         return store.contents
+
+
+def sent(vehicle, owner, count):
+    with open_store(vehicle, owner, "read") as store:
+        return {f"{static_fingerprint(store.static('k'))}/9/sent": count}
 
 
 def lose(vehicle, owner):
@@ -151,10 +158,12 @@ class TestCounterFile:
         assert sorted(path.parent.name for path in tmp_path.glob("keys/*/counters.json")) == ["A", "B", "C"]
 
     def test_it_outlasts_the_loss_of_the_store_beside_it(self, vehicle):
-        envelope.write(path := store_folder(vehicle, "A") / "counters.json", {"n": 7})
+        envelope.write(
+            path := store_folder(vehicle, "A") / "counters.json", counters := sent(vehicle, "A", 7)
+        )
         path.with_name("store.json").unlink()
         provision(vehicle)
-        assert envelope.read(path, dict) == {"n": 7}
+        assert envelope.read(path, dict) == counters
 
 
 class TestLocks:
@@ -257,9 +266,8 @@ class TestProvisioning:
     def test_a_replaced_static_key_is_not_handed_out_again(self, vehicle, edit):
         moved = edit(toml=TOML.replace("9 }", '9, sender = "B" }'))
         import_static(moved, "k", KEY)
-        lose(vehicle, "B")
-        provision(moved)
-        assert contents(vehicle, "B").static == {"k": KEY.hex()}
+        provision(edit(toml=TOML.replace("9 }", '9, sender = "B" }'), receivers="C,D"))
+        assert contents(vehicle, "D").static == {"k": KEY.hex()}
 
     def test_a_user_that_missed_a_replacement_is_named(self, vehicle, edit):
         import_static(edit(receivers="B"), "k", KEY)
@@ -275,11 +283,32 @@ class TestProvisioning:
         with open_store(vehicle, "A"), open_store(vehicle, SERVICE):
             assert not any(provision(vehicle).values())
 
-    def test_a_lost_store_gets_copies_of_its_keys(self, vehicle):
-        before = contents(vehicle, "A")
-        lose(vehicle, "A")
-        assert provision(vehicle)["A"] == ["device key", "static key k, copied from another store"]
-        assert contents(vehicle, "A") == before
+    def test_a_lost_store_gets_a_copy_of_its_device_key(self, vehicle):
+        before = contents(vehicle, "B")
+        lose(vehicle, "B")
+        assert provision(vehicle)["B"] == ["device key"]
+        assert contents(vehicle, "B") == before
+
+    @pytest.mark.parametrize("as_version_0_2_left_it", [False, True])
+    def test_a_lost_store_with_a_static_key_wants_a_new_one(self, vehicle, as_version_0_2_left_it):
+        old = bytes.fromhex(contents(vehicle, "A").static["k"])
+        if as_version_0_2_left_it:
+            (store_folder(vehicle, "A").parent / GIVEN_FILE).unlink()
+        lose(vehicle, "C")
+        for attempt in (provision, provision, lambda _: import_static(vehicle, "k", old)):
+            with pytest.raises(SecocError, match="C may have run under the static key 'k'"):
+                attempt(vehicle)
+        import_static(vehicle, "k", KEY)
+        provision(vehicle)
+        assert contents(vehicle, "A").static == contents(vehicle, "C").static == {"k": KEY.hex()}
+
+    def test_a_new_receiver_of_a_static_key_begins_where_the_others_are(self, vehicle, edit):
+        envelope.write(
+            store_folder(vehicle, "A") / "counters.json", sent(vehicle, "A", 70) | {"other/9/sent": 1}
+        )
+        envelope.write(store_folder(vehicle, "C") / "counters.json", sent(vehicle, "A", 8))
+        provision(edit(receivers="C,D"))
+        assert envelope.read(store_folder(vehicle, "D") / "counters.json", dict) == sent(vehicle, "A", 70)
 
     def test_a_revoked_node_gets_no_copy(self, vehicle):
         with open_store(vehicle, SERVICE) as service:
@@ -387,7 +416,7 @@ def test_the_stores_at_hand_are_those_that_can_be_read(vehicle):
 
 def test_every_store_takes_the_vehicles_id_and_keeps_it(vehicle):
     provision(vehicle, "VIN1")
-    lose(vehicle, "C")
+    lose(vehicle, "B")
     provision(vehicle)
     with pytest.raises(InputError, match="belongs to another vehicle: 'VIN1', and not 'VIN2'"):
         provision(vehicle, "VIN2")

@@ -45,8 +45,8 @@ def test_an_unusable_file_is_named(folder, name, content):
 
 @pytest.mark.parametrize("name", ["vehicle.toml", "cpu.json", "keys/A/store.json", "keys/A/counters.json"])
 def test_a_newer_format_is_named(folder, name):
-    (folder / name).write_text("format = 3" if name.endswith("toml") else json.dumps({"format": 3}))
-    assert f"{name}: has format 3" in cli(*USED_BY[name], status=2).stderr
+    (folder / name).write_text("format = 4" if name.endswith("toml") else json.dumps({"format": 4}))
+    assert f"{name}: has format 4" in cli(*USED_BY[name], status=2).stderr
 
 
 def lines(template, count):

@@ -279,7 +279,9 @@ def secured(tmp_path):
     path = write_vehicle(tmp_path, STATIC + 'messages.Door = { data_id = 1, carrier = "companion" }')
     cli("provision", path)
     plain = "".join(f"({n}.0) can0 100#0{n}020304\n" for n in range(3))
-    return path, cli("protect", path, "-", "-o", "-", stdin=plain).stdout.splitlines(keepends=True)
+    return path, cli("protect", path, "--stored-keys", "-", "-o", "-", stdin=plain).stdout.splitlines(
+        keepends=True
+    )
 
 
 def verified(path, lines, status=0):

@@ -7,7 +7,7 @@ import cantools
 import pytest
 
 from dbc.config.load import load_vehicle
-from dbc.frames import frame_text, padded, parse_frame
+from dbc.frames import frame_text, id_text, padded, parse_frame
 from dbc.layout import Layout
 from secoc.core.pdu import Codec
 from tests.rig import key
@@ -122,8 +122,9 @@ def test_the_truck_round_trips_and_its_exported_dbcs_decode_it(truck):
     plain, vehicle = truck_log(truck), load_vehicle(truck)
     secured = cli("protect", truck, "-", "-o", "-", stdin=plain).stdout
     back = cli("verify", truck, "-", "-o", "-", stdin=secured).stdout
-    assert [row for row in back.splitlines() if "10120003#" not in row] == [
-        row for row in plain.splitlines() if "10120003#" not in row
+    (inline,) = (f" {id_text(each.id)}#" for each in vehicle.secured if each.carrier == "inline")
+    assert [row for row in back.splitlines() if inline not in row] == [
+        row for row in plain.splitlines() if inline not in row
     ]
     cli("export-dbc", truck, "-o", truck.parent / "exported")
     exported = {
@@ -252,7 +253,12 @@ def test_a_pdu_longer_than_any_frame(tmp_path):
     plain = lines(["100##1" + "AB" * 300])
     assert (
         cli(
-            "verify", path, "-", "-o", "-", stdin=cli("protect", path, "-", "-o", "-", stdin=plain).stdout
+            "verify",
+            path,
+            "-",
+            "-o",
+            "-",
+            stdin=cli("protect", path, "--stored-keys", "-", "-o", "-", stdin=plain).stdout,
         ).stdout
         == plain
     )

@@ -39,7 +39,9 @@ class Recorder:
     def verify(self, lines, *options):
         result = cli("verify", self.path, self.log(lines), "--json", *options, status=None)
         report = json.loads(result.stdout)
-        assert result.exit_code == bool(report["rejected"] or report["replayed_runs"])
+        assert result.exit_code == bool(
+            report["rejected"] or report["replayed_runs"] or not report["verified"]
+        )
         return report
 
 

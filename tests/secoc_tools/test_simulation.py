@@ -17,8 +17,8 @@ from keymgmt.session.v2.time.sleep import Sleep
 from keymgmt.session.v2.time.timekeeper import Timekeeper
 from secoc.core.carriers.ends import Sender
 from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.single_counters import SingleCounters
 from secoc.core.static_keys import StaticKeys
-from secoc.core.stored_counters import SingleCounters
 from secoc.core.verifier import Rejected, Verifier
 from secoc_tools.simulation.campaign import simulate
 from secoc_tools.simulation.wires import Controller

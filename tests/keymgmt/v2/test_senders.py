@@ -97,7 +97,7 @@ SERVICE = 'key_service.node = "S"'
     ],
 )
 def test_who_sends(tmp_path, format, keys, senders):
-    path = write_vehicle(tmp_path, f"messages.Door = {{ {keys} }}", TWO, SERVICE, format)
+    path = write_vehicle(tmp_path, f"min_mac_bits = 24\nmessages.Door = {{ {keys} }}", TWO, SERVICE, format)
     assert cli_json("check", path)["buses"]["pt"]["messages"][0]["senders"] == senders
 
 
@@ -111,16 +111,16 @@ def test_who_sends(tmp_path, format, keys, senders):
     ],
 )
 def test_what_cannot_be_shared(tmp_path, format, keys, text):
-    path = write_vehicle(tmp_path, f"messages.Door = {{ {keys} }}", TWO, SERVICE, format)
+    path = write_vehicle(tmp_path, f"min_mac_bits = 24\nmessages.Door = {{ {keys} }}", TWO, SERVICE, format)
     result = cli("check", path, status=None)
     assert result.exit_code
     assert text in result.output
-    assert "vehicle.toml:5" in result.output
+    assert "vehicle.toml:6" in result.output
 
 
 def test_each_sender_is_another_chance_for_a_forger(tmp_path):
     def row(keys):
-        path = write_vehicle(tmp_path, f"messages.Door = {{ {keys} }}", TWO, SERVICE, 2)
+        path = write_vehicle(tmp_path, f"min_mac_bits = 24\nmessages.Door = {{ {keys} }}", TWO, SERVICE, 2)
         return cli_json("check", path)["buses"]["pt"]["messages"][0]
 
     one, two = row('sender = "A"'), row("")

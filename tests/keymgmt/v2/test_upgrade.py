@@ -67,7 +67,7 @@ def test_the_ids_on_the_wire_stay(truck):
 
     before = ids()
     cli("upgrade", truck)
-    cli("check", truck)
+    assert "fewer than 56 bits" in cli("check", truck, status=1).stdout
     assert ids() == before
 
 
