@@ -22,7 +22,7 @@ MIXED_2 = MIXED.with_name("mixed-2.toml")
 FIRMWARE = MIXED.with_name("firmware.toml")
 TRUCK_1 = MIXED.with_name("truck-1.toml")
 KEY = bytes(range(16))
-RELEASE = "7f3dcc1"
+RELEASE = "8b89b7d"
 QUIET = ("--metrics", "off")
 PATIENCE_S = 20 * float(os.environ.get("SECOC_TEST_SLOWDOWN", 1))
 STATIC = 'profile = "autosar-1"\nkey = "k"\n'

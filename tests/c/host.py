@@ -95,7 +95,7 @@ class CHost(NodeHost):
         self.keys_used, self.plain = set(), []
         self.takes_frames, self._plant = True, plant
         self._flashed = self._aes = self._tables = None
-        self._starts, self._hsm_resets, self._kept_time = 0, 0, False
+        self.starts, self._hsm_resets, self._kept_time = 0, 0, False
 
     def run(self, work, *arguments):
         super().run(self._work_and_poll, work, arguments)
@@ -120,12 +120,12 @@ class CHost(NodeHost):
             self._write_flash()
         if not (self._tables and self._tables.vehicle is self.files and self._tables.role is self.role):
             self._tables = Tables(self.files, self.role, joining=self.joining)
-        self._starts += 1
+        self.starts += 1
         self._alarm = self._timers.timer(lambda now: None)  # it polls after whatever wakes it
         for number, port in enumerate(ports.values()):
             port.fallback = partial(self._receive, number)
         machine = Machine(
-            load(self._tables, self._plant), self._tables, self.flash, self, self.without, self._starts
+            load(self._tables, self._plant), self._tables, self.flash, self, self.without, self.starts
         )
         self.result = machine.start()
         return machine

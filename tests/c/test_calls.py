@@ -1,6 +1,7 @@
 """What "secoc.h" promises of each call."""
 
 import pytest
+from msgspec.structs import replace
 
 from dbc.frames import FD_FLAGS, REMOTE
 from secoc_tools.firmware.tables import Tables
@@ -234,13 +235,32 @@ def test_there_is_no_count_of_an_unknown_event(bench):
     assert bench()["A"].machine.count(200) == 0
 
 
+def test_a_plain_message_on_a_former_id_is_blocked_until_the_service_clears_it(bench):
+    toml = TOML + "messages.Horn.secured = false\nformer_ids = [0x150]\n"
+    b = bench("TAB", toml=toml, dbc=DBC + message("Horn", 0x150))
+    horn, store = (0x150, b"beep", 0), b["B"].hardware.keys
+    b.stop("B")
+    keys = {subject: held for subject, held in store.holdings.keys.items() if not subject.startswith("code/")}
+    store.set_holdings(replace(store.holdings, keys=keys))
+    b.start("B")
+    b.inject([horn])
+    assert (b["B"].plain, b["B"].machine.send_frame(*horn)) == ([], Result.NOT_OURS)
+    b.start("S", seconds=2)
+    b.inject([horn])
+    assert (b["B"].plain, b["B"].machine.send_frame(*horn)) == ([horn], Result.OK)
+    b.stop("B")
+    b["B"].flash.load(b"")
+    b.start("B")
+    assert b["B"].machine.send_frame(*horn) == Result.NOT_OURS
+
+
 class TestJ1939:
     DBC = (
         'BU_: A B C T U\nBA_ "ProtocolType" "J1939";\n'
         + message("Door", 0x8CF0_0403, 3)
         + message("Lock", 0x8C00_FE03, 3)
     )
-    TOML = 'timekeepers = ["T"]\nsource_address = 3\nmessages.Door = {}\nmessages.Lock.other_sources = "refuse"\n'
+    TOML = 'timekeepers = ["T"]\nsource_address = 3\nmessages.Door.other_sources = "deliver"\nmessages.Lock = {}\n'
 
     @pytest.fixture
     def b(self, bench):

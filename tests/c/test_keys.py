@@ -354,6 +354,17 @@ class TestChips:
         heads = {data for can_id, data, _ in b.frames if can_id == b.time_ids["B"] and data[0] >> 4 == 1}
         assert len(heads) >= 6
 
+    @pytest.mark.parametrize("starts", [0, 2**32 - 1])
+    def test_with_neither_a_trng_nor_a_count_of_starts_it_does_not_start(self, bench, starts):
+        b = bench("TAB", chip={"has_trng": False})
+        b.drive(0.3, "Door")
+        b.stop("B")
+        b["B"].starts = starts - 1
+        b.start("B", seconds=0)
+        assert b["B"].result == Result.PORT_FAILED
+        assert not b.inject(b.frames)
+        assert not b.flows("Door")
+
     def test_with_a_dead_trng_a_node_asks_for_nothing(self, bench):
         b = bench("S")
         for name in "TA":

@@ -6,6 +6,8 @@ import subprocess
 import can
 import pytest
 
+from dbc.config.load import load_vehicle
+from dbc.frames import ID_MASK
 from tests.c.build import fetched, run
 from tests.support import PATIENCE_S, QUIET, ROOT, cli, cli_json, format_2, frame, until
 
@@ -88,7 +90,9 @@ def test_each_bad_line_is_named_and_the_rest_is_sent(built, truck, image, open_b
 
 def test_it_prints_no_forgery_and_says_why(built, truck, image, spawn, open_bus):
     node, wire = spawn(image, command=built()).expect("listening"), open_bus("powertrain")
-    wire.send(frame(TORQUE_REQUEST, bytes(8)))
+    request = load_vehicle(truck).buses["powertrain"].messages["TorqueRequest"]
+    wire.send(frame(TORQUE_REQUEST, bytes(request.length)))
+    wire.send(frame(request.companion_id & ID_MASK, bytes(8)))
     wire.send(frame(0x555, b"plain"))
     node.expect("TorqueRequest: rejected: bad_mac").expect("555#")
     assert len(node.out.splitlines()) == 1

@@ -64,7 +64,8 @@ static bool hear(secoc_time *time, uint32_t speaker, const secoc_frame *frame)
         return false;
     }
     uint32_t kind = (uint32_t)frame->data[0] >> SECOC_KIND_BITS;
-    if (secoc_keeps_time(time) && (kind >= (uint32_t)SECOC_SYNC) && secoc_keeper_overhear(time, frame->data)) {
+    if (secoc_keeps_time(time) && (kind >= (uint32_t)SECOC_SYNC) &&
+        secoc_keeper_overhear(time, frame->data)) {
         return true;
     }
     if (speaker == time->domain->own_place) {

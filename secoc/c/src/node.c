@@ -207,7 +207,8 @@ static secoc_result send_frame(secoc_node *node, const secoc_frame *frame)
     } else {
         /* It goes out as it is, or not at all. */
     }
-    if ((id->use != (uint8_t)SECOC_ID_PLAIN) && (id->use != (uint8_t)SECOC_ID_OTHER_SOURCE) && !is_cleared(node, id)) {
+    if ((id->use != (uint8_t)SECOC_ID_PLAIN) && (id->use != (uint8_t)SECOC_ID_OTHER_SOURCE) &&
+        !is_cleared(node, id)) {
         return SECOC_NOT_OURS;
     }
     if ((frame->length > SECOC_FD_BYTES) || (frame->length != secoc_padded(frame->length))) {

@@ -284,7 +284,7 @@ void secoc_keeper_hear(secoc_time *time, uint32_t speaker, const uint8_t *frame)
 }
 
 /*
- * Returns whether a sync names a period that it has not begun, so that a holder of the sync key has made it up.
+ * Returns whether a sync names a period that it has not begun, which a holder of the sync key has made up.
  * Nodes may then have used periods beyond any floor that it could give, so it serves that run no further.
  */
 bool secoc_keeper_overhear(secoc_time *time, const uint8_t *frame)
