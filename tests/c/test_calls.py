@@ -287,6 +287,11 @@ class TestJ1939:
         results = [b["A"].machine.send_frame(can_id, b"abc") for can_id in (0x8CF0_0404, 0x8C00_2104)]
         assert results == [Result.OK, Result.NOT_OURS]
 
+    def test_and_only_then_is_it_delivered(self, b):
+        frames = [(can_id, b"abc", 0) for can_id in (0x8CF0_0404, 0x8C00_2104)]
+        b.inject(frames)
+        assert b["B"].plain == frames[:1]
+
     def test_the_destination_is_under_the_mac(self, b):
         b.deafen("B", [0x9800_2103])
         b.world.observer.sealed(b.wire.bus.messages["Lock"], None, b"abc", 0, 1)

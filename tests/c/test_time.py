@@ -1,5 +1,7 @@
 """The corners of time that the tests of both cores do not reach."""
 
+from itertools import count
+
 import pytest
 from msgspec.structs import replace
 
@@ -46,6 +48,18 @@ def test_a_period_does_not_wrap(bench):
     as_timekeeper(b, frames.sync_frame(key(stored_key(b, "B", "sync/pt")), RUN, 1, switched=True))
     assert b["B"].machine.ready
     assert b["B"].machine.state() == before
+
+
+@pytest.mark.parametrize("working_calls", range(12))
+def test_a_node_that_is_ahead_echoes_a_valid_sync_or_none(bench, working_calls):
+    b = bench("B")
+    answer_in(b, 7)
+    sync_key, works, calls = key(stored_key(b, "B", "sync/pt")), b["B"].cipher, count()
+    b["B"].cipher = lambda *given: works(*given) if next(calls) < working_calls else None
+    as_timekeeper(b, *frames.beacon_frames(sync_key, Beacon(RUN, 6, retiring=False)))
+    own = (data for can_id, data, _ in b.frames if can_id == b.time_ids["B"])
+    echoes = [data for data in own if kind_of(data) == Kind.SYNC]
+    assert echoes == [frames.sync_frame(sync_key, RUN, 7, switched=False)] * (next(calls) <= working_calls)
 
 
 def test_dropping_a_run_voids_the_open_nonce(bench):

@@ -37,8 +37,8 @@ class Terminals:
         assert " ".join(arguments).startswith(command)
         return self._spawn(*arguments)
 
-    def run(self, *commands):
+    def run(self, *commands, status=0):
         for command in commands:
             process = self.start(command)
-            assert process.wait() == 0, process.err
+            assert process.wait() == status, process.err
         return process

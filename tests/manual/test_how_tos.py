@@ -44,7 +44,7 @@ def test_the_tutorial(spawn):
     (program,) = blocks("tutorial.md", "python")
     subprocess.run([sys.executable, "-c", program], check=True)
     brake.expect("verified", count=2).expect("rejected")
-    page.run("keys rotate")
+    page.run("keys rotate", status=1)
     brake.stop()
     service.stop()
 

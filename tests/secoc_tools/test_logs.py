@@ -45,7 +45,7 @@ def test_the_rav4_drive(corpus, tmp_path, options):
     path.write_text(path.read_text().replace("rotate_after_s = 3600", "rotate_after_s = 10"))
     cli("provision", path)
     stores = {file: file.read_bytes() for file in tmp_path.glob("keys/*/*")}
-    cli("protect", path, plain, "-o", secured)
+    cli("protect", path, plain, "-o", secured, "--stored-keys")
     assert counts(cli_json("verify", path, secured, "-o", tmp_path / "back.log")) == (38_983, 0, 14_817)
     assert (tmp_path / "back.log").read_text() == plain.read_text()
     assert stores == {file: file.read_bytes() for file in tmp_path.glob("keys/*/*")}
