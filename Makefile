@@ -56,11 +56,11 @@ test-compose: $(VENV)/.base
 	tools/test-compose $(BIN)/python
 
 coverage: $(VENV)/.dev
-	$(BIN)/coverage run --branch -m pytest -q $$($(BIN)/python tools/mutate.py --list tests)
-	$(BIN)/coverage report -m --fail-under 100 $$($(BIN)/python tools/mutate.py --list sources)
+	$(BIN)/coverage run --branch -m pytest -q $$($(BIN)/python -m tools.mutation.targets tests)
+	$(BIN)/coverage report -m --fail-under 100 $$($(BIN)/python -m tools.mutation.targets sources)
 
-mutate: $(VENV)/.test
-	$(BIN)/python tools/mutate.py
+mutate: $(VENV)/.dev
+	$(BIN)/python -m tools.mutation
 
 fuzz: $(VENV)/.test
 	$(BIN)/pip install -q atheris
@@ -87,7 +87,7 @@ bench: bytecode
 soak: soak-simulated soak-live
 
 soak-simulated: $(VENV)/.test bytecode
-	$(BIN)/secoc simulate tests/vehicles/mixed-2.toml --seeds 1000
+	$(BIN)/secoc simulate dbc/truck/vehicle.toml --seeds 1000
 	$(BIN)/python -m tests.soak restarts $(RESTARTS)
 	$(BIN)/secoc simulate tests/vehicles/mixed.toml --seeds 10000 --seconds 5
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dbc.config.load import load_vehicle
 from keymgmt.storage.provision import provision
-from secoc.runtime.run import Listener, Run
+from secoc.runtime.live_node import Listener, LiveNode
 from tests.support import PATIENCE_S, Process, message
 
 os.environ.setdefault("SECOC_DATA_PLANE", "native")  # or a missing extension would go unnoticed
@@ -22,7 +22,7 @@ dbc = "{name}.dbc"
 interface = "{interface}"
 channel = "{channel}"
 data_bitrate = 2_000_000
-messages.Data = {{ data_id = 1, mac_bits = 48, freshness_bits = 16 }}
+messages.Data = {{ mac_bits = 48, freshness_bits = 16 }}
 """
 
 
@@ -51,7 +51,7 @@ def built_peers(folder):
 def two_buses(folder, interface, channels, sync_period_ms=1000):
     (folder / "near.dbc").write_text(message("Data", 0x100, 8, "Source", "Gateway"))
     (folder / "far.dbc").write_text(message("Data", 0x100, 8, "Gateway", "Sink"))
-    text = f'format = 1\nkey_service = {{ node = "Gateway", sync_period_ms = {sync_period_ms} }}\ngateway.node = "Gateway"\n'
+    text = f'format = 3\nkey_service = {{ node = "Gateway", sync_period_ms = {sync_period_ms} }}\ngateway.node = "Gateway"\n'
     text += "".join(
         BUS.format(name=n, interface=interface, channel=c)
         for n, c in zip(("near", "far"), channels, strict=True)
@@ -66,14 +66,16 @@ def two_buses(folder, interface, channels, sync_period_ms=1000):
 @contextmanager
 def source(vehicle):
     """A joined sender. Yields a function that gives the next secured frame without sending it."""
-    with closing(Run(vehicle, vehicle.role("Source"), Listener(lambda *_: None, lambda event: None))) as run:
+    with closing(
+        LiveNode(vehicle, vehicle.role("Source"), Listener(lambda *_: None, lambda event: None))
+    ) as run:
         run.attachments["near"].port.handlers.pop(0x100, None)
         run.loop.start()
         run.wait_until_ready(PATIENCE_S)
         (sender,) = run.station.senders.values()
 
         def frame(payload):
-            key, freshness = sender.key
+            ((key, freshness),) = sender.keying.keys
             return 0x100, b"".join(sender.codec.seal(key, payload, freshness.next())), 5
 
         yield frame

@@ -10,7 +10,7 @@ from secoc_tools.firmware.tables import Tables
 from tests.c.build import mbedtls_aes, run
 from tests.c.cortex_m import GCC, measure
 from tests.c.host import CHost
-from tests.keymgmt.v2.bench import Bench
+from tests.protocol.bench import Bench
 from tests.support import ROOT, message, write_vehicle
 
 EXAMPLE = ROOT / "examples" / "firmware"
@@ -20,7 +20,7 @@ IN = message("In", 0x8CF0_0403, 3)
 
 
 def node(folder, dbc, toml, name="B", joining=True):
-    path = write_vehicle(folder, TIMEKEEPER + toml, "BU_: A B T\n" + dbc, 'key_service.node = "S"', format=2)
+    path = write_vehicle(folder, TIMEKEEPER + toml, "BU_: A B T\n" + dbc, 'key_service.node = "S"')
     vehicle = load_vehicle(path)
     return Tables(vehicle, vehicle.role(name), joining=joining)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from Crypto.Cipher import AES
 from Crypto.Hash import CMAC
+from keymgmt.session.v1.protocol import Kind
 
 from benchmarks.common import PEER, SECOC, in_turns, row, running, scratch
 from benchmarks.gateway import gateway
@@ -24,11 +25,10 @@ from dbc.model import SERVICE
 from keymgmt.enrolment import development_ca
 from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.session.v1.protocol import Kind
 from secoc.core.pdu import Codec
 from secoc.links import open_link
 from secoc_tools.simulation.world import World
-from tests.keymgmt.network import Network
+from tests.keymgmt.counting_hsm import Network
 from tests.support import cli, message, quiet, write_vehicle
 
 

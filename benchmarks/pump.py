@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks.common import in_turns, row
 from dbc.config.load import load_vehicle
 from secoc.links.link import READ_BATCH
-from tests.bench import Ecu
+from tests.ecu import Ecu
 from tests.gateway.planes import NativeGateway
 from tests.support import message
 
@@ -23,7 +23,7 @@ freshness_bits = 16
 
 def routed(folder, messages):
     folder.mkdir()
-    text = 'format = 1\nkey_service.node = "S"\ngateway.node = "G"\n'
+    text = 'format = 3\nkey_service.node = "S"\ngateway.node = "G"\n'
     for name, sender, receiver in (("a", "Source", "G"), ("b", "G", "Sink")):
         dbc = (message(f"M{n}", 0x80100000 + n, 8, sender, receiver) for n in range(messages))
         (folder / f"{name}.dbc").write_text("".join(dbc))

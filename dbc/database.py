@@ -105,7 +105,7 @@ class Definition:
     marked_fd: bool = False  # the file says so
     brs: bool = True  # as an FD frame, it switches to the data bit rate
     j1939: bool = False
-    marked_j1939: bool = False  # by its own frame format, which is all that format 1 goes by
+    marked_j1939: bool = False  # by its own frame format
     service: str = ""  # diagnostics, network management or XCP, where the file marks it as one
     senders: tuple[str, ...] = ()
     receivers: tuple[str, ...] = ()

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from dbc.algorithms import Algorithm
+
 ByteOrder = Literal["big", "little"]
 
 
@@ -29,7 +31,7 @@ class Layout:
     mac_bits: int
     freshness_bits: int
     freshness_full_bits: int = 64
-    algorithm: str = "cmac"
+    algorithm: Algorithm = Algorithm.CMAC
     header_bytes: int = 0
     dynamic: bool = False
     area_offset: int = 0

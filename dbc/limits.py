@@ -1,5 +1,7 @@
 """Limits on what users bring. docs/configuration.md states them."""
 
+from dbc.algorithms import Algorithm
+
 MAX_DATABASE_BYTES = 16 << 20
 MAX_ARXML_BYTES = 32 << 20
 MAX_ARXML_TAGS = 1_000_000
@@ -24,6 +26,5 @@ MAX_PDU_BYTES = 65_535
 MAX_NESTING = 16
 
 MIN_BITRATE, MAX_BITRATE = 5_000, 20_000_000
-MIN_CMAC_BITS = 24
+MIN_CMAC_BITS = Algorithm.CMAC.least_mac_bits
 SAFE_MAC_BITS = 56  # guessing at full bus rate then takes tens of thousands of years
-MIN_GMAC_BITS = 96

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dbc import transport
 from dbc.database import Definition
-from dbc.errors import InputError, some
+from dbc.errors import InputError, folded, some
 from dbc.frames import (
     FD,
     FD_FLAGS,
@@ -28,7 +28,6 @@ SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
 
 BLOCK_FRAMES = 8  # ISO-TP block size for data; more overruns a kernel receiver's default buffer
 KEY_BLOCK_FRAMES = 32
-SEGMENT_POLL_S = 0.001  # how often a sender looks whether its last block has left
 MAX_PLUGIN_CANDIDATES = 8  # each is one more chance for a forger
 COMPANION_PAYLOADS = 4  # how many payloads wait for their trailer
 
@@ -42,18 +41,6 @@ class Counters(NamedTuple):
 
 
 SESSION_COUNTERS = Counters(32, 30, 2)
-
-
-class Group(NamedTuple):
-    """Who holds a message's session key. In format 1, all messages of one group share that key."""
-
-    sender: str
-    receivers: tuple[str, ...]
-    algorithm: str
-
-    @property
-    def members(self) -> tuple[str, ...]:
-        return (self.sender, *self.receivers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +65,7 @@ class Message:
 
     @property
     def sender(self) -> str | None:
-        """The first. Only format 2 has several, and only with session keys or none."""
+        """The first. Under a static key there is only one."""
         return next(iter(self.senders), None)
 
     @property
@@ -144,16 +131,26 @@ class Secured(Message):
     scheme: str
     options: Mapping[str, Any]
     key: str | None  # a static key's name
-    group: Group | None
+    audience: tuple[str, ...]  # under a session key: its receivers, also on buses that it is forwarded to
     companion_id: int | None
     flow_control_id: int | None  # None: segments go out with no flow control
     home: str  # the bus of its sender
     observe: bool = field(compare=False)
+    by_whole_id: bool = field(default=False, compare=False)  # J1939: the files say so
     refuses_other_sources: bool = False  # J1939: of its PGN
     reserve_frames: int | None = None  # how far a single counter is stored ahead
     pacing: Pacing = UNPACED  # of its slowest receiver
 
     __hash__ = Message.__hash__
+
+    @property
+    def has_session_key(self) -> bool:
+        return self.key is None
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        """The same for all forwarded copies of one message."""
+        return self.home, folded(self.name)
 
     @property
     def forwarded(self) -> bool:
@@ -178,10 +175,8 @@ class Secured(Message):
         return self.carrier in ("isotp", "j1939")
 
     @property
-    def own_ids(self) -> list[int]:
-        """The ids on which its sender should never hear a frame. With several senders there are none."""
-        if len(self.senders) != 1 or self.sender in self.receivers:
-            return []
+    def frame_ids(self) -> list[int]:
+        """Those under which its sender sends."""
         return self.ids if self.companion_id is None else [*self.ids, self.companion_id]
 
     @property

@@ -23,7 +23,6 @@ from dbc.message import (
     KEY_BLOCK_FRAMES,
     MULTIPLE,
     Counters,
-    Group,
     Message,
     Secured,
 )
@@ -76,7 +75,7 @@ class Bus:
     key_sync_id: int | None = None
     key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # to the service, to the node
     time_ids: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by whose time, and who speaks
-    other_traffic: tuple[schema.Traffic, ...] = ()
+    other_traffic: tuple[schema.OtherTraffic, ...] = ()
     diagnostic_ids: frozenset[int] = frozenset()  # beyond the usual ones
     pacings: Mapping[str, Pacing] = field(default_factory=dict)  # by node, and for the service
     max_load_percent: float = 70
@@ -120,7 +119,9 @@ class Bus:
     @property
     def own_ids(self) -> set[int]:
         """Those that session keys add to the bus. Under a static key, another maker may have fixed them."""
-        second_ids = (each for m in self.secured if m.group for each in (m.companion_id, m.flow_control_id))
+        second_ids = (
+            each for m in self.secured if m.has_session_key for each in (m.companion_id, m.flow_control_id)
+        )
         key_ids = (each for pair in self.key_ids.values() for each in pair)
         ids = self.key_sync_id, *second_ids, *key_ids, *self.time_ids.values()
         return {can_id for can_id in ids if can_id is not None}
@@ -193,10 +194,11 @@ class Route:
     time_ids: tuple[tuple[int, int], ...] = ()  # the near and far ids of time frames that it relays
     # The far messages that it does not carry, each with the signals that would be misread
     misread: Mapping[Message, list[str]] = field(default_factory=dict, compare=False)
+    accepts_weak_source: bool = False
 
 
 class TimeDomain(NamedTuple):
-    """Format 2: all who share one bus's time. They include the far receivers of what is forwarded from it."""
+    """All who share one bus's time. They include the far receivers of what is forwarded from it."""
 
     bus: str
     timekeepers: tuple[str, ...]  # the key service comes last
@@ -214,12 +216,7 @@ class Role(NamedTuple):
 
     @property
     def has_session_keys(self) -> bool:
-        return bool(self.domains) or any(message.group for message in self.sends + self.receives)
-
-    @property
-    def groups(self) -> list[Group]:
-        """In the order in which the key protocol numbers them for this node."""
-        return sorted({message.group for message in self.sends + self.receives if message.group})
+        return bool(self.domains) or any(message.has_session_key for message in self.sends + self.receives)
 
     @property
     def static_keys(self) -> set[str]:
@@ -262,17 +259,17 @@ class Vehicle:
     path: Path
     buses: Mapping[str, Bus]
     routes: tuple[Route, ...]
-    key_service: schema.KeyService
-    gateway: schema.Gateway
-    stores: schema.Stores
-    hsm: schema.Hsm
-    node_settings: Mapping[str, schema.Node]
+    key_service: schema.KeyServiceTable
+    gateway: schema.GatewayTable
+    stores: schema.StoresTable
+    hsm: schema.HsmTable
+    node_settings: Mapping[str, schema.NodeTable]
     repairs: tuple[Repair, ...]
     problems: tuple[Problem, ...] = ()
-    format: int = 1
+    format: int = schema.FORMAT
     domains: tuple[TimeDomain, ...] = ()
     time_routes: tuple[Route, ...] = ()
-    collector: schema.Collector = field(default_factory=schema.Collector)
+    collector: schema.CollectorTable = field(default_factory=schema.CollectorTable)
 
     @cached_property
     def secured(self) -> list[Secured]:
@@ -282,9 +279,10 @@ class Vehicle:
         messages = (bus.message_at(can_id) for bus in self.buses.values())
         return any(isinstance(message, Secured) and message.segmented for message in messages)
 
-    @cached_property
-    def groups(self) -> list[Group]:
-        return sorted({message.group for message in self.secured if message.group})
+    @property
+    def needs_upgrade(self) -> bool:
+        """Format 1 has session keys with no time to use them in."""
+        return bool(self.session_messages) and not self.domains
 
     def check_unblocked(self) -> None:
         """For a command whose output would outlast the correction of the files."""
@@ -305,14 +303,14 @@ class Vehicle:
     def roles(self) -> Mapping[str, Role]:
         nodes = sorted({node for bus in self.buses.values() for node in bus.nodes})
         sends: dict[str, list[Secured]] = {node: [] for node in nodes}
-        receives: dict[str, dict[tuple[object, int], Secured]] = {node: {} for node in nodes}
+        receives: dict[str, dict[tuple[str, str], Secured]] = {node: {} for node in nodes}
         for message in sorted(self.secured, key=lambda message: message.forwarded):
             if not message.forwarded:
                 for node in message.senders:
                     sends[node].append(message)
             for node in message.receivers:
                 # A node that could hear a forwarded PDU on two buses takes it from one.
-                receives[node].setdefault((message.group or message.key, message.layout.data_id), message)
+                receives[node].setdefault(message.origin, message)
         return {
             node: Role(
                 node,
@@ -331,7 +329,7 @@ class Vehicle:
     @cached_property
     def session_messages(self) -> list[Secured]:
         """Each one once, on its sender's bus."""
-        return [message for message in self.secured if message.group and not message.forwarded]
+        return [message for message in self.secured if message.has_session_key and not message.forwarded]
 
     def fitted(self, node: str) -> bool:
         return node not in self.node_settings or self.node_settings[node].fitted

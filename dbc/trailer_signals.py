@@ -23,7 +23,8 @@ def overwritten(definition: Definition, layout: Layout) -> list[str]:
     }
 
     def is_a_field(signal: Signal) -> bool:
-        names = (pattern for pattern in fields if any(map(pattern.fullmatch, words_of(signal.name))))
+        words = {*words_of(signal.name), *signal.name.lower().split("_")}  # SecOC is one word
+        names = (pattern for pattern in fields if any(map(pattern.fullmatch, words)))
         return any(_lies_in(signal, fields[pattern]) for pattern in names)
 
     in_frame = (each for each in definition.signals.values() if each.byte_span.start < definition.length)

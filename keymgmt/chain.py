@@ -15,7 +15,7 @@ _MARK_BYTES = len(NOBODY)
 _HASH_BYTES = HEAD_BYTES - NAMED * _MARK_BYTES
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     position: int  # from 1
     mark: bytes
 
@@ -31,7 +31,7 @@ def next_head(head: bytes, mark: bytes, voided_ids: bytes) -> bytes:
     return digest[:_HASH_BYTES] + mark + head[_HASH_BYTES:-_MARK_BYTES]
 
 
-def links_in(length: int, head: bytes) -> list[Link]:
+def links_in(length: int, head: bytes) -> list[ChainLink]:
     """The newest first."""
     marks = [head[at : at + _MARK_BYTES] for at in range(_HASH_BYTES, HEAD_BYTES, _MARK_BYTES)]
-    return [Link(position, mark) for position, mark in zip(range(length, 0, -1), marks, strict=False)]
+    return [ChainLink(position, mark) for position, mark in zip(range(length, 0, -1), marks, strict=False)]

@@ -1,4 +1,4 @@
-"""Format 2: the session keys that a store holds. Each is wrapped under the store's storage key."""
+"""The session keys that a store holds. Each is wrapped under the store's storage key."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dbc.model import SERVICE
-from keymgmt.chain import NO_HEAD, NOBODY, Link, links_in, mark_of, next_head
+from keymgmt.chain import NO_HEAD, NOBODY, ChainLink, links_in, mark_of, next_head
 
 RETIRED_KEYS = 8  # for each subject
 _NAMED_VERSIONS = 16
@@ -97,7 +97,7 @@ class Ledger(Struct, frozen=True):
     version: Version | None = None
     update: OpenUpdate | None = None
     adopted: frozenset[Testimony] = frozenset()  # of a chain that was lost with an earlier store
-    recovered: frozenset[Link] = frozenset()  # what those named
+    recovered: frozenset[ChainLink] = frozenset()  # what those named
     restored_at: int | None = None  # the chain's length in the backup; later links may differ at nodes
     all_named: bool = False  # the operator has named everyone who was revoked after that
     owners: dict[str, str] = {}  # by subject: the message that its keys are for, even if that is long gone
@@ -125,7 +125,7 @@ class Ledger(Struct, frozen=True):
         """How much of the chain every node shares."""
         return len(self.chain) if self.restored_at is None else self.restored_at
 
-    def knows(self, link: Link) -> bool:
+    def knows(self, link: ChainLink) -> bool:
         """A later link of ours may name the same node at the same place, and yet be another revocation."""
         if link.position > self.common_length:
             return link in self.recovered
@@ -159,7 +159,7 @@ class Ledger(Struct, frozen=True):
         return self._voiding(lambda state: held_by(state, node), mark_of(node))
 
     def adopting(
-        self, testimonies: Collection[Testimony], missed: Collection[Link], *, all_named: bool
+        self, testimonies: Collection[Testimony], missed: Collection[ChainLink], *, all_named: bool
     ) -> "Ledger":
         """With no key, since it cannot know who held them, and a chain that is longer than any node's."""
         ledger = self._voiding(lambda state: True, NOBODY)

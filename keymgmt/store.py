@@ -11,7 +11,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from dbc.errors import InputError, SecocError
-from keymgmt.chain import Link
+from keymgmt.chain import ChainLink
 from keymgmt.hsm import Hsm, HsmError, Key, Use
 from keymgmt.records import Holdings, Ledger, Testimony
 
@@ -157,7 +157,9 @@ class KeyStore:
             ledger=self._ledger_without(node),
         )
 
-    def adopt(self, testimonies: Collection[Testimony], missed: Collection[Link], *, all_named: bool) -> None:
+    def adopt(
+        self, testimonies: Collection[Testimony], missed: Collection[ChainLink], *, all_named: bool
+    ) -> None:
         """Go on from a chain of revocations that was lost, with later numbers than any of it."""
         if self.contents.ledger is UNSET:
             self._update(revocations=max([self.contents.revocations, *(link.position for link in missed)]))
@@ -184,7 +186,7 @@ class KeyStore:
     @property
     def ledger(self) -> Ledger:
         if self.contents.ledger is UNSET:
-            raise InputError("the key service's store has no keys of format 2; run `secoc provision`")
+            raise InputError("the key service's store has no session keys; run `secoc provision`")
         return self.contents.ledger
 
     def set_ledger(self, ledger: Ledger) -> None:

@@ -1,6 +1,6 @@
 /* Failover: two timekeepers and an ordinary node. Any of the three may be a sender or a receiver.
  *
- * Rules (keymgmt/session/v2/time/: member, clock, runs and timekeeper):
+ * Rules (keymgmt/session/time/: member, clock, runs and timekeeper):
  * - A node asks when its run falls silent, and on the beacon of a run that it does not follow.
  * - It holds every run in which it is answered, and follows the best answer to its latest nonce:
  *   that of the earlier timekeeper, and then that of the run which is not retiring.

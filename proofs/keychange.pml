@@ -1,6 +1,6 @@
 /* Key change: receivers take the new key, the sender switches, receivers drop the old one.
  *
- * Rules (keymgmt/session/v2/: changes, pages, peers, agent and wallet):
+ * Rules (keymgmt/session/: changes, pages, peers, agent and wallet):
  * - Each step is in the service's store before any node hears of it.
  * - The service switches once every receiver has stored the new key, and ends the change
  *   once the sender has.

@@ -1,6 +1,6 @@
 /* Revocation: one honest node, the service and its backup, and an ECU X that is also a timekeeper.
  *
- * Rules (keymgmt/records.py, and keymgmt/session/v2/: admission, pages, agent and wallet):
+ * Rules (keymgmt/records.py, and keymgmt/session/: admission, pages, agent and wallet):
  * - In one write, the service voids every key that the revoked ECU has held, and adds a link to its
  *   chain. The link covers the link before, the voided keys and the ECU's name. New keys come later.
  * - The service admits a node only if its own chain extends the one in the node's proof. The code

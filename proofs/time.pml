@@ -1,6 +1,6 @@
 /* Time: nonces, floors, periods and runs.
  *
- * Rules (keymgmt/session/v2/time/ and secoc/core/freshness/periods.py):
+ * Rules (keymgmt/session/time/ and secoc/core/freshness/periods.py):
  * - A run is new whenever a timekeeper begins one. It is never resumed, or continued by another.
  * - A node's first floor in a run is the current period, and any later one is the next.
  *   A retry of its latest nonce gets the same floor again.

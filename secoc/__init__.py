@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from secoc.shadowing import refuse_shadowed
+
+refuse_shadowed("dbc", "keymgmt")
+
 from dbc.errors import InputError, SecocError
 from keymgmt.events import Event
 from secoc.core.freshness import Freshness, FreshnessContext

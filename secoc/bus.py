@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from os import PathLike
-from typing import Any
 
 import can
 from can import broadcastmanager
@@ -19,13 +18,14 @@ from dbc import model
 from dbc.errors import InputError, SecocError, spelled, suggest
 from keymgmt.events import Event
 from secoc.core.freshness import SendError
+from secoc.core.status import ProgramStatus
 from secoc.links.link import Frame
 from secoc.links.messages import to_frame, to_message
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.event_log import ROUTINE, EventLog
+from secoc.runtime.live_node import JOIN_TIMEOUT_S, Listener
 from secoc.runtime.mailbox import Mailbox
-from secoc.runtime.run import JOIN_TIMEOUT_S, Listener
-from secoc.runtime.sharing import leave_run, share_run
+from secoc.runtime.sharing import leave_node, share_node
 
 _QUEUED_FRAMES = 16_384
 _RETRY_S = 0.001
@@ -62,7 +62,7 @@ class SecureBus(can.BusABC):
         try:
             if vehicle is None or node is None:
                 raise InputError('the secoc interface needs vehicle="vehicle.toml" and node="NAME"')
-            self._run = share_run(
+            self._live = share_node(
                 vehicle,
                 str(node),
                 self._listener,
@@ -71,14 +71,14 @@ class SecureBus(can.BusABC):
             )
         except SecocError as error:
             raise can.CanInitializationError(str(error)) from error
-        self._run.loop.ended.add_done_callback(lambda _: self._arrived.set())
+        self._live.loop.ended.add_done_callback(lambda _: self._arrived.set())
         super().__init__(channel or "", can_filters)
 
     @property
     def state(self) -> can.BusState:
         """ERROR while the controller is off the bus, or the interface is down."""
         assert self._bus
-        return _STATES.get(self._run.attachments[self._bus].state, can.BusState.ERROR)
+        return _STATES.get(self._live.attachments[self._bus].state, can.BusState.ERROR)
 
     @state.setter
     def state(self, new_state: can.BusState) -> None:
@@ -86,7 +86,7 @@ class SecureBus(can.BusABC):
 
     def send(self, msg: can.Message, timeout: float | None = None) -> None:
         """With no time-out, it waits until the interface has taken the frame. With one, only for room."""
-        loop = self._run.loop
+        loop = self._live.loop
         timeout = 0 if loop.is_current else timeout  # a modifier_callback must not wait for its own thread
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
@@ -108,27 +108,27 @@ class SecureBus(can.BusABC):
         """python-can's own counts the time-out in wall time, which jumps on an ECU."""
         return self._recv_internal(timeout)[0]
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> ProgramStatus:
         """Counters by message and reason, and the state of keys and buses. See docs/python.md."""
-        return self._run.loop.call(self._run.status).result() | {"unread_dropped": self._frames.dropped}
+        return {**self._live.loop.call(self._live.status).result(), "unread_dropped": self._frames.dropped}
 
     def sleep(self) -> None:
         """Send no key or time frames until `wake`, or until the program sends a secured message."""
-        self._call(self._run.sleep)
+        self._call(self._live.sleep)
 
     def wake(self) -> None:
         """Stay in step, and keep the bus's time running, until `sleep`."""
-        self._call(self._run.wake)
+        self._call(self._live.wake)
 
     def shutdown(self) -> None:
         if not self._is_shutdown:
             super().shutdown()
-            leave_run(self._run, self._listener)
+            leave_node(self._live, self._listener)
             self._arrived.set()
 
     def _call(self, work: Callable[[], None]) -> None:
         try:
-            self._run.loop.call(work).result()
+            self._live.loop.call(work).result()
         except SecocError as error:
             raise can.CanOperationError(str(error)) from error
 
@@ -148,7 +148,7 @@ class SecureBus(can.BusABC):
         attachment = self._attachment()
         can_id, data, flags = to_frame(message)
         data = data if message.is_remote_frame else bytes(message.data)
-        self._run.send(attachment.port.bus.name, can_id, data, flags)
+        self._live.send(attachment.port.bus.name, can_id, data, flags)
         if self._echo:
             self._frames.put(((can_id, data, flags), time.time(), False))
         return keep and attachment.outbox.keep(can_id)
@@ -162,7 +162,7 @@ class SecureBus(can.BusABC):
     def _attachment(self) -> Attachment:
         if self._is_shutdown or not self._bus:
             raise SecocError("the bus is shut down")
-        attachment = self._run.attachments[self._bus]
+        attachment = self._live.attachments[self._bus]
         assert isinstance(attachment, Attachment)  # only a gateway or a proxy has another kind
         return attachment
 
@@ -180,7 +180,7 @@ class SecureBus(can.BusABC):
                 message.is_rx = received
                 if self._matches_filters(message):
                     return message, True
-            if self._is_shutdown or self._run.loop.ended.done():
+            if self._is_shutdown or self._live.loop.ended.done():
                 raise can.CanOperationError("the bus is shut down")
             if not self._arrived.wait(None if deadline is None else max(0, deadline - time.monotonic())):
                 return None, True
@@ -234,7 +234,7 @@ class _Periodic(
             self._bus._send(message)
             return True
 
-        self._bus._run.repeat(self.period, send)
+        self._bus._live.repeat(self.period, send)
 
     def stop(self) -> None:
         self._started = None

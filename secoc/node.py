@@ -17,10 +17,11 @@ from dbc.message import Message as Planned
 from dbc.message import Secured
 from keymgmt.events import Event
 from secoc.core.freshness import SendError
+from secoc.core.status import ProgramStatus
+from secoc.runtime.live_node import JOIN_TIMEOUT_S, Listener, LiveNode
 from secoc.runtime.mailbox import Mailbox
-from secoc.runtime.run import JOIN_TIMEOUT_S, Listener, Run
 from secoc.runtime.sending import not_its_sender
-from secoc.runtime.sharing import leave_run, share_run
+from secoc.runtime.sharing import leave_node, share_node
 
 Content = Mapping[str, Any] | bytes
 
@@ -50,10 +51,10 @@ class Message:
 class Cyclic:
     """A message that goes out each period, with a new MAC each time."""
 
-    def __init__(self, run: Run, message: Planned, content: Content, period_s: float) -> None:
-        self._run, self._message, self._running = run, message, True
+    def __init__(self, live: LiveNode, message: Planned, content: Content, period_s: float) -> None:
+        self._live, self._message, self._running = live, message, True
         self.update(content)
-        run.repeat(period_s, self._send)
+        live.repeat(period_s, self._send)
 
     def update(self, content: Content) -> None:
         self._data = _encode(self._message, content)
@@ -63,7 +64,7 @@ class Cyclic:
 
     def _send(self) -> bool:
         if self._running:
-            self._run.send(self._message.bus, self._message.id, self._data, self._message.flags)
+            self._live.send(self._message.bus, self._message.id, self._data, self._message.flags)
         return self._running
 
 
@@ -89,7 +90,7 @@ class Node:
         self.name = name
         self._vehicle, self._timeout_s = vehicle, timeout_s if wait else None
         self._on_event, self._on_timeout = on_event, on_timeout
-        self._opened: Run | None = None
+        self._opened: LiveNode | None = None
         self._heard: dict[Planned, float] = {}
         self._silent: set[Planned] = set()
         self._cyclics: list[Cyclic] = []
@@ -106,28 +107,28 @@ class Node:
         self._messages: Mailbox[Message] = Mailbox(_QUEUED_MESSAGES, partial(soon, self._arrived.set))
         self._events: Mailbox[Event] = Mailbox(_QUEUED_EVENTS, partial(soon, self._dispatch_events))
         self._listener = listener = Listener(self._deliver, self._events.put if self._on_event else _discard)
-        opening = loop.run_in_executor(None, share_run, self._vehicle, self.name, listener, self._timeout_s)
+        opening = loop.run_in_executor(None, share_node, self._vehicle, self.name, listener, self._timeout_s)
         try:
-            self._opened = run = await asyncio.shield(opening)
+            self._opened = live = await asyncio.shield(opening)
         except asyncio.CancelledError:
             opening.add_done_callback(
-                lambda done: None if done.exception() else leave_run(done.result(), listener)
+                lambda done: None if done.exception() else leave_node(done.result(), listener)
             )
             raise
-        run.loop.ended.add_done_callback(lambda _: soon(self._arrived.set))
+        live.loop.ended.add_done_callback(lambda _: soon(self._arrived.set))
         if self._on_event or self._on_timeout:
-            for bus in run.role.buses:
+            for bus in live.role.buses:
                 for message in bus.messages.values():
-                    if message.timeout_ms and run.role.name in message.receivers:
-                        run.loop.call(partial(self._watch, run, message, message.timeout_ms / 1000))
+                    if message.timeout_ms and live.role.name in message.receivers:
+                        live.loop.call(partial(self._watch, live, message, message.timeout_ms / 1000))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        run, self._opened = self._run, None
+        live, self._opened = self._live, None
         for cyclic in self._cyclics:
             cyclic.stop()
         self._arrived.set()
-        await asyncio.to_thread(leave_run, run, self._listener)
+        await asyncio.to_thread(leave_node, live, self._listener)
 
     def __aiter__(self) -> Self:
         return self
@@ -152,12 +153,12 @@ class Node:
 
     async def send(self, name: str, content: Content, *, bus: str | None = None) -> None:
         """Send signals by name, or bytes. Signals left out are raw 0. Raises SecocError if it cannot."""
-        run, message = self._run, self._run.role.message(name, bus)
-        send = partial(run.send, message.bus, message.id, _encode(message, content), message.flags)
+        live, message = self._live, self._live.role.message(name, bus)
+        send = partial(live.send, message.bus, message.id, _encode(message, content), message.flags)
         deadline = time.monotonic() + _SEND_PATIENCE_S
         while True:
             try:
-                return await asyncio.wrap_future(run.loop.call(send))
+                return await asyncio.wrap_future(live.loop.call(send))
             except SendError as error:
                 if error.reason != "queue_full" or time.monotonic() > deadline:
                     raise
@@ -167,31 +168,31 @@ class Node:
         self, name: str, content: Content, *, period_s: float | None = None, bus: str | None = None
     ) -> Cyclic:
         """Start sending, by default at the message's cycle time. A failure costs only that slot."""
-        message = self._run.role.message(name, bus)
+        message = self._live.role.message(name, bus)
         period_s = (message.cycle_ms or 0) / 1000 if period_s is None else period_s
         if not period_s >= 1e-4:
             raise InputError(f"{message.name} needs a period_s of 0.0001 or more, or a cycle time")
-        if isinstance(message, Secured) and message not in self._run.role.sends:
+        if isinstance(message, Secured) and message not in self._live.role.sends:
             raise not_its_sender(message, self.name)
         self._cyclics = [cyclic for cyclic in self._cyclics if cyclic._running]
-        self._cyclics.append(Cyclic(self._run, message, content, period_s))
+        self._cyclics.append(Cyclic(self._live, message, content, period_s))
         return self._cyclics[-1]
 
     async def sleep(self) -> None:
         """Send no key or time frames until `wake`, or until the program sends a secured message."""
-        await asyncio.wrap_future(self._run.loop.call(self._run.sleep))
+        await asyncio.wrap_future(self._live.loop.call(self._live.sleep))
 
     async def wake(self) -> None:
         """Stay in step, and keep the buses' time running, until `sleep`."""
-        await asyncio.wrap_future(self._run.loop.call(self._run.wake))
+        await asyncio.wrap_future(self._live.loop.call(self._live.wake))
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> ProgramStatus:
         """Counters by message and reason, and the state of keys and buses. See docs/python.md."""
-        status = await asyncio.wrap_future(self._run.loop.call(self._run.status))
-        return status | {"unread_dropped": self._messages.dropped}
+        status = await asyncio.wrap_future(self._live.loop.call(self._live.status))
+        return {**status, "unread_dropped": self._messages.dropped}
 
     @property
-    def _run(self) -> Run:
+    def _live(self) -> LiveNode:
         if self._opened is None:
             raise SecocError("the node is not open; use it in `async with`")
         return self._opened
@@ -207,9 +208,9 @@ class Node:
                 Message(message.name, bus, can_id & ID_MASK, extended, data, status, time.time(), message)
             )
 
-    def _watch(self, run: Run, message: Planned, timeout_s: float) -> None:
+    def _watch(self, live: LiveNode, message: Planned, timeout_s: float) -> None:
         def check(now: float) -> None:
-            if self._opened is not run:
+            if self._opened is not live:
                 return
             due = self._heard.setdefault(message, now) + timeout_s
             if now < due:
@@ -223,7 +224,7 @@ class Node:
                     self._soon(self._on_timeout, message.name)
             timer.set(due if now < due else now + timeout_s / 2)
 
-        timer = run.loop.timers.timer(check)
+        timer = live.loop.timers.timer(check)
         check(time.monotonic())
 
     def _dispatch_events(self) -> None:

@@ -68,7 +68,7 @@ class _Demo:
         with closing(Forwarder(vehicle, gateway_routes, lambda event: None)) as gateway:
             try:
                 await asyncio.gather(*map(self._power_up, names))
-                await self._until(lambda: gateway.run.station.ready)
+                await self._until(lambda: gateway.live.station.ready)
                 times = gateway.status()["time"]
                 self._say("in step", "; ".join(f"{times[bus]['timekeeper']} times {bus}" for bus in times))
                 await self._traffic()

@@ -135,7 +135,10 @@ async def _ecu(path: str, name: str, heartbeat: Path) -> None:
         while True:
             await asyncio.sleep(_pause_s())
             rows = (await node.status())["messages"]
-            verified, sent = (sum(row.get(field, 0) for row in rows) for field in ("verified", "sent"))
+            verified, sent = (
+                sum(row.get("verified", 0) for row in rows),
+                sum(row.get("sent", 0) for row in rows),
+            )
             rejected = sum((Counter(row.get("rejected", {})) for row in rows), Counter[str]())
             print(
                 json.dumps({"node": name, "verified": verified, "sent": sent, "rejected": rejected}),

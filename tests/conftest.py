@@ -22,6 +22,12 @@ settings.load_profile("seeded")
 SOFTHSM = Path("/usr/lib/softhsm/libsofthsm2.so")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(map(item.get_closest_marker, ("c", "controllers", "slow", "vcan"))):
+            item.add_marker(pytest.mark.timeout(900))
+
+
 def missing(what):
     (pytest.fail if os.environ.get("SECOC_NO_SKIPS") else pytest.skip)(f"needs {what}")
 
@@ -70,9 +76,8 @@ def program():
 
 
 @pytest.fixture
-def truck(tmp_path, request):
-    """Provisioned, in format 1 unless the test is marked with `both_formats` or `format_2`."""
-    path = write_truck(tmp_path, getattr(request, "param", 1))
+def truck(tmp_path):
+    path = write_truck(tmp_path)
     cli("provision", path)
     return path
 

@@ -16,23 +16,24 @@ if __name__ == "__main__" and sys.argv[1:]:
 
     atheris.instrument_imports(include=["dbc", "keymgmt", "secoc", "gateway"]).__enter__()
 
+
+from dbc.algorithms import Algorithm
 from dbc.config.document import Source
 from dbc.config.load import build_vehicle, load_vehicle
 from dbc.errors import InputError
 from dbc.formats.reader import parse_dbc
 from dbc.frames import FD_FLAGS, frame_text, padded, parse_frame
 from gateway.daemons.control import answer
-from keymgmt import HsmError
-from keymgmt.session.v1 import protocol
-from keymgmt.session.v1.follower import Follower
-from keymgmt.session.v1.keyring import Keyring
-from keymgmt.session.v2 import messages
-from keymgmt.session.v2.peers import Page
+from keymgmt.hsm import Use
+from keymgmt.session import messages
+from keymgmt.session.peers import Page
 from secoc.links.hub import HUB_FRAME, Hub
+from secoc_tools.recording.format_1 import messages as old_messages
+from secoc_tools.recording.format_1.keys import Group, GroupKeys
 from secoc_tools.simulation.world import World
-from tests.keymgmt.network import Network
-from tests.keymgmt.v2.bench import Bench
-from tests.support import MIXED, MIXED_2
+from tests.protocol.bench import Bench
+from tests.rig import key
+from tests.support import MIXED
 
 
 @cache
@@ -77,9 +78,9 @@ def joined_world(path):
     return world
 
 
-def bus_frames(data, path=MIXED):
+def bus_frames(data):
     """Secured PDUs, syncs and ISO-TP, at every node and the service."""
-    world = joined_world(path)
+    world = joined_world(MIXED)
     ids = [(name, can_id) for name, bus in world.vehicle.buses.items() for can_id in bus.security_ids]
     for which, body in pieces(data):
         bus, can_id = ids[which % len(ids)]
@@ -90,11 +91,7 @@ def bus_frames(data, path=MIXED):
     assert not world.observer.violations
 
 
-def bus_frames_2(data):
-    bus_frames(data, MIXED_2)
-
-
-def key_messages_2(data):
+def key_messages(data):
     """Pages and replies behind a valid MAC, and with the number that is due."""
     bench = Bench(folder(), "SA")
     agent, service = bench["A"].machine.membership.agent, bench["S"].machine.service
@@ -117,27 +114,15 @@ def key_messages_2(data):
         bench.send()
 
 
-def key_messages(data):
-    """As they are, and behind a valid MAC."""
-    net = Network(folder()).start("A").run(0.125)
-    follower, agent = Follower(net.vehicle, net.store, Keyring(lambda: None)), net.agents["A"]
-    for _, node, _, _, sent in net.log:
-        follower.receive(node, sent)
+def old_key_messages(data):
+    """The states and syncs in a recording of format 1, as if their tags were right."""
+    keys, groups = GroupKeys(lambda: None), [Group("A", ("B",), Algorithm.CMAC)]
     for which, body in pieces(data):
-        kind, session = which % 11, net.service.peers["A"].session
-        if which & 0x80:
-            body = protocol.seal(session.link.mac, kind, body)
-        elif which & 0x40:
-            net.lose, agent.deadline = {protocol.Kind.PROOF}, net.now
-            context = net.run(0.05).last(protocol.Kind.PROOF)[2:34]
-            body = protocol.seal(
-                net.store.device("A").mac, kind, context + body if kind == 3 else body, context * (kind != 3)
-            )
-        with suppress(HsmError):  # a wrapped key that does not unwrap
-            net.service.receive("A", 0, body, net.now)
-            agent.receive(0, body, net.now)
-            follower.receive("A", body)
-    net.run(0.25)
+        if state := old_messages.unpack_state(body, len(groups)):
+            wrapped = key(use=Use.WRAP).wrap(key())
+            entries = [entry._replace(wrapped=wrapped) for entry in state.entries]
+            keys.take(bytes([which]), state._replace(entries=entries), groups, key(use=Use.WRAP))
+        keys.follow(body[:8])
 
 
 def control(data):
@@ -168,12 +153,9 @@ SEEDS = {
     ).encode(),
     vehicle_toml: MIXED.read_bytes(),
     frame: b"12345678##1AABB",
-    bus_frames: b"\4\x08\x10\x20abcdef\0\x08abcdefgh",
-    key_messages: b"\x8a\x30"
-    + protocol.State(2, 2, 9, 1, True, (protocol.Entry(0, 1, True, bytes(24)),)).pack()
-    + b"\x47\1\2",
-    bus_frames_2: b"\x1a\x08\x10\x20abcdef\x1a\x08\x30bcdefgh",
-    key_messages_2: b"\x84\x0c\0\0\0\0\0\1\1\0\0\0\7\0\1\x12" + bytes(18),
+    bus_frames: b"\4\x08\x10\x20abcdef\0\x08abcdefgh\x1a\x08\x10\x20abcdef\x1a\x08\x30bcdefgh",
+    old_key_messages: b"\1\x30" + bytes(17) + b"\xff\xff\0\0\0\1" + bytes(25),
+    key_messages: b"\x84\x0c\0\0\0\0\0\1\1\0\0\0\7\0\1\x12" + bytes(18),
     control: b'{"command": "admit", "node": "A", "seconds": 1}',
     hub: b'{"channel": "x", "only": [1]}\n' + HUB_FRAME.pack(1, 8, 0, b""),
 }

@@ -11,25 +11,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import can
-import pytest
 from click.testing import CliRunner
 
 from secoc_tools.cli import main
 
 ROOT = Path(__file__).parent.parent
 MIXED = ROOT / "tests" / "vehicles" / "mixed.toml"
-MIXED_2 = MIXED.with_name("mixed-2.toml")
 FIRMWARE = MIXED.with_name("firmware.toml")
-TRUCK_1 = MIXED.with_name("truck-1.toml")
 KEY = bytes(range(16))
 RELEASE = "8b89b7d"
 QUIET = ("--metrics", "off")
 PATIENCE_S = 20 * float(os.environ.get("SECOC_TEST_SLOWDOWN", 1))
 STATIC = 'profile = "autosar-1"\nkey = "k"\n'
-
-
-both_formats = pytest.mark.parametrize("truck", [1, 2], indirect=True, ids="format {}".format)
-format_2 = pytest.mark.parametrize("truck", [2], indirect=True, ids="format {}".format)
 
 
 def quiet(*_):
@@ -40,7 +33,7 @@ def message(name="Door", can_id=0x100, length=4, sender="A", receivers="B"):
     return f'BO_ {can_id} {name}: {length} {sender}\n SG_ Value : 0|8@1+ (1,0) [0|255] "" {receivers}\n'
 
 
-def write_vehicle(folder, toml="", dbc=None, top="", format=1):
+def write_vehicle(folder, toml="", dbc=None, top="", format=3):
     """`toml` goes on from inside [buses.pt]."""
     (folder / "pt.dbc").write_text(message() if dbc is None else dbc, encoding="utf-8")
     path = folder / "vehicle.toml"
@@ -48,10 +41,8 @@ def write_vehicle(folder, toml="", dbc=None, top="", format=1):
     return path
 
 
-def write_truck(folder, format):
+def write_truck(folder):
     cli("demo", "--copy-to", folder)
-    if format == 1:
-        (folder / "vehicle.toml").write_text(TRUCK_1.read_text().replace("../../dbc/truck/", ""))
     return folder / "vehicle.toml"
 
 

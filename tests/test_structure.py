@@ -1,9 +1,15 @@
 """Rules of the source that import-linter cannot express."""
 
 import ast
+import subprocess
+import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 
+import pytest
+
 from tests.support import ROOT
+from tools import write_timings
 
 PACKAGES = ("dbc", "keymgmt", "secoc", "gateway", "secoc_tools")
 TREES = {
@@ -39,3 +45,40 @@ def test_only_the_verifier_makes_a_verified_payload():
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Verified")
     ]
     assert makers == ["secoc.core.verifier"]
+
+
+def definitions(kind):
+    return [
+        (module, node) for module, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, kind)
+    ]
+
+
+def test_a_search_for_rekey_finds_every_place_where_a_key_changes():
+    assigners = {
+        function.name
+        for _, function in definitions(ast.FunctionDef)
+        for node in ast.walk(function)
+        if isinstance(node, ast.Attribute) and node.attr == "keying" and isinstance(node.ctx, ast.Store)
+    }
+    assert assigners == {"__init__", "rekey"}
+
+
+def test_no_object_watches_its_attributes():
+    assert [module for module, node in definitions(ast.FunctionDef) if node.name == "__setattr__"] == []
+
+
+def test_a_class_name_has_one_meaning():
+    names = Counter(node.name for _, node in definitions(ast.ClassDef) if not node.name.startswith("_"))
+    # Programs know `secoc.Message` by that name, as they know `can.Message`.
+    assert [name for name, count in names.items() if count > 1] == ["Message"]
+
+
+def test_the_c_node_has_the_same_timings():
+    assert write_timings.header() == write_timings.HEADER.read_text()
+
+
+@pytest.mark.parametrize("name", ["dbc", "keymgmt"])
+def test_a_users_module_with_one_of_our_names_is_named_as_the_cause(tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("")
+    run = subprocess.run([sys.executable, "-c", "import secoc"], cwd=tmp_path, capture_output=True, text=True)
+    assert str(tmp_path / f"{name}.py") in run.stderr.splitlines()[-1]

@@ -27,7 +27,6 @@ from tests.support import (
     arrives,
     cli,
     cli_json,
-    format_2,
     message,
     until,
     write_vehicle,
@@ -128,7 +127,6 @@ def test_our_isotp_talks_with_the_kernels(tmp_path):
         assert ours.recv(PATIENCE_S).data == payload
 
 
-@format_2
 def test_time_and_routes_across_the_gateway(wired, spawn):
     """The guest answers too slowly for a starting timekeeper's patience, which can cost the first frames."""
     spawn("gateway", wired, "--metrics", "off").expect("joined: ")
@@ -253,7 +251,7 @@ def test_j1939_transfers_to_and_from_the_kernel(tmp_path, pgn, destination, leng
     can_id, payload = frame_id(pgn, 3, destination, priority=6), bytes(n % 251 for n in range(length))
     dbc = message("Long", can_id, length) + 'BA_ "ProtocolType" "J1939";\nBA_ "NmStationAddress" BU_ B 33;\n'
     keys = "messages.Long = { data_id = 7, mac_bits = 64, freshness_bits = 8 }"
-    path = write_vehicle(tmp_path, VCAN + STATIC + keys, dbc, format=2)
+    path = write_vehicle(tmp_path, VCAN + STATIC + keys, dbc)
     (tmp_path / "k").write_text(KEY.hex())
     cli("keys", "import", path, "k", tmp_path / "k")
     pdu = b"".join(Codec(Layout(7, length, 64, 8)).seal(key(), payload, 1))

@@ -7,23 +7,23 @@ from dbc.config.drafts import Draft
 from dbc.frames import EXTENDED, J1939_NO_ADDRESS, J1939_PRIORITY
 
 
-def match_by_pgn(drafts: Collection[Draft], known: Mapping[str, int], format: int) -> dict[str, int]:
+def match_by_pgn(drafts: Collection[Draft], known: Mapping[str, int]) -> dict[str, int]:
     """Sets each draft's source address. Returns the nodes' addresses, with those that their messages show."""
     addresses = dict(known)
     for draft in drafts:
-        draft.on_j1939 = format > 1 and draft.definition.j1939
         if draft.definition.id & EXTENDED:
             draft.source_address = draft.keys.get("source_address")
         address = draft.definition.id & 0xFF if draft.source_address is None else draft.source_address
         if draft.on_j1939 and draft.senders and address < J1939_NO_ADDRESS:
             addresses.setdefault(draft.senders[0], address)
-    wanted = {draft: _address_of(draft, addresses) for draft in drafts if draft.on_j1939}
+    on_j1939 = [draft for draft in drafts if draft.on_j1939]
+    wanted = {draft: _address_of(draft, addresses) for draft in on_j1939 if draft.keys.get("match") != "id"}
     # Two that would then be one message stay with their own ids.
     claims = Counter(_identity(draft, address) for draft, address in wanted.items())
     for draft, address in wanted.items():
         if claims[_identity(draft, address)] == 1:
             draft.source_address = address
-    return addresses if wanted else {}
+    return addresses if on_j1939 else {}
 
 
 def _address_of(draft: Draft, addresses: Mapping[str, int]) -> int:

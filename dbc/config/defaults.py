@@ -3,18 +3,42 @@
 A stored file never changes its bytes on the wire, so a default that shows there changes only with the format.
 """
 
+from typing import Literal, NamedTuple
+
 from dbc.config import schema
-from dbc.limits import MIN_CMAC_BITS
 
 _PLANNED_IN_FORMAT_2 = "When a DBC changes, run `secoc plan --from` on this file"
 
 
-def least_default_mac_bits(format: int, bus: schema.Bus) -> int:
-    """For a session-key message that has no `mac_bits`."""
-    return bus.min_mac_bits if format > 2 else MIN_CMAC_BITS
+class Defaults(NamedTuple):
+    """These are the newest format's."""
+
+    long_macs: bool = True  # an open length under session keys is the bus's `min_mac_bits` at least
+    knows_j1939: bool = True  # a DBC's J1939 messages get J1939's matching, carrier and ids
+    other_sources: Literal["deliver", "refuse"] = "refuse"
+    reads_bitrate: bool = True  # from the DBC
+    several_senders: bool = True
+    accept_weak_source: bool = False
+    # Without them, session keys came by a protocol that we now only read in recordings.
+    has_timekeepers: bool = True
 
 
-def lists_every_message(format: int, bus: schema.Bus, text: str) -> bool:
+OF_FORMAT = {
+    1: Defaults(
+        long_macs=False,
+        knows_j1939=False,
+        other_sources="deliver",
+        reads_bitrate=False,
+        several_senders=False,
+        accept_weak_source=True,
+        has_timekeepers=False,
+    ),
+    2: Defaults(long_macs=False),
+    3: Defaults(),
+}
+
+
+def lists_every_message(format: int, bus: schema.BusTable, text: str) -> bool:
     """Whether `plan` has decided on each message of the bus, so that any other has joined the DBC since.
 
     In format 2 `upgrade` wrote `meaning` too, but left plain messages out. Only the heading shows which

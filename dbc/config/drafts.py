@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dbc import transport
+from dbc.algorithms import Algorithm
 from dbc.config.document import Place
 from dbc.database import Definition
 from dbc.layout import Dialect, Layout
-from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
+from dbc.limits import MIN_CMAC_BITS
 from dbc.message import MULTIPLE, NONE, SESSION, SINGLE
 
 _SYNC = {"period_ms": 1000, "flag_bits": 2, "reserve_resets": 4}
@@ -49,7 +50,7 @@ class Draft:
     receivers: list[str]
     origin: Draft | None = None  # where a forwarded message was secured
     forwarded_to: int = 0
-    on_j1939: bool = False  # by the rules of format 2
+    on_j1939: bool = False
     source_address: int | None = None  # J1939: it is matched by its PGN from this address
 
     @property
@@ -76,8 +77,8 @@ class Draft:
         """The carrier and layout, choosing what the files leave open."""
         keys = self.settings
         room = 64 if fd else 8
-        algorithm = keys.get("algorithm", "cmac")
-        least, usual = (MIN_CMAC_BITS, 64) if algorithm == "cmac" else (MIN_GMAC_BITS, MIN_GMAC_BITS)
+        algorithm = Algorithm[keys.get("algorithm", "cmac").upper()]
+        least, usual = algorithm.least_mac_bits, algorithm.usual_mac_bits
         if keys["scheme"] == SESSION and keys.get("carrier") != "inline":  # or else the DBC leaves the room
             least = max(least, least_mac_bits)
         header, link = keys.get("header_bytes", 0), keys.get("link_bits", 0)

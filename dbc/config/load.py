@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from dbc.config import defaults, rules, schema
+from dbc.config import rules, schema
 from dbc.config.document import Source
 from dbc.config.drafts import PROFILES, Draft
 from dbc.config.drift import drifted, report_drift
@@ -18,13 +18,13 @@ from dbc.config.ids import IdSpace, NoFreeIdError
 from dbc.config.resolve import Resolver, RouteDraft
 from dbc.config.time_domains import with_time
 from dbc.database import Database, Location
-from dbc.errors import InputError, VehicleError, check_limit, suggest
+from dbc.errors import InputError, Problem, VehicleError, check_limit, suggest
 from dbc.files import read_text
 from dbc.formats.databases import read_databases
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
 from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
 from dbc.meaning import misread_across
-from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Group, Message, Secured
+from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Message, Secured
 from dbc.model import SERVICE, Bus, Route, StaticSync, Vehicle, beside
 from dbc.pacing import UNPACED, Pacing, slowest
 from dbc.services import service_of
@@ -34,6 +34,15 @@ SAMPLE_TRUCK = Path(__file__).parents[1] / "truck"
 
 def load_vehicle(path: str | PathLike[str]) -> Vehicle:
     """Raises InputError if a file is unusable, and VehicleError with every problem if it is wrong."""
+    vehicle = load_stored_vehicle(path)
+    if vehicle.needs_upgrade:
+        text = "the session keys of format 1 no longer run; stop the vehicle, and run `secoc upgrade`"
+        raise VehicleError([Problem("error", str(vehicle.path), text)])
+    return vehicle
+
+
+def load_stored_vehicle(path: str | PathLike[str]) -> Vehicle:
+    """Even one that cannot run, for work on its stores and recordings."""
     path = vehicle_file(path)
     source = Source(path, read_text(path, MAX_TOML_BYTES))
     return build_vehicle(source, source.parse())
@@ -65,6 +74,7 @@ class _Builder:
     def __init__(self, source: Source, document: schema.Document, databases: Mapping[str, Database]) -> None:
         self._source, self._document, self._databases = source, document, databases
         self._resolved = Resolver(source, document, databases)
+        self._defaults = self._resolved.defaults
         drafts = [draft for bus in self._resolved.drafts.values() for draft in bus.values()]
         self._audience: dict[Draft, set[str]] = defaultdict(lambda: set(self._resolved.monitors))
         for draft in drafts:
@@ -100,14 +110,12 @@ class _Builder:
             ),
         )
         report_drift(self._source, resolved, vehicle, frozenset(document.retired_data_ids))
-        if document.format == 1:
+        if not self._defaults.has_timekeepers:
             return vehicle
         return with_time(vehicle, self._timekeepers, document.buses, self._spaces)
 
     def _read_timekeepers(self, bus: str) -> list[str]:
         table, at = self._document.buses[bus], ("buses", bus, "timekeepers")
-        if self._document.format == 1 and (table.timekeepers or table.time_ids):
-            self._source.report(at, "timekeepers and time_ids need format 2; run `secoc upgrade`")
         nodes = [node for name in table.timekeepers if (node := self._resolved.node(name, at))]
         if len(set(nodes)) < len(nodes):
             self._source.report(at, f"{nodes[0]} is named twice; remove one")
@@ -150,7 +158,7 @@ class _Builder:
         if first is None:
             return None
         keys = {"key": first.keys.get("key", "")} | PROFILES[first.profile]["sync"]
-        keys |= schema.given(self._document.buses[bus].sync, schema.Sync)
+        keys |= schema.given(self._document.buses[bus].sync, schema.SyncTable)
         keys["master"] = self._resolved.node(keys.get("master"), ("buses", bus, "sync", "master"))
         keys["id"] = (
             self._given_id(keys["id"]) if "id" in keys else self._spaces[bus].urgent(keys["master"] or "")
@@ -189,10 +197,10 @@ class _Builder:
             full_bits = sum(SESSION_COUNTERS) if keys["scheme"] == SESSION else None
             if sync:
                 full_bits = sum(sync.counters)
-            least = defaults.least_default_mac_bits(self._document.format, self._document.buses[draft.bus])
+            least = self._document.buses[draft.bus].min_mac_bits if self._defaults.long_macs else 0
             carrier, layout = draft.wire_format(bus_is_fd, self._data_id(draft), full_bits, least)
             self._check_profile(draft, full_bits)
-            if self._document.format > 1 and keys["scheme"] == SESSION and plain["by_pgn"]:
+            if self._defaults.knows_j1939 and keys["scheme"] == SESSION and plain["by_pgn"]:
                 layout = replace(layout, addressed=bool(j1939_free_bits(plain["id"]) & J1939_DESTINATION))
         if carrier == "inline":
             plain["length"] = definition.length
@@ -203,7 +211,7 @@ class _Builder:
         one_listener = listeners == 1 or (not listeners and "flow_control_id" in keys)
         answers = carrier == "isotp" and one_listener and not (origin or draft.forwarded_to)
         session = keys["scheme"] == SESSION
-        other_sources = keys.get("other_sources", "refuse" if self._document.format > 1 else "deliver")
+        other_sources = keys.get("other_sources", self._defaults.other_sources)
         has_pgn = plain["by_pgn"] or (draft.on_j1939 and bool(definition.id & EXTENDED))
         return Secured(
             **plain,
@@ -213,7 +221,8 @@ class _Builder:
             scheme=keys["scheme"],
             options=keys.get("profile_options", {}),
             key=None if session else keys.get("key", ""),
-            group=Group(next(iter(draft.senders), ""), audience, layout.algorithm) if session else None,
+            audience=audience if session else (),
+            by_whole_id=keys.get("match") == "id",
             companion_id=self._second_id(draft, "companion_id") if carrier == "companion" else None,
             flow_control_id=self._second_id(draft, "flow_control_id") if answers else None,
             home=origin.bus if origin else draft.bus,
@@ -224,7 +233,7 @@ class _Builder:
         )
 
     def _pacing(self, node: str | None) -> Pacing:
-        settings = self._document.nodes.get(node or "", schema.Node())
+        settings = self._document.nodes.get(node or "", schema.NodeTable())
         return Pacing(settings.isotp_block_frames, settings.isotp_separation_ms)
 
     def _check_profile(self, draft: Draft, full_bits: int | None) -> None:
@@ -280,9 +289,9 @@ class _Builder:
             forwarded = isinstance(message, Secured) and message.forwarded
             present = {*message.receivers, *(() if forwarded else message.senders)}
             nodes |= present
-            if isinstance(message, Secured) and message.group:
+            if isinstance(message, Secured) and message.has_session_key:
                 keyed |= present
-        if any(isinstance(m, Secured) and m.group and not m.forwarded for m in messages):
+        if any(isinstance(m, Secured) and m.has_session_key and not m.forwarded for m in messages):
             keyed.update(self._timekeepers[name])
             nodes.update(self._timekeepers[name])
         if resolved.gateway and any(name in (route.source, route.target) for route in resolved.routes):
@@ -291,9 +300,9 @@ class _Builder:
             nodes.add(sync.master)
         written = {resolved.node(n, ("buses", name, "key_ids", n)): ids for n, ids in table.key_ids.items()}
         key_sync_id = None
-        if keyed and self._document.format == 1:
+        if keyed and not self._defaults.has_timekeepers:
             key_sync_id = space.urgent() if table.key_sync_id is None else self._given_id(table.key_sync_id)
-        if keyed and self._document.format > 1:  # during an update, it may still run the earlier files
+        elif keyed:  # during an update, it may still run the earlier files
             keyed.update(filter(None, written))
         key_ids = {}
         for can_id in table.time_ids.values():
@@ -330,9 +339,8 @@ class _Builder:
         )
 
     def _bitrate(self, bus: str) -> int:
-        """Version 0.1 did not read the DBC's, and its nodes may have opened their links by its default."""
         table, database = self._document.buses[bus], self._databases[bus]
-        drawn = database.bitrate if self._document.format > 1 else None
+        drawn = database.bitrate if self._defaults.reads_bitrate else None
         bitrate = table.bitrate or drawn or schema.USUAL_BITRATE
         rates = {
             "bitrate": (bitrate, database.bitrate),
@@ -353,7 +361,9 @@ class _Builder:
         crossing = [*pairs, *(self._under_one_id(route, *pattern) if pattern else ())]
         misread = {far: names for near, far in crossing if (names := misread_across(near, far))}
         return Route(
-            route.source, route.target, table.action, pairs, pattern, table.max_rate_hz, where, (), misread
+            *(route.source, route.target, table.action, pairs, pattern, table.max_rate_hz, where),
+            misread=misread,
+            accepts_weak_source=table.accept_weak_source or self._defaults.accept_weak_source,
         )
 
     def _under_one_id(self, route: RouteDraft, value: int, mask: int) -> list[tuple[Message, Message]]:
@@ -371,7 +381,7 @@ def _id(draft: Draft) -> int:
     return can_id if draft.source_address is None else (can_id & ~0xFF) | draft.source_address
 
 
-def _pattern(route: schema.Route) -> tuple[int, int] | None:
+def _pattern(route: schema.RouteTable) -> tuple[int, int] | None:
     if route.id is None:
         return None
     mask = ID_MASK if route.mask is None else route.mask & ID_MASK

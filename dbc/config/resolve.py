@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from dbc.config import schema
 from dbc.config.addresses import match_by_pgn
+from dbc.config.defaults import OF_FORMAT
 from dbc.config.document import Place, Source
 from dbc.config.drafts import Draft
 from dbc.database import Database, Definition
@@ -20,6 +21,7 @@ _OWN_TO_A_BUS = {
     "mode",
     "companion_id",
     "source_address",
+    "match",
     "other_sources",
     "fd",
     "brs",
@@ -30,7 +32,7 @@ _TIMING = {"cycle_ms", "timeout_ms"}
 
 
 class RouteDraft(NamedTuple):
-    table: schema.Route
+    table: schema.RouteTable
     at: Place
     source: str
     target: str
@@ -57,6 +59,7 @@ class _Definitions:
 class Resolver:
     def __init__(self, source: Source, document: schema.Document, databases: Mapping[str, Database]) -> None:
         self._source, self._document = source, document
+        self.defaults = OF_FORMAT[document.format]
         self._nodes = {node for database in databases.values() for node in database.nodes}
         self._nodes |= document.nodes.keys()
         check_limit(source.path, len(self._nodes), MAX_NODES, "nodes")
@@ -93,7 +96,7 @@ class Resolver:
         table, known = self._document.buses[bus].addresses, dict(database.addresses)
         for name, address in table.items():
             known[self.node(name, ("buses", bus, "addresses", name)) or name] = address
-        return match_by_pgn(self.drafts[bus].values(), known, self._document.format)
+        return match_by_pgn(self.drafts[bus].values(), known)
 
     def _node_list(self, names: Iterable[str], at: Place) -> list[str]:
         return [node for name in names if (node := self.node(name, at))]
@@ -113,7 +116,7 @@ class Resolver:
             )
         return name
 
-    def _route_names(self, table: schema.Route, at: Place) -> RouteDraft | None:
+    def _route_names(self, table: schema.RouteTable, at: Place) -> RouteDraft | None:
         source, target = self._bus(table.source, (*at, "from")), self._bus(table.target, (*at, "to"))
         return RouteDraft(table, at, source, target, []) if source and target else None
 
@@ -132,7 +135,7 @@ class Resolver:
 
     def _bus_drafts(self, bus: str) -> dict[str, Draft]:
         table, definitions = self._document.buses[bus], self._definitions[bus].by_name
-        listed: dict[str, schema.Message] = {}
+        listed: dict[str, schema.MessageTable] = {}
         for written, keys in table.messages.items():
             at = ("buses", bus, "messages", written)
             if keys.meaning and not self._definitions[bus].spelled(written):
@@ -148,19 +151,22 @@ class Resolver:
         defaults = schema.given(table, schema.MessageKeys)
         drafts = {}
         for name, definition in definitions.items():
-            own = {"secured": True} | schema.given(listed[name], schema.Message) if name in listed else {}
+            own = (
+                {"secured": True} | schema.given(listed[name], schema.MessageTable) if name in listed else {}
+            )
             settings: dict[str, Any] = definition.security | defaults | own
             at = ("buses", bus, "messages", name)
             receivers = self._node_list(settings.get("receivers", definition.receivers), (*at, "receivers"))
             secured = settings.get("secured", False)
             drafts[name] = draft = Draft(bus, definition, at, settings, own, secured, [], receivers)
+            draft.on_j1939 = self.defaults.knows_j1939 and definition.j1939
             draft.senders = self._senders(draft, own if own.keys() & _SENDER_KEYS else defaults)
         return drafts
 
     def _senders(self, draft: Draft, table: Mapping[str, Any]) -> list[str]:
-        """Only session keys of format 2 give each sender counters of its own."""
-        name, in_format_2 = draft.definition.name, self._document.format > 1
-        most = MAX_SENDERS if in_format_2 and draft.profile == "session" else 1
+        """Only session keys give each sender counters of its own."""
+        name = draft.definition.name
+        most = MAX_SENDERS if self.defaults.several_senders and draft.profile == "session" else 1
         if "senders" not in table:
             names = [table["sender"]] if "sender" in table else draft.definition.senders[:most]
             return list(dict.fromkeys(self._node_list(names, (*draft.at, "sender"))))
@@ -168,8 +174,6 @@ class Resolver:
         senders = list(dict.fromkeys(self._node_list(table["senders"], at)))
         if "sender" in table:
             self._source.report(at, f"{name} has both `sender` and `senders`; remove one")
-        elif len(senders) > 1 and not in_format_2:
-            self._source.report(at, f"{name}: several senders need format 2; run `secoc upgrade`")
         elif len(senders) > most and draft.secured:
             self._source.report(at, f"{name}: under a static key, senders would repeat each other's counters")
         return senders

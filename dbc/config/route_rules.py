@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from dbc.errors import Problem, some
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, id_text, padded
@@ -138,6 +138,14 @@ def _span(lengths: range) -> str:
 
 
 def _laundering(vehicle: Vehicle) -> Iterator[Problem]:
+    for route, text in weakly_sourced(vehicle):
+        if route.accepts_weak_source:
+            yield Problem("warning", route.where, text)
+        else:
+            yield Problem("error", route.where, f"{text}; strip it, or set accept_weak_source on the route")
+
+
+def weakly_sourced(vehicle: Vehicle) -> Iterator[tuple[Route, str]]:
     """A new trailer vouches for all that the old one let through, on every bus further along too."""
     sources = {
         far: (near, route)
@@ -145,7 +153,6 @@ def _laundering(vehicle: Vehicle) -> Iterator[Problem]:
         for near, far in route.pairs
         if isinstance(near, Secured) and isinstance(far, Secured)
     }
-    severity: Literal["warning", "error"] = "warning" if vehicle.format == 1 else "error"
     for far, (_, last_route) in sources.items():
         message, resigned, passed = far, False, set()
         while message in sources and message not in passed:  # a loop is reported elsewhere
@@ -155,7 +162,7 @@ def _laundering(vehicle: Vehicle) -> Iterator[Problem]:
             if resigned and not message.forwarded:
                 for weakness in _weaknesses(message):
                     text = f"{far.name} on {far.bus} looks protected, but is resigned from {message.bus}"
-                    yield Problem(severity, last_route.where, f"{text}, where {weakness}")
+                    yield last_route, f"{text}, where {weakness}"
 
 
 def _weaknesses(message: Secured) -> Iterator[str]:
@@ -173,7 +180,7 @@ def _dead_ends(vehicle: Vehicle) -> Iterator[Problem]:
     onward = {near for route in vehicle.routes for near, _ in route.pairs}
     for route in vehicle.routes:
         for _, far in route.pairs:
-            keyed = isinstance(far, Secured) and far.group and far.group.receivers
+            keyed = isinstance(far, Secured) and far.audience
             if keyed and not far.receivers and far not in onward:
                 advice = f"set `receivers` in [buses.{far.bus}.messages.{far.name}]"
                 yield Problem(

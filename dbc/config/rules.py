@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from dbc import transport
 from dbc.config import route_rules
+from dbc.config.defaults import OF_FORMAT
 from dbc.config.ids import lies_within
 from dbc.errors import Problem, some
 from dbc.frames import J1939_DESTINATION, J1939_NO_ADDRESS, J1939_PRIORITY, id_text, padded, priority
 from dbc.layout import AUTOSAR
-from dbc.limits import MIN_CMAC_BITS, MIN_GMAC_BITS
+from dbc.limits import MIN_CMAC_BITS
 from dbc.message import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, SINGLE, Secured
 from dbc.model import PLACEHOLDERS, Bus, Vehicle
 
@@ -30,7 +31,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
     yield from _placeholders(vehicle)
     yield from _short_macs(vehicle)
     service, where = vehicle.key_service, str(vehicle.path)
-    if vehicle.groups and not service.node:
+    if vehicle.session_messages and not service.node:
         yield Problem("error", where, "session keys need a key service; set `node` in [key_service]")
     if (service.pool_low_keys or 0) > (service.pool_high_keys or 1 << 30):
         yield Problem("error", where, "pool_low_keys is above pool_high_keys")
@@ -42,7 +43,7 @@ def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
     layout = message.layout
     if message.key == "":
         yield "its profile needs a static key; name one with `key`"
-    if message.group and not message.sender:
+    if message.has_session_key and not message.sender:
         yield "session keys need its sender, which the DBC does not name; set `sender`"
     if not 1 <= layout.mac_bits <= 128:
         yield f"a MAC has 1 to 128 bits, not {layout.mac_bits}"
@@ -55,14 +56,14 @@ def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield f"freshness_bits must hold the {counters.flag_bits}-bit flag"
     if message.scheme == MULTIPLE and message.forwarded:
         yield "it cannot be forwarded without its bus's sync; use resign"
-    if layout.algorithm != "cmac":
-        if not message.group:
+    if layout.algorithm.needs_nonce:
+        if not message.has_session_key:
             yield f"{layout.algorithm} needs session keys, since a repeated nonce breaks it"
-        if layout.mac_bits < MIN_GMAC_BITS or layout.mac_bits % 8:
-            yield f"{layout.algorithm} needs mac_bits of {MIN_GMAC_BITS} to 128, in whole bytes"
-    if layout.algorithm == "gcm" and (layout.area_length is not None or layout.area_offset):
+        if layout.mac_bits < (least := layout.algorithm.least_mac_bits) or layout.mac_bits % 8:
+            yield f"{layout.algorithm} needs mac_bits of {least} to 128, in whole bytes"
+    if layout.algorithm.encrypts and (layout.area_length is not None or layout.area_offset):
         yield "gcm covers the whole payload; remove the secured area"
-    if layout.algorithm == "gcm" and message.observe:
+    if layout.algorithm.encrypts and message.observe:
         yield "observe would deliver ciphertext; use cmac or gmac while migrating"
     if layout.length < 0:
         yield f"its {message.length} bytes cannot hold an inline trailer of {layout.trailer_bytes}"
@@ -70,7 +71,7 @@ def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield "the secured area reaches past the payload"
     if message.by_pgn and transport.is_transport(message.id):
         yield "all long PGNs share the frames of the transport protocol; secure those PGNs instead"
-    if layout.dialect != AUTOSAR and message.group:
+    if layout.dialect != AUTOSAR and message.has_session_key:
         yield "only a static key takes another maker's data id, freshness or MAC format"
     if layout.data_id >> (8 * max(layout.dialect.data_id_bytes, 2)):
         yield f"data_id {layout.data_id} does not fit 16 bits; with a static key, data_id_bytes can be 4"
@@ -117,13 +118,18 @@ def _findings(message: Secured, vehicle: Vehicle) -> Iterator[str]:
     if names := message.overwritten_signals:
         advice = 'use carrier = "companion", or draw the trailer in the DBC as Freshness and Authenticator'
         yield f"its inline trailer overwrites {some(names, 20)}; {advice}"
-    if message.definition.j1939 and (message.id & 0xFF) >= J1939_NO_ADDRESS and vehicle.format > 1:
+    wants_address = message.definition.j1939 and OF_FORMAT[vehicle.format].knows_j1939
+    if wants_address and not message.by_whole_id and (message.id & 0xFF) >= J1939_NO_ADDRESS:
         yield "the J1939 address that sends it is unknown; set source_address, or plan with --log"
 
 
 def _short_macs(vehicle: Vehicle) -> Iterator[Problem]:
-    for bus in vehicle.buses.values() if vehicle.format > 1 else ():
-        short = [m for m in bus.secured if m.group and MIN_CMAC_BITS <= m.layout.mac_bits < bus.min_mac_bits]
+    for bus in vehicle.buses.values():
+        short = [
+            m
+            for m in bus.secured
+            if m.has_session_key and MIN_CMAC_BITS <= m.layout.mac_bits < bus.min_mac_bits
+        ]
         if short:
             least, names = min(m.layout.mac_bits for m in short), some([m.name for m in short])
             text = f"on {bus.name}, {len(short)} have a MAC of fewer than {bus.min_mac_bits} bits: {names}"
@@ -145,7 +151,7 @@ def _placeholders(vehicle: Vehicle) -> Iterator[Problem]:
 
 def _weaknesses(message: Secured) -> Iterator[Problem]:
     layout = message.layout
-    unheard = bool(message.group and not message.group.receivers)
+    unheard = message.has_session_key and not message.audience
     warnings = {
         "autosar-2 has no replay protection": message.scheme == NONE,
         "in observe mode it is not protected yet": message.observe,
@@ -198,10 +204,6 @@ def _timekeeping(vehicle: Vehicle) -> Iterator[Problem]:
         if not any(map(vehicle.fitted, timekeepers)):
             text = f"{domain.bus} has no fitted timekeeper, so it starts only with the key service"
             yield Problem("warning", where, f"{text}; name one or two ECUs in `timekeepers`")
-    if vehicle.format == 1:
-        for node in (node for node in vehicle.node_settings if not vehicle.fitted(node)):
-            text = f"[nodes.{node}]: `fitted` needs format 2; run `secoc upgrade`"
-            yield Problem("error", str(vehicle.path), text)
 
 
 def _data_id_clashes(vehicle: Vehicle) -> Iterator[Problem]:
@@ -212,12 +214,11 @@ def _data_id_clashes(vehicle: Vehicle) -> Iterator[Problem]:
             text = f"{name} has the key and data_id of {other}, so each could be replayed as the other"
             yield Problem("error", bus.where, f"{text}; change one")
     for message in vehicle.secured:
-        if not message.forwarded:
+        # In format 1, each set of holders had a session key and data ids of its own.
+        if not (message.forwarded or (message.has_session_key and vehicle.needs_upgrade)):
             name, data_id = f"{message.name} on {message.bus}", int.from_bytes(message.layout.data_id_field)
-            names_the_key = vehicle.format > 1 and message.group
-            space = None if names_the_key else message.group or message.key
-            if (other := users.setdefault((space, data_id), name)) != name:
-                shared = "like" if names_the_key else "under the same key as"
+            if (other := users.setdefault((message.key, data_id), name)) != name:
+                shared = "like" if message.has_session_key else "under the same key as"
                 text = f"{name} has data_id {data_id} {shared} {other}; change one"
                 if not message.layout.data_id_field:
                     text = f"{name} has no data id, so it could pass for {other}; give it a key of its own"

@@ -64,6 +64,7 @@ class MessageKeys(Struct, frozen=True, kw_only=True):
     link_position_bits: Width | None = None
     link_bits: Width | None = None
     source_address: Address | None = None
+    match: Literal["pgn", "id"] | None = None
     other_sources: Literal["deliver", "refuse"] | None = None
     fd: bool | None = None
     brs: bool | None = None
@@ -77,11 +78,11 @@ class MessageKeys(Struct, frozen=True, kw_only=True):
     timeout_ms: Duration | None = None
 
 
-class Message(MessageKeys, frozen=True, kw_only=True):
+class MessageTable(MessageKeys, frozen=True, kw_only=True):
     meaning: Annotated[str, Meta(pattern=r"\A(?:[0-9a-fA-F]{2})*:[0-9a-fA-F]{8}\Z")] | None = None
 
 
-class Sync(Struct, frozen=True, kw_only=True):
+class SyncTable(Struct, frozen=True, kw_only=True):
     id: CanId | None = None
     data_id: DataId | None = None
     key: Name | None = None
@@ -96,7 +97,7 @@ class Sync(Struct, frozen=True, kw_only=True):
     reserve_resets: Annotated[int, Meta(ge=0, le=1024)] | None = None
 
 
-class Traffic(Struct, frozen=True, kw_only=True):
+class OtherTraffic(Struct, frozen=True, kw_only=True):
     """Frames on the bus that its DBC does not know."""
 
     id: CanId
@@ -105,7 +106,7 @@ class Traffic(Struct, frozen=True, kw_only=True):
     fd: bool = False
 
 
-class Bus(MessageKeys, frozen=True, kw_only=True):
+class BusTable(MessageKeys, frozen=True, kw_only=True):
     dbc: File
     cluster: Name | None = None
     interface: Name = "softcan"
@@ -124,13 +125,13 @@ class Bus(MessageKeys, frozen=True, kw_only=True):
     timekeepers: Annotated[tuple[Name, ...], Meta(max_length=MAX_TIMEKEEPERS)] = ()
     time_ids: dict[str, CanId] = {}
     addresses: Annotated[dict[Name, Address], Meta(max_length=MAX_NODES)] = {}
-    sync: Sync = Sync()
-    other_traffic: Annotated[list[Traffic], Meta(max_length=MAX_MESSAGES)] = []
+    sync: SyncTable = SyncTable()
+    other_traffic: Annotated[list[OtherTraffic], Meta(max_length=MAX_MESSAGES)] = []
     diagnostic_ids: Annotated[tuple[CanId, ...], Meta(max_length=MAX_MESSAGES)] = ()
-    messages: Annotated[dict[Name, Message], Meta(max_length=MAX_MESSAGES)] = {}
+    messages: Annotated[dict[Name, MessageTable], Meta(max_length=MAX_MESSAGES)] = {}
 
 
-class Route(Struct, frozen=True, kw_only=True):
+class RouteTable(Struct, frozen=True, kw_only=True):
     source: Name = field(name="from")
     target: Name = field(name="to")
     action: Literal["resign", "forward", "strip", "sign", "pass"]
@@ -138,9 +139,10 @@ class Route(Struct, frozen=True, kw_only=True):
     id: CanId | None = None
     mask: CanId | None = None
     max_rate_hz: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    accept_weak_source: bool | None = None
 
 
-class Hsm(Struct, frozen=True, kw_only=True):
+class HsmTable(Struct, frozen=True, kw_only=True):
     backend: Name = "cryptography"
     session_backend: Name | None = None
     passphrase_file: File | None = None
@@ -148,20 +150,20 @@ class Hsm(Struct, frozen=True, kw_only=True):
     options: dict[str, Any] = {}
 
 
-class Node(Struct, frozen=True, kw_only=True):
-    hsm: Hsm | None = None
+class NodeTable(Struct, frozen=True, kw_only=True):
+    hsm: HsmTable | None = None
     fitted: bool = True
     isotp_block_frames: Annotated[int, Meta(ge=1, le=255)] | None = None
     isotp_separation_ms: Annotated[float, Meta(ge=0, le=127)] = 0
 
 
-class Enrolment(Struct, frozen=True, kw_only=True):
+class EnrolmentTable(Struct, frozen=True, kw_only=True):
     ca: File
     certificate: File
     private_key: File
 
 
-class KeyService(Struct, frozen=True, kw_only=True):
+class KeyServiceTable(Struct, frozen=True, kw_only=True):
     node: Name | None = None
     monitors: Nodes = ()
     sync_period_ms: Annotated[float, Meta(ge=100, le=60_000)] = 1000
@@ -173,38 +175,38 @@ class KeyService(Struct, frozen=True, kw_only=True):
     on_entropy_failure: Literal["stop", "continue"] = "stop"
     pool_low_keys: Count | None = None
     pool_high_keys: Count | None = None
-    hsm: Hsm | None = None
-    enrolment: Enrolment | None = None
+    hsm: HsmTable | None = None
+    enrolment: EnrolmentTable | None = None
 
 
-class Gateway(Struct, frozen=True, kw_only=True):
+class GatewayTable(Struct, frozen=True, kw_only=True):
     node: Name | None = None
     queue_frames: Annotated[int, Meta(ge=1, le=65_536)] = 256
     max_age_ms: Duration = 100
 
 
-class Collector(Struct, frozen=True, kw_only=True):
+class CollectorTable(Struct, frozen=True, kw_only=True):
     json: File | None = None
     idsm: File | None = None
     syslog_socket: File = "/dev/log"
 
 
-class Stores(Struct, frozen=True, kw_only=True):
+class StoresTable(Struct, frozen=True, kw_only=True):
     folder: File = "keys"
     checkpoint_ms: Annotated[float, Meta(ge=100, le=3_600_000)] = 1000
 
 
 class Document(Struct, frozen=True, kw_only=True):
     format: int
-    buses: Annotated[dict[Name, Bus], Meta(min_length=1, max_length=MAX_BUSES)]
+    buses: Annotated[dict[Name, BusTable], Meta(min_length=1, max_length=MAX_BUSES)]
     retired_data_ids: tuple[Annotated[int, Meta(ge=0, le=0xFFFF_FFFF)], ...] = ()
-    routes: Annotated[list[Route], Meta(max_length=MAX_ROUTES)] = []
-    key_service: KeyService = KeyService()
-    gateway: Gateway = Gateway()
-    stores: Stores = Stores()
-    collector: Collector = Collector()
-    hsm: Hsm = Hsm()
-    nodes: Annotated[dict[Name, Node], Meta(max_length=MAX_NODES)] = {}
+    routes: Annotated[list[RouteTable], Meta(max_length=MAX_ROUTES)] = []
+    key_service: KeyServiceTable = KeyServiceTable()
+    gateway: GatewayTable = GatewayTable()
+    stores: StoresTable = StoresTable()
+    collector: CollectorTable = CollectorTable()
+    hsm: HsmTable = HsmTable()
+    nodes: Annotated[dict[Name, NodeTable], Meta(max_length=MAX_NODES)] = {}
 
 
 def given(table: Struct, kind: type[Struct]) -> dict[str, Any]:

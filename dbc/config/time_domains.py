@@ -1,4 +1,4 @@
-"""Format 2: who shares each bus's time, on which ids they speak, and what the gateway relays for that."""
+"""Who shares each bus's time, on which ids they speak, and what the gateway relays for that."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ def written_time_ids(bus: Bus) -> dict[str, int]:
 def with_time(
     vehicle: Vehicle,
     timekeepers: Mapping[str, list[str]],
-    tables: Mapping[str, schema.Bus],
+    tables: Mapping[str, schema.BusTable],
     spaces: Mapping[str, IdSpace],
 ) -> Vehicle:
     homes = {message.home for message in vehicle.session_messages}
@@ -77,7 +77,7 @@ def with_time(
     return replace(vehicle, buses=buses, domains=tuple(domains), time_routes=tuple(routes))
 
 
-def _earlier_speakers(table: schema.Bus, vehicle: Vehicle, domain: TimeDomain) -> list[str]:
+def _earlier_speakers(table: schema.BusTable, vehicle: Vehicle, domain: TimeDomain) -> list[str]:
     """A node that has an id is answered, so that it can go on with the earlier files during an update."""
     own = (
         label
@@ -91,7 +91,7 @@ def _domain(vehicle: Vehicle, home: str, timekeepers: list[str]) -> TimeDomain:
     members = dict.fromkeys(timekeepers, home)
     on_home_bus = vehicle.buses[home].nodes
     for message in vehicle.secured:
-        if message.group and message.home == home:
+        if message.has_session_key and message.home == home:
             for node in (*message.senders, *message.receivers):
                 members.setdefault(node, home if node in on_home_bus else message.bus)
     return TimeDomain(home, (*timekeepers, SERVICE), members)
@@ -116,5 +116,5 @@ def _relays(vehicle: Vehicle, domain: TimeDomain) -> dict[Edge, list[str]]:
 def _forwards(vehicle: Vehicle, home: str) -> Iterator[Edge]:
     for route in vehicle.routes:
         copies = (far for _, far in route.pairs if isinstance(far, Secured))
-        if route.action == "forward" and any(far.group and far.home == home for far in copies):
+        if route.action == "forward" and any(far.has_session_key and far.home == home for far in copies):
             yield route.source, route.target

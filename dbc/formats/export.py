@@ -152,7 +152,7 @@ def _secured_frames(message: Secured) -> Iterator[Definition]:
     widths = {f"{name}_Freshness": layout.freshness_bits, f"{name}_Authenticator": layout.mac_bits}
     widths[f"{name}_MsgLink"] = layout.link_bits
     signals: dict[str, Signal] = {}
-    if message.carrier != "isotp" and layout.algorithm != "gcm":
+    if message.carrier != "isotp" and not layout.algorithm.encrypts:
         shift = 0 if message.carrier == "inline" else 8 * layout.header_bytes
         fitting = (s for s in message.definition.signals.values() if s.byte_span.stop <= message.length)
         signals = {signal.name: replace(signal, start=signal.start + shift) for signal in fitting}

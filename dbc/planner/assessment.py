@@ -117,15 +117,15 @@ def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, l
     chances, guess_s = _CANDIDATES.get(message.scheme, MAX_PLUGIN_CANDIDATES), stream.seconds(bus)
     if message.carrier == "companion":  # a forger sends only trailers, each tried against several payloads
         chances, guess_s = chances * COMPANION_PAYLOADS, frame_seconds(bus, *stream.frames[-1])
-    if message.group:  # a forgery is tried under each sender's key
+    if message.has_session_key:  # a forgery is tried under each sender's key
         chances *= len(message.senders)
     counters = {SESSION: SESSION_COUNTERS, MULTIPLE: bus.sync.counters if bus.sync else None}.get(
         message.scheme
     )
     counter_bits = layout.freshness_bits - (counters.flag_bits if counters else 0)
     forgers = (
-        {*message.group.members, *message.senders, vehicle.key_service.node}
-        if message.group
+        {*message.audience, *message.senders, vehicle.key_service.node}
+        if message.has_session_key
         else set(holders[message.key])
     )
     return {

@@ -117,7 +117,7 @@ class _Budget:
 def is_ours_to_format(message: Secured) -> bool:
     """Whether it is one of the plain kind that `plan` lays out, and no other maker has a say in it."""
     layout = message.layout
-    is_unusual = layout.dynamic or layout.header_bytes or layout.link_bits or layout.algorithm != "cmac"
+    is_unusual = layout.dynamic or layout.header_bytes or layout.link_bits or layout.algorithm.needs_nonce
     is_fixed = message.scheme != SESSION and (
         message.carrier == "inline" or bool(message.definition.security)
     )

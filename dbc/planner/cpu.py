@@ -65,7 +65,7 @@ def offload_percent(software: float, with_hsm: float) -> float | None:
 
 
 def _input_bytes(layout: Layout) -> int:
-    if layout.algorithm == "gcm":
+    if layout.algorithm.encrypts:
         return layout.length
     return 2 + layout.area_bytes + (layout.freshness_full_bits + 7) // 8
 

@@ -30,7 +30,9 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
     waiting = [message for bus in new.buses.values() for message in _taking_ids(old, bus, marked=True)]
     keyed = [after[label] for label in added + changed] + [before[label] for label in removed]
     first = (
-        [service] if service and (waiting or any(isinstance(m, Secured) and m.group for m in keyed)) else []
+        [service]
+        if service and (waiting or any(isinstance(m, Secured) and m.has_session_key for m in keyed))
+        else []
     )
     outages = sorted({each for label in kept for each in _outages(old, new, before[label], after[label])})
     first = list(dict.fromkeys([*first, *_answering_newcomers(old, new)]))
@@ -131,7 +133,7 @@ def _view(vehicle: Vehicle, node: str) -> object:
 def _outages(old: Vehicle, new: Vehicle, before: Message, after: Message) -> list[Outage]:
     receivers = set(before.receivers) & set(after.receivers)
     same = _on_the_wire(before) == _on_the_wire(after) and _means_the_same(before, after)
-    if same and isinstance(after, Secured) and after.group:
+    if same and isinstance(after, Secured) and after.has_session_key:
         same = _timekeepers(old, after.home) == _timekeepers(new, after.home)
     if same and set(before.senders) & set(after.senders):
         return []

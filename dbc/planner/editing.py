@@ -15,7 +15,8 @@ class Editor:
     """A place is matched in any letter case, as the loader matches it."""
 
     def __init__(self, path: Path, text: str) -> None:
-        self._path, self._document = path, tomlkit.parse(text)
+        # tomlkit would put a new key on a last line that has no end.
+        self._path, self._document = path, tomlkit.parse(text.removesuffix("\n") + "\n")
 
     @property
     def text(self) -> str:

@@ -30,7 +30,7 @@ class Formats:
                 ("buses", message.bus, "messages", message.name),
                 _least_mac_bits(vehicle, message),
             )
-            is_short = message.group and message.layout.mac_bits < least_bits
+            is_short = message.has_session_key and message.layout.mac_bits < least_bits
             if is_short:
                 self._file.note(f"lengthened to a MAC of {least_bits} bits or more", [message.label])
             if is_short and message.carrier == "inline":  # its DBC leaves no more room
@@ -52,7 +52,7 @@ class Formats:
             return
         if "companion_id" in draft.own:
             self._file.editor.remove((*draft.at, "companion_id"))
-        if layout.algorithm == "cmac" and not draft.on_j1939:
+        if not layout.algorithm.needs_nonce and not draft.on_j1939:
             self._file.set_all(draft.at, UNCHOSEN)
             self._open[draft.bus].append(draft.definition.name)
         else:

@@ -6,7 +6,7 @@ from dbc.message import Message, Secured
 from dbc.model import Bus
 
 
-def given_up(written: schema.Bus | None, before: Bus | None, after: Bus) -> set[int]:
+def given_up(written: schema.BusTable | None, before: Bus | None, after: Bus) -> set[int]:
     """`before` may be missing, or read with a DBC that has changed since, so the file's own ids count too."""
     ids = set(before.security_ids) if before else set()
     for message in before.secured if before else ():
@@ -22,5 +22,7 @@ def given_up(written: schema.Bus | None, before: Bus | None, after: Bus) -> set[
 
 def _stays_readable(before: Secured, after: Message | None) -> bool:
     """Whether its secured frames begin with the payload that its plain ones have."""
-    in_the_clear = before.layout.algorithm != "gcm" and not (before.segmented or before.layout.header_bytes)
+    in_the_clear = not before.layout.algorithm.encrypts and not (
+        before.segmented or before.layout.header_bytes
+    )
     return in_the_clear and after is not None and after.id == before.id

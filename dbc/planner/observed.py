@@ -47,9 +47,9 @@ class Observed:
         throughout = frames > 2 and self.seconds <= span_s + 2 * gap_s  # and not in a burst
         return max(0.01, float(f"{1000 * (gap_s if throughout else self.seconds / frames):.4g}"))
 
-    def ids_of(self, definition: Definition, *, by_pgn: bool, any_destination: bool) -> list[int]:
+    def ids_of(self, definition: Definition, *, any_destination: bool) -> list[int]:
         """For J1939, the ids of the one source address that sends its PGN most."""
-        if not by_pgn:
+        if not definition.j1939:
             return [definition.id] if definition.id in self.lengths else []
         free_bits = j1939_free_bits(definition.id) if any_destination else J1939_PRIORITY
         group = ~(free_bits | 0xFF)
@@ -65,24 +65,19 @@ def measured(
     ids: list[int],
     bus: dict[str, Any],
     notes: list[str],
-    *,
-    format: int,
 ) -> dict[str, Any]:
     """A message's keys for what the log, in which it has these ids, knows better than the DBC."""
     keys: dict[str, Any] = {}
-    j1939 = definition.j1939 if format > 1 else definition.marked_j1939
     cycle_ms = observed.cycle_ms(ids)
     if cycle_ms and abs(cycle_ms - (definition.cycle_ms or 0)) > cycle_ms / 100:
         keys["cycle_ms"] = cycle_ms
-    if j1939 and ids and (ids[0] & 0xFF) < J1939_NO_ADDRESS:
+    if definition.j1939 and ids and (ids[0] & 0xFF) < J1939_NO_ADDRESS:
         keys["source_address"] = ids[0] & 0xFF
-    elif j1939 and format == 1:
-        notes.append("J1939: set source_address to match it by PGN, whatever its priority.")
-    if format > 1 and ids and "data_bitrate" in bus:
+    if ids and "data_bitrate" in bus:
         keys |= _frame_format(definition, observed, ids, bus.get("brs", definition.brs))
     lengths = {length for can_id in ids for length in observed.lengths[can_id]}
     longest = max(lengths, default=definition.length)
-    if format > 1 and j1939 and longest > (64 if "data_bitrate" in bus else 8):
+    if definition.j1939 and longest > (64 if "data_bitrate" in bus else 8):
         keys["carrier"] = "j1939"
     if lengths - {definition.length, padded(definition.length)} and not definition.security.get("secured"):
         notes.append(f"The DBC gives {definition.length} bytes, the log {sorted(lengths)}.")

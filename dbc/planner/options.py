@@ -9,7 +9,7 @@ from dbc.config.resolve import Resolver
 from dbc.frames import with_flag
 from dbc.planner.editing import Editor
 from dbc.planner.observed import Observed
-from dbc.planner.request import Request
+from dbc.planner.request import PlanRequest
 from dbc.planner.routing import ACTIONS
 from dbc.planner.toml_text import toml_text
 
@@ -26,7 +26,7 @@ _TIME_FRAME_LENGTHS = {1, 8}  # another maker's message on the same id would hav
 _MEASURED = ("cycle_ms", "source_address", "length_bytes", "dynamic_length", "header_bytes", "fd", "brs")
 
 
-def set_bus_options(editor: Editor, request: Request, bus: str, table: schema.Bus) -> Iterator[str]:
+def set_bus_options(editor: Editor, request: PlanRequest, bus: str, table: schema.BusTable) -> Iterator[str]:
     """Yields each key that has changed."""
     keys = dict(request.bus_keys)
     if request.channels[bus] != str(bus if table.channel is None else table.channel):
@@ -58,14 +58,14 @@ def take_measurements(editor: Editor, draft: Draft, measured: Mapping[str, Any])
     return keys
 
 
-def is_secured_log(table: schema.Bus, observed: Observed | None) -> bool:
+def is_secured_log(table: schema.BusTable, observed: Observed | None) -> bool:
     """Its lengths would include trailers, and secoc's own frames would count as strangers."""
     lengths = observed.lengths if observed else {}
     time_ids = (with_flag(each) for each in table.time_ids.values())
     return any(can_id in lengths and lengths[can_id].keys() >= _TIME_FRAME_LENGTHS for can_id in time_ids)
 
 
-def take_other_traffic(editor: Editor, bus: str, table: schema.Bus, rows: list[Any]) -> bool:
+def take_other_traffic(editor: Editor, bus: str, table: schema.BusTable, rows: list[Any]) -> bool:
     """Returns whether any id is new."""
     known = {with_flag(frame.id) for frame in table.other_traffic}
     new = [row for row in rows if with_flag(row["id"]) not in known]

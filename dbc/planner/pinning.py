@@ -67,7 +67,7 @@ def _given_out(bus: Bus) -> Iterator[tuple[Place, object]]:
     for label, can_id in written_time_ids(bus).items():
         yield ("time_ids", label), Hex.of_frame(can_id)
     for message in bus.secured:
-        if message.group and not message.forwarded:
+        if message.has_session_key and not message.forwarded:
             yield ("messages", message.name, "data_id"), message.layout.data_id
         for key, value in second_ids(message).items():
             yield ("messages", message.name, key), value

@@ -23,11 +23,11 @@ from dbc.model import PLACEHOLDERS, Vehicle
 from dbc.planner import routing
 from dbc.planner.choice import AIM_BITS, Chooser
 from dbc.planner.observed import Observed, measured
-from dbc.planner.request import Request
+from dbc.planner.request import PlanRequest
 from dbc.planner.timekeepers import WHY as WHY_TIMEKEEPERS
 from dbc.planner.timekeepers import choose_timekeepers
 from dbc.planner.toml_text import Hex, toml_text
-from dbc.planner.wiring import Asked, wiring
+from dbc.planner.wiring import wiring
 from dbc.services import service_by_name, service_of
 
 UNCHOSEN = {"carrier": "isotp", "mac_bits": 64, "freshness_bits": 16}  # a format that fits any message
@@ -46,7 +46,7 @@ class Plan:
     `document` and `notes` are the text as data, and `open_names` the messages whose format it chose.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PlanRequest) -> None:
         self._request = request
         self.notes: dict[tuple[str | int, ...], list[str]] = defaultdict(list)
         self.open_names: dict[str, list[str]] = defaultdict(list)
@@ -60,10 +60,9 @@ class Plan:
         self._selected = self._select()
         self._hub = self._gateway_name()
         self.proposal = routing.propose(request.databases, self._selected, self._hub)
-        self.document: dict[str, Any] = {"format": request.format}
+        self.document: dict[str, Any] = {"format": schema.FORMAT}
         self._draft()
-        if request.format > 1:
-            self._name_timekeepers(self._build())
+        self._name_timekeepers(self._build())
         self._choose(self._build())
         self._pin_ids(self._build())
         self.text = toml_text(self.document, self.notes)
@@ -113,7 +112,7 @@ class Plan:
                 marked or not request.secure or request.asks_for(definition)
             ):
                 continue
-            service = service_of(definition) if request.format > 1 else ""
+            service = service_of(definition)
             if service and not (marked or request.names(definition)):
                 self._left_out[definition] = service
             else:
@@ -121,7 +120,7 @@ class Plan:
         return selected
 
     def _is_j1939(self, bus: str) -> bool:
-        return self._request.format > 1 and self._request.databases[bus].j1939
+        return self._request.databases[bus].j1939
 
     def _gateway_name(self) -> str:
         nodes = Counter(node for database in self._request.databases.values() for node in database.nodes)
@@ -133,13 +132,10 @@ class Plan:
     def _draft(self) -> None:
         request, document, notes = self._request, self.document, self.notes
         notes[()] += [
-            "Written by `secoc plan`, and yours to edit. Next: `secoc check`, then `secoc provision`."
+            "Written by `secoc plan`, and yours to edit. Next: `secoc check`, then `secoc provision`.",
+            "When a DBC changes, run `secoc plan --from` on this file, which keeps your edits. Each "
+            "`meaning` records a message's signals for that.",
         ]
-        if request.format > 1:
-            notes[()] += [
-                "When a DBC changes, run `secoc plan --from` on this file, which keeps your edits. Each "
-                "`meaning` records a message's signals for that."
-            ]
         if not request.static:
             document["key_service"] = {"node": self._hub, "rotate_after_s": 3600}
             notes[("key_service",)] += [
@@ -153,9 +149,7 @@ class Plan:
         document["nodes"] = {self._hub: {}} if several or not request.static else {}
         routed = {(route["to"], name) for route in routes for name in route["messages"]}
         document["buses"] = {name: self._bus(name, routed) for name in request.databases}
-        document["nodes"] |= {
-            PLACEHOLDERS[what]: {"fitted": False} if request.format > 1 else {} for what in self._placeholders
-        }
+        document["nodes"] |= {PLACEHOLDERS[what]: {"fitted": False} for what in self._placeholders}
         for what in self._placeholders:
             notes["nodes", PLACEHOLDERS[what]] += [f"PLACEHOLDER where the DBC names no {what}."]
         if not document["nodes"]:
@@ -169,8 +163,7 @@ class Plan:
         table: dict[str, Any] = {"dbc": path_from(request.path.parent, database.path)}
         location = request.locations.get(name, Location(database.path))
         table |= {key: value for key in ("cluster", "encoding") if (value := getattr(location, key))}
-        asked = Asked(request.format, request.fd, request.bitrate, request.data_bitrate)
-        wired, remarks = wiring(name, database, observed, asked)
+        wired, remarks = wiring(name, database, observed, request)
         table |= {"interface": "softcan", "channel": request.channels[name]} | wired
         self._wiring_remarks += remarks
         self.notes["buses", name, "interface"] += [
@@ -186,24 +179,21 @@ class Plan:
         # Where the DBC has a message for each destination of a PGN, the log's frames are shared out by that.
         destinations = Counter(pgn for pgn, _ in {(_pgn(d), d.id & J1939_DESTINATION) for d in definitions})
         for definition in definitions:
-            by_pgn = definition.j1939 if request.format > 1 else definition.marked_j1939
-            ids = observed.ids_of(
-                definition, by_pgn=by_pgn, any_destination=destinations[_pgn(definition)] == 1
-            )
+            ids = observed.ids_of(definition, any_destination=destinations[_pgn(definition)] == 1)
             if ids and (ids[0] & 0xFF) != (definition.id & 0xFF):
                 address = (definition.id & ~(J1939_PRIORITY | 0xFF)) | (ids[0] & 0xFF)
                 ids = [] if address in taken else ids  # another message of the DBC has that source address
                 taken.add(address)
             known.update(ids)
             notes = self.notes["buses", name, "messages", definition.name]
-            keys = measured(definition, observed, ids, table, notes, format=request.format)
+            keys = measured(definition, observed, ids, table, notes)
             if definition in self._left_out:
                 notes.append(f"Left unsecured as {self._left_out[definition]}.")
             if definition in self._selected:
                 messages[definition.name] = (
                     self._secure(name, definition, (name, definition.name) in routed, keys) | keys
                 )
-            elif keys or definition.security.get("secured") or request.format > 1:
+            else:
                 keys.pop("carrier", None)
                 messages[definition.name] = {"secured": False} | keys
         if strangers := sorted(observed.lengths.keys() - known):
@@ -232,7 +222,7 @@ class Plan:
         self._data_ids.add(data_id)
         keys: dict[str, Any] = {"data_id": data_id}
         senders = (self._hub,) if routed else definition.senders
-        if len(senders) > 1 and (self._request.format == 1 or self._request.static or given.get("secured")):
+        if len(senders) > 1 and (self._request.static or given.get("secured")):
             notes.append(f"Only one node can send it: {senders[0]}, not {', '.join(senders[1:])}.")
             senders = senders[:1]
         if not senders:
@@ -311,8 +301,7 @@ class Plan:
             table["messages"] = table.pop("messages")
             for message in bus.secured:
                 table["messages"][message.name] |= second_ids(message)
-                if vehicle.format > 1:
-                    table["messages"][message.name]["meaning"] = meaning_of(message.definition)
+                table["messages"][message.name]["meaning"] = meaning_of(message.definition)
 
 
 def candidates_to_leave_out(secured: Sequence[Definition]) -> list[str]:

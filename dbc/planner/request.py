@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from dbc.config import schema
 from dbc.database import Database, Definition, Location
 from dbc.errors import InputError, suggest
 from dbc.planner.observed import Observed
@@ -14,7 +13,7 @@ from dbc.planner.toml_text import Hex
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """An option that is None was not given."""
 
     path: Path
@@ -22,7 +21,6 @@ class Request:
     channels: Mapping[str, str]
     observed: Mapping[str, Observed] = field(default_factory=dict)
     locations: Mapping[str, Location] = field(default_factory=dict)
-    format: int = schema.FORMAT
     static: bool = False
     fd: bool = False
     bitrate: int | None = None

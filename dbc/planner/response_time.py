@@ -16,9 +16,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from dbc.frames import priority
-from dbc.message import BLOCK_FRAMES, SEGMENT_POLL_S, blocks
+from dbc.message import BLOCK_FRAMES, blocks
 from dbc.model import Bus
 from dbc.planner.traffic import Stream, frame_seconds
+from dbc.timings import SEGMENT_POLL_S
 
 _HORIZON_S = 60.0  # a longer busy period counts as unbounded
 _ROUNDING = 1e-9

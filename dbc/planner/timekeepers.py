@@ -6,6 +6,7 @@ from typing import Any
 from dbc.config.schema import MAX_TIMEKEEPERS
 from dbc.model import Bus, Role, TimeDomain, Vehicle
 from dbc.planner.traffic import SYNC_BYTES, frame_seconds
+from dbc.timings import KEEPER_PATIENCE_S
 
 WHY = (
     "The timekeepers: this bus starts as soon as one of them is up. These send the most messages here, "
@@ -16,7 +17,6 @@ WHY = (
 # The key protocol's figures, which a test holds against the protocol itself
 STORED_KEY_BYTES = 6 + 4 + 24  # its subject, its id, and its value when wrapped
 STORE_HEAD_BYTES = 24 + 4 + 16  # the storage key, and the chain of revocations
-FIRST_PATIENCE_S = 0.03
 _FRAMES_TO_START = 2 + 3  # a request and its answer
 
 
@@ -44,7 +44,7 @@ def choose_timekeepers(vehicle: Vehicle, bus: Bus) -> list[str]:
 def key_figures(vehicle: Vehicle, role: Role) -> dict[str, Any]:
     """For the report. While keys change, a receiver stores two for each message."""
     sends, receives = (
-        sum(1 for m in side if m.group and m.layout.algorithm == "cmac")
+        sum(1 for m in side if m.has_session_key and not m.layout.algorithm.needs_nonce)
         for side in (role.sends, role.receives)
     )
     keys = sends + receives + sum(1 + len(domain.timekeepers) for domain in role.domains)
@@ -66,4 +66,4 @@ def _start_s(vehicle: Vehicle, domain: TimeDomain) -> float | None:
         * frame_seconds(vehicle.buses[bus], vehicle.buses[bus].time_ids[domain.bus, node], SYNC_BYTES, 0)
         for node, bus in domain.members.items()
     )
-    return FIRST_PATIENCE_S + asking_s
+    return KEEPER_PATIENCE_S + asking_s

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dbc.frames import BIT_RATE_SWITCH, J1939_EVERYONE, segments, with_flag, worst_case_bits
-from dbc.message import KEY_BLOCK_FRAMES, SEGMENT_POLL_S, Message, Secured, blocks
+from dbc.message import Message, Secured, blocks
 from dbc.model import Bus, Vehicle
 from dbc.pacing import UNPACED, separation_s
+from dbc.timings import SEGMENT_POLL_S
 from dbc.transport import BAM_GAP_S, ends_of, is_transport
 
-# The key protocol's sizes, which a test holds against the protocol itself
-SYNC_BYTES, KEYS_BYTES, KEY_ENTRY_BYTES, ACK_BYTES = 8, 35, 31, 23
+SYNC_BYTES = 8
 
 
 class Stream(NamedTuple):
@@ -65,7 +65,7 @@ def streams(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> list[Stream]
 
 
 def background(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> Iterator[Stream]:
-    """Frames that the DBC does not know, syncs, and the key traffic of rotations."""
+    """Frames that the DBC does not know, syncs and time frames."""
     for frame in bus.other_traffic:
         frames = ((with_flag(frame.id), frame.length_bytes, _flags(bus, frame.fd or frame.length_bytes > 8)),)
         yield Stream(
@@ -77,18 +77,7 @@ def background(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> Iterator[
         yield Stream(
             "static sync", ((sync.id, sync.length, _flags(bus, sync.length > 8)),), sync.period_ms / 1000
         )
-    service = vehicle.key_service
-    if vehicle.format > 1:
-        yield from _time_streams(vehicle, bus)
-        return
-    if bus.key_sync_id is not None:
-        yield Stream("key sync", ((bus.key_sync_id, SYNC_BYTES, 0),), service.sync_period_ms / 1000)
-    for role in vehicle.session_roles:
-        if next(each for each in role.buses if role.name in each.key_ids).name == bus.name:
-            up, down = bus.key_ids[role.name]
-            keys = _transfer(down, up, KEYS_BYTES + KEY_ENTRY_BYTES * len(role.groups), _flags(bus, bus.fd))
-            rotation = (*keys, *_transfer(up, down, ACK_BYTES, _flags(bus, bus.fd)))
-            yield Stream(f"keys for {role.name}", rotation, service.rotate_after_s, True, has_deadline=False)
+    yield from _time_streams(vehicle, bus)
 
 
 def _pacing_s(message: Secured) -> float:
@@ -112,10 +101,3 @@ def _time_streams(vehicle: Vehicle, bus: Bus) -> Iterator[Stream]:
 
 def _flags(bus: Bus, fd: bool) -> int:
     return bus.fd_flags if fd else 0
-
-
-def _transfer(can_id: int, answer_id: int, length: int, flags: int) -> list[tuple[int, int, int]]:
-    sizes = segments(length, bool(flags))
-    return [(can_id, size, flags) for size in sizes] + [(answer_id, 8, flags)] * blocks(
-        len(sizes), KEY_BLOCK_FRAMES
-    )

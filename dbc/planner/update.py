@@ -20,7 +20,7 @@ from dbc.planner.formats import Formats
 from dbc.planner.former_ids import given_up
 from dbc.planner.pinning import free_taken_ids, pin
 from dbc.planner.plan import UNCHOSEN, Plan, candidates_to_leave_out, path_from
-from dbc.planner.request import Request
+from dbc.planner.request import PlanRequest
 from dbc.planner.revision import Revision, drafts_of
 from dbc.planner.toml_text import Hex, toml_text
 
@@ -30,7 +30,7 @@ _GIVEN_OUT = ("key_ids", "key_sync_id", "time_ids", "companion_id", "flow_contro
 class Update:
     """It has `text`, `vehicle` and `remarks`, as a `Plan` has."""
 
-    def __init__(self, earlier: Earlier, request: Request) -> None:
+    def __init__(self, earlier: Earlier, request: PlanRequest) -> None:
         self._earlier, self._request = earlier, request
         self._remarks: list[str] = []
         self._doubts: list[str] = []
@@ -191,7 +191,7 @@ class Update:
     @cached_property
     def _fresh(self) -> Plan:
         """The DBCs as if they were new, on ids that need not fit the file's ranges."""
-        return Plan(replace(self._request, format=schema.FORMAT, id_ranges=()))
+        return Plan(replace(self._request, id_ranges=()))
 
     def _add_placeholders(self) -> None:
         for node in PLACEHOLDERS.values():

@@ -1,25 +1,17 @@
 """What the user's real bus is: its bit rates, and whether it is CAN FD."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from dbc.config.schema import USUAL_BITRATE, USUAL_DATA_BITRATE
 from dbc.database import Database
 from dbc.errors import some
 from dbc.frames import FD_LENGTHS
 from dbc.planner.observed import Observed
-
-
-class Asked(NamedTuple):
-    """On the command line."""
-
-    format: int
-    fd: bool
-    bitrate: int | None
-    data_bitrate: int | None
+from dbc.planner.request import PlanRequest
 
 
 def wiring(
-    name: str, database: Database, observed: Observed, asked: Asked
+    name: str, database: Database, observed: Observed, asked: PlanRequest
 ) -> tuple[dict[str, Any], list[str]]:
     """The bus's keys, and what the user should know of where they come from."""
     keys: dict[str, Any] = {"bitrate": asked.bitrate or database.bitrate or USUAL_BITRATE}
@@ -30,9 +22,7 @@ def wiring(
     messages = database.messages.values()
     long = [message for message in messages if message.fd and not message.marked_fd]
     said = asked.fd or observed.fd_ids or any(message.marked_fd for message in messages)
-    if asked.format == 1:
-        fd = bool(said or long)
-    elif said or database.marked_fd:
+    if said or database.marked_fd:
         fd = True
     else:
         # Many DBCs of FD buses mark nothing. Several lengths that are all CAN FD's own are no accident.
@@ -46,7 +36,7 @@ def wiring(
         keys["data_bitrate"] = (
             asked.data_bitrate or database.data_bitrate or max(USUAL_DATA_BITRATE, keys["bitrate"])
         )
-    if fd and asked.format > 1 and not _switches(database, observed):
+    if fd and not _switches(database, observed):
         keys["brs"] = False
         remarks.append(f"no frame of {name} switches its bit rate (BRS), so its data goes at the lower one")
     return keys, remarks

@@ -4,13 +4,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dbc.files import describe
 from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import event_json
 from gateway.daemons.idsm import idsm_messages
 from gateway.daemons.sinks import DurableLog, FileOrPipe, Sink, Syslog
+from gateway.status import CollectorStatus, ReportRow
 from keymgmt.events import Event, Report
 from keymgmt.storage.folder import store_folder
 from secoc.runtime.mailbox import Mailbox
@@ -68,10 +69,13 @@ class Collector:
             self._totals[subject] = count + (event.count or 0), event.time
         self._events.put(event)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> CollectorStatus:
         with self._lock:
             totals = sorted(self._totals.items())
-        rows = [subject._asdict() | {"count": count, "time": time} for subject, (count, time) in totals]
+        rows = [
+            ReportRow(node=node, bus=bus, message=message, reason=reason, count=count, time=time)
+            for (node, bus, message, reason), (count, time) in totals
+        ]
         return {"reports": rows, "reports_unwritten": self._unwritten + self._events.dropped}
 
     def close(self) -> None:

@@ -5,11 +5,11 @@ import json
 import logging
 import os
 import socket
+import socketserver
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -98,7 +98,7 @@ def ask(vehicle: Vehicle | BrokenFile, owner: str, request: Request, descriptors
 def _absence(vehicle: Vehicle | BrokenFile, owner: str, path: Path) -> SecocError:
     if isinstance(vehicle, BrokenFile):
         return vehicle.error
-    if owner == SERVICE and not vehicle.groups:
+    if owner == SERVICE and not vehicle.session_messages:
         return NotRunningError(f"{vehicle.path} uses no session keys, so it has no service")
     what = "the key service" if owner == SERVICE else f"a daemon of {owner}"
     return NotRunningError(
@@ -125,7 +125,7 @@ def answer(line: bytes, handle: Callable[[Request], Any]) -> bytes:
     return json.dumps(reply).encode() + b"\n"
 
 
-class ControlServer:
+class ControlServer(socketserver.UnixStreamServer):
     """Serves one request at a time, and gives each client two seconds.
 
     `handle` is also given the folder that the client has sent open, if any. So a daemon can write where
@@ -136,39 +136,34 @@ class ControlServer:
         self, path: Path, aliases: Sequence[Path], handle: Callable[[Request, Path | None], Any]
     ) -> None:
         self._paths, self._handle = (path, *aliases), handle
-        self._listener = socket.socket(socket.AF_UNIX)
         self._unlink()
-        self._listener.bind(str(path))
-        path.chmod(0o600)  # before anyone can connect
-        self._listener.listen(16)
+        super().__init__(str(path), socketserver.BaseRequestHandler)
         for alias in aliases:
             alias.symlink_to(path.name)
         threading.Thread(target=self._serve, name="secoc-control", daemon=True).start()
 
     def close(self) -> None:
         self._unlink()
-        with self._listener, suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        threading.Thread(target=self.shutdown, daemon=True).start()  # it would wait for a slow client
+
+    def server_activate(self) -> None:
+        self._paths[0].chmod(0o600)  # before anyone can connect
+        self.socket.listen(16)
+
+    def finish_request(self, request: Any, client_address: object) -> None:
+        with suppress(OSError), ExitStack() as descriptors:
+            line, folder = _read_request(request, descriptors)
+            reply = answer(line, lambda asked: self._handle(asked, folder))
+            request.settimeout(_REQUEST_S)
+            request.sendall(reply)
 
     def _unlink(self) -> None:
         for path in self._paths:
             path.unlink(missing_ok=True)
 
     def _serve(self) -> None:
-        while self._listener.fileno() >= 0:
-            try:
-                connection, _ = self._listener.accept()
-            except OSError:  # closed, or out of descriptors for now
-                time.sleep(0.05)
-                continue
-            with connection, suppress(OSError), ExitStack() as descriptors:
-                line, folder = _read_request(connection, descriptors)
-                reply = answer(line, partial(self._handle_with, folder))
-                connection.settimeout(_REQUEST_S)
-                connection.sendall(reply)
-
-    def _handle_with(self, folder: Path | None, request: Request) -> Any:
-        return self._handle(request, folder)
+        with self:
+            self.serve_forever()
 
 
 def _read_request(connection: socket.socket, cleanup: ExitStack) -> tuple[bytes, Path | None]:

@@ -19,6 +19,7 @@ from gateway.daemons.control import GATEWAY, ControlServer, Request, alias_path,
 from gateway.daemons.forwarder import Arrange, Forwarder
 from gateway.daemons.hosted_service import HostedService
 from gateway.daemons.watchdog import BEAT_S, Watchdog
+from gateway.status import ForwarderStatus
 from keymgmt.events import Event
 from keymgmt.store import check_same_vehicle
 from secoc.runtime.event_log import EventLog
@@ -74,10 +75,6 @@ class Daemon:
             self._lines.put(Event("started", str(self._vehicle.path)))
             self._supervise()
 
-    def status(self) -> dict[str, Any]:
-        status = self._forwarder.status() if self._forwarder else {}
-        return status | ({"key_service": self._server.status()} if self._server else {})
-
     def _start(self, cleanup: ExitStack) -> None:
         if self._hosts_service:
             self._server = HostedService(self._vehicle, self._report_for_service)
@@ -89,14 +86,14 @@ class Daemon:
             )
             cleanup.callback(self._forwarder.close)
             if self._server:
-                run = self._forwarder.run
-                check_same_vehicle(self._server.vehicle_id, run.vehicle_id, f"the store of {run.role.name}")
-            cleanup.callback(self._listen(self._forwarder.run.role.name, self._command_forwarder).close)
+                live = self._forwarder.live
+                check_same_vehicle(self._server.vehicle_id, live.vehicle_id, f"the store of {live.role.name}")
+            cleanup.callback(self._listen(self._forwarder.live.role.name, self._command_forwarder).close)
         if address := self._options.metrics:
-            from gateway.daemons.metrics import serve_metrics
+            from gateway.daemons.metrics import StatusMetrics, serve_metrics
 
             try:
-                cleanup.callback(serve_metrics(*address, self.status))
+                cleanup.callback(serve_metrics(*address, StatusMetrics(self._forwarder, self._server)))
             except OSError as error:
                 text = f"cannot serve metrics on {address[0]}:{address[1]}: {describe(error)}; set --metrics"
                 if address is not DEFAULT_METRICS:
@@ -136,14 +133,14 @@ class Daemon:
     def _beat(self) -> None:
         alive = self._watchdog.check()
         if self._forwarder and not self._server:  # a key service carries on, to be told what to do
-            self._forwarder.run.check()
+            self._forwarder.live.check()
         if alive and self._options.heartbeat and (self._forwarder is None or self._forwarder.ready):
             with suppress(OSError):  # then the health check fails, which says enough
                 self._options.heartbeat.touch()
 
     def _reload(self) -> None:
         try:
-            if self._server and self._vehicle.format > 1:
+            if self._server:
                 self._server.reload()
         except SecocError as error:
             self._lines.put(Event("reload_failed", f"the key service keeps the old files: {error}"))
@@ -153,10 +150,11 @@ class Daemon:
         except InputError as error:
             self._lines.put(Event("reload_failed", f"the old routes stay: {error}"))
 
-    def _command_forwarder(self, request: Request, opened: Path | None) -> Any:
+    def _command_forwarder(self, request: Request, opened: Path | None) -> ForwarderStatus:
         if request.command != "status":
             raise InputError(f"this is a node's socket; only the key service's takes `{request.command}`")
-        return self.status()
+        assert self._forwarder
+        return self._forwarder.status()
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signals.add(number)

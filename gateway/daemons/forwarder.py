@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.model import Role, Route, Vehicle
 from gateway.routing.router import Router, check_fit
 from gateway.routing.table import build_table
+from gateway.status import ForwarderStatus
 from keymgmt.events import Event, Report
 from secoc.native.choice import Choice, choose
-from secoc.runtime.run import Listener, Run
+from secoc.runtime.live_node import Listener, LiveNode
 
 Arrange = Callable[[Vehicle], tuple[Role, Sequence[Route]]]
 
@@ -31,15 +31,15 @@ def _settings(vehicle: Vehicle) -> object:
     return links, tables, vehicle.secured
 
 
-def _open(vehicle: Vehicle, role: Role, listener: Listener, choice: Choice) -> tuple[Router, Run]:
+def _open(vehicle: Vehicle, role: Role, listener: Listener, choice: Choice) -> tuple[Router, LiveNode]:
     if choice.cause:
         router = Router(time.monotonic)
-        return router, Run(vehicle, role, listener, route=router.deliver)
+        return router, LiveNode(vehicle, role, listener, route=router.deliver)
     from gateway.daemons.native_router import NativeRouter  # these need the extension
-    from secoc.runtime.pumped import PumpedRun
+    from secoc.runtime.pumped import PumpedNode
 
     router = NativeRouter(time.monotonic)
-    return router, PumpedRun(vehicle, role, listener, router.deliver, choice.carried)
+    return router, PumpedNode(vehicle, role, listener, router.deliver, choice.carried)
 
 
 class Forwarder:
@@ -50,21 +50,21 @@ class Forwarder:
         role, routes = arrange(vehicle)
         self._observed = role.observed
         self._choice = choose(vehicle, role, data_plane)
-        self._router, self.run = _open(vehicle, role, Listener(lambda *_: None, report), self._choice)
-        self.loop = self.run.loop
-        self._router.load(build_table(routes), self.run.station)
+        self._router, self.live = _open(vehicle, role, Listener(lambda *_: None, report), self._choice)
+        self.loop = self.live.loop
+        self._router.load(build_table(routes), self.live.station)
         self._report_findings(vehicle, routes)
-        self.run.start()
+        self.live.start()
 
     def reload(self) -> None:
         """Read routes and modes again. If they are bad, raises InputError and keeps the old."""
-        vehicle = load_vehicle(self.run.vehicle.path)
+        vehicle = load_vehicle(self.live.vehicle.path)
         role, routes = self._arrange(vehicle)
         self._check_wire(role)
         table = build_table(routes)
 
         def switch() -> None:
-            station = self.run.station
+            station = self.live.station
             check_fit(table, station)
             # The pump runs on between these steps, so neither table may meet the other's looser modes.
             station.observe(self._observed & role.observed)
@@ -73,29 +73,31 @@ class Forwarder:
             self._observed = role.observed
 
         self.loop.call(switch).result()
-        rest = "; other changes take a restart" if _settings(vehicle) != _settings(self.run.vehicle) else ""
+        rest = "; other changes take a restart" if _settings(vehicle) != _settings(self.live.vehicle) else ""
         self._report(Event("reloaded", f"{sum(not route.time_ids for route in routes)} routes{rest}"))
         self._report_findings(vehicle, routes)
 
     @property
     def ready(self) -> bool:
-        return self.loop.call(lambda: self.run.station.ready).result()
+        return self.loop.call(lambda: self.live.station.ready).result()
 
     def ping(self) -> None:
         """Returns once its thread has answered."""
         self.loop.call(lambda: None).result()
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> ForwarderStatus:
         return self.loop.call(self._status).result()
 
     def close(self) -> None:
-        self.run.close()
+        self.live.close()
 
-    def _status(self) -> dict[str, Any]:
-        status = self.run.status()
+    def _status(self) -> ForwarderStatus:
+        status = self.live.status()
         for row in status["messages"]:
-            row |= self._choice.status(self.run.vehicle.buses[row["bus"]].messages[row["message"]])
-        return status | self._choice.status() | {"routes": self._router.status()}
+            message = self.live.vehicle.buses[row["bus"]].messages[row["message"]]
+            row["data_plane"], row["data_plane_cause"] = self._choice.plane_of(message)
+        plane, cause = self._choice.plane_of()
+        return {**status, "data_plane": plane, "data_plane_cause": cause, "routes": self._router.status()}
 
     def _report_findings(self, vehicle: Vehicle, routes: Sequence[Route]) -> None:
         """A route that `check` refuses still loads, so that it does not take the others down."""
@@ -105,8 +107,8 @@ class Forwarder:
                 self._report(Event("route_unfit", str(problem)))
 
     def _check_wire(self, role: Role) -> None:
-        """The new routes were checked against the new file, so it must secure the ids that this run does."""
-        running = {bus.name: bus.security_ids for bus in self.run.role.buses}
+        """The new routes were checked against the new file, so it must secure the ids that this node does."""
+        running = {bus.name: bus.security_ids for bus in self.live.role.buses}
         for bus in role.buses:
             if bus.name in running and bus.security_ids.keys() - running[bus.name]:
                 raise InputError(f"{bus.where}: {bus.name} has new secured ids, which takes a restart")

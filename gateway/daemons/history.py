@@ -9,7 +9,7 @@ import msgspec
 from dbc.files import describe
 from gateway.daemons.sinks import DurableLog
 from keymgmt.events import Event, Report
-from keymgmt.session.v2.history import History, KeyMade, RunSeen
+from keymgmt.session.history import History, KeyMade, RunSeen
 
 HISTORY_FILE = "history.log"
 

@@ -12,8 +12,9 @@ from dbc.model import SERVICE, Vehicle
 from dbc.version import version_of
 from gateway.daemons.collector import Collector
 from gateway.daemons.control import Request
-from gateway.daemons.keyserver import NO_UPDATES, KeyServer, check_needed
+from gateway.daemons.keyserver import KeyServer, check_needed
 from gateway.daemons.operator import outcome, recover_store, session_node
+from gateway.status import ServiceStatus
 from keymgmt.events import Event, Report
 from keymgmt.storage.folder import hsm_settings, open_store, store_folder
 from keymgmt.storage.recovery import Recovery
@@ -37,9 +38,9 @@ class HostedService:
     def vehicle_id(self) -> str:
         return self._store.contents.vehicle
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> ServiceStatus:
         with self._lock:
-            return self._server.status() | self._collector.status()
+            return {**self._server.status(), **self._collector.status()}
 
     def ping(self) -> None:
         """Returns once its thread has answered."""
@@ -53,8 +54,6 @@ class HostedService:
         """
         with self._lock:
             old, new = self._vehicle, load_vehicle(self._vehicle.path)
-            if 1 in (old.format, new.format):
-                raise InputError(NO_UPDATES)
             if _host_settings(new, old) != _host_settings(old, new):
                 raise InputError(
                     f"{new.path}: another store, HSM, entropy source, channel or collector takes a restart"
@@ -114,7 +113,7 @@ class HostedService:
                 server.replace(node, opened or named)
             except SecocError as error:
                 raise type(error)(str(error).replace(str(opened or named), str(named))) from None
-        return server.status() | {"outcome": outcome(vehicle, node, request.command)._asdict()}
+        return {**server.status(), "outcome": outcome(vehicle, node, request.command)._asdict()}
 
 
 def _host_settings(vehicle: Vehicle, other: Vehicle) -> object:

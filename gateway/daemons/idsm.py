@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dbc.message import Secured
 from dbc.model import Vehicle
 from keymgmt.events import Event
-from keymgmt.session.v2.reports import REASONS
+from keymgmt.session.reports import REASONS
 
 MAC_VERIFICATION_FAILED, FRESHNESS_NOT_AVAILABLE = 44, 45
 

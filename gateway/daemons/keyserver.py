@@ -12,6 +12,7 @@ from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import AUDIT_FILE, AuditLog
 from gateway.daemons.history import HistoryWriter
 from gateway.daemons.operator import removable
+from gateway.status import ServerStatus
 from keymgmt.enrolment.exchange import Registrar, tls_context
 from keymgmt.entropy.pool import KeyPool
 from keymgmt.entropy.sources import Conditioner, open_sources
@@ -21,14 +22,11 @@ from keymgmt.records import Testimony
 from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import key_new_device
 from keymgmt.store import Identity, KeyStore
-from secoc.core.service_station import service_station_for
-from secoc.core.v2 import service_station as protocol_2
+from secoc.core.session.service_station import ServiceStation
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
-
-NO_UPDATES = "format 1 cannot be updated while it runs; run `secoc upgrade`, and restart everything"
 
 _QUEUED_FRAMES = 4096
 _WATCH_S = 0.1
@@ -46,7 +44,7 @@ _NOT_AUDITED = {
 
 
 def check_needed(vehicle: Vehicle) -> None:
-    if not vehicle.groups:
+    if not vehicle.session_messages:
         raise InputError(f"{vehicle.path} uses no session keys, so it needs no key service")
 
 
@@ -68,7 +66,7 @@ class KeyServer:
             self._audit = EventLog(audit.write)
             self._history = HistoryWriter(store_folder(vehicle, SERVICE), self._report)
             # Enough for everything to start at once, and then for one rotation.
-            keys = len(vehicle.groups if vehicle.format == 1 else vehicle.session_messages)
+            keys = len(vehicle.session_messages)
             needed = 1 + keys + 2 * len(vehicle.session_roles)
             low = max(settings.pool_low_keys or needed + keys, keys + 3)
             sources = open_sources(settings.entropy, store.hsm, vehicle.path.parent)
@@ -82,8 +80,6 @@ class KeyServer:
             self._attachments = {}
             for bus in (bus for bus in vehicle.buses.values() if bus.key_ids):
                 only = {up for up, _ in bus.key_ids.values()} | set(bus.time_ids.values())
-                if bus.key_sync_id is not None:
-                    only.add(bus.key_sync_id)
                 attachment = Attachment(
                     self.loop, bus, Outbox(bus, _QUEUED_FRAMES), self._report, patient=True, only=only
                 )
@@ -91,7 +87,7 @@ class KeyServer:
                 cleanup.callback(attachment.close)
             ports = {name: attachment.port for name, attachment in self._attachments.items()}
             self._registrar = Registrar(self._tls, self._install, self._report)
-            self._station = service_station_for(vehicle)(
+            self._station = ServiceStation(
                 vehicle,
                 store,
                 ports,
@@ -101,8 +97,7 @@ class KeyServer:
                 report=self._report,
                 enrol=self._registrar.receive,
             )
-            if isinstance(self._station, protocol_2.ServiceStation):
-                cleanup.callback(_destroy_handles, self._station)
+            cleanup.callback(_destroy_handles, self._station)
             self._watchman = self.loop.timers.timer(self._watch)
             self._watchman.set(time.monotonic())
             cleanup.callback(self.loop.close)
@@ -113,10 +108,11 @@ class KeyServer:
     def removable(self) -> list[str]:
         return removable(self._store)
 
-    def status(self) -> dict[str, Any]:
-        def read() -> dict[str, Any]:
+    def status(self) -> ServerStatus:
+        def read() -> ServerStatus:
             now, pool = time.monotonic(), self.pool
-            return self._station.status() | {
+            return {
+                **self._station.status(),
                 "vehicle": self._store.contents.vehicle,
                 "pool": {"keys": len(pool), "low": pool.low, "high": pool.high},
                 "entropy": {"sources": pool.sources, "failed": pool.failures},
@@ -130,16 +126,10 @@ class KeyServer:
         self.loop.call(lambda: self._station.rotate(force=force)).result()
 
     def finish_update(self, *, force: bool = False) -> None:
-        station = self._station
-        if not isinstance(station, protocol_2.ServiceStation):
-            raise InputError(NO_UPDATES)
-        self.loop.call(lambda: station.finish_update(force=force)).result()
+        self.loop.call(lambda: self._station.finish_update(force=force)).result()
 
     def testimonies(self) -> dict[str, Testimony]:
-        station = self._station
-        if not isinstance(station, protocol_2.ServiceStation):
-            return {}
-        return self.loop.call(station.service.testimonies).result()
+        return self.loop.call(self._station.service.testimonies).result()
 
     def revoke(self, node: str) -> None:
         def revoke() -> None:
@@ -188,8 +178,7 @@ class KeyServer:
     def _watch(self, now: float) -> None:
         self._watchman.set(now + _WATCH_S)
         self._audit.flush()
-        if isinstance(self._station, protocol_2.ServiceStation):
-            self._history.keep(self._station.present())
+        self._history.keep(self._station.present())
         if self.pool.stopped:
             causes = "; ".join(f"{name}: {why}" for name, why in self.pool.failures.items())
             raise SecocError(
@@ -210,6 +199,6 @@ class KeyServer:
         self._outer_report(event)
 
 
-def _destroy_handles(station: protocol_2.ServiceStation) -> None:
+def _destroy_handles(station: ServiceStation) -> None:
     with suppress(SecocError):  # a token that is gone has lost them anyway
         station.service.close()

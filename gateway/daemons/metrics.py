@@ -3,7 +3,7 @@
 import math
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -12,7 +12,11 @@ from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from dbc.model import SERVICE
+from gateway.daemons.forwarder import Forwarder
+from gateway.daemons.hosted_service import HostedService
 from gateway.routing.router import LATENCY_BUCKETS_S
+from gateway.status import ForwarderStatus, ServiceStatus
+from secoc.core.status import TimeStatus
 
 _MESSAGE, _ROUTE = ("bus", "message"), ("from", "to", "action", "message")
 _COUNTERS = (  # name, section, field, labels, help; a field that is a table adds the label `reason`
@@ -39,46 +43,43 @@ _COUNTERS = (  # name, section, field, labels, help; a field that is a table add
 )
 
 
-class Collector:
-    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
-        self._status = status
+class StatusMetrics:
+    def __init__(self, node: Forwarder | None, service: HostedService | None) -> None:
+        self._node, self._service = node, service
 
     def collect(self) -> Iterator[Metric]:
-        status = self._status()
-        if "messages" in status:
-            yield from _node_metrics(status | {"buses": [{"bus": n} | b for n, b in status["buses"].items()]})
-        if service := status.get("key_service"):
-            yield GaugeMetricFamily("secoc_pool_keys", "Keys ready in the pool", service["pool"]["keys"])
-            yield GaugeMetricFamily(
-                "secoc_entropy_failed", "Failed sources", len(service["entropy"]["failed"])
-            )
-            yield from _report_metrics(service)
-        if service and service["serving"]:
-            yield GaugeMetricFamily(
-                "secoc_key_age_seconds", "Time since the last rotation", service["key_age_s"]
-            )
-            yield GaugeMetricFamily("secoc_key_generation", "The active generation", service["generation"])
-            yield GaugeMetricFamily(
-                "secoc_nodes_pending", "Nodes without the newest keys", len(service["pending"])
-            )
-        if service and "waiting_for" in service:
-            yield _nodes(
-                "secoc_waited_for", "1 for a node that holds up a change of keys", service["waiting_for"]
-            )
-            yield _nodes(
-                "secoc_cannot_start_alone",
-                "1 for a node that needs the service",
-                service["cannot_start_alone"],
-            )
-            yield from _version_metrics(service)
-        yield from _time_metrics((service or {}).get("time", {}) | status.get("time", {}))
+        times: dict[str, TimeStatus] = {}
+        if self._service:
+            yield from _service_metrics(service := self._service.status())
+            times |= service["time"]
+        if self._node:
+            yield from _node_metrics(node := self._node.status())
+            times |= node["time"]
+        yield from _time_metrics(times)
 
 
-def _report_metrics(service: dict[str, Any]) -> Iterator[Metric]:
+def _service_metrics(service: ServiceStatus) -> Iterator[Metric]:
+    for name, text, value in (
+        ("pool_keys", "Keys ready in the pool", service["pool"]["keys"]),
+        ("entropy_failed", "Failed sources", len(service["entropy"]["failed"])),
+        ("key_age_seconds", "Time since the last rotation", service["key_age_s"]),
+        ("key_generation", "The active generation", service["generation"]),
+        ("nodes_pending", "Nodes without the newest keys", len(service["pending"])),
+    ):
+        yield GaugeMetricFamily(f"secoc_{name}", text, value)
+    yield _nodes("secoc_waited_for", "1 for a node that holds up a change of keys", service["waiting_for"])
+    yield _nodes(
+        "secoc_cannot_start_alone", "1 for a node that needs the service", service["cannot_start_alone"]
+    )
+    yield from _version_metrics(service)
+    yield from _report_metrics(service)
+
+
+def _report_metrics(service: ServiceStatus) -> Iterator[Metric]:
     labels = ["node", "bus", "message", "reason"]
     reported = CounterMetricFamily("secoc_reported", "Bad frames that a node has reported", labels=labels)
     for row in service["reports"]:
-        reported.add_metric([row[label] for label in labels], row["count"])
+        reported.add_metric([row["node"], row["bus"], row["message"], row["reason"]], row["count"])
     yield reported
     yield CounterMetricFamily(
         "secoc_reports_unwritten", "Reports that an output did not take", service["reports_unwritten"]
@@ -92,7 +93,7 @@ def _nodes(name: str, text: str, nodes: Iterable[str]) -> Metric:
     return gauge
 
 
-def _version_metrics(service: dict[str, Any]) -> Iterator[Metric]:
+def _version_metrics(service: ServiceStatus) -> Iterator[Metric]:
     yield GaugeMetricFamily("secoc_update_open", "Whether an update is unfinished", bool(service["update"]))
     running = GaugeMetricFamily(
         "secoc_files_version", "1 for the files that a node runs", labels=["node", "version"]
@@ -102,7 +103,7 @@ def _version_metrics(service: dict[str, Any]) -> Iterator[Metric]:
     yield running
 
 
-def _time_metrics(times: dict[str, Any]) -> Iterator[Metric]:
+def _time_metrics(times: dict[str, TimeStatus]) -> Iterator[Metric]:
     keeper = GaugeMetricFamily(
         "secoc_timekeeper", "1 for the node whose time is followed", labels=["bus", "node"]
     )
@@ -117,7 +118,9 @@ def _time_metrics(times: dict[str, Any]) -> Iterator[Metric]:
         yield from (keeper, in_step, asleep)
 
 
-def _counter(name: str, text: str, rows: list[dict[str, Any]], field: str, labels: Sequence[str]) -> Metric:
+def _counter(
+    name: str, text: str, rows: Iterable[Mapping[str, Any]], field: str, labels: Sequence[str]
+) -> Metric:
     by_reason = field in ("not_sent", "rejected", "dropped")
     counter = CounterMetricFamily(name, text, labels=[*labels, "reason"] if by_reason else labels)
     for row in rows:
@@ -130,11 +133,20 @@ def _counter(name: str, text: str, rows: list[dict[str, Any]], field: str, label
     return counter
 
 
-def _node_metrics(status: dict[str, Any]) -> Iterator[Metric]:
+def _node_metrics(status: ForwarderStatus) -> Iterator[Metric]:
+    buses: list[Mapping[str, Any]] = [
+        {**bus, "bus": name, "passive": bus["state"] == "passive"} for name, bus in status["buses"].items()
+    ]
+    sections: dict[str, Sequence[Mapping[str, Any]]] = {
+        "messages": status["messages"],
+        "routes": status["routes"],
+        "buses": buses,
+    }
     for name, section, field, labels, text in _COUNTERS:
-        yield _counter(f"secoc_{name}", text, [row for row in status[section] if field in row], field, labels)
+        yield _counter(
+            f"secoc_{name}", text, (row for row in sections[section] if field in row), field, labels
+        )
     yield GaugeMetricFamily("secoc_ready", "Whether the node has its keys", status["ready"])
-    buses = [bus | {"passive": bus["state"] == "passive"} for bus in status["buses"]]
     for name, field, text in (
         ("bus_up", "up", "Whether the link is open, and the controller on the bus"),
         ("bus_error_passive", "passive", "Whether the controller is error-passive"),
@@ -153,7 +165,7 @@ def _node_metrics(status: dict[str, Any]) -> Iterator[Metric]:
         "secoc_forwarding_seconds", "From reading a frame to handing it on", labels=_ROUTE
     )
     bounds = ["+Inf" if bound == math.inf else str(bound) for bound in LATENCY_BUCKETS_S]
-    for route in status["routes"]:
+    for route in sections["routes"]:
         buckets = list(zip(bounds, accumulate(route["latency_counts"]), strict=True))
         latency.add_metric([route[label] for label in _ROUTE], buckets, route["latency_sum_s"])
     yield latency
@@ -177,10 +189,10 @@ class _Server(WSGIServer):
         pass
 
 
-def serve_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> Callable[[], None]:
+def serve_metrics(host: str, port: int, metrics: StatusMetrics) -> Callable[[], None]:
     """Returns the function that stops it."""
     registry = CollectorRegistry()
-    registry.register(Collector(status))
+    registry.register(metrics)
     server = _Server(host, port)
     server.set_app(make_wsgi_app(registry))
     threading.Thread(target=server.serve_forever, args=(0.1,), name="secoc-metrics", daemon=True).start()

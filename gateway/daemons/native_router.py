@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
-from typing import Any
 
 from dbc.frames import EXTENDED, ID_MASK, REMOTE
 from gateway.routing.router import LATENCY_BUCKETS_S, Router, Tally
 from gateway.routing.table import Hop, HopName, Table
+from gateway.status import RouteStatus
 from secoc.core.port import Handler
 from secoc.core.station import Station
 from secoc.native import records
 from secoc.native.ends import NativeReceiver, NativeSender
 from secoc.native.plane import NativePlane
 from secoc.native.records import FIRST_BUCKET, LATENCY_NS, HopKind, Outcome
-from secoc.native.table import Draft, message_number
+from secoc.native.table import TableDraft, message_number
 
 _WHOLE_ID = EXTENDED | REMOTE | ID_MASK
 
@@ -27,7 +27,7 @@ class NativeRouter(Router):
         self._python_hops: dict[int, Handler] = {}
         self._subjects = count()
 
-    def status(self) -> list[dict[str, Any]]:
+    def status(self) -> list[RouteStatus]:
         self._plane.collect()
         return super().status()
 
@@ -52,11 +52,11 @@ class NativeRouter(Router):
         free = (row for row in count(self._plane.free_row) if row not in used)
         return {name: self._rows[name] if name in self._rows else next(free) for name in names}
 
-    def _draft(self, table: Table, station: Station) -> Draft:
-        def recorded(hops: Iterable[Hop]) -> list[records.Hop]:
+    def _draft(self, table: Table, station: Station) -> TableDraft:
+        def recorded(hops: Iterable[Hop]) -> list[records.PumpHop]:
             return [self._record(hop, station) for hop in hops]
 
-        draft = Draft(self._plane, station)
+        draft = TableDraft(self._plane, station)
         self._exits = {}
         for message, hops in table.payloads.items():
             receiver = station.receivers[message]
@@ -74,7 +74,7 @@ class NativeRouter(Router):
             )
         return draft
 
-    def _record(self, hop: Hop, station: Station) -> records.Hop:
+    def _record(self, hop: Hop, station: Station) -> records.PumpHop:
         row, route = self._rows[hop.name], hop.route
         kind, subject = HopKind.RELAY, 0
         if hop.secures:
@@ -82,12 +82,12 @@ class NativeRouter(Router):
             if not isinstance(sender, NativeSender):
                 subject = next(self._subjects)
                 self._python_hops[subject] = self._compile(hop, station)
-                return records.Hop(HopKind.PYTHON, row, subject=subject, resigns=hop.resigns)
+                return records.PumpHop(HopKind.PYTHON, row, subject=subject, resigns=hop.resigns)
             kind, subject = HopKind.SECURE, sender.end.number
         port = station.ports[route.target]
         value, mask = route.pattern or (0, 0)
         far_flags = hop.far.flags if hop.far else 0
-        return records.Hop(
+        return records.PumpHop(
             kind,
             row,
             target=self._plane.links[route.target],

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dbc.errors import InputError, spelled, suggest
 from dbc.model import SERVICE, Vehicle
@@ -19,8 +19,8 @@ from keymgmt.store import KeyStore
 
 
 def removable(service: KeyStore) -> list[str]:
-    """In format 2, an ECU that has been taken out of the files still holds stored keys."""
-    return [name for name in service.contents.devices if name != SERVICE and service.contents.format > 1]
+    """An ECU that has been taken out of the files still holds stored keys."""
+    return [name for name in service.contents.devices if name != SERVICE]
 
 
 def session_node(vehicle: Vehicle, node: str, others: Iterable[str] = ()) -> str:
@@ -31,14 +31,14 @@ def session_node(vehicle: Vehicle, node: str, others: Iterable[str] = ()) -> str
     raise InputError(f"no node {node!r} uses session keys{hint}")
 
 
-class Outcome(NamedTuple):
+class Aftermath(NamedTuple):
     """What the operator must know after an order about one node."""
 
     store: str  # the node's usual folder
     warnings: Sequence[str]
 
 
-def outcome(vehicle: Vehicle, node: str, command: str) -> Outcome:
+def outcome(vehicle: Vehicle, node: str, command: str) -> Aftermath:
     warnings = []
     if node == vehicle.gateway.node and vehicle.routes:
         when = "once the new one enrols, the old one stops" if command == "admit" else "it stops"
@@ -49,10 +49,10 @@ def outcome(vehicle: Vehicle, node: str, command: str) -> Outcome:
     if command == "revoke" and node in vehicle.roles:
         for name in sorted(vehicle.role(node).static_keys):
             warnings.append(f"It still knows the static key {name}; replace that with `secoc keys import`.")
-    return Outcome(str(store_folder(vehicle, node)), warnings)
+    return Aftermath(str(store_folder(vehicle, node)), warnings)
 
 
-def revoke(vehicle: Vehicle | BrokenFile, node: str) -> tuple[dict[str, Any], Outcome]:
+def revoke(vehicle: Vehicle | BrokenFile, node: str) -> tuple[Mapping[str, object], Aftermath]:
     """Returns the service's status too, which is empty if it is not running."""
     try:
         return _order(vehicle, Request("revoke", node))
@@ -67,7 +67,7 @@ def revoke(vehicle: Vehicle | BrokenFile, node: str) -> tuple[dict[str, Any], Ou
         return {}, outcome(vehicle, name, "revoke")
 
 
-def replace(vehicle: Vehicle | BrokenFile, node: str, folder: Path | None) -> Outcome:
+def replace(vehicle: Vehicle | BrokenFile, node: str, folder: Path | None) -> Aftermath:
     try:
         if folder is None:
             return _order(vehicle, Request("replace", node))[1]
@@ -107,11 +107,11 @@ def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Sequence[str])
     return result
 
 
-def admit(vehicle: Vehicle | BrokenFile, node: str, seconds: float) -> Outcome:
+def admit(vehicle: Vehicle | BrokenFile, node: str, seconds: float) -> Aftermath:
     return _order(vehicle, Request("admit", node, seconds=seconds))[1]
 
 
-def _replace_into(vehicle: Vehicle | BrokenFile, node: str, folder: Path) -> Outcome:
+def _replace_into(vehicle: Vehicle | BrokenFile, node: str, folder: Path) -> Aftermath:
     """The daemon is sent the folder open, since the same path may mean another place to it."""
     ask(vehicle, SERVICE, Request("status"))  # no folder is made for a daemon that is not there
     make_folder(folder)
@@ -124,12 +124,9 @@ def _replace_into(vehicle: Vehicle | BrokenFile, node: str, folder: Path) -> Out
 
 def _order(
     vehicle: Vehicle | BrokenFile, request: Request, descriptors: Sequence[int] = ()
-) -> tuple[dict[str, Any], Outcome]:
+) -> tuple[Mapping[str, object], Aftermath]:
     status = ask(vehicle, SERVICE, request, descriptors)
-    if "outcome" in status:
-        return status, Outcome(**status.pop("outcome"))
-    assert isinstance(vehicle, Vehicle)  # a daemon of version 0.1, which only a file that loads can find
-    return status, outcome(vehicle, session_node(vehicle, request.node), request.command)
+    return status, Aftermath(**status.pop("outcome"))
 
 
 def _audit_recovery(vehicle: Vehicle, vehicle_id: str, result: Recovery) -> None:

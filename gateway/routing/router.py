@@ -12,6 +12,7 @@ from dbc.frames import J1939_DESTINATION, padded
 from dbc.message import Secured
 from dbc.model import Bus
 from gateway.routing.table import Hop, HopName, Table, build_table
+from gateway.status import RouteStatus
 from secoc.core.freshness import SendError
 from secoc.core.port import Handler, Port, each
 from secoc.core.station import Station
@@ -44,7 +45,7 @@ class Router:
     def load(self, table: Table, station: Station) -> None:
         """Replace the routes, keeping all freshness. Raises InputError and keeps the old if it cannot."""
         check_fit(table, station)
-        station.blockade.on_change = partial(self.load, table, station)
+        station.watch_ids(partial(self.load, table, station))
         self._install(_unblocked(table, station), station)
 
     def deliver(
@@ -56,11 +57,18 @@ class Router:
             elif payload is not None:
                 leave(can_id, payload, flags, now)
 
-    def status(self) -> list[dict[str, Any]]:
+    def status(self) -> list[RouteStatus]:
         return [
-            {"from": source, "to": target, "action": action, "message": label}
-            | {"forwarded": sum(tally.latencies), "dropped": dict(tally.dropped)}
-            | {"latency_counts": list(tally.latencies), "latency_sum_s": tally.latency_sum_s}
+            {
+                "from": source,
+                "to": target,
+                "action": action,
+                "message": label,
+                "forwarded": sum(tally.latencies),
+                "dropped": dict(tally.dropped),
+                "latency_counts": list(tally.latencies),
+                "latency_sum_s": tally.latency_sum_s,
+            }
             for (source, target, action, label), tally in self._tallies.items()
         ]
 

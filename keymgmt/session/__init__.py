@@ -1,1 +1,1 @@
-"""The key protocol, in whole messages. Time, randomness and keys are passed in."""
+"""The key protocol, in whole messages and time frames. Time, randomness and keys are passed in."""

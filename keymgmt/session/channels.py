@@ -5,11 +5,8 @@ from typing import Protocol
 
 MAX_REQUEST_BYTES = 4095
 MAX_ANSWER_BYTES = 1 << 20
-MAX_BACKOFF_S = 2.0  # with a peer that does not answer
-MAX_PATIENCE_S = 16.0  # with a peer that answers, but slowly
 
-# Enrolment comes before any key, so it is the same in both protocols.
-ENROL = bytes([1, 10])
+ENROL = bytes([1, 10])  # its version and type
 Enrol = Callable[[str, bytes, float], bytes | None]  # node, message, now; the answer
 
 

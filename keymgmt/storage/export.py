@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from dbc.errors import InputError, SecocError
 from dbc.model import SERVICE, Vehicle
 from keymgmt.records import Holdings, Ledger
-from keymgmt.session.v2.issuer import Issuer
-from keymgmt.session.v2.needs import Files
-from keymgmt.session.v2.owners import check_owners
+from keymgmt.session.issuer import Issuer
+from keymgmt.session.needs import Files
+from keymgmt.session.owners import check_owners
 from keymgmt.storage.first_keys import draw_directly
 from keymgmt.storage.folder import has_store, open_store, store_folder
 from keymgmt.storage.provision import same_device

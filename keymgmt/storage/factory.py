@@ -21,7 +21,7 @@ from dbc.files import read_text, write_bytes
 from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import Key
 from keymgmt.hsm.backends import CHIPS
-from keymgmt.session.v2.keyring import Keyring
+from keymgmt.session.keyring import Keyring
 from keymgmt.storage.folder import folder_name, hsm_settings, make_folder, open_store
 from keymgmt.storage.provision import provision, store_owners
 from keymgmt.store import KeyStore

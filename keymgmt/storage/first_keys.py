@@ -3,7 +3,7 @@
 import os
 
 from keymgmt.hsm import KEY_BYTES, POOL_USE, Key
-from keymgmt.session.v2.issuer import Draw
+from keymgmt.session.issuer import Draw
 from keymgmt.store import KeyStore
 
 

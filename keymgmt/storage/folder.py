@@ -56,10 +56,10 @@ def reads_stores_of(backend: str, other: str) -> bool:
     return backend == other or {backend, other} <= _SOFTWARE
 
 
-def hsm_settings(vehicle: Vehicle, owner: str) -> schema.Hsm:
+def hsm_settings(vehicle: Vehicle, owner: str) -> schema.HsmTable:
     if owner == SERVICE:
         return vehicle.key_service.hsm or hsm_settings(vehicle, vehicle.key_service.node or "")
-    return vehicle.node_settings.get(owner, schema.Node()).hsm or vehicle.hsm
+    return vehicle.node_settings.get(owner, schema.NodeTable()).hsm or vehicle.hsm
 
 
 def has_store(vehicle: Vehicle, owner: str) -> bool:
@@ -101,6 +101,15 @@ def open_store(
             tiers.append(open_hsm(name, settings.options, base))
             cleanup.callback(tiers[-1].close)
         return KeyStore(contents, tiers[0], tiers[-1], file.write, cleanup.pop_all().close)
+
+
+def contents_before_upgrade(vehicle: Vehicle, owner: str) -> Contents | None:
+    path, settings = store_folder(vehicle, owner) / (STORE_FILE + BACKUP_SUFFIX), hsm_settings(vehicle, owner)
+    if not path.exists():
+        return None
+    passphrase = read_secret(vehicle.path.parent, settings.passphrase_file, settings.passphrase_credential)
+    contents, _ = envelope.decode(path, envelope.read_file(path), Contents, passphrase)
+    return contents
 
 
 def stores_at_hand(vehicle: Vehicle) -> Iterator[tuple[str, KeyStore]]:

@@ -11,7 +11,7 @@ from dbc.errors import InputError
 from keymgmt.chain import HEAD_BYTES
 from keymgmt.hsm import KEY_BYTES, WRAPPED_BYTES, HsmError
 from keymgmt.records import Holdings
-from keymgmt.session.v2.derivation import CODE_BYTES, NAME_BYTES, name_code, subject_code
+from keymgmt.session.derivation import CODE_BYTES, NAME_BYTES, name_code, subject_code
 from keymgmt.store import KeyStore
 
 MAGIC, FORMAT = b"SEKS", 1

@@ -12,9 +12,9 @@ from dbc.errors import SecocError
 from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import HsmError, Use
 from keymgmt.records import Holdings
-from keymgmt.session.v2.issuer import Issuer, start_ledger
-from keymgmt.session.v2.needs import Files
-from keymgmt.session.v2.owners import BY_CODE, check_owners
+from keymgmt.session.issuer import Issuer, start_ledger
+from keymgmt.session.needs import Files
+from keymgmt.session.owners import BY_CODE, check_owners
 from keymgmt.storage.first_keys import draw_directly
 from keymgmt.storage.folder import Stores, hide_from_git, open_store, store_folder
 from keymgmt.storage.static_keys import missing_static_keys
@@ -23,7 +23,7 @@ from keymgmt.store import KeyStore, check_same_vehicle
 
 def store_owners(vehicle: Vehicle) -> list[str]:
     nodes = [role.name for role in vehicle.roles.values() if role.has_session_keys or role.static_keys]
-    return [*nodes, SERVICE] if vehicle.groups else nodes
+    return [*nodes, SERVICE] if vehicle.session_messages else nodes
 
 
 def provision(vehicle: Vehicle, vehicle_id: str = "") -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from msgspec import UNSET
 
 from dbc.errors import SecocError
 from dbc.model import SERVICE, Vehicle
-from keymgmt.chain import NAMED, Link, links_in, mark_of
+from keymgmt.chain import NAMED, ChainLink, links_in, mark_of
 from keymgmt.hsm import HsmError
 from keymgmt.records import Ledger, Testimony
 from keymgmt.storage.folder import stores_at_hand
@@ -30,10 +30,10 @@ class Recovery(NamedTuple):
 class _Replacement:
     """What `keys replace` has written for a new ECU since the backup."""
 
-    link: Link
+    link: ChainLink
     key: tuple[bytes, bytes] | None = field(repr=False)
 
-    def is_last(self, missed: Collection[Link]) -> bool:
+    def is_last(self, missed: Collection[ChainLink]) -> bool:
         return not any(link.mark == self.link.mark and link.position > self.link.position for link in missed)
 
 
@@ -50,7 +50,7 @@ def recover(
         testimonies.append((node, Testimony(store.holdings.revocations, store.holdings.head)))
         position = store.contents.changed_at.get(node, 0)
         if contents.changed_at.get(node, 0) < position <= contents.revocations + _MOST_MISSED:
-            replacements[node] = _Replacement(Link(position, mark_of(node)), _device_key(store, node))
+            replacements[node] = _Replacement(ChainLink(position, mark_of(node)), _device_key(store, node))
     missed = {each.link for each in replacements.values()}
     testimonies = [(node, each) for node, each in testimonies if _is_news(contents, each)]
     for _, testimony in testimonies:

@@ -1,28 +1,28 @@
 """Take a vehicle from format 1 to format 2.
 
-Format 1 runs on upgraded stores too, and vehicle.toml is replaced last. So after a power cut at any
-step the vehicle is whole in one format or the other, and the command can be run again.
+The stores only gain keys, and vehicle.toml is replaced last. So after a power cut it can be run again.
 """
 
 from contextlib import ExitStack
 from pathlib import Path
 
-from dbc.config.load import load_vehicle
+from dbc.config.load import load_stored_vehicle
 from dbc.errors import some
 from dbc.files import read_text, write_bytes
 from dbc.limits import MAX_TOML_BYTES
 from dbc.model import SERVICE
-from dbc.planner.upgrade import upgraded
+from dbc.planner.upgrade import Upgrade
 from keymgmt.storage.folder import BACKUP_SUFFIX, STORE_FILE, Stores, has_store, store_folder
 from keymgmt.storage.provision import add_session_keys
 
 
 def upgrade(path: Path) -> list[str]:
     """Returns what the operator should know."""
-    old = load_vehicle(path)
+    old = load_stored_vehicle(path)
     if old.format > 1:
         return [f"{old.path} has format {old.format} already"]
-    text, new, notes = upgraded(old, read_text(old.path, MAX_TOML_BYTES))
+    result = Upgrade(old, read_text(old.path, MAX_TOML_BYTES))
+    new, notes = result.vehicle, result.notes
     expected = [SERVICE, *(role.name for role in new.session_roles)] if new.domains else []
     owners = [owner for owner in expected if has_store(new, owner)]
     with ExitStack() as cleanup:
@@ -35,13 +35,18 @@ def upgrade(path: Path) -> list[str]:
         _back_up(old.path, mode=0o666)
         if SERVICE in owners:
             add_session_keys(new, stores)
-        write_bytes(old.path, text.encode())
+        write_bytes(old.path, result.text.encode())
     keyed = {owner for owner in owners if stores.opened[owner].holdings.keys}
     if waiting := [node for node in expected[1:] if node not in keyed]:
         notes.append(
             f"these get their keys from the key service, when they next meet it: {some(waiting, 20)}"
         )
-    return [*notes, f"{old.path} has format 2; the old files end in {BACKUP_SUFFIX}"]
+    if any(problem.severity == "finding" for problem in new.problems):
+        notes.append("it runs, but `secoc check` has findings")
+    return [
+        *notes,
+        f"{old.path} has format 2; keep the files that end in {BACKUP_SUFFIX}, for old recordings",
+    ]
 
 
 def _back_up(path: Path, mode: int) -> None:

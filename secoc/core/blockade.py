@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from dbc.frames import REMOTE
 from dbc.message import Message, Secured
 from dbc.model import Role
 from keymgmt.events import Event, Report
-from keymgmt.session.v2.derivation import clearance_subject
-from secoc.core.port import Port, ignore
+from keymgmt.session.derivation import clearance_subject
 
 _AWAITS_FINISH = (
     "ECUs with earlier files may still send secoc's own frames under its id; run `secoc keys finish`"
@@ -19,11 +17,10 @@ _AWAITS_EDIT = (
 
 
 class Blockade(Mapping[Message, str]):
-    """Each with the reason. It keeps plain ones from the program, and secured ones get no ends."""
+    """Each with the reason. `on_change` is called when a review has changed which they are."""
 
-    def __init__(self, role: Role, ports: Mapping[str, Port], report: Report) -> None:
-        self.on_change: Callable[[], None] = lambda: None
-        self._ports, self._report = ports, report
+    def __init__(self, role: Role, report: Report, on_change: Callable[[], None]) -> None:
+        self._report, self._on_change = report, on_change
         self._reasons: dict[Message, str] = {}
         own = {*role.sends, *role.receives}
         for message in (each for bus in role.buses for each in bus.messages.values() if each.blocked):
@@ -45,8 +42,6 @@ class Blockade(Mapping[Message, str]):
 
     def block(self, message: Message, why: str) -> None:
         self._reasons[message] = why
-        for can_id in self._plain_ids(message):
-            self._ports[message.bus].listen(can_id, ignore)
         self._report(Event("blocked", why, bus=message.bus, message=message.name))
 
     def review(self, held: Callable[[str], object]) -> None:
@@ -58,15 +53,8 @@ class Blockade(Mapping[Message, str]):
             else:
                 self.block(message, _AWAITS_FINISH)
         if changed:
-            self.on_change()
+            self._on_change()
 
     def _unblock(self, message: Message) -> None:
         del self._reasons[message]
-        for can_id in self._plain_ids(message):
-            self._ports[message.bus].forget(can_id)
         self._report(Event("unblocked", bus=message.bus, message=message.name))
-
-    def _plain_ids(self, message: Message) -> list[int]:
-        """A new message may lie on an id that security still uses."""
-        used = self._ports[message.bus].bus.security_ids
-        return [form for can_id in message.ids if can_id not in used for form in (can_id, can_id | REMOTE)]

@@ -7,9 +7,10 @@ from typing import Literal
 
 from dbc.model import SERVICE
 from dbc.pacing import Pacing
+from dbc.timings import ISOTP_TIMEOUT_S, KEY_TRANSFER_STALLED_S, KEY_TRANSFER_TIMEOUT_S
 from keymgmt.session.channels import MAX_ANSWER_BYTES, MAX_REQUEST_BYTES
 from keymgmt.session.errands import UnderwayError
-from secoc.core.carriers.segments import FLOW_CONTROL, TIMEOUT_S, Reassembler, Segmenter
+from secoc.core.carriers.segments import FLOW_CONTROL, Reassembler, Segmenter
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
@@ -17,8 +18,6 @@ OnMessage = Callable[[str, int, bytes, float], bool]  # node, route, message, no
 
 _QUEUED_MESSAGES = 4
 _TRANSFERS = 4  # that are followed at once
-_STALLED_S = 0.05
-_TIMEOUT_S = 30.0  # far above ISO-TP's second, for a starved CPU; a new message does not wait for it
 
 
 class KeyChannels:
@@ -45,11 +44,11 @@ class KeyChannels:
     def send(self, node: str, route: int, message: bytes) -> None:
         routes, now = self._outgoing[node], self._timers.clock()
         can_id, segmenter = routes[route % len(routes)]
-        if segmenter.stalled_s(now) > _STALLED_S:
+        if segmenter.stalled_s(now) > KEY_TRANSFER_STALLED_S:
             segmenter.abort()  # a peer that has just restarted need not wait out the time-out
         segmenter.send(can_id, lambda: message, now)
 
-    def sending(self, node: str, patience_s: float = TIMEOUT_S) -> bool:
+    def sending(self, node: str, patience_s: float = ISOTP_TIMEOUT_S) -> bool:
         now = self._timers.clock()
         return any(each.busy and each.stalled_s(now) < patience_s for _, each in self._outgoing[node])
 
@@ -68,7 +67,7 @@ class KeyChannels:
                 on_abort=lambda: None,  # the protocol itself sends a lost message again
                 flow=True,
                 pacing=port.bus.key_pacing(peer),
-                timeout_s=_TIMEOUT_S,
+                timeout_s=KEY_TRANSFER_TIMEOUT_S,
             )
             self._outgoing[node].append((own_id, segmenter))
 
@@ -111,7 +110,7 @@ class _Inbox:
                 answer_id=answer_id,
                 pacing=pacing,
                 max_bytes=max_bytes,
-                timeout_s=_TIMEOUT_S,
+                timeout_s=KEY_TRANSFER_TIMEOUT_S,
             )
             for _ in range(_TRANSFERS)
         ]

@@ -7,6 +7,7 @@ GCM nonce = data id | full freshness | 16 zero bits
 
 from hmac import compare_digest
 
+from dbc.algorithms import Algorithm
 from dbc.frames import J1939_DESTINATION, padded
 from dbc.layout import AUTOSAR, Layout
 from keymgmt.hsm import Key
@@ -32,7 +33,7 @@ class Codec:
         # The usual layout, CMAC over the whole payload with every field in whole bytes, needs only slices.
         # Without this shortcut, a frame from one SecureBus to another takes a tenth longer.
         sent_bytes, odd_bits = divmod(layout.freshness_bits, 8)
-        self._usual = (layout.algorithm, self._area) == ("cmac", slice(0, None)) and not (
+        self._usual = (layout.algorithm, self._area) == (Algorithm.CMAC, slice(0, None)) and not (
             odd_bits
             or self._full_shift
             or self._tag_spare
@@ -55,7 +56,7 @@ class Codec:
             full = freshness.to_bytes(self._full_bytes)
             mac = key.cmac(self._data_id + payload + full)
             return payload, full[self._low_freshness] + mac[self._high_mac]
-        if self._algorithm == "gcm":
+        if self._algorithm.encrypts:
             sealed = key.encrypt(self._nonce(freshness), self._destination(can_id), payload)
             payload, mac = sealed[:-16], sealed[-16:]
         else:
@@ -73,7 +74,7 @@ class Codec:
             mac = key.cmac(self._data_id + payload + freshness.to_bytes(self._full_bytes))
             return payload if compare_digest(mac[self._high_mac], trailer[self._mac_in_trailer]) else None
         _, tag = self.read_trailer(trailer)
-        if self._algorithm == "gcm":
+        if self._algorithm.encrypts:
             return key.decrypt(self._nonce(freshness), self._destination(can_id), payload, tag)
         right = self._truncated(self._mac(key, payload, freshness, can_id)) << self._tag_spare
         return payload if compare_digest(right.to_bytes(self._tag_bytes), tag) else None
@@ -116,7 +117,10 @@ class Codec:
 
     def _mac(self, key: Key, payload: bytes, freshness: int, can_id: int) -> bytes:
         data = self.mac_input(payload, freshness, can_id)
-        return key.cmac(data) if self._algorithm == "cmac" else key.encrypt(self._nonce(freshness), data, b"")
+        if self._algorithm is Algorithm.CMAC:
+            return key.cmac(data)
+        assert self._algorithm is Algorithm.GMAC
+        return key.encrypt(self._nonce(freshness), data, b"")
 
     def _truncated(self, mac: bytes) -> int:
         if self.layout.dialect.mac_truncation == "low":

@@ -1,14 +1,14 @@
 """Who carries a station's messages. This plane does it in Python, and `secoc.native` has the other."""
 
 from collections.abc import Callable
+from typing import Any
 
 from dbc.errors import SecocError
 from dbc.message import SESSION_COUNTERS, Secured
 from keymgmt.events import Report
 from secoc.core.carriers import SENDERS, make_receiver
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
-from secoc.core.freshness import Freshness
-from secoc.core.freshness.periods import Clock, Gap, PeriodCounter, RecordedCounter
+from secoc.core.freshness.periods import Gap, PeriodClock, PeriodCounter, RecordedCounter
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Verifier
@@ -22,15 +22,20 @@ class Plane:
     ) -> Sender:
         return SENDERS[message.carrier](message, port, timers, report, on_failure)
 
-    def verifier(self, message: Secured, report: Report, on_failure: OnFailure) -> Verifier:
-        return Verifier(message, report, on_failure)
-
     def receiver(
-        self, verifier: Verifier, port: Port, timers: Timers, deliver: Deliver, *, passive: bool
+        self,
+        message: Secured,
+        port: Port,
+        timers: Timers,
+        report: Report,
+        on_failure: OnFailure,
+        *,
+        deliver: Deliver,
+        passive: bool,
     ) -> Receiver:
-        return make_receiver(verifier, port, timers, deliver, passive=passive)
+        return make_receiver(Verifier(message, report, on_failure), port, timers, deliver, passive=passive)
 
-    def session_counter(self, clock: Clock, message: Secured, gap: Gap | None = None) -> Freshness:
+    def session_counter(self, clock: PeriodClock, message: Secured, gap: Gap | None = None) -> Any:
         """The plane that makes a counter is the only one that ever moves it."""
         if gap:
             return RecordedCounter(clock, SESSION_COUNTERS, message.layout.freshness_bits, gap)

@@ -23,7 +23,7 @@ _PAUSE_GAPS = 3
 _MOST_COUNTED = 100_000
 
 
-class _Reception:
+class _Arrivals:
     """How one message has arrived of late."""
 
     def __init__(self, name: str, stored: int, checkpoint_s: float, cycle_ms: float | None) -> None:
@@ -54,7 +54,7 @@ class SingleCounters:
         self._store, self._timers, self._checkpoint_s = store, timers, checkpoint_s
         # Two counters have one name if one key has been imported under two names.
         self._senders: dict[SingleCounter, str] = {}
-        self._receivers: dict[SingleCounter, _Reception] = {}
+        self._receivers: dict[SingleCounter, _Arrivals] = {}
         self._spare_bits: dict[str, int] = {}  # of the counters that do not fill whole bytes, or once did not
         self._written_at = -math.inf
         self._review = timers.timer(self._review_receivers)
@@ -66,7 +66,7 @@ class SingleCounters:
         stored = max(self._load(f"{subject}/{end}", spare_bits) for end in ("sent", "received"))
         if spare_bits or f"{name}_spare_bits" in self._store.values:
             self._spare_bits[name] = spare_bits
-        reception = _Reception(name, stored, self._checkpoint_s, message.cycle_ms)
+        reception = _Arrivals(name, stored, self._checkpoint_s, message.cycle_ms)
         counter = SingleCounter(
             stored,
             layout.freshness_full_bits,
@@ -108,7 +108,7 @@ class SingleCounters:
         for counter in used:
             counter.reserved = counter.wanted
 
-    def _permit(self, reception: _Reception, value: int) -> None:
+    def _permit(self, reception: _Arrivals, value: int) -> None:
         now = self._timers.clock()
         reception.note(now)
         self._review.set(now + self._checkpoint_s / _REVIEWS)
@@ -129,13 +129,13 @@ class SingleCounters:
         if flowing or behind or self._store.trouble:
             self._review.set(now + self._checkpoint_s / _REVIEWS)
 
-    def _wanted(self, now: float, arriving: Mapping[_Reception, int]) -> dict[_Reception, int]:
+    def _wanted(self, now: float, arriving: Mapping[_Arrivals, int]) -> dict[_Arrivals, int]:
         return {
             reception: min(arriving.get(reception, counter.value) + reception.frames_ahead(now), counter.last)
             for counter, reception in self._receivers.items()
         }
 
-    def _order(self, wanted: Mapping[_Reception, int], now: float) -> dict[str, int]:
+    def _order(self, wanted: Mapping[_Arrivals, int], now: float) -> dict[str, int]:
         self._written_at = now
         for reception, value in wanted.items():
             reception.ordered = value

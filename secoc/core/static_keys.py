@@ -15,6 +15,7 @@ from secoc.core.counters import CounterStore
 from secoc.core.freshness import Freshness, FreshnessContext, NoFreshness, Plugin
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.static_sync import SyncClock
+from secoc.core.keying import Keying
 from secoc.core.port import Port
 from secoc.core.single_counters import SingleCounters
 from secoc.core.stored_counters import (
@@ -24,7 +25,6 @@ from secoc.core.stored_counters import (
     refuse_rereading,
 )
 from secoc.core.timers import Timers
-from secoc.core.verifier import CountedKey
 
 
 class StaticKeys:
@@ -47,13 +47,14 @@ class StaticKeys:
             store, {bus.name: self._period_subjects(bus) for bus in role.buses if role.follows(bus)}
         )
 
-    def counted(self, message: Secured, *, sending: bool) -> CountedKey:
+    def keying(self, message: Secured, *, sending: bool) -> Keying:
         assert message.key
         subject = self._subject(message.key, _as_under_the_mac(message))
         if not sending:
             refuse_rereading(self._store, subject, message)
             refuse_other_dialect(self._store, subject, message)
-        return self.key(message.key), self._freshness(message, subject, sending)
+        counted = self.key(message.key), self._freshness(message, subject, sending)
+        return Keying((counted,))
 
     def attach(self, port: Port, on_wrap: Callable[[], None], *, master: bool) -> None:
         """Take part in the sync of the port's bus."""

@@ -5,32 +5,29 @@ Live nodes, the gateway, `protect`, `verify` and the simulator all drive this, a
 
 from collections.abc import Callable, Container, Mapping
 from functools import partial
-from typing import Any
 
 from dbc.errors import SecocError
-from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID, REMOTE
 from dbc.message import MULTIPLE, Secured
-from dbc.model import PLACEHOLDERS, Role, Vehicle
+from dbc.model import Role, Vehicle
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.session.errands import AT_ONCE, Errands
-from keymgmt.session.v2.follower import Follower
-from keymgmt.session.v2.owners import usurpation
-from keymgmt.session.v2.recorded_keys import KeySource
+from keymgmt.session.owners import usurpation
 from keymgmt.store import KeyStore
 from secoc.core.blockade import Blockade
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.carriers.transport import TransportSender
 from secoc.core.counters import CounterStore
+from secoc.core.ids import IdTable, Meaning, Purpose, id_table
 from secoc.core.j1939.guard import Guard
-from secoc.core.membership import Ends, Membership
+from secoc.core.keying import NO_KEYS
 from secoc.core.plane import Plane
-from secoc.core.port import Port, ignore
+from secoc.core.port import Handler, Port, ignore
+from secoc.core.session.ends import Ends
+from secoc.core.session.membership import Membership
 from secoc.core.static_keys import StaticKeys
+from secoc.core.status import MessageStatus
 from secoc.core.timers import Timers
-from secoc.core.v1 import membership as membership_1
-from secoc.core.v2 import membership as membership_2
-from secoc.core.v2 import recording as recording_2
 
 
 class Station:
@@ -61,37 +58,30 @@ class Station:
         self.membership: Membership | None = None
         checkpoint_s = vehicle.stores.checkpoint_ms / 1000
         self.static = StaticKeys(role, static_key, counters, timers, checkpoint_s=checkpoint_s, report=report)
+        self.blockade = Blockade(role, report, self._review_ids)
+        for message in dict.fromkeys(m for m in (*role.sends, *role.receives) if m.has_session_key):
+            if why := usurpation(message, owners or {}, vehicle.buses):
+                self.blockade.block(message, why)
         for port in ports.values():
-            for can_id in port.bus.security_ids:  # what is secured for others never comes out as plain
-                port.listen(can_id, ignore)
+            port.report = report
             if role.follows(port.bus):
                 master = not passive and port.bus.sync is not None and port.bus.sync.master == role.name
                 self.static.attach(port, partial(self._restart_counters, port.bus.name), master=master)
         passive = passive or role.name in vehicle.key_service.monitors
-        self.blockade = Blockade(role, ports, report)
-        for message in dict.fromkeys(m for m in (*role.sends, *role.receives) if m.group):
-            if why := usurpation(message, owners or {}, vehicle.buses):
-                self.blockade.block(message, why)
         self.senders: dict[Secured, Sender] = {
             m: plane.sender(m, ports[m.bus], timers, report, self._failed)
             for m in role.sends
             if m not in self.blockade
         }
         self.receivers: dict[Secured, Receiver] = {
-            m: plane.receiver(
-                plane.verifier(m, report, self._failed), ports[m.bus], timers, deliver, passive=passive
-            )
+            m: plane.receiver(m, ports[m.bus], timers, report, self._failed, deliver=deliver, passive=passive)
             for m in role.receives
             if m not in self.blockade
         }
-        for message, sender in self.senders.items():
-            for can_id in message.own_ids:
-                ports[message.bus].listen(can_id, sender.hear_own_id)
         self.not_received: list[Secured] = []  # it has heard these, and the files give them to no real ECU
-        for port in ports.values():
-            self._watch_unclaimed(port)
-            self._refuse_lookalikes(port)
-            port.report = report
+        self.ids: dict[str, IdTable] = {name: {} for name in ports}
+        self._on_new_ids: Callable[[], None] = lambda: None
+        self._review_ids()
         self.guards = {
             name: Guard(port, timers, self.receivers, None if passive else role.name, report)
             for name, port in ports.items()
@@ -101,30 +91,26 @@ class Station:
             if isinstance(sender, TransportSender):
                 sender.line = self.guards[message.bus].line
         self._take_static_keys(lambda message: True)
-        self._ends = Ends(self.senders, self.receivers, ports, timers, plane, self.blockade)
+        self.ends = Ends(self.senders, self.receivers, ports, timers, plane, self.blockade)
 
     def join(self, store: KeyStore, random: Callable[[int], bytes], errands: Errands = AT_ONCE) -> None:
         for message, receiver in self.receivers.items():
-            receiver.verifier.listening = not message.group
+            receiver.verifier.listen(not message.has_session_key)
         if self.role.has_session_keys:
-            kind = membership_1.Membership if self.vehicle.format == 1 else membership_2.Membership
-            self.membership = kind(
+            self.membership = Membership(
                 self.vehicle,
                 self.role,
                 store,
-                self._ends,
+                self.ends,
                 random=random,
                 report=self._report,
                 on_failure=self._failed,
                 errands=errands,
             )
 
-    def follow_recording(self, keys: KeyStore | KeySource) -> Follower | None:
-        """Take session keys from what is overheard, in place of `join`. Format 1 takes a store."""
-        if isinstance(keys, KeySource):
-            return recording_2.follow_recording(self.vehicle, keys, self._ends, self._report)
-        membership_1.follow_recording(self.vehicle, keys, self._ends)
-        return None
+    def watch_ids(self, on_change: Callable[[], None]) -> None:
+        """For a router, which must tap the ports again. It takes the place of any earlier one."""
+        self._on_new_ids = on_change
 
     @property
     def ready(self) -> bool:
@@ -140,72 +126,60 @@ class Station:
     def observe(self, messages: Container[Secured]) -> None:
         """Receive these in observe mode, and enforce all others."""
         for message, receiver in self.receivers.items():
-            receiver.verifier.observe = message in messages
+            receiver.verifier.set_mode(observe=message in messages)
         self.plane.commit()
 
-    def counts(self) -> list[dict[str, Any]]:
+    def counts(self) -> list[MessageStatus]:
         self.plane.collect()
-        rows: list[dict[str, Any]] = [
-            {
-                "bus": m.bus,
-                "message": m.name,
-                "sent": sender.sent,
-                "not_sent": dict(sender.unsent),
-                "own_id": sender.impersonated,
-            }
-            for m, sender in self.senders.items()
-        ]
+        rows = [sender.status() for sender in self.senders.values()]
         for message, receiver in self.receivers.items():
-            rows.append({"bus": message.bus, "message": message.name} | receiver.verifier.counts())
+            rows.append(receiver.verifier.status())
             if message.guards_its_pgn:
                 rows[-1]["other_sources"] = self.guards[message.bus].other_sources[message]
         return rows
 
     def close(self) -> None:
         for sender in self.senders.values():
-            sender.key = None
+            sender.rekey(NO_KEYS)
         self.static.close()
 
-    def _watch_unclaimed(self, port: Port) -> None:
-        """A DBC that names no receiver has left out a real one, whose program would wait in vain."""
+    def _review_ids(self) -> None:
+        """Ends, time and key channels listen on their own ids. No other listed id may reach the program."""
+        for name, port in self.ports.items():
+            before, self.ids[name] = (
+                self.ids[name],
+                id_table(self.vehicle, self.role, port.bus, self.blockade),
+            )
+            for can_id in before.keys() - self.ids[name].keys():
+                port.forget(can_id)
+            for can_id, meaning in self.ids[name].items():
+                if can_id not in port.listeners:
+                    port.listen(can_id, self._listener_for(meaning))
+        self._on_new_ids()
 
-        def hear(message: Secured, can_id: int, data: bytes, flags: int, now: float) -> None:
-            if message not in self.not_received:
-                self.not_received.append(message)
-                text = (
-                    f"the files name no real receiver; if it is for {self.role.name}, add that to `receivers`"
-                )
-                self._report(Event("not_received", text, bus=message.bus, message=message.name))
+    def _listener_for(self, meaning: Meaning) -> Handler:
+        match meaning:
+            case Purpose.OWN, Secured() as message:
+                return self.senders[message].hear_own_id
+            case Purpose.LOOKALIKE, Secured() as message if message in self.receivers:
+                return self.receivers[message].hear_lookalike
+            case Purpose.UNCLAIMED, Secured() as message:
+                return partial(self._hear_unclaimed, message)
+        return ignore
 
-        if self.role.name not in self.vehicle.roles or self.role.name == self.vehicle.gateway.node:
-            return
-        stand_ins = {*PLACEHOLDERS.values(), *self.vehicle.key_service.monitors}
-        for message in port.bus.secured:
-            if stand_ins.issuperset(message.receivers) and self.role.name not in message.senders:
-                for can_id in (each for each in message.ids if port.listeners[each] is ignore):
-                    port.listen(can_id, partial(hear, message))
-
-    def _refuse_lookalikes(self, port: Port) -> None:
-        """Programs often match on the number alone, so a secured id's other forms must not reach them."""
-        defined = {message.id for message in port.bus.messages.values()}
-        for message in port.bus.secured:
-            receiver = self.receivers.get(message)
-            refuse = receiver.refusing("wrong_frame_type") if receiver else ignore
-            forms = [can_id | REMOTE for can_id in (*message.ids, message.companion_id) if can_id is not None]
-            other_length = message.id ^ EXTENDED
-            if (message.id & ID_MASK) <= MAX_STANDARD_ID and other_length not in defined:
-                forms += [other_length, other_length | REMOTE]
-            for can_id in forms:
-                if can_id not in port.handlers:
-                    port.listen(can_id, refuse)
+    def _hear_unclaimed(self, message: Secured, can_id: int, data: bytes, flags: int, now: float) -> None:
+        if message not in self.not_received:
+            self.not_received.append(message)
+            text = f"the files name no real receiver; if it is for {self.role.name}, add that to `receivers`"
+            self._report(Event("not_received", text, bus=message.bus, message=message.name))
 
     def _take_static_keys(self, wanted: Callable[[Secured], bool]) -> None:
         for message, sender in self.senders.items():
             if message.key and wanted(message):
-                sender.key = self.static.counted(message, sending=True)
+                sender.rekey(self.static.keying(message, sending=True))
         for message, receiver in self.receivers.items():
             if message.key and wanted(message):
-                receiver.verifier.keys = [self.static.counted(message, sending=False)]
+                receiver.verifier.rekey(self.static.keying(message, sending=False))
 
     def _restart_counters(self, bus: str) -> None:
         """The bus's trip counter has wrapped."""

@@ -1,22 +1,18 @@
 """The one place that decides to accept a PDU: rebuild freshness, check the MAC, and only then commit."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from dbc.errors import SecocError
-from dbc.frames import frame_text
 from dbc.message import Secured
-from keymgmt.events import Event, Report
-from keymgmt.hsm import Key
-from secoc.core.freshness import Freshness
+from keymgmt.events import Report
 from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.pdu import Codec
 from secoc.core.port import Frame
-
-CountedKey = tuple[Key, Freshness]  # a key, with one message's freshness under it
+from secoc.core.reception import Reception
 
 _REMEMBERED_PDUS = 128
 
@@ -38,26 +34,20 @@ Verdict = Verified | Rejected
 
 _BAD_MAC, _REPLAY, _UNAVAILABLE = Rejected("bad_mac"), Rejected("replay"), Rejected("unavailable")
 _REORDERED, _LATE, _RESYNC = Rejected("reordered"), Rejected("late"), Rejected("resync")
-NO_KEY, NO_SYNC = Rejected("no_key"), Rejected("no_sync")
+_NO_SYNC = Rejected("no_sync")
 
 
-class Verifier:
+class Verifier(Reception):
     def __init__(self, message: Secured, report: Report, on_failure: Callable[[SecocError], None]) -> None:
-        self.message, self.codec = message, Codec(message.layout)
-        self.keys: list[CountedKey] = []
-        self.lacking = NO_KEY  # the verdict while it has no keys
-        self.observe = message.observe
-        self.listening = True  # what passes by before a node's first keys is not a rejection
-        self.verified = self.unverified = 0
-        self.rejected: Counter[str] = Counter()
-        self._report, self._on_failure = report, on_failure
+        super().__init__(message, report, on_failure)
+        self.codec = Codec(message.layout)
         self.recent: deque[int] = deque(maxlen=_REMEMBERED_PDUS)  # only to name the reason
 
     def verify(self, payload: bytes, trailer: bytes, can_id: int = 0) -> Verdict:
         """A verified PDU is now counted as used. A rejected one has changed nothing."""
         sent = self.codec.sent_freshness(trailer)
         try:
-            for key, freshness in self.keys:
+            for key, freshness in self.keying.keys:
                 for value in freshness.candidates(sent):
                     clear = self.codec.open(key, payload, trailer, value, can_id)
                     if clear is not None:
@@ -68,13 +58,13 @@ class Verifier:
         except SecocError as error:
             self._on_failure(error)
             return _UNAVAILABLE
-        if not self.keys:
-            return self.lacking
+        if not self.keying.keys:
+            return Rejected(self.keying.lacking)
         if hash(payload + trailer) in self.recent:
             return _REPLAY
-        freshness = self.keys[0][1]
+        freshness = self.keying.keys[0][1]
         if type(freshness) is PeriodCounter and freshness.clock.period == NO_PERIOD:
-            return NO_SYNC
+            return _NO_SYNC
         return _BAD_MAC
 
     def give_up(
@@ -98,39 +88,16 @@ class Verifier:
             self._on_failure(error)
         self.reject(verdict.reason, frame)
 
-    def reject(self, reason: str, frame: Frame | None = None) -> None:
-        if self.listening:
-            self.rejected[reason] += 1
-            self._report(self._rejection(reason, frame))
-
-    def counts(self) -> dict[str, object]:
-        return {
-            "mode": "observe" if self.observe else "enforce",
-            "verified": self.verified,
-            "unverified": self.unverified,
-            "rejected": dict(self.rejected),
-        }
-
     def pin(self) -> None:
-        for _, freshness in self.keys:
+        for _, freshness in self.keying.keys:
             if isinstance(freshness, PeriodCounter):
-                freshness.pinned = freshness.clock.period
-
-    def _rejection(self, reason: str, frame: Frame | None) -> Event:
-        kind = "unverified" if self.observe else "rejected"
-        return Event(
-            kind,
-            bus=self.message.bus,
-            message=self.message.name,
-            reason=reason,
-            frame=frame and frame_text(*frame),
-        )
+                freshness.pin()
 
     def _was_overtaken(self, payload: bytes, trailer: bytes, can_id: int) -> bool:
         sent = self.codec.sent_freshness(trailer)
         return any(
             self.codec.open(key, payload, trailer, value, can_id) is not None
-            for key, freshness in self.keys
+            for key, freshness in self.keying.keys
             if isinstance(freshness, PeriodCounter | SingleCounter)
             for value in freshness.overtaken(sent)
         )
@@ -139,13 +106,13 @@ class Verifier:
         sent = self.codec.sent_freshness(trailer)
         return any(
             self.codec.open(key, payload, trailer, value, can_id) is not None
-            for key, freshness in self.keys
+            for key, freshness in self.keying.keys
             if isinstance(freshness, PeriodCounter)
             for value in freshness.late(sent)
         )
 
     def _search(self, payload: bytes, trailer: bytes, now: float) -> bool:
-        key, freshness = self.keys[0]
+        key, freshness = self.keying.keys[0]
         if type(freshness) is not SingleCounter:
             return False
         sent = self.codec.sent_freshness(trailer)

@@ -2,7 +2,6 @@
 
 import select
 import threading
-import time
 from collections import deque
 from typing import Any
 
@@ -23,7 +22,7 @@ class SoftcanBus(can.BusABC):
             raise can.CanInitializationError("softcan has no receive_own_messages; open a second bus")
         self._channel, self._fd = str(channel), fd
         self._frames: deque[tuple[Frame, float]] = deque()  # one read's worth
-        self._hub_time: float | None = None  # a hub of version 0.1 gives none
+        self._hub_time = 0.0
         self._lock = threading.RLock()
         try:
             self._link = SoftcanLink(self._channel, fd, timestamps=True)
@@ -74,7 +73,7 @@ class SoftcanBus(can.BusABC):
             if frame[0] == TIMESTAMP:
                 self._hub_time = int.from_bytes(frame[1]) / 1e9
             else:
-                self._frames.append((frame, self._hub_time or time.time()))
+                self._frames.append((frame, self._hub_time))
 
     def _reconnect(self, error: Exception) -> None:
         """The hub may have ended with the program that it ran in."""
@@ -82,7 +81,6 @@ class SoftcanBus(can.BusABC):
             if self._is_shutdown:
                 raise can.CanOperationError("the bus is shut down")
             self._link.close()
-            self._hub_time = None
             try:
                 self._link = SoftcanLink(self._channel, self._fd, timestamps=True)
             except OSError:

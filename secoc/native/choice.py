@@ -1,9 +1,10 @@
-"""Which plane carries what, and why. The choice is made once, as a run starts."""
+"""Which plane carries what, and why. The choice is made once, as a node starts."""
 
 import os
 from dataclasses import dataclass, field
 from importlib import import_module
 
+from dbc.algorithms import Algorithm
 from dbc.errors import InputError, SecocError
 from dbc.message import Message, Secured
 from dbc.model import Role, Vehicle
@@ -28,9 +29,10 @@ class Choice:
     def carried(self) -> list[Message]:
         return [message for message, cause in self.causes.items() if not cause]
 
-    def status(self, message: Message | None = None) -> dict[str, str]:
+    def plane_of(self, message: Message | None = None) -> tuple[str, str]:
+        """Its name, and the cause."""
         cause = self.causes.get(message, self.cause) if message else self.cause
-        return {"data_plane": "python" if cause else "native", "data_plane_cause": cause}
+        return "python" if cause else "native", cause
 
 
 def choose(vehicle: Vehicle, role: Role, setting: str | None = None) -> Choice:
@@ -77,9 +79,9 @@ def _choose(role: Role, setting: str | None, obstacle: str, backend: str) -> Cho
 
 
 def _cause(message: Secured, backend: str) -> str:
-    if not message.group:
+    if not message.has_session_key:
         return "it has a static key, whose counter is on disk or in a plug-in"
-    if message.layout.algorithm != "cmac":
+    if message.layout.algorithm is not Algorithm.CMAC:
         return f"its algorithm is {message.layout.algorithm}"
     if message.carrier not in CARRIERS:
         return f"its carrier is {message.carrier}"

@@ -1,57 +1,38 @@
-"""Stand-ins for the senders and receivers that are in the pump.
+"""The senders and receivers that are in the pump, as Python sees them.
 
-A membership sets their keys as it does any other's. Each change is noted, for the plane to commit.
+They are told their keys as any other is, and note each change for the plane to commit.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple, NoReturn
+from dataclasses import replace
+from typing import NamedTuple
 
 from dbc.errors import SecocError
 from dbc.message import Secured
 from keymgmt.events import Event, Report
-from secoc.core.carriers.ends import Deliver, Receiver, Sender
-from secoc.core.freshness import Freshness, SendError
+from secoc.core.carriers.ends import WHY_NO_KEY, Carry, Hold, Receiver, Sender
+from secoc.core.freshness import SendError
+from secoc.core.keying import Keying
 from secoc.core.plane import OnFailure
-from secoc.core.port import Frame, Handler, Port
+from secoc.core.port import Frame, Port
+from secoc.core.reception import Reception
 from secoc.core.timers import Timers
-from secoc.core.verifier import CountedKey, Verifier
 from secoc.native.records import Outcome, Standing
 
 _MOST_EVENTS = 1000  # of one kind at a time; the counts stay exact
 _WHY_NOT_SENT = {
-    Outcome.NO_KEY: "it had no key",
-    Outcome.NO_SYNC: "the time was not known",
+    Outcome.NO_KEY: WHY_NO_KEY["no_key"],
+    Outcome.NO_SYNC: WHY_NO_KEY["no_sync"],
     Outcome.UNAVAILABLE: "its key could not be used",
     Outcome.COUNTER_SPENT: "the message counter is spent until the next sync; send less, or sync more often",
     Outcome.BAD_LENGTH: "its length is wrong; if the DBC is wrong, set length_bytes or dynamic_length",
 }
 
 
-class NativeCounter(Freshness):
-    """A handle to a counter that only the pump can read or move, so that no copy of it can exist."""
-
-    def __init__(self, handle: object) -> None:
-        self.handle = handle
-
-    def next(self) -> int:
-        self._refuse()
-
-    def candidates(self, sent: int) -> list[int]:
-        self._refuse()
-
-    def accept(self, value: int) -> None:
-        self._refuse()
-
-    def _refuse(self) -> NoReturn:
-        raise SecocError("this counter belongs to the native data plane")
-
-
 class Wanted(NamedTuple):
-    """What the membership has set for an end."""
+    """All that an end has been told."""
 
-    keys: tuple[CountedKey, ...]
-    lacking: str
+    keying: Keying
     diverted: bool
     observe: bool = False
     listening: bool = True
@@ -90,23 +71,18 @@ class End:
         self._committed = wanted
         standing = Standing(
             self.number,
-            Outcome[wanted.lacking.upper()],
+            Outcome[wanted.keying.lacking.upper()],
             observe=wanted.observe,
             listening=wanted.listening,
             diverted=wanted.diverted,
         )
         try:
-            standing.keys = [key.export() for key, _ in wanted.keys]
-            standing.counters = tuple(_handle(counter) for _, counter in wanted.keys)
+            standing.keys = [key.export() for key, _ in wanted.keying.keys]
+            standing.counters = tuple(counter for _, counter in wanted.keying.keys)
         except SecocError as error:
             standing.lacking, self._committed = Outcome.UNAVAILABLE, None
             self.owner.fail(error)
         return standing
-
-
-def _handle(counter: Freshness) -> object:
-    assert isinstance(counter, NativeCounter)
-    return counter.handle
 
 
 class NativeSender(Sender):
@@ -116,14 +92,16 @@ class NativeSender(Sender):
         self.end, end.owner = end, self
         super().__init__(message, port, timers, report, on_failure)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        if name in ("key", "lacking", "diverted"):
-            self.end.note_change()
+    def rekey(self, keying: Keying) -> None:
+        super().rekey(keying)
+        self.end.note_change()
+
+    def divert(self, carry: Carry | None) -> None:
+        super().divert(carry)
+        self.end.note_change()
 
     def wanted(self) -> Wanted:
-        reason, _ = self.lacking
-        return Wanted((self.key,) if self.key else (), reason, self.diverted)
+        return Wanted(self.keying, self.diverted)
 
     def fail(self, error: SecocError) -> None:
         self._on_failure(error)
@@ -132,7 +110,7 @@ class NativeSender(Sender):
         """The pump counts it."""
         outcome = self.end.carry(can_id, payload, flags, now)
         if outcome in _WHY_NOT_SENT:
-            raise SendError(outcome.reason, f"{self.message.name} was not sent: {self._why(outcome)}")
+            raise SendError(outcome.reason, f"{self.message.name} was not sent: {_WHY_NOT_SENT[outcome]}")
         return None if outcome is Outcome.CARRIED else outcome.reason
 
     def count(self, column: int, frames: int) -> None:
@@ -145,27 +123,27 @@ class NativeSender(Sender):
             return _report_each(self._report, self._impersonation(self.end.suspect(outcome)), frames)
         self.unsent[outcome.reason] += frames
         if outcome in _WHY_NOT_SENT:  # the link reports its own trouble
-            text = self._why(outcome)
+            text = _WHY_NOT_SENT[outcome]
             event = Event("not_sent", text, bus=message.bus, message=message.name, reason=outcome.reason)
             _report_each(self._report, event, frames)
 
-    def _why(self, outcome: Outcome) -> str:
-        reason, cause = self.lacking
-        return cause if outcome.reason == reason else _WHY_NOT_SENT[outcome]
 
-    def _attach(self, timers: Timers) -> None:
-        pass
-
-
-class NativeVerifier(Verifier):
+class NativeReception(Reception):
     def __init__(self, end: End, message: Secured, report: Report, on_failure: OnFailure) -> None:
         self.end = end
         super().__init__(message, report, on_failure)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        if name in ("keys", "lacking", "observe", "listening"):
-            self.end.note_change()
+    def rekey(self, keying: Keying) -> None:
+        super().rekey(keying)
+        self.end.note_change()
+
+    def set_mode(self, *, observe: bool) -> None:
+        super().set_mode(observe=observe)
+        self.end.note_change()
+
+    def listen(self, listening: bool = True) -> None:
+        super().listen(listening)
+        self.end.note_change()
 
     def fail(self, error: SecocError) -> None:
         self._on_failure(error)
@@ -184,46 +162,24 @@ class NativeVerifier(Verifier):
 class NativeReceiver(Receiver):
     """Python sees its frames only while it is diverted. What it delivers stays in the pump's table."""
 
-    verifier: NativeVerifier
+    verifier: NativeReception
 
-    def __init__(self, verifier: NativeVerifier, port: Port, timers: Timers, deliver: Deliver) -> None:
+    def __init__(self, verifier: NativeReception, port: Port) -> None:
         self.end, verifier.end.owner = verifier.end, self
-        super().__init__(verifier, port, timers, deliver)
+        super().__init__(verifier, port)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        if name == "diverted":
-            self.end.note_change()
+    def divert(self, hold: Hold | None) -> None:
+        super().divert(hold)
+        self.end.note_change()
 
     def wanted(self) -> Wanted:
-        verifier = self.verifier
-        return Wanted(
-            tuple(verifier.keys), verifier.lacking.reason, self.diverted, verifier.observe, verifier.listening
-        )
+        return Wanted(self.verifier.keying, self.diverted, self.verifier.observe, self.verifier.listening)
 
     def fail(self, error: SecocError) -> None:
         self.verifier.fail(error)
 
-    def refusing(self, reason: str) -> Handler:
-        return Lookalike(self, reason)
-
-    def _attach(self, port: Port, timers: Timers) -> None:
-        if self.message.companion_id is not None:
-            port.listen(self.message.companion_id, self._receive)
-
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.end.carry(can_id, data, flags, now)
-
-
-@dataclass(frozen=True)
-class Lookalike:
-    """The listener for another form of a secured id. The table has the pump count these itself."""
-
-    receiver: NativeReceiver
-    reason: str
-
-    def __call__(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        self.receiver.verifier.reject(self.reason, (can_id, data, flags))
 
 
 def _report_each(report: Report, event: Event, frames: int) -> None:

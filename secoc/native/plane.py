@@ -7,22 +7,21 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from dbc.config.schema import Gateway
+from dbc.config.schema import GatewayTable
 from dbc.frames import ERROR
 from dbc.message import SESSION_COUNTERS, Message, Secured
 from dbc.model import Bus, Role
 from keymgmt.events import Report
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
-from secoc.core.freshness import Freshness, SendError
-from secoc.core.freshness.periods import Clock, Gap
+from secoc.core.freshness import SendError
+from secoc.core.freshness.periods import Gap, PeriodClock
 from secoc.core.plane import OnFailure, Plane
 from secoc.core.port import Handler, Port
 from secoc.core.timers import Timers
-from secoc.core.verifier import Verifier
 from secoc.native import _pump
 from secoc.native.choice import CARRIERS
-from secoc.native.ends import End, NativeCounter, NativeReceiver, NativeSender, NativeVerifier
-from secoc.native.records import Item, Outcome, Shape
+from secoc.native.ends import End, NativeReceiver, NativeReception, NativeSender
+from secoc.native.records import BacklogItem, Outcome, Shape
 
 Account = Callable[[int, int], None]  # a column, and the number to add to it
 _Call = Callable[[int, int, bytes, int, float], int]
@@ -52,7 +51,9 @@ class NativePlane(Plane):
     Links have the first rows of counts, and ends the next. Whoever loads a table uses those from `free_row`.
     """
 
-    def __init__(self, role: Role, carried: Collection[Message], timers: Timers, limits: Gateway) -> None:
+    def __init__(
+        self, role: Role, carried: Collection[Message], timers: Timers, limits: GatewayTable
+    ) -> None:
         self._carried, self._timers = frozenset(carried), timers
         self.links = {bus.name: number for number, bus in enumerate(role.buses)}
         self.most_ends = sum(message in self._carried for message in (*role.sends, *role.receives))
@@ -65,7 +66,7 @@ class NativePlane(Plane):
         self.python_hops: dict[int, Handler] = {}  # by subject
         self._links: dict[int, _Link] = {}
         self._changed: set[End] = set()
-        self._clocks: WeakKeyDictionary[Clock, _ClockCopy] = WeakKeyDictionary()
+        self._clocks: WeakKeyDictionary[PeriodClock, _ClockCopy] = WeakKeyDictionary()
         self._unmute = timers.timer(lambda now: self.pump.unmute())
 
     def port(
@@ -93,26 +94,32 @@ class NativePlane(Plane):
         self.accounts[self.row_of(sender.end)] = sender.count
         return sender
 
-    def verifier(self, message: Secured, report: Report, on_failure: OnFailure) -> Verifier:
-        if message not in self._carried:
-            return super().verifier(message, report, on_failure)
-        verifier = NativeVerifier(self._new_end(message, self.pump.receive), message, report, on_failure)
-        self.accounts[self.row_of(verifier.end)] = verifier.count
-        return verifier
-
     def receiver(
-        self, verifier: Verifier, port: Port, timers: Timers, deliver: Deliver, *, passive: bool
+        self,
+        message: Secured,
+        port: Port,
+        timers: Timers,
+        report: Report,
+        on_failure: OnFailure,
+        *,
+        deliver: Deliver,
+        passive: bool,
     ) -> Receiver:
-        if isinstance(verifier, NativeVerifier):
-            return NativeReceiver(verifier, port, timers, deliver)
-        return super().receiver(verifier, port, timers, deliver, passive=passive)
+        if message not in self._carried:
+            return super().receiver(
+                message, port, timers, report, on_failure, deliver=deliver, passive=passive
+            )
+        reception = NativeReception(self._new_end(message, self.pump.receive), message, report, on_failure)
+        self.accounts[self.row_of(reception.end)] = reception.count
+        return NativeReceiver(reception, port)
 
-    def session_counter(self, clock: Clock, message: Secured, gap: Gap | None = None) -> Freshness:
+    def session_counter(self, clock: PeriodClock, message: Secured, gap: Gap | None = None) -> object:
+        """Only the pump can read or move one of its own, so no copy of it can exist."""
         if message not in self._carried:
             return super().session_counter(clock, message, gap)
         if clock not in self._clocks:
             self._clocks[clock] = _ClockCopy()
-        return NativeCounter(_pump.new_counter(self._clocks[clock].handle, *(gap or Gap(0, 0))))
+        return _pump.new_counter(self._clocks[clock].handle, *(gap or Gap(0, 0)))
 
     def row_of(self, end: End) -> int:
         return len(self.links) + end.number
@@ -146,18 +153,18 @@ class NativePlane(Plane):
                 return True
             kind, subject, can_id, data, flags, arrived = item
             match kind:
-                case Item.FRAME if can_id & ERROR:
+                case BacklogItem.FRAME if can_id & ERROR:
                     self._links[subject].on_error_frame(can_id, data)
-                case Item.FRAME:
+                case BacklogItem.FRAME:
                     self._links[subject].port.receive(can_id, data, flags, now)
-                case Item.HOP if subject in self.python_hops:
+                case BacklogItem.HOP if subject in self.python_hops:
                     self.python_hops[subject](can_id, data, flags, arrived)
-                case Item.RECEIVE | Item.SEND:
+                case BacklogItem.RECEIVE | BacklogItem.SEND:
                     self._hold(self.ends[subject], can_id, data, flags, now)
-                case Item.NEWS:
+                case BacklogItem.NEWS:
                     self._unmute.set(now + _NEWS_S)
                     self.collect()
-                case Item.LOST:
+                case BacklogItem.LOST:
                     self._links[subject].on_loss(OSError(can_id, os.strerror(can_id)))
         return False
 
@@ -172,6 +179,7 @@ class NativePlane(Plane):
         end = End(len(self.ends), partial(self._call, call), self._changed.add, self.pump.suspect)
         self.pump.describe_end(end.number, _shape(message, self.links[message.bus]))
         self.ends.append(end)
+        self._changed.add(end)
         return end
 
     def _transmit(self, link: int, can_id: int, data: bytes, flags: int) -> str | None:
@@ -183,7 +191,7 @@ class NativePlane(Plane):
         return Outcome(call(subject, can_id, data, flags, now))
 
 
-def _time_of(clock: Clock) -> tuple[int, int]:
+def _time_of(clock: PeriodClock) -> tuple[int, int]:
     if clock.floor > _LAST_PERIOD:  # it would wrap to 0; this pair lets nothing in either
         return 0, _LAST_PERIOD
     return clock.period, clock.floor

@@ -42,7 +42,7 @@ LATENCY_NS = len(Outcome)  # the column that sums a route's latencies
 FIRST_BUCKET = LATENCY_NS + 1  # and those that count them
 
 
-class Item(IntEnum):
+class BacklogItem(IntEnum):
     """What the pump hands to Python."""
 
     FRAME = 0  # on a link
@@ -93,7 +93,7 @@ class HopKind(IntEnum):
     COUNT = auto()
 
 
-class Hop(NamedTuple):
+class PumpHop(NamedTuple):
     """One way out. Most fields mean what they do in `gateway.routing.table.Hop`."""
 
     kind: HopKind
@@ -125,7 +125,7 @@ class Match(IntEnum):
     PGN = auto()
 
 
-class Use(IntEnum):
+class PumpUse(IntEnum):
     """What becomes of a frame once its own hops have had it."""
 
     PATTERNS = 0
@@ -138,13 +138,13 @@ class Use(IntEnum):
     LOOKALIKE = auto()
 
 
-class Entry(NamedTuple):
+class PumpEntry(NamedTuple):
     """What an id on one link is for."""
 
     link: int
     match: Match
     value: int
-    use: Use
+    use: PumpUse
     hops: range = range(0)
     end: int | None = None
     message: int | None = None  # any number that only this message of the bus has
@@ -154,18 +154,18 @@ class Entry(NamedTuple):
     companion_id: int | None = None
 
 
-class Bus(NamedTuple):
+class PumpBus(NamedTuple):
     patterns: range
     middle: bool = False
 
 
-class Table(NamedTuple):
+class PumpTable(NamedTuple):
     """Each range selects from `hops`."""
 
     row_count: int
-    hops: list[Hop]
-    entries: list[Entry]
+    hops: list[PumpHop]
+    entries: list[PumpEntry]
     exits: list[range]  # by end
-    buses: list[Bus]  # by link
+    buses: list[PumpBus]  # by link
     latency_limits: list[float]
     transfer_ids: list[tuple[int, int]]  # a value and a mask, for the ids that have no entry

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from dbc.errors import SecocError
 from dbc.files import describe
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
 from secoc.core.port import Departures, Port
+from secoc.core.status import BusStatus
 from secoc.links import open_link
 from secoc.links.link import Link, Reading
 from secoc.runtime.health import OVERRUN, Health
@@ -79,7 +79,7 @@ class Connection(ABC):
             return self._why_down
         return trouble and f"{self.port.bus.interface} {self.port.bus.channel}: {trouble}"
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> BusStatus:
         self._audit_link(time.monotonic())
         return {
             "up": self.state in ("active", "passive"),

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 from dbc.errors import InputError, SecocError
 from dbc.model import Vehicle
+from dbc.timings import LONGEST_PATIENCE_S
 from keymgmt.enrolment.exchange import Applicant
-from keymgmt.session.channels import MAX_PATIENCE_S
 from keymgmt.storage.folder import open_store
 from secoc.core.key_channels import KeyChannels
 from secoc.runtime.attachment import Attachment
@@ -43,7 +43,7 @@ def enrol(vehicle: Vehicle, node: str, context: ssl.SSLContext, timeout_s: float
             nonlocal patience_s
             timer.set(now + patience_s)
             if not channels.sending(role.name, patience_s):
-                patience_s = min(2 * patience_s, MAX_PATIENCE_S)
+                patience_s = min(2 * patience_s, LONGEST_PATIENCE_S)
                 channels.send(role.name, 0, applicant.start())
 
         def receive(node: str, route: int, message: bytes, now: float) -> bool:

@@ -1,4 +1,4 @@
-"""A gateway's or proxy's run on the native plane: the pump's thread has the links, and the loop the rest."""
+"""A gateway or proxy on the native plane: the pump's thread has the links, and the loop the rest."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -11,11 +11,11 @@ from secoc.links.link import Link
 from secoc.native.plane import NativePlane
 from secoc.native.records import Outcome
 from secoc.runtime.connection import Connection
+from secoc.runtime.live_node import Listener, LiveNode
 from secoc.runtime.loop import Loop
-from secoc.runtime.run import Listener, Run
 
 
-class PumpedRun(Run):
+class PumpedNode(LiveNode):
     """`carried` names the messages that the pump secures and verifies."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Everything that one process opens for the same ECU shares a run, and so its keys and counters."""
+"""Everything that one process opens for the same ECU shares one live node, and so its keys and counters."""
 
 import threading
 from collections.abc import Callable
@@ -9,20 +9,20 @@ from dbc.config.load import load_vehicle
 from dbc.errors import SecocError
 from dbc.model import Role
 from keymgmt.storage.folder import store_folder
-from secoc.runtime.run import Listener, Run
+from secoc.runtime.live_node import Listener, LiveNode
 
 _lock = threading.Lock()
-_runs: dict[Path, Run] = {}
+_nodes: dict[Path, LiveNode] = {}
 
 
-def share_run(
+def share_node(
     path: str | PathLike[str],
     node: str,
     listener: Listener,
     timeout_s: float | None,
     prepare: Callable[[Role], None] = lambda role: None,
-) -> Run:
-    """Start the node's run, or listen to the one that this process has.
+) -> LiveNode:
+    """Start the node, or listen to the one that this process has.
 
     It waits until the node has its keys, unless `timeout_s` is None.
     """
@@ -31,35 +31,35 @@ def share_run(
     prepare(role)
     with _lock:
         name = store_folder(vehicle, role.name).resolve()
-        run = _runs.get(name)
-        if run is None:
-            run = _runs[name] = Run(vehicle, role, listener)
-            run.loop.start()
-        elif _security_of(run.role) != _security_of(role):
+        live = _nodes.get(name)
+        if live is None:
+            live = _nodes[name] = LiveNode(vehicle, role, listener)
+            live.loop.start()
+        elif _security_of(live.role) != _security_of(role):
             raise SecocError(
                 f"this process is running as {role.name} under another configuration or mode; "
                 "close that first"
             )
         else:
-            run.listeners += (listener,)
+            live.listeners += (listener,)
     try:
         if timeout_s is not None:
-            run.wait_until_ready(timeout_s)
+            live.wait_until_ready(timeout_s)
     except BaseException:
-        leave_run(run, listener)
+        leave_node(live, listener)
         raise
-    return run
+    return live
 
 
-def leave_run(run: Run, listener: Listener) -> None:
+def leave_node(live: LiveNode, listener: Listener) -> None:
     """The last to leave closes it."""
-    if run.loop.is_current:  # from a program's callback; a thread cannot wait for its own end
-        return threading.Thread(target=leave_run, args=(run, listener)).start()
+    if live.loop.is_current:  # from a program's callback; a thread cannot wait for its own end
+        return threading.Thread(target=leave_node, args=(live, listener)).start()
     with _lock:
-        run.listeners = tuple(other for other in run.listeners if other is not listener)
-        if not run.listeners:
-            del _runs[next(name for name, other in _runs.items() if other is run)]
-            run.close()
+        live.listeners = tuple(other for other in live.listeners if other is not listener)
+        if not live.listeners:
+            del _nodes[next(name for name, other in _nodes.items() if other is live)]
+            live.close()
 
 
 def _security_of(role: Role) -> object:

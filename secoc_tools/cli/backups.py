@@ -22,7 +22,7 @@ from secoc_tools.cli.common import (
     print_json,
     running_vehicle_argument,
     say,
-    vehicle_argument,
+    stored_vehicle_argument,
 )
 from secoc_tools.cli.outputs import BACKUP, check_output
 
@@ -39,7 +39,7 @@ _revoke_option = click.option(
 
 
 @click.command()
-@vehicle_argument
+@stored_vehicle_argument
 @click.option("-o", "--output", required=True, type=FILE)
 @_passphrase_option
 def backup(vehicle: Vehicle, output: Path, passphrase_file: Path | None) -> None:
@@ -59,7 +59,7 @@ def backup(vehicle: Vehicle, output: Path, passphrase_file: Path | None) -> None
 
 
 @click.command()
-@vehicle_argument
+@stored_vehicle_argument
 @click.argument("file", type=FILE)
 @_passphrase_option
 @_revoke_option
@@ -76,7 +76,7 @@ def restore(vehicle: Vehicle, file: Path, passphrase_file: Path | None, named: S
         return
     say(f"Restored the service's store, with {result.revocations} revocations.")
     _print_recovery(result.recovery)
-    if vehicle.format == 1:
+    if vehicle.needs_upgrade:
         note("warning: in format 1 no ECU stores revocations, so repeat each one that came after the backup.")
     else:
         say(

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dbc.config.load import load_vehicle
+from dbc.config.load import load_stored_vehicle, load_vehicle
 from dbc.errors import InputError, printable, spelled, suggest
 from dbc.frames import parse_frame
 from dbc.model import Bus, Vehicle
@@ -35,6 +35,9 @@ def _load_or_note(path: Path) -> object:
 
 
 vehicle_argument = click.argument("vehicle", type=FILE, callback=lambda _, __, path: load_vehicle(path))
+stored_vehicle_argument = click.argument(
+    "vehicle", type=FILE, callback=lambda _, __, path: load_stored_vehicle(path)
+)
 # For the commands that only ask a daemon, which runs on whatever becomes of its file.
 running_vehicle_argument = click.argument(
     "vehicle", type=FILE, callback=lambda _, __, path: _load_or_note(path)

@@ -67,7 +67,11 @@ def gateway(vehicle: Vehicle, no_key_service: bool, **options: Any) -> None:
     Example:
       secoc gateway vehicle/vehicle.toml --metrics 9464
     """
-    hosts = bool(vehicle.groups) and vehicle.key_service.node == vehicle.gateway.node and not no_key_service
+    hosts = (
+        bool(vehicle.session_messages)
+        and vehicle.key_service.node == vehicle.gateway.node
+        and not no_key_service
+    )
     Daemon(vehicle, Options(**options), gateway_routes, key_service=hosts).run()
 
 

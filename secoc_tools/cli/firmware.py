@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from dbc.model import Vehicle
-from keymgmt.session.v2.owners import check_owners
+from keymgmt.session.owners import check_owners
 from keymgmt.storage.export import owners_at_hand
 from secoc_tools.cli.common import FILE, json_option, note, print_json, say, vehicle_argument
 from secoc_tools.firmware.folder import write_folder

@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -11,7 +10,8 @@ from dbc.files import write_bytes
 from dbc.model import SERVICE, Vehicle
 from gateway.daemons import operator
 from gateway.daemons.control import BrokenFile, Request, ask
-from keymgmt.session.v2.needs import needs_of
+from gateway.status import ServiceStatus
+from keymgmt.session.needs import needs_of
 from keymgmt.storage import image
 from keymgmt.storage.export import store_to_export
 from keymgmt.storage.secret_files import read_key
@@ -31,6 +31,7 @@ from secoc_tools.cli.common import (
 from secoc_tools.cli.common import finish as finish_with
 from secoc_tools.cli.outputs import DRIVE_KEYS, IMAGE, check_output, hide_secret
 from secoc_tools.report import terminal
+from secoc_tools.report.status import service_status
 
 _ROTATION_PATIENCE_S = 90
 
@@ -87,8 +88,6 @@ def export(
       secoc keys export vehicle/vehicle.toml Brake -o brake.hex --address 0x3E000
     """
     role = vehicle.role(node)
-    if vehicle.format == 1:
-        raise InputError(f"{vehicle.path} has format 1, and a C node needs format 2; run `secoc upgrade`")
     if not role.has_session_keys:
         raise InputError(f"{role.name} has no messages with session keys, so it needs no store")
     replaces_an_image = check_output(output, vehicle, may_replace=IMAGE)
@@ -155,18 +154,18 @@ def rotate(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
     """
     state = ask(vehicle, SERVICE, Request("rotate", force=force))
     deadline = time.monotonic() + _ROTATION_PATIENCE_S
-    while state.get("rotating", True):
+    while state["rotating"]:
         if time.monotonic() > deadline:
             raise SecocError("the rotation is still waiting for keys; see `secoc keys status`")
         time.sleep(0.02)
         state = ask(vehicle, SERVICE, Request("status"))
-    if not as_json and state.get("waiting_for"):
+    if not as_json and state["waiting_for"]:
         absent = ", ".join(state["waiting_for"])
         say(f"Some messages keep their old keys, since they wait for {absent}. Start those, or use --force.")
     elif not as_json:
         say("Rotated. A node that is pending gets its keys when it next runs.")
     _print_status(state, as_json)
-    finish_with(not state.get("waiting_for"))
+    finish_with(not state["waiting_for"])
 
 
 @keys.command()
@@ -221,7 +220,7 @@ def revoke(vehicle: Vehicle | BrokenFile, node: str, as_json: bool) -> None:
     """
     state, outcome = operator.revoke(vehicle, node)
     if as_json:
-        print_json({"revoked": node} | state)
+        print_json({"revoked": node, **state})
     else:
         say(f"Revoked {node}. `secoc keys status` lists the nodes that have yet to get new keys.")
     _warn(outcome)
@@ -273,7 +272,7 @@ def dev_ca(vehicle: Vehicle, output: Path) -> None:
     """
     from keymgmt.enrolment.development_ca import make_certificates
 
-    if not vehicle.groups:
+    if not vehicle.session_messages:
         raise InputError(f"{vehicle.path} uses no session keys, so no node enrols")
     made = make_certificates(
         output, vehicle.key_service.node or "", [role.name for role in vehicle.session_roles]
@@ -310,13 +309,13 @@ keys.add_command(backups.restore)
 keys.add_command(backups.recover)
 
 
-def _warn(outcome: operator.Outcome) -> None:
+def _warn(outcome: operator.Aftermath) -> None:
     for warning in outcome.warnings:
         note(f"warning: {warning}")
 
 
-def _print_status(state: dict[str, Any], as_json: bool) -> None:
+def _print_status(state: ServiceStatus, as_json: bool) -> None:
     if as_json:
         print_json(state)
     else:
-        terminal.console().print(terminal.service_status(state))
+        terminal.console().print(service_status(state))

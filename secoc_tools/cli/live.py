@@ -12,18 +12,20 @@ from functools import partial
 from typing import Any
 
 import click
+import msgspec
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import EXTENDED, frame_text, id_text
 from dbc.message import Message
 from dbc.model import SERVICE, Role, Vehicle
 from gateway.daemons.control import GATEWAY, BrokenFile, NotRunningError, Request, ask
+from gateway.status import ForwarderStatus
 from keymgmt.events import Event
 from secoc.core.freshness import SendError
 from secoc.links.link import Frame
 from secoc.runtime.event_log import EventLog
+from secoc.runtime.live_node import JOIN_TIMEOUT_S, Listener, LiveNode
 from secoc.runtime.mailbox import Mailbox
-from secoc.runtime.run import JOIN_TIMEOUT_S, Listener, Run
 from secoc_tools.cli.common import (
     SECONDS,
     bus_named,
@@ -44,15 +46,15 @@ _timeout_option = click.option(
 
 
 @contextmanager
-def _running(vehicle: Vehicle, node: str, listener: Listener, timeout: float) -> Iterator[Run]:
+def _running(vehicle: Vehicle, node: str, listener: Listener, timeout: float) -> Iterator[LiveNode]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    run = Run(vehicle, vehicle.role(node), listener)
+    live = LiveNode(vehicle, vehicle.role(node), listener)
     try:
-        run.loop.start()
-        run.wait_until_ready(timeout)
-        yield run
+        live.loop.start()
+        live.wait_until_ready(timeout)
+        yield live
     finally:
-        run.close()
+        live.close()
 
 
 @click.command()
@@ -82,21 +84,21 @@ def dump(
     lines: Mailbox[Any] = Mailbox(_QUEUED_LINES, arrived.set)
     log = EventLog(lines.put)
     listener = Listener(lambda *delivery: lines.put((time.time(), *delivery)), log.report)
-    with _running(vehicle, node, listener, timeout) as run:
-        note(f"Listening as {run.role.name} on {', '.join(each.name for each in run.role.buses)}.")
+    with _running(vehicle, node, listener, timeout) as live:
+        note(f"Listening as {live.role.name} on {', '.join(each.name for each in live.role.buses)}.")
         with suppress(KeyboardInterrupt), _until_the_reader_leaves():
             while count != 0:
                 arrived.wait(1)
                 arrived.clear()
                 log.flush()
-                run.check()
+                live.check()
                 for line in lines.take(1024):
                     if isinstance(line, Event):
                         note(line)
                     elif only in (None, line[1]) and count != 0:
                         say(_dump_line(vehicle, signals, as_json, *line))
                         count = count and count - 1
-        rows = run.loop.call(run.status).result()["messages"]
+        rows = live.loop.call(live.status).result()["messages"]
     rejected = sum(sum(row.get("rejected", {}).values()) for row in rows)
     unprinted = f"; {lines.dropped:,} not printed in time" if lines.dropped else ""
     note(f"{sum(row.get('verified', 0) for row in rows):,} verified, {rejected:,} rejected{unprinted}")
@@ -167,11 +169,11 @@ def send(
         lambda *_: None,
         lambda event: failures.append(event) if event.reason in ("no_flow_control", "unfit") else None,
     )
-    with _running(vehicle, node, listener, timeout) as run:
+    with _running(vehicle, node, listener, timeout) as live:
         deadline = time.monotonic() + timeout
         while count and not failures:
             try:
-                run.loop.call(partial(run.send, name, *parsed)).result()
+                live.loop.call(partial(live.send, name, *parsed)).result()
                 count, deadline = count - 1, time.monotonic() + timeout
                 time.sleep(every if count else 0)
             except SendError as error:
@@ -220,10 +222,11 @@ def top(vehicle: Vehicle | BrokenFile, node: str | None, once: bool, as_json: bo
     Example:
       secoc top vehicle/vehicle.toml
     """
-    from rich.console import Group
+    from rich.console import Group, RenderableType
     from rich.live import Live
 
     from secoc_tools.report import terminal
+    from secoc_tools.report.status import node_status, service_status
 
     console = terminal.console()
     with ExitStack() as cleanup, suppress(KeyboardInterrupt):
@@ -234,32 +237,43 @@ def top(vehicle: Vehicle | BrokenFile, node: str | None, once: bool, as_json: bo
         while True:
             time.sleep(1)
             status, now = read(), time.monotonic()
-            with suppress(NotRunningError, InputError):
-                status["key_service"] = ask(vehicle, SERVICE, Request("status"))
-            service: list[Any] = (
-                [terminal.service_status(status["key_service"]), ""] if "key_service" in status else []
+            result, parts = (
+                dict(status),
+                list[RenderableType]([node_status(status, earlier, now - earlier_at)]),
             )
-            view = Group(*service, terminal.node_status(status, earlier, now - earlier_at))
+            with suppress(NotRunningError, InputError):
+                result["key_service"] = service = ask(vehicle, SERVICE, Request("status"))
+                parts[:0] = service_status(service), ""
+            view = Group(*parts)
             if live is None:
-                return print_json(status) if as_json else console.print(view)
+                return print_json(result) if as_json else console.print(view)
             live.update(view, refresh=True)
             earlier, earlier_at = status, now
 
 
 def _status_source(
     vehicle: Vehicle | BrokenFile, node: str | None, timeout: float, cleanup: ExitStack
-) -> Callable[[], Any]:
+) -> Callable[[], ForwarderStatus]:
     if isinstance(vehicle, BrokenFile):
-        return partial(ask, vehicle, node or GATEWAY, Request("status"))
+        return partial(_status_of, vehicle, node or GATEWAY)
     daemon = vehicle.role(node).name if node else vehicle.gateway.node
     if daemon:
         with suppress(NotRunningError):
             ask(vehicle, daemon, Request("status"))
-            return partial(ask, vehicle, daemon, Request("status"))
+            return partial(_status_of, vehicle, daemon)
     node = node or next(iter(vehicle.key_service.monitors), None)
     if node is None:
         raise InputError("no gateway runs here; give --node, or name `monitors` in [key_service]")
-    run = cleanup.enter_context(
+    live = cleanup.enter_context(
         _running(vehicle, node, Listener(lambda *_: None, lambda event: None), timeout)
     )
-    return lambda: run.loop.call(run.status).result()
+    return lambda: ForwarderStatus(
+        **live.loop.call(live.status).result(), data_plane="", data_plane_cause="", routes=[]
+    )
+
+
+def _status_of(vehicle: Vehicle | BrokenFile, daemon: str) -> ForwarderStatus:
+    try:
+        return msgspec.convert(ask(vehicle, daemon, Request("status")), ForwarderStatus)
+    except msgspec.ValidationError:
+        raise SecocError(f"the daemon of {daemon} runs another version of secoc; restart it") from None

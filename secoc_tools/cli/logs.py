@@ -26,9 +26,11 @@ from secoc_tools.cli.common import (
     note,
     print_json,
     say,
+    stored_vehicle_argument,
     vehicle_argument,
 )
 from secoc_tools.cli.outputs import check_output, note_input
+from secoc_tools.recording.format_1.recognition import open_as_recorded
 from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader, keeps_date, log_writer
 from secoc_tools.recording.playback import LogKeys, open_log
@@ -103,7 +105,7 @@ def protect(
 
 
 @click.command()
-@vehicle_argument
+@stored_vehicle_argument
 @click.argument("log", type=FILE)
 @click.option(
     "-o",
@@ -133,7 +135,7 @@ def verify(
     """
     if output:
         check_output(output, vehicle)
-    reader = open_log(vehicle, log)
+    vehicle, reader = open_as_recorded(vehicle, log)
     rejections, replayed_runs = count(), count()
     first_events: list[tuple[str, Event]] = []  # only the end of the log shows what they mean
 
@@ -189,7 +191,7 @@ def _verdict_text(result: dict[str, Any]) -> str:
 
 
 @click.command()
-@vehicle_argument
+@stored_vehicle_argument
 @click.argument("frames", nargs=-1, metavar="[FRAME]...")
 @click.option("--bus", help="Needed where several buses secure the id.")
 @click.option("--log", type=FILE, help="What came before: joins, syncs and earlier frames.")
@@ -225,9 +227,10 @@ def explain(
     parsed = [frame_argument(frame) for frame in frames]
     if bool(parsed) == bool(line) or (line and not log):
         raise click.UsageError("give either frames, or --log with --line")
+    vehicle, reader = open_as_recorded(vehicle, log) if log else (vehicle, None)
     with ExitStack() as cleanup:
         check = Verification(vehicle, _log_keys(vehicle, keys, drive_keys, cleanup), None, lambda event: None)
-        if reader := log and open_log(vehicle, log):
+        if reader:
             check.look_ahead(reader)
             for name, _, can_id, data, flags in check.time.play(reader):
                 if reader.position == line:
@@ -251,7 +254,7 @@ def explain(
 
 
 @click.command("export-wireshark")
-@vehicle_argument
+@stored_vehicle_argument
 @click.option("-o", "--output", required=True, type=FILE)
 def export_wireshark(vehicle: Vehicle, output: Path) -> None:
     """Write a Lua dissector for the vehicle's trailers, and its key and time frames.
@@ -315,8 +318,8 @@ def _log_keys(
         return LogKeys(vehicle, static, cleanup)
     from secoc_tools.recording.drive_keys import DriveKeys
 
-    if vehicle.format == 1:
-        raise InputError(f"{vehicle.path} has format 1, and --drive-keys needs format 2")
+    if vehicle.needs_upgrade:
+        raise InputError(f"{vehicle.path} has format 1, whose recordings need the service's store")
     return LogKeys(vehicle, static, cleanup, DriveKeys(drive_keys))
 
 
@@ -327,7 +330,7 @@ def _annotation(
     from secoc_tools.recording.formats import pcapng
 
     file = cleanup.enter_context(cleanup.enter_context(replacing(output)).open("wb"))
-    return AnnotatedVerification(vehicle, keys, pcapng.Writer(file), report)
+    return AnnotatedVerification(vehicle, keys, pcapng.PcapngWriter(file), report)
 
 
 def _verification(

@@ -31,9 +31,9 @@ from dbc.planner.difference import difference
 from dbc.planner.earlier import Earlier
 from dbc.planner.observed import Observed
 from dbc.planner.plan import Plan
-from dbc.planner.request import Request
+from dbc.planner.request import PlanRequest
 from dbc.planner.update import Update
-from keymgmt.session.v2.derivation import is_stored_message, stored_data_id
+from keymgmt.session.derivation import is_stored_message, stored_data_id
 from keymgmt.storage.export import owners_at_hand
 from secoc_tools.cli.common import (
     FILE,
@@ -44,10 +44,10 @@ from secoc_tools.cli.common import (
     note,
     print_json,
     say,
-    vehicle_argument,
+    stored_vehicle_argument,
 )
 from secoc_tools.cli.outputs import DATABASE, check_output, note_input
-from secoc_tools.recording.formats.records import Source
+from secoc_tools.recording.formats.records import LogSource
 from secoc_tools.recording.logs import bus_of, ids_by_name
 from secoc_tools.recording.transfers import TransferReader
 from secoc_tools.report import terminal
@@ -79,12 +79,6 @@ def _id_range(text: str) -> tuple[int, int]:
 )
 @click.option("--fresh", is_flag=True, help="Start again, though DIR has a vehicle.")
 @click.option("--log", type=FILE, help="A recording, for rates and for ids that the DBCs lack.")
-@click.option(
-    "--format",
-    type=click.IntRange(1, schema.FORMAT),
-    default=schema.FORMAT,
-    help="1 is for ECUs that run version 0.1.",
-)
 @click.option("--fd", is_flag=True, help="Make every bus CAN FD.")
 @click.option("--static", is_flag=True, help="One static key and AUTOSAR profile 1, with no key service.")
 @click.option(
@@ -155,13 +149,13 @@ def plan(
     if old and fresh:
         raise click.UsageError("give either --from or --fresh")
     path, (locations, channels) = output / "vehicle.toml", _name_buses(dbcs, encoding)
-    earlier = Earlier(old) if old else None if fresh else _continued(path, options["format"])
+    earlier = Earlier(old) if old else None if fresh else _continued(path)
     if earlier:
         _check_continuable(earlier, static=options["static"])
         locations, channels = earlier.adopt(locations, channels)
     databases = read_databases(locations)
-    observed = _observe(log, channels, databases, transfers=options["format"] > 1) if log else {}
-    request = Request(path, databases, channels, observed, locations, **options)
+    observed = _observe(log, channels, databases) if log else {}
+    request = PlanRequest(path, databases, channels, observed, locations, **options)
     result = Update(earlier, request) if earlier else _plan_afresh(request)
     check_output(output / "report.html", result.vehicle)
     report, shown = _assess(result.vehicle, processors)
@@ -183,8 +177,8 @@ def plan(
     finish(report["ok"])
 
 
-def _continued(path: Path, format: int) -> Earlier | None:
-    if not path.exists() or format == 1:
+def _continued(path: Path) -> Earlier | None:
+    if not path.exists():
         return None
     try:
         return Earlier(path)
@@ -199,7 +193,7 @@ def _check_continuable(earlier: Earlier, *, static: bool) -> None:
         raise InputError(f"{earlier.path} has session keys; to plan it with --static, give --fresh")
 
 
-def _plan_afresh(request: Request) -> Plan:
+def _plan_afresh(request: PlanRequest) -> Plan:
     """The folder may have stores, whose keys stay with the messages that had their data ids."""
     first = Plan(request)
     present = [first.vehicle]
@@ -297,7 +291,7 @@ def upgrade(vehicle: Path) -> None:
 
 
 @click.command("export-dbc")
-@vehicle_argument
+@stored_vehicle_argument
 @click.option("-o", "--output", type=FILE, default="-", help="A .dbc file, or a folder for a file per bus.")
 @click.option("--bus", help="Only this bus.")
 def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
@@ -355,10 +349,8 @@ def _name_buses(
     return locations, channels
 
 
-def _observe(
-    path: Path, channels: dict[str, str], databases: dict[str, Database], *, transfers: bool
-) -> dict[str, Observed]:
-    """With `transfers`, a J1939 transfer of a DBC's PGN counts as one long frame."""
+def _observe(path: Path, channels: dict[str, str], databases: dict[str, Database]) -> dict[str, Observed]:
+    """A J1939 transfer of a DBC's PGN counts as one long frame."""
     observed: dict[str, Observed] = defaultdict(Observed)
     messages = {bus: database.messages for bus, database in databases.items()}
     pgns = {
@@ -366,11 +358,9 @@ def _observe(
     }
 
     def wanted(channel: str, can_id: int) -> int | None:
-        return (
-            can_id if transfers and j1939_pgn(can_id) in pgns[bus_of(channel, channels, str(path))] else None
-        )
+        return can_id if j1939_pgn(can_id) in pgns[bus_of(channel, channels, str(path))] else None
 
-    log = TransferReader(path, Source(id_named=ids_by_name(channels, messages)), wanted, singles=False)
+    log = TransferReader(path, LogSource(id_named=ids_by_name(channels, messages)), wanted, singles=False)
     seconds, previous = 0.0, None
     for timestamp, channel, can_id, data, flags, _ in log:
         seconds, previous = seconds + (max(0, timestamp - previous) if previous is not None else 0), timestamp

@@ -85,4 +85,4 @@ def _uses_gcm(vehicle: Vehicle, owner: str) -> bool:
     if owner == SERVICE:
         return False
     role = vehicle.role(owner)
-    return any(message.layout.algorithm != "cmac" for message in role.sends + role.receives)
+    return any(message.layout.algorithm.needs_nonce for message in role.sends + role.receives)

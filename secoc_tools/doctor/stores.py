@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from dbc.errors import SecocError, some
 from dbc.model import SERVICE, Role, Vehicle
-from keymgmt.session.v2.needs import needs_of
-from keymgmt.session.v2.wallet import Wallet
+from keymgmt.session.needs import needs_of
+from keymgmt.session.wallet import Wallet
 from keymgmt.storage.folder import (
     COUNTER_FILE,
     STORE_FILE,
@@ -45,7 +45,7 @@ def examine_store(vehicle: Vehicle, owner: str) -> Finding:
                 text = f"it lacks {lacking} keys, so it cannot start without the key service"
                 return Finding("warning", subject, text, provision)
             if owner == SERVICE and vehicle.domains and store.contents.format == 1:
-                return Finding("problem", subject, "it has no keys of format 2", provision)
+                return Finding("problem", subject, "it has no session keys", provision)
             if role:
                 for name in role.static_keys:
                     store.static(name).cmac(b"")

@@ -2,20 +2,20 @@
 
 from typing import NamedTuple
 
-from keymgmt.session.v2.needs import needs_of
+from keymgmt.session.needs import needs_of
 from keymgmt.storage.image import default_bank_bytes
 from secoc_tools.firmware.headers import memory_parts
 from secoc_tools.firmware.source import arrays
 from secoc_tools.firmware.tables import Tables
 
 # With gcc 12 at -Os for a Cortex-M4, without AES and the port.
-_CORE_CODE_BYTES = 9030
+_CORE_CODE_BYTES = 9300
 _SEGMENTS_CODE_BYTES = 1700
 _FEATURE_CODE_BYTES = {
     "JOINING": 4330,
     "TIMEKEEPER": 1720,
     "ISOTP": 860,
-    "COMPANION": 800,
+    "COMPANION": 900,
     "J1939": 260,
     "FORMER_IDS": 70,
 }
@@ -33,13 +33,13 @@ _SIZES = {
     "secoc_subject": 10,
     "secoc_tables": 96,
     "secoc_time": 288,
-    "secoc_stream": 76,
+    "secoc_stream": 88,
     "secoc_agent": 280,
     "secoc_transfer": 36,
     "secoc_keeper": 92,
     "secoc_peer": 26,
 }
-_NODE_BYTES = 268  # without its frame buffers
+_NODE_BYTES = 276  # without its frame buffers
 _WAITING_BYTES = 17  # without its data
 
 

@@ -3,81 +3,73 @@
 from typing import NamedTuple
 
 from dbc import transport
-from dbc.frames import EXTENDED, ID_MASK, J1939_PRIORITY, MAX_STANDARD_ID, j1939_pgn
-from dbc.message import Message, Secured
+from dbc.frames import EXTENDED, J1939_PRIORITY, REMOTE, j1939_pgn
+from dbc.message import Message
 from dbc.model import Bus
-from keymgmt.session.v2.derivation import clearance_prefix
+from keymgmt.session.derivation import clearance_prefix
+from secoc.core.ids import Meaning, Purpose, id_table
 from secoc_tools.firmware.tables import Tables
 
 
-class Use(NamedTuple):
+class IdUse(NamedTuple):
     name: str  # of a SECOC_ID_ constant
     number: int | None = None  # of the message, the channel or the domain
     speaker: int = 0
 
 
-IdList = dict[int, Use]
+IdList = dict[int, IdUse]
 
-_PLAIN, _FOREIGN = Use("PLAIN"), Use("FOREIGN")
+_PLAIN, _FOREIGN = IdUse("PLAIN"), IdUse("FOREIGN")
 
 
 def id_lists(tables: Tables, bus: Bus) -> list[IdList]:
     """Whole ids; then for J1939, ids without the priority, also without the destination, and PGNs alone."""
     numbers: dict[Message, int] = {message: number for number, message in enumerate(tables.messages)}
-
-    def use_of(message: Message) -> Use:
-        if message in numbers:
-            return Use("MESSAGE", numbers[message])
-        if message in bus.on_former_ids:
-            return Use("FORMER", clearance_prefix(bus.name))
-        return _FOREIGN if isinstance(message, Secured) else _PLAIN
-
+    table = id_table(tables.vehicle, tables.role, bus, blocked=bus.on_former_ids)
+    uses = {
+        can_id: _use(tables, bus, can_id, meaning, numbers)
+        for can_id, meaning in table.items()
+        if not can_id & REMOTE  # the library refuses those by itself
+    }
     secured_pgns = {j1939_pgn(message.id) for message in bus.secured if message.guards_its_pgn}
-    listed = [
-        message
-        for message in bus.messages.values()
-        if use_of(message) != _PLAIN or (message.id & EXTENDED and j1939_pgn(message.id) in secured_pgns)
-    ]
-    whole = _security_ids(tables, bus) | {
-        message.id: use_of(message) for message in listed if not message.by_pgn
-    }
-    whole |= {
-        message.companion_id: use_of(message) for message in bus.secured if message.companion_id is not None
-    }
-    defined = {message.id for message in bus.messages.values()}
-    for message in bus.secured:
-        other_length = message.id ^ EXTENDED
-        if (message.id & ID_MASK) <= MAX_STANDARD_ID and other_length not in defined:
-            whole.setdefault(other_length, Use("LOOKALIKE", numbers.get(message)))
+    for message in bus.messages.values():
+        if message.id & EXTENDED and j1939_pgn(message.id) in secured_pgns:
+            uses.setdefault(message.id, _PLAIN)
+    by_pgn = [message for message in bus.messages.values() if message.by_pgn and message.id in uses]
+    at_any_priority = {can_id for message in by_pgn for can_id in message.ids}
     return [
-        whole,
-        {message.id & ~J1939_PRIORITY: use_of(message) for message in listed if message.by_pgn},
+        {can_id: use for can_id, use in uses.items() if can_id not in at_any_priority},
+        {message.id & ~J1939_PRIORITY: uses[message.id] for message in by_pgn},
         {
-            key: use_of(message)
-            for key, message in bus.for_any_destination.items()
+            key: uses[each.id]
+            for key, each in bus.for_any_destination.items()
             if j1939_pgn(key) in secured_pgns
         },
         _pgns(bus, numbers),
     ]
 
 
-def _security_ids(tables: Tables, bus: Bus) -> IdList:
-    """Those of the time, of keys and of flow control."""
-    of_messages = {can_id for message in bus.secured for can_id in message.ids}
-    uses = dict.fromkeys(bus.security_ids.keys() - of_messages, _FOREIGN)
-    for number, domain in enumerate(tables.role.domains):
-        for place, speaker in enumerate(tables.speakers(domain)):
-            if domain.members[tables.node] == bus.name and (domain.bus, speaker) in bus.time_ids:
-                uses[bus.time_ids[domain.bus, speaker]] = Use("TIME", number, place)
-    for number, channel in enumerate(tables.channels):
-        if channel.bus.name != bus.name:
-            continue
-        if channel.message is None and not channel.sends:
-            _, from_service = bus.key_ids[tables.node]
-            uses[from_service] = Use("KEYS", number)
-        elif channel.message and channel.sends and channel.message.flow_control_id is not None:
-            uses[channel.message.flow_control_id] = Use("FLOW_CONTROL", number)
-    return uses
+def _use(tables: Tables, bus: Bus, can_id: int, meaning: Meaning, numbers: dict[Message, int]) -> IdUse:
+    match meaning:
+        case Purpose.RECEIVED | Purpose.OWN | Purpose.SHARED, Message() as message:
+            return IdUse("MESSAGE", numbers[message])
+        case Purpose.LOOKALIKE, Message() as message:
+            return IdUse("LOOKALIKE", numbers.get(message))
+        case Purpose.BLOCKED, _:
+            return IdUse("FORMER", clearance_prefix(bus.name))
+        case Purpose.TIME, _:
+            home, speaker = next(key for key, each in bus.time_ids.items() if each == can_id)
+            number = [domain.bus for domain in tables.role.domains].index(home)
+            return IdUse("TIME", number, tables.speakers(tables.role.domains[number]).index(speaker))
+        case Purpose.KEYS | Purpose.FLOW_CONTROL as purpose, served:
+            for number, channel in enumerate(tables.channels):  # a node that does not join has none for keys
+                if (channel.bus.name, channel.message, channel.sends) == (
+                    bus.name,
+                    served,
+                    served is not None,
+                ):
+                    return IdUse(purpose.name, number)
+    return _FOREIGN
 
 
 def _pgns(bus: Bus, numbers: dict[Message, int]) -> IdList:
@@ -85,11 +77,11 @@ def _pgns(bus: Bus, numbers: dict[Message, int]) -> IdList:
     by_pgn = [message for message in bus.secured if message.guards_its_pgn]
     strictest_last = sorted(by_pgn, key=lambda message: (message.refuses_other_sources, message in numbers))
     uses = {
-        j1939_pgn(message.id): Use(
+        j1939_pgn(message.id): IdUse(
             "REFUSED_SOURCE" if message.refuses_other_sources else "OTHER_SOURCE", numbers.get(message)
         )
         for message in strictest_last
     }
     if uses:
-        uses |= dict.fromkeys((transport.CONTROL_PGN, transport.EXTENDED_CONTROL_PGN), Use("TRANSPORT"))
+        uses |= dict.fromkeys((transport.CONTROL_PGN, transport.EXTENDED_CONTROL_PGN), IdUse("TRANSPORT"))
     return {EXTENDED | (pgn << 8): use for pgn, use in uses.items()}

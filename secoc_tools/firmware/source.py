@@ -7,10 +7,10 @@ from typing import NamedTuple
 from dbc.layout import Layout
 from dbc.message import BLOCK_FRAMES
 from dbc.model import TimeDomain
+from dbc.timings import TRAFFIC_POLL_S
 from dbc.version import version_of
-from keymgmt.session.v2 import derivation
-from keymgmt.session.v2.reports import MAX_ENTRIES, spacing_s
-from keymgmt.session.v2.time.sleep import POLL_S
+from keymgmt.session import derivation
+from keymgmt.session.reports import MAX_ENTRIES, spacing_s
 from secoc_tools.firmware import c_text
 from secoc_tools.firmware.c_text import Value
 from secoc_tools.firmware.headers import banner, memory_parts, message_constants
@@ -123,7 +123,7 @@ def _messages(tables: Tables) -> Iterator[Value]:
             "flags": message.flags,
             "fd_flags": message.fd_flags,
             "sends": tables.sends(message),
-            "sends_alone": tables.sends(message) and bool(message.own_ids),
+            "sends_alone": tables.sends(message) and len(message.senders) == 1,
             "observe": message.observe,
         }
         stream += len(tables.stream_senders(message))
@@ -159,7 +159,7 @@ def _domains(tables: Tables) -> Iterator[Value]:
             "code": derivation.name_code(domain.bus),
             "sync_subject": derivation.subject_code(derivation.sync_subject(domain.bus)),
             "pair_subjects": [_pair_subject(tables, domain, timekeeper) for timekeeper in domain.timekeepers],
-            "review_ms": round(1000 * POLL_S) - stagger_ms,
+            "review_ms": round(1000 * TRAFFIC_POLL_S) - stagger_ms,
             "speaker_count": len(speakers),
             "timekeeper_count": len(domain.timekeepers),
             "own_place": speakers.index(tables.node),

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from dbc.algorithms import Algorithm
 from dbc.errors import InputError
 from dbc.frames import padded, priority, worst_case_bits
 from dbc.message import BLOCK_FRAMES, Secured
 from dbc.model import SERVICE, Bus, Role, TimeDomain, Vehicle
 from dbc.pacing import Pacing
-from keymgmt.session.v2.derivation import subject_code
-from keymgmt.session.v2.messages import KEY_ID, LEAST_BUFFER_BYTES
-from keymgmt.session.v2.needs import needs_of
+from keymgmt.session.derivation import subject_code
+from keymgmt.session.messages import KEY_ID, LEAST_BUFFER_BYTES
+from keymgmt.session.needs import needs_of
 
 _KEY_MESSAGE_BYTES = 96  # the longest that a C node sends: a reply with four items
 _MAX_PAGE_BYTES = 4095
@@ -48,7 +49,7 @@ class Tables:
         self.vehicle, self.role, self.node = vehicle, role, role.name
         self.joining = joining and role.has_session_keys
         self.messages = sorted({*role.sends, *role.receives}, key=lambda m: (m.bus, priority(m.id), m.name))
-        if problems := list(_unsupported(vehicle, self.messages)):
+        if problems := list(_unsupported(self.messages)):
             raise InputError("\n".join(problems))
         ids = sum(len(bus.security_ids) + 4 * len(bus.messages) for bus in role.buses)
         if max(len(self.streams), len(self.channels) + self.waiting_frames, ids) > _MAX_ROWS:
@@ -161,21 +162,17 @@ class Tables:
         return [message for message in self.messages if not message.segmented]
 
 
-def _unsupported(vehicle: Vehicle, messages: list[Secured]) -> Iterator[str]:
+def _unsupported(messages: list[Secured]) -> Iterator[str]:
     for message in messages:
-        if lack := _lack(vehicle, message):
+        if lack := _lack(message):
             yield f"{message.where}: {message.label}: a C node has no {lack}"
-    if vehicle.format == 1 and not messages:
-        yield f"{vehicle.path}: a C node has no format 1; run `secoc upgrade`"
 
 
-def _lack(vehicle: Vehicle, message: Secured) -> str | None:
-    if not message.group:
+def _lack(message: Secured) -> str | None:
+    if not message.has_session_key:
         return "static keys or profiles; give the message session keys"
-    if message.layout.algorithm != "cmac":
+    if message.layout.algorithm is not Algorithm.CMAC:
         return f'{message.layout.algorithm}; set algorithm = "cmac"'
     if message.carrier == "j1939":
         return "J1939 transport; use CAN FD, or the isotp carrier under an id of its own"
-    if vehicle.format == 1:
-        return "format 1; run `secoc upgrade`"
     return None

@@ -16,7 +16,7 @@ from secoc.core.verifier import Verified
 from secoc_tools.recording.formats import pcapng
 from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.playback import LogKeys
-from secoc_tools.recording.transfers import Transfer
+from secoc_tools.recording.transfers import LoggedTransfer
 from secoc_tools.recording.verify import Verification
 
 _WAITING_FRAMES = 100_000
@@ -32,12 +32,12 @@ class _Noted:
 
 
 class AnnotatedVerification(Verification):
-    def __init__(self, vehicle: Vehicle, keys: LogKeys, writer: pcapng.Writer, report: Report) -> None:
+    def __init__(self, vehicle: Vehicle, keys: LogKeys, writer: pcapng.PcapngWriter, report: Report) -> None:
         self._writer = writer
         self._waiting: deque[_Noted] = deque()
         self._undecided: dict[Secured, deque[_Noted]] = defaultdict(deque)
         self._in_hand: _Noted | None = None
-        self._transfers: dict[Transfer, str] = {}
+        self._transfers: dict[LoggedTransfer, str] = {}
         self._outer_report = report
         super().__init__(vehicle, keys, None, self._note_control)
 
@@ -60,7 +60,7 @@ class AnnotatedVerification(Verification):
         self._in_hand = None
         self._write_out(keep=_WAITING_FRAMES)
 
-    def _retell(self, bus: str, transfer: Transfer, frame: tuple[int, bytes, int]) -> None:
+    def _retell(self, bus: str, transfer: LoggedTransfer, frame: tuple[int, bytes, int]) -> None:
         """A J1939 transfer is judged at its first frame."""
         noted = self._in_hand = self._note(bus, *frame)
         super()._retell(bus, transfer, frame)
@@ -70,7 +70,7 @@ class AnnotatedVerification(Verification):
             del self._transfers[transfer]
         self._write_out(keep=_WAITING_FRAMES)
 
-    def _verdict_on(self, transfer: Transfer) -> str:
+    def _verdict_on(self, transfer: LoggedTransfer) -> str:
         return _UNFINISHED if transfer.pdu is None else "verified"
 
     def _deliver(
@@ -87,7 +87,7 @@ class AnnotatedVerification(Verification):
                 for each in frames
                 if each.frame[0] == can_id and each.frame[1][start:].startswith(payload)
             ]
-            is_clear = message.layout.algorithm != "gcm"
+            is_clear = not message.layout.algorithm.encrypts
             payloads = payloads if is_clear else [each for each in frames if each.frame[0] == can_id]
             frames = [
                 *payloads[-1:],

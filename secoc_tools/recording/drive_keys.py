@@ -12,10 +12,10 @@ from dbc.message import Secured
 from dbc.model import Vehicle
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.session.v2.recorded_keys import KeySource
-from keymgmt.session.v2.time import frames
-from keymgmt.session.v2.time.frames import Beacon, RunId
-from keymgmt.session.v2.time.runs import HeldRun
+from keymgmt.session.recorded_keys import KeySource
+from keymgmt.session.time import frames
+from keymgmt.session.time.frames import Beacon, RunId
+from keymgmt.session.time.runs import HeldRun
 from keymgmt.storage import envelope
 from secoc_tools.recording.live_runs import check_ended
 from secoc_tools.recording.playback import LogKeys, open_log

@@ -12,6 +12,7 @@ from dbc.frames import ID_MASK, id_text, j1939_pgn
 from dbc.layout import ByteOrder
 from dbc.message import MULTIPLE, NONE, SESSION, SESSION_COUNTERS, Counters, Secured
 from keymgmt.hsm import Key
+from secoc.core.carriers.ends import VerifyingReceiver
 from secoc.core.pdu import Codec
 from secoc.core.verifier import Verdict, Verified, Verifier
 from secoc_tools.recording.verify import Verification
@@ -37,7 +38,7 @@ class _Witness(Verifier):
     def verify(self, payload: bytes, trailer: bytes, can_id: int = 0) -> Verdict:
         sent, _ = self.codec.read_trailer(trailer)
         attempt = _Attempt(
-            payload, trailer, can_id, [(key, list(fresh.candidates(sent))) for key, fresh in self.keys]
+            payload, trailer, can_id, [(key, list(fresh.candidates(sent))) for key, fresh in self.keying.keys]
         )
         verdict = super().verify(payload, trailer, can_id)
         attempt.verified = isinstance(verdict, Verified)
@@ -60,14 +61,16 @@ def explain(
         )
     receiver, reasons = check.station.receivers[message], []
     witness = _Witness(message, lambda event: reasons.append(event.reason), lambda error: None)
-    witness.attempts, witness.keys, witness.recent = [], receiver.verifier.keys, receiver.verifier.recent
+    assert isinstance(receiver, VerifyingReceiver)
+    witness.attempts, witness.recent = [], receiver.verifier.recent
+    witness.rekey(receiver.verifier.keying)
     receiver.verifier = witness
     if last is not None:
         if counters := _counters(check, message):
             period = last >> (counters.counter_bits + counters.flag_bits)
             if (last ^ period) % (1 << counters.flag_bits):
                 raise InputError("--last does not end in its period's flag; give a candidate as it is shown")
-        for _, freshness in witness.keys:
+        for _, freshness in witness.keying.keys:
             freshness.accept(last)
     for frame in frames:
         port.receive(*frame, check.time.now)
@@ -129,7 +132,7 @@ def _explain_sync(check: Verification, bus: str, frames: list[tuple[int, bytes, 
 def _input(codec: Codec, attempt: _Attempt, value: int) -> dict[str, str]:
     return (
         {}
-        if codec.layout.algorithm == "gcm"
+        if codec.layout.algorithm.encrypts
         else {"mac_input": codec.mac_input(attempt.payload, value, attempt.can_id).hex()}
     )
 
@@ -154,7 +157,7 @@ def _fields(check: Verification, message: Secured, value: int) -> dict[str, int]
 
 def _find_cause(check: Verification, message: Secured, attempt: _Attempt, verdict: str) -> dict[str, Any]:
     if verdict == "no_key":
-        if check.station.vehicle.format > 1 and message.layout.algorithm == "cmac":
+        if not (check.station.vehicle.needs_upgrade or message.layout.algorithm.needs_nonce):
             return {"cause": "its key depends on the run; give a --log that has a beacon near this frame"}
         return {"cause": "its key comes with its nodes' joins; give a --log that starts before they do"}
     if verdict == "reordered":
@@ -187,7 +190,7 @@ def _hypotheses(check: Verification, message: Secured, attempt: _Attempt) -> Ite
             way = "far ahead" if ahead else "behind: a replay, or a sender that has restarted"
             verifies = codec.open(key, attempt.payload, attempt.trailer, value, attempt.can_id) is not None
             yield f"with the freshness counter at {value} ({value:#x}), {way}", verifies
-        if layout.algorithm != "cmac":
+        if layout.algorithm.needs_nonce:
             continue
         if steps == _NEAR_STEPS:
             for value in values:

@@ -6,10 +6,10 @@ from contextlib import closing
 
 from dbc.errors import SecocError
 from dbc.model import SERVICE, Bus, TimeDomain, Vehicle
+from dbc.timings import SILENT_PERIODS
 from gateway.daemons.history import read_history
-from keymgmt.session.v2.time import frames
-from keymgmt.session.v2.time.clock import SILENT_PERIODS
-from keymgmt.session.v2.time.frames import Kind, RunId
+from keymgmt.session.time import frames
+from keymgmt.session.time.frames import RunId, TimeKind
 from keymgmt.storage.folder import store_folder
 from secoc.links import open_link
 
@@ -49,8 +49,8 @@ def _is_in_use(vehicle: Vehicle, domain: TimeDomain, runs: Collection[RunId]) ->
             time.sleep(_POLL_S)
             for can_id, data, _ in (frame for frame in link.read() if frame[0] in speakers):
                 kind = frames.kind_of(data)
-                someone_asks |= kind == Kind.REQUEST_HEAD
-                if kind == Kind.BEACON_HEAD:
+                someone_asks |= kind == TimeKind.REQUEST_HEAD
+                if kind == TimeKind.BEACON_HEAD:
                     heads[can_id] = data
                 elif kind in frames.BEACON_TAILS and can_id in heads:
                     if frames.unchecked_beacon(domain.bus, speakers[can_id], heads[can_id], data).run in runs:

@@ -15,16 +15,24 @@ from dbc.files import cannot, replacing
 from dbc.frames import ERROR_PASSIVE, FD_FLAGS, fault
 from dbc.limits import MAX_MESSAGES
 from secoc_tools.recording.formats import asc, candump, tables, trc
-from secoc_tools.recording.formats.records import BadRecord, CutOff, Lines, Record, Source, Unwritable, Write
+from secoc_tools.recording.formats.records import (
+    BadRecord,
+    CutOff,
+    Lines,
+    LogSource,
+    Record,
+    Unwritable,
+    Write,
+)
 from secoc_tools.recording.formats.rewinding import Rewindable
 from secoc_tools.recording.formats.skimming import Skimmer, SkimmerError, skimmed_lines
 
 _CANDUMP = ("", ".log", ".txt", ".candump")
 _READERS = {**dict.fromkeys(_CANDUMP, candump.read), ".asc": asc.read, ".csv": tables.read, ".trc": trc.read}
-_WRITERS: dict[str, Callable[[IO[str], Source], asc.Writer | tables.Writer | trc.Writer]] = {
-    ".asc": asc.Writer,
-    ".csv": tables.Writer,
-    ".trc": trc.Writer,
+_WRITERS: dict[str, Callable[[IO[str], LogSource], asc.AscWriter | tables.CsvWriter | trc.TrcWriter]] = {
+    ".asc": asc.AscWriter,
+    ".csv": tables.CsvWriter,
+    ".trc": trc.TrcWriter,
 }
 _ROTATED = re.compile(r"(?:\.[0-9]+|-[0-9-]{8,})+$")  # as in drive.log.1 and drive.log-20260302
 _PROGRESS_BYTES = 1 << 20
@@ -41,8 +49,8 @@ def _is_gzipped(path: Path) -> bool:
 class LogReader:
     """A bad line raises InputError. That a power cut has cut the log off is only left in `cut_off`."""
 
-    def __init__(self, path: Path, source: Source | None = None) -> None:
-        self.path, self.source = path, source or Source()
+    def __init__(self, path: Path, source: LogSource | None = None) -> None:
+        self.path, self.source = path, source or LogSource()
         self.cut_off: InputError | None = None
         self._count = 0
         self.transfer: Any = None  # see TransferReader
@@ -52,11 +60,17 @@ class LogReader:
 
     def preview(self) -> "LogReader":
         """Another reader, for a look at the start. Use it first."""
-        ahead = LogReader(self.path, Source(None, self.source.id_named))
+        ahead = LogReader(self.path, LogSource(None, self.source.id_named))
         if str(self.path) == "-" or self.path.is_fifo():
-            pipe = Rewindable(sys.stdin.buffer if str(self.path) == "-" else self.path.open("rb"))
+            pipe = Rewindable(
+                self._stream or (sys.stdin.buffer if str(self.path) == "-" else self.path.open("rb"))
+            )
             ahead._stream, self._stream = pipe.preview(), pipe.whole()
         return ahead
+
+    def take_over(self, other: "LogReader") -> None:
+        """From one that has only been previewed, since a pipe cannot be opened twice."""
+        self._stream = other._stream
 
     @property
     def can_be_skimmed(self) -> bool:

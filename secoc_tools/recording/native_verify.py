@@ -11,8 +11,8 @@ from secoc.core.plane import Plane
 from secoc.core.port import Handler, Port
 from secoc.native.ends import NativeReceiver
 from secoc.native.plane import NativePlane
-from secoc.native.records import Hop, HopKind
-from secoc.native.table import Draft
+from secoc.native.records import HopKind, PumpHop
+from secoc.native.table import TableDraft
 from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.playback import LONGEST_GAP_S, LogKeys
@@ -69,20 +69,20 @@ class NativeVerification(Verification):
         return plane, {bus.name: plane.port(bus, self._report) for bus in role.buses}
 
     def _load(self) -> None:
-        plane, draft = self._plane, Draft(self._plane, self.station)
+        plane, draft = self._plane, TableDraft(self._plane, self.station)
         plane.accounts[plane.free_row] = self._count_unsecured
         for bus in self.ports:
-            counted = Hop(HopKind.COUNT, plane.free_row)
+            counted = PumpHop(HopKind.COUNT, plane.free_row)
             draft.add_bus(bus, {}, [self._hop_to(partial(self._pass, bus)) if self._write else counted])
         for message, receiver in self.station.receivers.items():
             if self._write and isinstance(receiver, NativeReceiver):
                 draft.add_exits(receiver, [self._hop_to(partial(self._deliver, message, None))])
         draft.load(plane.free_row + 1)
 
-    def _hop_to(self, handler: Handler) -> Hop:
+    def _hop_to(self, handler: Handler) -> PumpHop:
         subject = len(self._plane.python_hops)
         self._plane.python_hops[subject] = handler
-        return Hop(HopKind.PYTHON, self._plane.free_row, subject=subject)
+        return PumpHop(HopKind.PYTHON, self._plane.free_row, subject=subject)
 
     def _receive(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
         super()._receive(bus, can_id, data, flags)

@@ -6,6 +6,7 @@ from typing import Any
 from dbc.message import Secured
 from keymgmt.events import Event
 from secoc.core.station import Station
+from secoc.core.status import MessageStatus
 
 UNKNOWN_KEY = "unknown_key"
 _SYMPTOMS = ("bad_mac", "no_key")
@@ -16,7 +17,9 @@ class OldKeys:
 
     def __init__(self, station: Station) -> None:
         self._station = station
-        self._receivers = {(m.bus, m.name): receiver for m, receiver in station.receivers.items() if m.group}
+        self._receivers = {
+            (m.bus, m.name): receiver for m, receiver in station.receivers.items() if m.has_session_key
+        }
         self._verified_before: dict[tuple[str | None, str | None], int] = {}  # its first failure
 
     def note(self, event: Event) -> None:
@@ -25,7 +28,7 @@ class OldKeys:
             self._station.plane.collect()
             self._verified_before[subject] = self._receivers[subject].verifier.verified
 
-    def relabel(self, rows: Iterable[dict[str, Any]], *, saw_newer_keys: bool) -> list[Secured]:
+    def relabel(self, rows: Iterable[MessageStatus], *, saw_newer_keys: bool) -> list[Secured]:
         """Return the messages whose key is unknown, and give their failures a reason of their own."""
         verified: Mapping[Any, int] = {key: each.verifier.verified for key, each in self._receivers.items()}
         if any(verified.values()) and not saw_newer_keys:

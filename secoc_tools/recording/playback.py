@@ -11,16 +11,18 @@ from dbc.model import SERVICE, Vehicle
 from gateway.daemons.history import read_history
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.session.v2.owners import check_owners
-from keymgmt.session.v2.recorded_keys import KeySource, ServiceKeys
-from keymgmt.storage.folder import has_store, open_store, store_folder
+from keymgmt.session.owners import check_owners
+from keymgmt.session.recorded_keys import KeySource, ServiceKeys
+from keymgmt.storage.folder import contents_before_upgrade, has_store, open_store, store_folder
 from keymgmt.store import KeyStore
 from secoc.core.timers import Timers
-from secoc_tools.recording.formats.records import Source
+from secoc_tools.recording.formats.records import LogSource
 from secoc_tools.recording.logs import LogReader, bus_of, ids_by_name
 from secoc_tools.recording.transfers import TransferReader
 
 LONGEST_GAP_S = 60.0
+PREVIEW_PERIODS = 2.2
+PREVIEW_FRAMES = 1_000_000
 _MOST_CHANNELS = 1000
 
 
@@ -28,7 +30,7 @@ def open_log(vehicle: Vehicle, path: Path, *, plain: bool = False) -> LogReader:
     vehicle.check_unblocked()
     channels = {name: bus.channel for name, bus in vehicle.buses.items()}
     named = ids_by_name(channels, {name: bus.messages for name, bus in vehicle.buses.items()})
-    source = Source(vehicle.is_segmented if plain else None, named)
+    source = LogSource(vehicle.is_segmented if plain else None, named)
 
     def wanted(channel: str, can_id: int) -> int | None:
         message = vehicle.buses[bus_of(channel, channels, str(path))].message_at(can_id)
@@ -102,9 +104,13 @@ class LogKeys:
     def service(self) -> KeyStore:
         return self._store(SERVICE)
 
-    def session(self) -> KeyStore | KeySource:
-        if self._vehicle.format == 1:
-            return self.service()
+    def old_services(self) -> list[KeyStore]:
+        """For format 1: the service's store, and the copy that `upgrade` has kept of it."""
+        store = self.service()
+        versions = store.contents, contents_before_upgrade(self._vehicle, SERVICE)
+        return [KeyStore(each, store.hsm, open_hsm("cryptography")) for each in versions if each]
+
+    def session(self) -> KeySource:
         self.session_source = self.session_source or self.from_service()
         return self.session_source
 

@@ -13,8 +13,8 @@ from dbc.frames import ERROR, id_text, padded
 from dbc.message import Secured
 from dbc.model import Role, Vehicle
 from keymgmt.records import Holdings
-from keymgmt.session.v2.issuer import Issuer
-from keymgmt.session.v2.needs import Files
+from keymgmt.session.issuer import Issuer
+from keymgmt.session.needs import Files
 from keymgmt.storage.first_keys import draw_directly
 from keymgmt.store import KeyStore
 from secoc.core.carriers.ends import Sender
@@ -22,12 +22,12 @@ from secoc.core.carriers.transport import TransportSender
 from secoc.core.counters import CounterStore
 from secoc.core.freshness.periods import NO_PERIOD
 from secoc.core.port import Port, ignore
-from secoc.core.service_station import service_station_for
+from secoc.core.session.service_station import ServiceStation
 from secoc.core.station import Station
 from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.playback import LogKeys, LogTime
-from secoc_tools.recording.transfers import Transfer
+from secoc_tools.recording.transfers import LoggedTransfer
 
 _JOIN_S = 0.25  # the joins are dated so long before the first frame
 
@@ -115,14 +115,14 @@ class Protection:
 
     def _join(self) -> None:
         vehicle, time = self._vehicle, self._time
-        if not vehicle.groups:
+        if not vehicle.session_messages:
             return
         store = self._keys.service()
         stores = self._stores(store)
         first, time.timestamp = time.timestamp, time.timestamp - _JOIN_S
         self._earliest = min(first, 0)  # not every format has times below zero
         ports = self._ports(Role("", tuple(vehicle.buses.values()), (), ()))
-        service_station_for(vehicle)(
+        ServiceStation(
             vehicle,
             store.in_memory(),
             ports,
@@ -146,12 +146,11 @@ class Protection:
     def _stores(self, service: KeyStore) -> dict[str, KeyStore]:
         """What each node would hold after `provision`."""
         stores = {role.name: service.in_memory() for role in self._vehicle.session_roles}
-        if self._vehicle.domains:
-            with closing(Issuer(service, Files(self._vehicle), draw_directly(service), os.urandom)) as issuer:
-                if not issuer.is_complete():
-                    raise InputError("the key service's store lacks keys; run `secoc provision`")
-                for node in stores.keys() - service.contents.revoked:
-                    stores[node].set_holdings(issuer.holdings_for(node, Holdings()))
+        with closing(Issuer(service, Files(self._vehicle), draw_directly(service), os.urandom)) as issuer:
+            if not issuer.is_complete():
+                raise InputError("the key service's store lacks keys; run `secoc provision`")
+            for node in stores.keys() - service.contents.revoked:
+                stores[node].set_holdings(issuer.holdings_for(node, Holdings()))
         return stores
 
     def _relay_time(self) -> None:
@@ -168,8 +167,7 @@ class Protection:
     def _send(self, message: Secured, can_id: int, data: bytes, flags: int) -> None:
         self._start_sync(message.bus)
         if message.forwarded:  # secured by its origin's sender, and recorded on this bus
-            identity = (message.group, message.key, message.layout.data_id)
-            origin = next(m for m in self._senders if (m.group, m.key, m.layout.data_id) == identity)
+            origin = next(each for each in self._senders if each.origin == message.origin)
             self._forwarding = origin, message, can_id
             message, can_id = origin, origin.id
         self._senders[message].send(can_id, data, flags, self._time.now)
@@ -177,7 +175,7 @@ class Protection:
         self._counts["protected"] += 1
         self._dispatch(self._time.now)
 
-    def _retell(self, bus: str, transfer: Transfer) -> None:
+    def _retell(self, bus: str, transfer: LoggedTransfer) -> None:
         """The secured transfer takes the plain one's times. One with packets missing stays as it is."""
         if not transfer.retold and (payload := transfer.pdu) is not None:
             message = self._vehicle.buses[bus].message_at(transfer.can_id)
@@ -249,7 +247,7 @@ class Protection:
 
 
 def _session_part(role: Role) -> Role:
-    sends, receives = (tuple(m for m in side if m.group) for side in (role.sends, role.receives))
+    sends, receives = (tuple(m for m in side if m.has_session_key) for side in (role.sends, role.receives))
     return role._replace(sends=sends, receives=receives)
 
 

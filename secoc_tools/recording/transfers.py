@@ -8,7 +8,7 @@ from pathlib import Path
 from dbc import transport
 from dbc.frames import J1939_EVERYONE, j1939_pgn
 from dbc.transport import Control
-from secoc_tools.recording.formats.records import Record, Source
+from secoc_tools.recording.formats.records import LogSource, Record
 from secoc_tools.recording.logs import LogReader
 
 Frame = tuple[int, bytes]
@@ -19,7 +19,7 @@ _MAX_FRAMES = 2000  # of one transfer, with its repeats
 
 
 @dataclass(eq=False)
-class Transfer:
+class LoggedTransfer:
     can_id: int  # as its PGN would have it in a single frame
     control: Control | None  # None: a payload that came in one frame, or on one line
     frames: list[Frame]
@@ -104,13 +104,13 @@ class TransferReader(LogReader):
     """
 
     def __init__(
-        self, path: Path, source: Source, wanted: Callable[[str, int], int | None], *, singles: bool
+        self, path: Path, source: LogSource, wanted: Callable[[str, int], int | None], *, singles: bool
     ) -> None:
         super().__init__(path, source)
         self._wanted, self._singles = wanted, singles
-        self._held: deque[tuple[Record, int, Transfer | None]] = deque()
-        self._under_way: dict[Line, tuple[Transfer, bool]] = {}  # and whether it is wanted
-        self._parked: dict[Line, list[tuple[Record, int, Transfer | None]]] = {}
+        self._held: deque[tuple[Record, int, LoggedTransfer | None]] = deque()
+        self._under_way: dict[Line, tuple[LoggedTransfer, bool]] = {}  # and whether it is wanted
+        self._parked: dict[Line, list[tuple[Record, int, LoggedTransfer | None]]] = {}
         self._parked_count = 0
         self._given_at: int | None = None  # the position of the record that is being given
 
@@ -143,7 +143,7 @@ class TransferReader(LogReader):
         if transport.is_transport(can_id) and len(data) == 8:
             self._take_transport(record, line)
         elif self._singles and self._wanted(channel, can_id) is not None:
-            single = record, self.position, Transfer(can_id, None, [(can_id, data)], time, over=True)
+            single = record, self.position, LoggedTransfer(can_id, None, [(can_id, data)], time, over=True)
             if line in self._under_way:
                 self._parked_count += 1
                 self._parked.setdefault(line, []).append(single)
@@ -160,7 +160,10 @@ class TransferReader(LogReader):
             if control.is_sound and control.pgn >> 18 == 0:
                 plain_id = transport.frame_id(control.pgn, *line[1:])
                 wanted = self._wanted(channel, plain_id)
-                self._under_way[line] = Transfer(wanted or plain_id, control, [], time), wanted is not None
+                self._under_way[line] = (
+                    LoggedTransfer(wanted or plain_id, control, [], time),
+                    wanted is not None,
+                )
         elif control and (control.kind != transport.ABORT or line not in self._under_way):
             line = channel, line[2], line[1]  # an answer
         transfer, wanted_too = self._under_way.get(line, (None, False))

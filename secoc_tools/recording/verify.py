@@ -10,25 +10,24 @@ from dbc.errors import InputError
 from dbc.frames import ERROR, padded
 from dbc.message import Secured
 from dbc.model import Role, Vehicle
+from dbc.timings import COMPANION_WAIT_S, ISOTP_TIMEOUT_S
 from keymgmt.events import Event, Report
-from secoc.core.carriers.companion import COMPANION_WAIT_S
-from secoc.core.carriers.segments import TIMEOUT_S
 from secoc.core.carriers.transport import TransportReceiver
 from secoc.core.counters import CounterStore
 from secoc.core.plane import Plane
 from secoc.core.port import Frame, Port
+from secoc.core.session.recording import follow_recording, timekeepers_on
 from secoc.core.station import Station
-from secoc.core.v2.recording import timekeepers_on
+from secoc.core.status import MessageStatus
 from secoc.core.verifier import Verified
+from secoc_tools.recording.format_1.follower import OldFollower
 from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.old_keys import OldKeys
-from secoc_tools.recording.playback import LogKeys, LogTime
-from secoc_tools.recording.transfers import Transfer
+from secoc_tools.recording.playback import PREVIEW_FRAMES, PREVIEW_PERIODS, LogKeys, LogTime
+from secoc_tools.recording.transfers import LoggedTransfer
 
 _EDGE_S = 0.025  # a payload and its companion lie closer together than this
-_PREVIEW_PERIODS = 2.2
-_PREVIEW_FRAMES = 1_000_000
 _SAME_MOMENT_S = 0.05  # in which the beacons of two runs come
 
 
@@ -59,7 +58,11 @@ class Verification:
             passive=True,
             plane=plane,
         )
-        self.follower = self.station.follow_recording(keys.session()) if vehicle.groups else None
+        self.follower = None
+        if vehicle.needs_upgrade:
+            OldFollower(vehicle, keys.old_services(), self.station.ends)
+        elif vehicle.domains:
+            self.follower = follow_recording(vehicle, keys.session(), self.station.ends, self._judge)
         self._keys, self._old_keys = keys, OldKeys(self.station)
         for name, port in self.ports.items():
             port.fallback = partial(self._pass, name)
@@ -71,9 +74,9 @@ class Verification:
         vehicle, time = self.station.vehicle, LogTime(self.station.vehicle)
         speakers = {bus: timekeepers_on(vehicle, bus) for bus in vehicle.buses}
         unheard = {domain.bus for domain in vehicle.domains}
-        until = _PREVIEW_PERIODS * vehicle.key_service.sync_period_ms / 1000
+        until = PREVIEW_PERIODS * vehicle.key_service.sync_period_ms / 1000
         with suppress(InputError):  # the reading proper meets it again, and names it
-            for bus, _, can_id, data, _ in islice(time.play(log.preview()), _PREVIEW_FRAMES):
+            for bus, _, can_id, data, _ in islice(time.play(log.preview()), PREVIEW_FRAMES):
                 if time.now > until:
                     return
                 if (speaker := speakers[bus].get(can_id)) and self.follower.foresee(*speaker, data):
@@ -92,7 +95,7 @@ class Verification:
         time.run_until(time.now + COMPANION_WAIT_S - _EDGE_S)
         self.station.plane.collect()
         self._past_end = True
-        time.run_until(time.now + TIMEOUT_S)
+        time.run_until(time.now + ISOTP_TIMEOUT_S)
         rows, source = self._rows(), self._keys.session_source
         outdated = self._old_keys.relabel(rows, saw_newer_keys=source.saw_newer_keys) if source else []
         reasons = sum((Counter(row["rejected"]) for row in rows), Counter[str]())
@@ -124,7 +127,7 @@ class Verification:
                 data = data.ljust(padded(len(data)), b"\0")
             self._record(message.bus, can_id, data, flags)
 
-    def _retell(self, bus: str, transfer: Transfer, frame: Frame) -> None:
+    def _retell(self, bus: str, transfer: LoggedTransfer, frame: Frame) -> None:
         """The plain transfer takes the secured one's times."""
         if not transfer.retold:
             message = self.ports[bus].bus.message_at(transfer.can_id)
@@ -162,7 +165,7 @@ class Verification:
             self._old_keys.note(event)
             self._report(event)
 
-    def _only_bare(self, rows: list[dict[str, Any]]) -> list[str]:
+    def _only_bare(self, rows: list[MessageStatus]) -> list[str]:
         """The end of the log excuses a missing trailer only where the message has otherwise had one."""
         verified = {(row["bus"], row["message"]) for row in rows if row["verified"]}
         bare = (subject for subject, count in self._excused.items() if count and subject[2] == "no_trailer")
@@ -171,7 +174,7 @@ class Verification:
     def _is_first(self, event: Event) -> bool:
         return not self._excused[event.bus, event.message, event.reason]
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def _rows(self) -> list[MessageStatus]:
         rows = self.station.counts()
         for row in rows:
             excused = {

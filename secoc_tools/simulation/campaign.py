@@ -1,8 +1,8 @@
 """One seed: a stretch of faults, and then a calm in which everyone must find each other again.
 
-In format 2 the faults update and roll back ECUs, so the calm has two versions of the files. In every other
-seed that update is then finished. The vehicle loses all power during a rotation, starts with no key service,
-and sleeps.
+The faults update and roll back ECUs, so the calm has two versions of the files. In every other seed that
+update is then finished. The vehicle loses all power during a rotation, starts with no key service, and
+sleeps.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ from dbc.frames import id_text
 from dbc.message import Message, Secured
 from dbc.model import Bus, Vehicle
 from dbc.planner.traffic import message_stream
-from keymgmt.session.v2.needs import needs_of
+from keymgmt.session.needs import needs_of
 from secoc.links.link import Frame
 from secoc_tools.simulation.faults import Faults
 from secoc_tools.simulation.hosts import NodeHost
@@ -163,7 +163,7 @@ def _starts_alone(vehicle: Vehicle, message: Message) -> bool:
     if not isinstance(message, Secured):
         return True
     has_timekeeper = any(each.bus == message.home and len(each.timekeepers) > 1 for each in vehicle.domains)
-    return has_timekeeper and message.group is not None and message.layout.algorithm == "cmac"
+    return has_timekeeper and message.has_session_key and not message.layout.algorithm.needs_nonce
 
 
 def _silent(
@@ -195,7 +195,7 @@ def _silent(
 
 def _agreed(world: World, receiver: str, message: Message) -> bool:
     """Whether a message is the same at its sender, and the key service knows it with this receiver."""
-    if not (isinstance(message, Secured) and message.group and message.sender):
+    if not (isinstance(message, Secured) and message.has_session_key and message.sender):
         return True
 
     def has_it(other: Message | None) -> bool:
@@ -208,7 +208,7 @@ def _agreed(world: World, receiver: str, message: Message) -> bool:
 
 
 def _unkeyed(world: World) -> list[str]:
-    if not world.vehicle.groups:
+    if not world.vehicle.session_messages:
         return []
     service = world.service.machine and world.service.machine.service
     if not service:

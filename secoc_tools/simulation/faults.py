@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from secoc.core.service_station import ServiceStation
+from secoc.core.session.service_station import ServiceStation
 from secoc_tools.simulation.hosts import Host, NodeHost
 from secoc_tools.simulation.injector import TRICKS, Injector
 from secoc_tools.simulation.insider import Insider
@@ -34,7 +34,7 @@ _WEIGHTS = {
     "replacement": 0.5,
     "edit": 1,
 }
-_FORMAT_2_WEIGHTS = {
+_SESSION_WEIGHTS = {
     "absent_timekeeper": 1.5,
     "deaf_timekeeper": 1,
     "revoked_but_running": 0.7,
@@ -55,7 +55,7 @@ class Faults:
         self._insiders = [Insider(world, domain) for domain in world.vehicle.domains]
         self._twinned: list[NodeHost] = []
         self._nodes = [host for host in world.nodes.values() if host.role.sends or host.role.receives]
-        weights = _WEIGHTS | _FORMAT_2_WEIGHTS if world.vehicle.domains else _WEIGHTS
+        weights = _WEIGHTS | _SESSION_WEIGHTS if world.vehicle.domains else _WEIGHTS
         for _ in range(round(seconds * _FAULTS_PER_S) if self._nodes else 0):
             kind = self._random.choices(list(weights), list(weights.values()))[0]
             world.schedule.at(seconds * self._random.random(), self._strike, kind, getattr(self, f"_{kind}"))
@@ -104,7 +104,7 @@ class Faults:
         return self._random.choice(self._nodes)
 
     def _host(self) -> Host:
-        service = [self._world.service] if self._world.vehicle.groups else []
+        service = [self._world.service] if self._world.vehicle.session_messages else []
         return self._random.choice([*self._nodes, *service])
 
     def _disturb(self, name: str, value: object) -> None:
@@ -122,7 +122,7 @@ class Faults:
         host.hardware.steps_to_live = self._random.randint(1, 40)
 
     def _restart_service(self) -> None:
-        if self._world.vehicle.groups:
+        if self._world.vehicle.session_messages:
             self._world.service.stop()
             self._later(5, self._world.service.start)
 
@@ -130,10 +130,8 @@ class Faults:
         host, schedule = self._node(), self._world.schedule
         host.stop()
         host.start()
-        if self._world.vehicle.domains:
-            self._injector.impersonate_timekeepers(host.name)
-        else:
-            self._injector.impersonate_service(host.name, 0.3)
+        self._injector.impersonate_timekeepers(host.name)
+        self._injector.impersonate_service(host.name, 0.3)
         for controller in host.controllers.values():
             controller.side = 1
             schedule.at(schedule.now + 0.3, setattr, controller, "side", 0)

@@ -20,14 +20,13 @@ from keymgmt.hsm import KEY_BYTES, POOL_USE, Key
 from secoc.core.freshness import SendError
 from secoc.core.pdu import Codec
 from secoc.core.port import Port
-from secoc.core.service_station import ServiceStation, service_station_for
+from secoc.core.session.service_station import ServiceStation
 from secoc.core.station import Station
 from secoc.core.timers import Timers
-from secoc.core.v2 import membership as protocol_2
 from secoc.core.verifier import Verified
 from secoc.links.link import Frame
 from secoc_tools.simulation.hardware import Hardware, PowerCut
-from secoc_tools.simulation.observer import Ledger, state_of
+from secoc_tools.simulation.observer import Deliveries, state_of
 from secoc_tools.simulation.stage import Stage
 from secoc_tools.simulation.wires import Controller
 
@@ -142,7 +141,7 @@ class NodeHost(Host):
 
     def __init__(self, stage: Stage, role: Role) -> None:
         super().__init__(stage, role.name, role.buses)
-        self.role, self.ledger = role, Ledger()
+        self.role, self.ledger = role, Deliveries()
         self.router: Router | None = None
         self.random: Callable[[int], bytes] = stage.schedule.random.randbytes
         self.revoked_in = math.inf  # the number of the revocation that has shut this device out
@@ -203,7 +202,7 @@ class NodeHost(Host):
     ) -> None:
         observer, membership = self.stage.observer, self.machine and self.machine.membership
         observer.received(self.name, self.ledger, message, payload)
-        if payload is not None and isinstance(membership, protocol_2.Membership):
+        if payload is not None and membership:
             observer.believed(self.name, membership.wallet.holdings.revocations, message, payload)
         if self.router:
             self.router.deliver(message, payload, can_id, data, flags, now)
@@ -235,15 +234,14 @@ class ServiceHost(Host):
 
     def command(self, command: Callable[[ServiceStation], object]) -> None:
         def run(station: ServiceStation) -> None:
-            if station.service:
-                with suppress(SecocError):
-                    command(station)
+            with suppress(SecocError):
+                command(station)
 
         self.run(run, self.machine)
 
     def _boot(self, ports: dict[str, Port]) -> ServiceStation:
         random = self.stage.schedule.random.randbytes
-        return service_station_for(self.files)(
+        return ServiceStation(
             self.files,
             self.hardware.keys,
             ports,

@@ -5,10 +5,9 @@ from functools import partial
 
 from dbc.frames import FD_FLAGS, padded
 from dbc.model import Bus
-from keymgmt.session.v1 import protocol
-from keymgmt.session.v1.protocol import ID_BYTES, Kind
-from keymgmt.session.v2.time.frames import Kind as TimeKind
-from keymgmt.session.v2.time.frames import kind_of
+from keymgmt.session import messages
+from keymgmt.session.messages import ID_BYTES, Kind
+from keymgmt.session.time.frames import TimeKind, kind_of
 from secoc.core.key_channels import KeyChannels
 from secoc.core.port import ignore
 from secoc.core.timers import Timers
@@ -19,6 +18,7 @@ from secoc_tools.simulation.world import World
 TRICKS = ("replay", "replay_run", "splice", "truncate", "reflect", "alter", "junk")
 _RECORDED_FRAMES = 2000
 _RUN_FRAMES = 60
+_RECORDED_PAGES = 4
 
 
 class Injector:
@@ -32,8 +32,7 @@ class Injector:
         self._key_ids = {
             name: {i for ids in wire.bus.key_ids.values() for i in ids} for name, wire in world.wires.items()
         }
-        self._runs: dict[str, bytes] = {}
-        self._grants: dict[str, tuple[bytes, bytes, dict[str, list[Frame]]]] = {}  # and the frames after each
+        self._joins: dict[str, list[bytes]] = {}  # each node's latest challenge, and the pages after it
         self._mouths = self._controllers()
         ears = {name: controller.port for name, controller in self._controllers().items()}
         KeyChannels(
@@ -71,28 +70,21 @@ class Injector:
         self._send(bus, (can_id, data, flags))
 
     def impersonate_service(self, node: str, seconds: float) -> None:
-        """Answer the node's join with its previous grant, then replay what followed that grant."""
-        if node not in self._grants:
+        """Answer the node's join with its previous challenge, and then with the pages that followed."""
+        if node not in self._joins:
             return
-        run, grant, frames = self._grants[node]
+        challenge, *pages = self._joins[node]
         controllers, schedule = self._controllers(), self._world.schedule
         for controller in controllers.values():
             controller.side = 1
 
-        def replay() -> None:
-            for bus, recorded in frames.items():
-                self._send(bus, *recorded)
-
         def answer(node: str, route: int, message: bytes, now: float) -> bool:
-            if protocol.kind_of(message) == Kind.HELLO:
-                channels.send(
-                    node,
-                    route,
-                    protocol.plain(Kind.CHALLENGE, message[2:][:ID_BYTES] + run + bytes(ID_BYTES)),
-                )
-            elif protocol.kind_of(message) == Kind.PROOF:
-                channels.send(node, route, grant)
-                schedule.at(now + 0.06, replay)
+            if messages.kind_of(message) == Kind.HELLO:
+                echo = message[2:][:ID_BYTES]
+                channels.send(node, route, messages.plain(Kind.CHALLENGE, echo + challenge[2:][ID_BYTES:]))
+            elif messages.kind_of(message) == Kind.PROOF:
+                for page in pages:
+                    channels.send(node, route, page)
             return True
 
         channels = KeyChannels(
@@ -141,16 +133,12 @@ class Injector:
     def _record(self, bus: str, ids: set[int], frame: Frame) -> None:
         if frame[0] in ids:
             self._recorded[bus].append(frame)
-            if frame[0] not in self._key_ids[bus]:
-                for _, _, after in self._grants.values():
-                    if len(after[bus]) < _RUN_FRAMES:
-                        after[bus].append(frame)
 
     def _overhear(self, node: str, route: int, message: bytes, now: float) -> bool:
-        if protocol.kind_of(message) == Kind.CHALLENGE:
-            self._runs[node] = message[2:][ID_BYTES : 2 * ID_BYTES]
-        elif protocol.kind_of(message) == Kind.GRANT and node in self._runs:
-            self._grants[node] = self._runs[node], message, {name: [] for name in self._recorded}
+        if messages.kind_of(message) == Kind.CHALLENGE:
+            self._joins[node] = [message]
+        elif messages.kind_of(message) == Kind.PAGE and 0 < len(self._joins.get(node, ())) <= _RECORDED_PAGES:
+            self._joins[node].append(message)
         return True
 
     def _send(self, bus: str, *frames: Frame) -> None:

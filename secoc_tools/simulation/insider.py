@@ -5,10 +5,10 @@ from collections import deque
 from dbc.model import SERVICE, TimeDomain
 from keymgmt.hsm import Key
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.session.v2.derivation import sync_subject
-from keymgmt.session.v2.keyring import Keyring
-from keymgmt.session.v2.time import frames
-from keymgmt.session.v2.time.frames import Beacon
+from keymgmt.session.derivation import sync_subject
+from keymgmt.session.keyring import Keyring
+from keymgmt.session.time import frames
+from keymgmt.session.time.frames import Beacon
 from keymgmt.store import KeyStore
 from secoc.links.link import Frame
 from secoc_tools.simulation.hosts import Host
@@ -29,7 +29,7 @@ class Insider:
         self._pdu_ids = {
             can_id
             for message in bus.secured
-            if message.group
+            if message.has_session_key
             for can_id in (message.id, message.companion_id)
         }
         self._heads: dict[int, bytes] = {}
@@ -72,9 +72,9 @@ class Insider:
         if can_id in self._pdu_ids:
             self._pdus.append(frame)
         elif can_id in self._timekeepers and not injected:
-            if frames.kind_of(data) == frames.Kind.BEACON_HEAD:
+            if frames.kind_of(data) == frames.TimeKind.BEACON_HEAD:
                 self._heads[can_id] = data
-            elif frames.kind_of(data) == frames.Kind.BEACON_TAIL and can_id in self._heads:
+            elif frames.kind_of(data) == frames.TimeKind.BEACON_TAIL and can_id in self._heads:
                 timekeeper = self._timekeepers[can_id]
                 self._beacon = frames.unchecked_beacon(
                     self._domain.bus, timekeeper, self._heads[can_id], data

@@ -13,12 +13,9 @@ from dbc.model import Route
 from keymgmt.hsm import Key
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
-from secoc.core.service_station import ServiceStation
+from secoc.core.session.bus_time import BusTime
+from secoc.core.session.service_station import ServiceStation
 from secoc.core.station import Station
-from secoc.core.v1 import membership as membership_1
-from secoc.core.v1 import service_station as service_1
-from secoc.core.v2 import membership as membership_2
-from secoc.core.v2.bus_time import BusTime
 from secoc_tools.simulation.wires import Schedule
 
 _MAX_VIOLATIONS = 20
@@ -31,14 +28,14 @@ class Pdu(NamedTuple):
     covered: bytes  # what is under the MAC
 
 
-class Ledger:
+class Deliveries:
     """What one node has delivered, over all of its runs."""
 
     def __init__(self) -> None:
         self.counts: Counter[Pdu] = Counter()
 
-    def copy(self) -> "Ledger":
-        other = Ledger()
+    def copy(self) -> "Deliveries":
+        other = Deliveries()
         other.counts = self.counts.copy()
         return other
 
@@ -69,14 +66,14 @@ class Observer:
         self._void_from[pdu] = max(revoked_in, self._void_from.get(pdu, 0))
         self._sealed[pdu] += 1
         self._sealed_at[pdu] = self._schedule.now
-        if message.layout.algorithm != "cmac" or (message.key and message.scheme != NONE):
+        if message.layout.algorithm.needs_nonce or (message.key and message.scheme != NONE):
             nonce = (key.export(), message.layout.data_id, freshness)
             if nonce in self._nonces:
                 self.violated(3, f"{message.name} used freshness {freshness:#x} twice under one key")
             self._nonces.add(nonce)
 
     def believed(self, node: str, revocations: int, message: Secured, payload: bytes) -> None:
-        if message.group and revocations >= self._void_from.get(_pdu(message, payload), math.inf):
+        if message.has_session_key and revocations >= self._void_from.get(_pdu(message, payload), math.inf):
             self.violated(1, f"{node} believed a {message.name} from an ECU that it knows is revoked")
 
     def offered(self, message: Message, payload: bytes) -> None:
@@ -100,7 +97,7 @@ class Observer:
         if not {data[:length], data[start : start + length]} & self._offered[origin]:
             self.violated(1, f"{message.name} reached {node} as {data.hex()}, which no program has sent")
 
-    def received(self, node: str, ledger: Ledger, message: Secured, data: bytes | None) -> None:
+    def received(self, node: str, ledger: Deliveries, message: Secured, data: bytes | None) -> None:
         """`data` is None for a frame that was delivered without having verified."""
         if data is None:
             if not message.observe:
@@ -122,30 +119,20 @@ class Observer:
 
 def state_of(machine: Station | ServiceStation) -> object:
     """Keys, freshness and sessions."""
-    if isinstance(machine, service_1.ServiceStation):
-        service = machine.service
-        return service and (
-            (service.period, service.keys.issued, service.keys.active, service.rotating),
-            [(peer.answered, peer.session and dict(vars(peer.session))) for peer in service.peers.values()],
-        )
     if not isinstance(machine, Station):
         sessions = [
             (peer.answered, peer.session and peer.session.pages) for peer in machine.service.peers.values()
         ]
         return machine.service.issuer.store.ledger, sessions, _runs_of(machine.times.values())
     membership = machine.membership
-    session: object = None
-    if isinstance(membership, membership_1.Membership):
-        session = [(run.id, run.period, run.active, run.issued) for run in membership.keyring.runs]
-    elif isinstance(membership, membership_2.Membership):
-        session = [
-            membership.wallet.inventory(),
-            _runs_of(domain.time for domain in membership.domains.values()),
-        ]
-    keys = [counted for receiver in machine.receivers.values() for counted in receiver.verifier.keys]
+    session = membership and (
+        membership.wallet.inventory(),
+        _runs_of(domain.time for domain in membership.domains.values()),
+    )
+    keys = [counted for receiver in machine.receivers.values() for counted in receiver.verifier.keying.keys]
     return (
         [(key, fresh.value) for key, fresh in keys if isinstance(fresh, PeriodCounter | SingleCounter)],
-        [sender.key for sender in machine.senders.values()],
+        [sender.keying.keys for sender in machine.senders.values()],
         session,
         [clock.period for clock in machine.static.clocks.values()],
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 
+from dbc.algorithms import Algorithm
 from dbc.message import Secured
 from dbc.model import Vehicle
 
@@ -36,10 +37,14 @@ def _new_layouts(message: Secured, data_id: int) -> Iterator[Secured]:
     rescaled = replace(message, layout=replace(layout, data_id=data_id))
     yield rescaled
     yield replace(rescaled, name=f"{message.name}_{data_id}")  # one is removed, and another added
-    if layout.algorithm == "gcm":
-        yield replace(message, layout=replace(layout, algorithm="gmac"))
+    if layout.algorithm.encrypts:
+        yield replace(message, layout=replace(layout, algorithm=Algorithm.GMAC))
     shorter = replace(layout, mac_bits=layout.mac_bits - 1)
-    if layout.algorithm == "cmac" and not layout.link_bits and shorter.trailer_bytes == layout.trailer_bytes:
+    if (
+        not layout.algorithm.needs_nonce
+        and not layout.link_bits
+        and shorter.trailer_bytes == layout.trailer_bytes
+    ):
         yield replace(message, layout=shorter)
 
 

@@ -10,10 +10,9 @@ from dbc.model import SERVICE, Bus, Role, Vehicle
 from dbc.planner.traffic import message_stream
 from keymgmt.hsm import KEY_BYTES
 from keymgmt.records import Holdings
-from keymgmt.session.v2.issuer import Issuer, start_ledger
-from keymgmt.session.v2.needs import Files
-from secoc.core.service_station import ServiceStation
-from secoc.core.v2 import service_station as protocol_2
+from keymgmt.session.issuer import Issuer, start_ledger
+from keymgmt.session.needs import Files
+from secoc.core.session.service_station import ServiceStation
 from secoc_tools.simulation.hosts import Host, NodeHost, ServiceHost
 from secoc_tools.simulation.stage import Stage
 
@@ -43,7 +42,7 @@ class World(Stage):
 
     @property
     def hosts(self) -> list[Host]:
-        service = [self.service] if self.vehicle.groups else []
+        service = [self.service] if self.vehicle.session_messages else []
         return [*service, *self.nodes.values()]
 
     def give_device_key(self, host: NodeHost) -> None:
@@ -80,7 +79,6 @@ class World(Stage):
 
     def finish_update(self, *, force: bool) -> None:
         def finish(station: ServiceStation) -> None:
-            assert isinstance(station, protocol_2.ServiceStation)
             self.first_version_kept = False
             station.finish_update(force=force)
 

@@ -7,7 +7,7 @@ from typing import Any
 from dbc.frames import j1939_pgn
 from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Secured
 from dbc.model import Bus, Vehicle
-from keymgmt.session.v2.reports import REASONS
+from keymgmt.session.reports import REASONS
 
 Value = int | str | Mapping[Any, Any]
 

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from tests.c.host import CHost
-from tests.keymgmt.v2.bench import Bench
+from tests.protocol.bench import Bench
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from dbc.frames import fault
 from dbc.message import Secured
 from keymgmt.events import Event
 from keymgmt.records import Holdings, StoredKey
-from keymgmt.session.v2.derivation import stored_subject_at, subject_code
-from keymgmt.session.v2.needs import needs_of
+from keymgmt.session.derivation import stored_subject_at, subject_code
+from keymgmt.session.needs import needs_of
 from keymgmt.storage import image
 from secoc_tools.firmware.tables import Tables
 from secoc_tools.simulation.hosts import NodeHost
@@ -20,7 +20,7 @@ from tests.c.build import load
 from tests.c.flash import Flash
 from tests.c.node import CNode
 
-_FIRST_REJECTION, _LAST_REJECTION = CEvent.BAD_MAC, CEvent.NO_TIME
+_FIRST_REJECTION, _LAST_REJECTION = CEvent.REORDERED, CEvent.NO_TIME
 _KINDS = {CEvent.BAD_TIME_FRAME: "sync_rejected", CEvent.BAD_KEY_MESSAGE: "key_message_rejected"}
 _WRAPS_AFTER_MS = 2500  # so that every test takes the clock past its end
 
@@ -34,7 +34,7 @@ class Agent:
         return self._machine.has(Status.JOINED)
 
     @property
-    def stopped(self):
+    def why_stopped(self):
         return self._machine.stopped
 
     def receive(self, route, message, now):
@@ -248,7 +248,7 @@ def some_in_c(random, share, plant=None):
         in_c, has_trng, has_she = chosen[role.name]
         routes = role.name == stage.vehicle.gateway.node
         is_cmac = all(
-            each.group and each.layout.algorithm == "cmac" for each in (*role.sends, *role.receives)
+            each.has_session_key and each.layout.algorithm == "cmac" for each in (*role.sends, *role.receives)
         )
         if in_c and is_cmac and role.has_session_keys and not routes:
             return CHost(stage, role, has_trng=has_trng, has_she=has_she, plant=plant)

@@ -8,7 +8,7 @@ from secoc_tools.firmware.footprint import footprint
 from secoc_tools.firmware.tables import Tables
 from tests.c.build import HERE, SOURCES, WARNINGS, run
 from tests.c.cortex_m import measure
-from tests.support import FIRMWARE, cli, format_2, message, write_vehicle
+from tests.support import FIRMWARE, cli, message, write_vehicle
 
 pytestmark = pytest.mark.c
 
@@ -73,7 +73,7 @@ def test_names_and_comments_stay_text(tmp_path):
     toml = f"channel = '{channel}'\nsender = '*/ é \\'\n" + "".join(
         f"messages.{n} = {{}}\n" for n in ("Door", "DOOR_", "int")
     )
-    path = write_vehicle(tmp_path, toml, dbc, 'key_service.node = "S"', format=2)
+    path = write_vehicle(tmp_path, toml, dbc, 'key_service.node = "S"')
     cli("generate", path, "--node", "*/ é \\", "-o", tmp_path / "node")
     (tmp_path / "show.c").write_text(
         '#include <stdio.h>\n#include "secoc_node.h"\n'
@@ -84,7 +84,6 @@ def test_names_and_comments_stay_text(tmp_path):
     assert run(tmp_path / "node" / "show") == f"*/ é \\|{channel}|258"
 
 
-@format_2
 def test_a_cpp_program_builds_with_cmake_and_clang(truck, tmp_path):
     cli("generate", truck, "--node", "Engine", "-o", tmp_path / "engine")
     cli("keys", "export", truck, "Engine", "-o", tmp_path / "engine.img")

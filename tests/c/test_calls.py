@@ -9,7 +9,7 @@ from tests.c.binding import FOREVER, CEvent, Result, Status
 from tests.c.build import load
 from tests.c.flash import Flash
 from tests.c.node import CNode
-from tests.keymgmt.v2.bench import DBC, TOML
+from tests.protocol.bench import DBC, TOML
 from tests.support import message
 
 pytestmark = pytest.mark.c

@@ -7,7 +7,7 @@ import pytest
 
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from secoc_tools.simulation.campaign import simulate
-from secoc_tools.simulation.faults import _FORMAT_2_WEIGHTS, _WEIGHTS
+from secoc_tools.simulation.faults import _SESSION_WEIGHTS, _WEIGHTS
 from secoc_tools.simulation.injector import TRICKS
 from tests.c.host import some_in_c
 from tests.support import FIRMWARE
@@ -24,7 +24,7 @@ def test_every_promise_holds(first):
     results = [campaign(FIRMWARE, seed) for seed in range(first, first + 10)]
     assert [(each["seed"], each["violations"]) for each in results if each["violations"]] == []
     faults = sum((Counter(each["faults_by_kind"]) for each in results), Counter())
-    assert faults.keys() == {*_WEIGHTS, *_FORMAT_2_WEIGHTS, *TRICKS}
+    assert faults.keys() == {*_WEIGHTS, *_SESSION_WEIGHTS, *TRICKS}
 
 
 @pytest.mark.parametrize("seed", range(2))

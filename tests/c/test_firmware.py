@@ -12,7 +12,7 @@ import pytest
 from keymgmt.storage.image import SEAL
 from secoc_tools.firmware.folder import LIBRARY
 from tests.c.build import HERE, WARNINGS, fetched, run
-from tests.support import QUIET, ROOT, cli, cli_json, format_2, frame, until
+from tests.support import QUIET, ROOT, cli, cli_json, frame, until
 
 pytestmark = pytest.mark.c
 
@@ -44,7 +44,6 @@ def stored_bank(image):
     return min(image.read_bytes()[:4096], image.read_bytes()[4096:8192])
 
 
-@format_2
 @pytest.mark.parametrize("board", ["microbit", "mps2-an386"])
 def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board):
     node, elf, image = tmp_path / "engine", tmp_path / "engine.elf", tmp_path / "engine.img"

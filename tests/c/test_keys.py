@@ -6,15 +6,15 @@ import pytest
 from msgspec.structs import replace
 
 from keymgmt.records import Holdings
-from keymgmt.session.v2 import messages
-from keymgmt.session.v2.messages import Kind, Order
+from keymgmt.session import messages
+from keymgmt.session.messages import Kind, Order
 from keymgmt.storage.image import SEAL
 from tests.c.binding import CEvent, Result, Status
 from tests.c.host import segments
-from tests.keymgmt.v2.bench import TOML
-from tests.keymgmt.v2.test_bytes import stored_key
-from tests.keymgmt.v2.test_joins import Joined
-from tests.keymgmt.v2.test_reports import forgery, listen
+from tests.protocol.bench import TOML
+from tests.protocol.test_bytes import stored_key
+from tests.protocol.test_joins import Joined
+from tests.protocol.test_reports import forgery, listen
 
 pytestmark = pytest.mark.c
 
@@ -411,7 +411,7 @@ class TestChips:
         joined.b["A"].hardware.hsm_failing = True
         page = messages.plain(Kind.PAGE, messages.PAGE.pack(joined.peer.session.pages, 0, Order.STOP) + b"\2")
         assert not joined.to_node(page + (page + b"\x80").ljust(16, b"\0"))
-        assert not joined.agent.stopped
+        assert not joined.agent.why_stopped
 
     def test_while_aes_fails_no_receipt_is_authentic(self, bench):
         joined = Joined(bench("STAB"))

@@ -9,9 +9,9 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.frames import ID_MASK
 from tests.c.build import fetched, run
-from tests.support import PATIENCE_S, QUIET, ROOT, cli, cli_json, format_2, frame, until
+from tests.support import PATIENCE_S, QUIET, ROOT, cli, cli_json, frame, until
 
-pytestmark = [pytest.mark.c, format_2]
+pytestmark = pytest.mark.c
 
 ENGINE_STATUS, TORQUE_REQUEST, SERVICE_RECORD = 0x0C10_0000, 0x0C11_0003, 0x1815_0000
 STRICT = "CFLAGS=-O2 -Wall -Wextra -Wconversion -Werror"

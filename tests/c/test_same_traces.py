@@ -6,10 +6,10 @@ from random import Random
 import pytest
 
 from dbc.frames import EXTENDED, REMOTE, padded
-from keymgmt.session.v2.time.frames import Kind, kind_of
+from keymgmt.session.time.frames import TimeKind, kind_of
 from secoc_tools.simulation.hosts import NodeHost
 from tests.c.host import CHost
-from tests.keymgmt.v2.bench import Bench
+from tests.protocol.bench import Bench
 from tests.support import message
 
 pytestmark = pytest.mark.c
@@ -57,8 +57,7 @@ BUSES = {
     "fd": ("data_bitrate = 2_000_000\n", "", FD),
     "j1939": ("", 'BA_ "ProtocolType" "J1939";\n', J1939),
 }
-# Python remembers PDUs to tell these apart, and C has no room for that.
-ONE_REASON = dict.fromkeys(("replay", "reordered", "late", "bad_link"), "bad_mac")
+REPLAYED_WITHIN_S = 0.9  # Python names a replay among 128 PDUs, and C among those of two periods
 
 
 def same_bytes(count):
@@ -74,8 +73,7 @@ class Record:
 
     def note_event(self, event):
         if event.message and event.kind in ("rejected", "unverified", "other_source"):
-            reason = event.reason or event.kind
-            self.rejected[event.message][ONE_REASON.get(reason, reason)] += 1
+            self.rejected[event.message][event.reason or event.kind] += 1
 
 
 class RecordedPython(NodeHost):
@@ -171,6 +169,7 @@ def test_receivers_give_the_same_verdicts(tmp_path, kind, seed):
         if frame[0] not in ids:
             return twins.hear(frame)
         recorded.append(frame)
+        b.world.schedule.at(b.world.schedule.now + REPLAYED_WITHIN_S, recorded.pop, 0)
         chance = random.random()
         if chance < 0.04:
             return held_back.append(frame)
@@ -190,6 +189,7 @@ def test_receivers_give_the_same_verdicts(tmp_path, kind, seed):
         name = secured.name
         assert c.delivered[name] == python.delivered[name] != [] and c.rejected[name], name
         assert c.rejected[name] == python.rejected[name] or secured.segmented, name
+    assert {"bad_mac", "replay", "reordered"} <= sum(c.rejected.values(), Counter()).keys()
 
 
 @pytest.mark.parametrize("kind", BUSES)
@@ -215,7 +215,7 @@ def test_timekeepers_make_the_same_frames(tmp_path):
         b.drive(2, "Append")
     b.wait(20)
     b.drive(2, "Append")
-    own_id, requests = b.time_ids["T"], (Kind.REQUEST_HEAD, Kind.REQUEST_TAIL, Kind.WAKING_TAIL)
+    own_id, requests = b.time_ids["T"], (TimeKind.REQUEST_HEAD, TimeKind.REQUEST_TAIL, TimeKind.WAKING_TAIL)
     python, c = (
         [data for can_id, data, _ in host.record.sent if can_id == own_id and kind_of(data) not in requests]
         for host in twins.both

@@ -5,11 +5,11 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
-from keymgmt.session.v2.time import frames
-from keymgmt.session.v2.time.frames import LAST_PERIOD, Beacon, Kind, RunId, kind_of
+from keymgmt.session.time import frames
+from keymgmt.session.time.frames import LAST_PERIOD, Beacon, RunId, TimeKind, kind_of
 from tests.c.binding import Status
-from tests.keymgmt.v2.bench import TOML
-from tests.keymgmt.v2.test_bytes import stored_key
+from tests.protocol.bench import TOML
+from tests.protocol.test_bytes import stored_key
 from tests.rig import key
 
 pytestmark = pytest.mark.c
@@ -29,7 +29,7 @@ def as_timekeeper(b, *datas):
 
 def answer_in(b, period):
     """The test holds B's keys, and so can play T."""
-    head, tail = (frame[1] for frame in latest(b, "B", Kind.REQUEST_HEAD, Kind.WAKING_TAIL))
+    head, tail = (frame[1] for frame in latest(b, "B", TimeKind.REQUEST_HEAD, TimeKind.WAKING_TAIL))
     beacon, pair_key = Beacon(RUN, period, retiring=False), key(stored_key(b, "B", "pair/pt/T"))
     as_timekeeper(b, *frames.beacon_frames(key(stored_key(b, "B", "sync/pt")), beacon))
     as_timekeeper(b, frames.answer_frame(pair_key, beacon, period, "B", frames.read_request(head, tail)))
@@ -58,29 +58,29 @@ def test_a_node_that_is_ahead_echoes_a_valid_sync_or_none(bench, working_calls):
     b["B"].cipher = lambda *given: works(*given) if next(calls) < working_calls else None
     as_timekeeper(b, *frames.beacon_frames(sync_key, Beacon(RUN, 6, retiring=False)))
     own = (data for can_id, data, _ in b.frames if can_id == b.time_ids["B"])
-    echoes = [data for data in own if kind_of(data) == Kind.SYNC]
+    echoes = [data for data in own if kind_of(data) == TimeKind.SYNC]
     assert echoes == [frames.sync_frame(sync_key, RUN, 7, switched=False)] * (next(calls) <= working_calls)
 
 
 def test_dropping_a_run_voids_the_open_nonce(bench):
     b = bench("TB")
     b["B"].run(b["B"].machine.wake)
-    old_beacon = latest(b, "T", Kind.BEACON_HEAD, Kind.BEACON_TAIL)
+    old_beacon = latest(b, "T", TimeKind.BEACON_HEAD, TimeKind.BEACON_TAIL)
     b.restart("T", seconds=1)
     b.stop("T")
     b.inject(old_beacon)
     b.wait(0.1)
-    before = latest(b, "B", Kind.REQUEST_HEAD)
+    before = latest(b, "B", TimeKind.REQUEST_HEAD)
     b.wait(1)
-    assert latest(b, "B", Kind.REQUEST_HEAD) == before
+    assert latest(b, "B", TimeKind.REQUEST_HEAD) == before
     b.wait(2.5)
-    assert latest(b, "B", Kind.REQUEST_HEAD) != before
+    assert latest(b, "B", TimeKind.REQUEST_HEAD) != before
 
 
 def test_a_sync_that_an_insider_forges_is_reported_and_outlived(bench):
     b = bench()
     sync_key = key(stored_key(b, "C", "sync/pt"))
-    head, tail = (frame[1] for frame in latest(b, "T", Kind.BEACON_HEAD, Kind.BEACON_TAIL))
+    head, tail = (frame[1] for frame in latest(b, "T", TimeKind.BEACON_HEAD, TimeKind.BEACON_TAIL))
     run = frames.read_beacon(sync_key, "pt", "T", head, tail).run
     as_timekeeper(b, frames.sync_frame(sync_key, run, 4000, switched=True))
     b.drive(2.5, "Lamp")

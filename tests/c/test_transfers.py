@@ -5,7 +5,7 @@ import pytest
 from dbc.frames import FD_FLAGS
 from tests.c.binding import CEvent, Result, Status
 from tests.c.host import segments
-from tests.keymgmt.v2.bench import DBC, TOML
+from tests.protocol.bench import DBC, TOML
 
 pytestmark = pytest.mark.c
 

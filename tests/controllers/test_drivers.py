@@ -68,7 +68,7 @@ def test_error_passive_bus_off_and_a_start_during_it(tmp_path, slcan):
 
 
 def test_a_node_that_is_alone_names_the_missing_ack(tmp_path, controllers):
-    path = on(tmp_path, "can0", "messages.Door = {}", top='key_service.node = "S"', format=2)
+    path = on(tmp_path, "can0", "messages.Door = {}", top='key_service.node = "S"')
     with no_ack("can0"), pytest.raises(can.CanInitializationError, match="no other node acknowledges"):
         secure(path, "A", timeout_s=5)
 

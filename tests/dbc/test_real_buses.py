@@ -34,7 +34,6 @@ def plan(tmp_path):
         (message("Long", 0x200, 16), (), (500_000, None)),
         (message("Long", 0x200, 16) + message("Odd", 0x300, 39), (), (500_000, None)),
         (message("Long", 0x200, 16) + message("Longer", 0x300, 64), (), (500_000, 2_000_000)),
-        (message("Long", 0x200, 16), ("--format", 1), (500_000, 2_000_000)),
     ],
 )
 def test_bit_rates(plan, text, options, rates):
@@ -98,7 +97,6 @@ def test_diagnostics_network_management_and_xcp_stay_unsecured_and_it_says_so(pl
         *BY_NAME,
         *ORDINARY,
     ]
-    assert len(plan(MANY, "--format", 1)[0].secured) == len(SERVICES | BY_NAME | ORDINARY)
 
 
 def test_diagnostics_pass_a_proxy_both_ways_but_no_secured_id_does(plan, tmp_path, open_bus, spawn):

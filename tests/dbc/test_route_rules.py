@@ -192,9 +192,10 @@ class TestLaundering:
         ],
     )
     def test_a_resigned_message_is_as_weak_as_its_source(self, across, keys, weakness):
-        assert across(secured(keys), "resign", secured()) == [
-            f"warning: Door on b looks protected, but is resigned from a, where {weakness}"
-        ]
+        text = f"Door on b looks protected, but is resigned from a, where {weakness}"
+        (refusal,) = across(secured(keys), "resign", secured())
+        assert refusal.startswith(f"error: {text}")
+        assert across(secured(keys), "resign", secured(), "accept_weak_source = true") == [f"warning: {text}"]
 
     @pytest.mark.parametrize(
         ("first", "second", "warned"),
@@ -204,7 +205,7 @@ class TestLaundering:
         sides = [secured("mac_bits = 23"), secured(), secured()]
         texts = said(sides, route("a", "b", first), route("b", "c", second))
         assert [text.partition(", where")[0] for text in texts] == [
-            f"warning: Door on {bus} looks protected, but is resigned from a" for bus in warned
+            f"error: Door on {bus} looks protected, but is resigned from a" for bus in warned
         ]
 
 
@@ -232,8 +233,8 @@ def test_in_format_2_forward_cannot_readdress_a_message(said, far_id, refused):
 
 
 @pytest.mark.parametrize(("format", "severity"), [(1, "warning"), (2, "error")])
-def test_in_format_2_laundering_is_an_error(said, format, severity):
-    sides = [secured('profile = "autosar-2"'), secured(SESSION)]
+def test_only_format_1_accepts_a_weak_source_unasked(said, format, severity):
+    sides = [secured('profile = "autosar-2"'), secured()]
     (problem,) = said(sides, route("a", "b", "resign"), format=format)
     assert problem.startswith(f"{severity}: Door on b looks protected")
 
@@ -242,3 +243,14 @@ def test_a_j1939_transfer_is_resigned_and_never_relayed(said):
     side = secured(J1939, 'carrier = "j1939"', "mac_bits = 64", can_id=TORQUE, length=20)
     assert said([side, side], route("a", "b", "resign")) == []
     assert any("cannot be forwarded" in text for text in said([side, side], route("a", "b", "forward")))
+
+
+def test_a_blocked_message_is_not_held_against_its_route(across):
+    assert across(secured('meaning = "00:00000000"'), "pass", plain()) == []
+
+
+def test_a_message_that_would_be_misread_is_a_finding(said):
+    (finding,) = said(
+        [plain(), plain(dbc=' SG_ Extra : 8|8@1+ (1,0) [0|255] "" On_b\n')], route("a", "b", "pass")
+    )
+    assert finding.startswith("finding: Door is not routed, since b would misread Extra")

@@ -208,7 +208,7 @@ def test_plain_plan_over_an_edited_file_keeps_the_edit(versions):
 
 
 def test_format_1_is_sent_to_upgrade(tmp_path):
-    path = write_vehicle(tmp_path)
+    path = write_vehicle(tmp_path, format=1)
     assert (
         "secoc upgrade"
         in cli("plan", tmp_path / "pt.dbc", "-o", tmp_path / "new", "--from", path, status=2).stderr

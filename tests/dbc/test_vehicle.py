@@ -14,7 +14,9 @@ def test_every_problem_at_once_with_its_line(tmp_path):
     toml = f'bitrat = 1\n{DOOR}carrier = "apend"\nmac_bits = 200\nreceivers = ["Brak"]\n[buses.pt.messages.Dor]\n'
     path = write_vehicle(tmp_path, toml, message(receivers="Brake"))
     problems = [
-        (p["where"].rpartition(":")[2], p["text"]) for p in cli_json("check", path, status=1)["problems"]
+        (p["where"].rpartition(":")[2], p["text"])
+        for p in cli_json("check", path, status=1)["problems"]
+        if p["severity"] == "error"
     ]
     expected = [
         ("5", "did you mean 'bitrate'"),
@@ -31,7 +33,7 @@ def test_every_problem_at_once_with_its_line(tmp_path):
 
 
 def test_case_spaces_crlf_and_bom_change_nothing(tmp_path):
-    path = write_vehicle(tmp_path, DOOR + 'carrier = "append"\nsender = "A"\n', top=SERVICE)
+    path = write_vehicle(tmp_path, DOOR + 'carrier = "append"\nsender = "A"\n', message(length=0), SERVICE)
     clean = load_vehicle(path).secured
     loose = (
         path.read_text().replace("Door", "DOOR").replace('"append"', '" Append "').replace("sender", "Sender")
@@ -76,7 +78,7 @@ def test_unusable_file_gives_exit_2_and_its_name(tmp_path, content, cause):
         (STATIC + DOOR, "needs a data_id"),
         ('profile = "toyota"\n' + DOOR, "needs a static key"),
         (DOOR + 'profile = "autosar-9"\nkey = "k"\ndata_id = 1', "unknown profile"),
-        (DOOR + "data_id = 1\n[buses.pt.messages.Lock]\ndata_id = 1", "under the same key"),
+        (DOOR + "data_id = 1\n[buses.pt.messages.Lock]\ndata_id = 1", "data_id 1 like Door"),
         (DOOR + 'carrier = "companion"\ncompanion_id = 0x101', "is both Lock and the companion"),
         (DOOR + 'carrier = "inline"\nmac_bits = 64', "cannot hold"),
         (DOOR + "area_offset_bytes = 3\narea_length_bytes = 2", "past the payload"),
@@ -107,7 +109,7 @@ def test_ids_left_open_are_free_and_companions_rank_lower(tmp_path):
     )
     (bus,) = load_vehicle(write_vehicle(tmp_path, "secured = true", dbc, SERVICE)).buses.values()
     ids = [can_id for can_id, _ in bus.security_uses()]
-    assert len(set(ids)) == len(ids) == 4 + 3 + 1 + 4
+    assert len(set(ids)) == len(ids) == 4 + 4 + 3 + 4  # messages, companions, time and key ids
     assert all(priority(m.companion_id) > priority(m.id) for m in bus.secured if m.companion_id)
 
 
@@ -183,8 +185,8 @@ def test_a_forwarded_message_keeps_its_key_and_format_and_the_gateway_needs_none
     near, far = (vehicle.buses[bus].messages["DoorStatus"] for bus in ("body", "chassis"))
     assert far.id == near.id
     assert far.layout == near.layout
-    assert far.group == near.group
-    assert "Gateway" not in near.group.members
+    assert far.has_session_key == near.has_session_key
+    assert "Gateway" not in near.audience
 
 
 def test_two_buses_cannot_share_a_sync_key_and_data_id(tmp_path):
@@ -218,15 +220,17 @@ def routed(folder, action, far="", top='gateway.node = "G"'):
 
 def test_routes_with_no_gateway_are_one_error(tmp_path):
     path = routed(tmp_path, "resign", 'messages.Door = { sender = "G", receivers = ["B"] }', top="")
-    (problem,) = cli_json("check", path, status=1)["problems"]
-    assert "routes need a gateway" in problem["text"]
+    (error,) = (each for each in cli_json("check", path, status=1)["problems"] if each["severity"] == "error")
+    assert "routes need a gateway" in error["text"]
 
 
 def test_forwarding_to_nobody_is_a_warning(tmp_path):
-    (problem,) = load_vehicle(routed(tmp_path, "forward")).problems
-    assert problem.severity == "warning"
-    assert "nobody on far has its key" in problem.text
-    assert not load_vehicle(routed(tmp_path, "forward", 'messages.Door.receivers = ["C"]')).problems
+    def keyless(*far):
+        problems = load_vehicle(routed(tmp_path, "forward", *far)).problems
+        return [problem.severity for problem in problems if "nobody on far has its key" in problem.text]
+
+    assert keyless() == ["warning"]
+    assert keyless('messages.Door.receivers = ["C"]') == []
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def route(source, target, action, *keys):
     )
 
 
-def routed(folder, sides, *routes, top='gateway.node = "G"', format=1, session=False):
+def routed(folder, sides, *routes, top='gateway.node = "G"', format=3, session=False):
     """The buses are a, b, c and so on."""
     text, data_ids = f'format = {format}\nkey_service.node = "S"\n{top}\n', count(1)
     for bus, side in zip("abcd", sides, strict=False):
@@ -49,7 +49,7 @@ def routed(folder, sides, *routes, top='gateway.node = "G"', format=1, session=F
         (folder / f"{bus}.dbc").write_text(
             message("Door", side.can_id, side.length, sender, f"On_{bus}") + side.dbc
         )
-        text += f'[buses.{bus}]\ndbc = "{bus}.dbc"\n'
+        text += f'[buses.{bus}]\ndbc = "{bus}.dbc"\nmin_mac_bits = 24\n'
         if side.fd:
             text += "data_bitrate = 2_000_000\n"
         if side.secured and not session and "session" not in side.keys:

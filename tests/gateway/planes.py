@@ -8,7 +8,7 @@ from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from secoc.links.link import FD_FRAME
 from secoc.native.choice import choose
-from tests.bench import Ecu
+from tests.ecu import Ecu
 
 
 class Gateway(Ecu):

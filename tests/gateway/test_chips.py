@@ -69,10 +69,10 @@ def doctor_on(spawn, truck, subject, **options):
     return next(each for each in json.loads(doctor.out)["findings"] if each["subject"] == subject)
 
 
-@pytest.mark.parametrize(("name", "format"), [*((name, 2) for name in TOKENS), ("SE05x", 1)])
-def test_a_node_and_the_service_run_on_each_tokens_mechanisms(tmp_path, masked, spawn, name, format):
+@pytest.mark.parametrize("name", TOKENS)
+def test_a_node_and_the_service_run_on_each_tokens_mechanisms(tmp_path, masked, spawn, name):
     options, seeing = masked(TOKENS[name])
-    truck = write_truck(tmp_path, format)
+    truck = write_truck(tmp_path)
     truck.write_text(
         truck.read_text() + on_token("nodes.Brake.hsm", options) + on_token("key_service.hsm", options)
     )
@@ -90,7 +90,7 @@ def test_a_node_and_the_service_run_on_each_tokens_mechanisms(tmp_path, masked, 
 
 def test_a_token_without_aes_is_named(tmp_path, masked, spawn):
     options, seeing = masked(RSA)
-    truck = write_truck(tmp_path, 2)
+    truck = write_truck(tmp_path)
     truck.write_text(truck.read_text() + on_token("nodes.Brake.hsm", options))
     assert spawn("provision", truck, **seeing).expect("use another token").wait() == 1
     assert "cannot hold a device key" in doctor_on(spawn, truck, "token Brake", **seeing)["text"]
@@ -170,7 +170,7 @@ class TestTpm:
     def test_a_node_is_provisioned_starts_alone_joins_and_is_revoked(self, swtpm, tmp_path, spawn):
         (state := tmp_path / "tpm").mkdir()
         with swtpm(state) as options:
-            truck = write_truck(tmp_path, 2)
+            truck = write_truck(tmp_path)
             truck.write_text(truck.read_text() + on_tpm("nodes.Brake.hsm", options))
             cli("provision", truck)
             spawn("bus").expect("listening")
@@ -196,7 +196,7 @@ class TestTpm:
 
     def test_the_service_can_live_in_it_too(self, swtpm, tmp_path, spawn):
         with swtpm() as options:
-            truck = write_truck(tmp_path, 2)
+            truck = write_truck(tmp_path)
             truck.write_text(truck.read_text() + on_tpm("nodes.Gateway.hsm", options))
             cli("provision", truck)
             spawn("bus").expect("listening")
@@ -207,11 +207,10 @@ class TestTpm:
 
 
 @pytest.mark.usefixtures("plane")
-@pytest.mark.parametrize("format", [1, 2])
-def test_routes_go_on_while_a_join_waits_for_the_token(tmp_path, token, open_bus, monkeypatch, format):
+def test_routes_go_on_while_a_join_waits_for_the_token(tmp_path, token, open_bus, monkeypatch):
     from keymgmt.hsm.pkcs11 import Pkcs11Key
 
-    truck = write_truck(tmp_path, format)
+    truck = write_truck(tmp_path)
     tiers = on_token("nodes.Gateway.hsm", token()) + 'session_backend = "cryptography"\n'
     truck.write_text(truck.read_text() + tiers + '[key_service.hsm]\nbackend = "cryptography"\n')
     cli("provision", truck)

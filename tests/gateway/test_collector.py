@@ -14,7 +14,7 @@ from dbc.config.load import load_vehicle
 from gateway.daemons.collector import Collector
 from gateway.daemons.sinks import DurableLog
 from keymgmt.events import Event
-from tests.bench import Ecu
+from tests.ecu import Ecu
 from tests.gateway.layouts import COMPANION, route, routed, secured
 from tests.support import (
     PATIENCE_S,
@@ -22,7 +22,6 @@ from tests.support import (
     cli,
     cli_json,
     flipped,
-    format_2,
     frame,
     free_port,
     until,
@@ -39,7 +38,6 @@ def collect(tmp_path):
             tmp_path,
             f"messages.Door.data_id = 0x1234\n[collector]\n{settings}",
             top='key_service.node = "S"',
-            format=2,
         )
         cli("provision", path)
         failures = []
@@ -143,7 +141,6 @@ def test_a_gateways_events_have_their_frames_and_its_own_frames_are_no_impersona
 
 
 @pytest.mark.slow
-@format_2
 def test_forged_frames_show_at_the_gateway(truck, spawn, open_bus):
     port = free_port()
     spawn("gateway", truck, "--metrics", port).expect("joined: ")

@@ -23,7 +23,6 @@ from tests.support import (
     QUIET,
     ROOT,
     arrives,
-    both_formats,
     cli,
     cli_json,
     frame,
@@ -46,7 +45,6 @@ def bus(truck, spawn):
         yield open_bus
 
 
-@both_formats
 @pytest.mark.usefixtures("each_live_plane")
 def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_path):
     port = free_port()
@@ -105,7 +103,6 @@ def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_pat
     assert gateway.stop() == 0
 
 
-@both_formats
 @pytest.mark.usefixtures("each_live_plane")
 def test_proxy_secures_unchanged_programs(truck, bus, spawn):
     spawn("keyserver", truck, *QUIET)
@@ -117,7 +114,6 @@ def test_proxy_secures_unchanged_programs(truck, bus, spawn):
     assert program.recv(PATIENCE_S).data == b"true"
 
 
-@both_formats
 @pytest.mark.usefixtures("each_live_plane")
 def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
     assert "not running" in cli("keys", "status", truck, status=1).stderr
@@ -213,7 +209,7 @@ def test_compose_file_gives_each_ecu_its_own_store_and_no_privilege(truck):
         mounts = [volume.split(":") for volume in service["volumes"]]
         assert [m[1] for m in mounts if m[1].startswith("/keys/") and "@" not in m[1]] == [
             f"/keys/{node}"
-        ] * bool(role.groups)
+        ] * bool(role.domains)
         assert not any(m[1].startswith("/keys/") and m[2:] for m in mounts)  # new keys must be stored
         assert {mount[0] for mount in mounts} <= compose["volumes"].keys()
         assert service["read_only"]

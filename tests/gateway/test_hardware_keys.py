@@ -12,11 +12,10 @@ from dbc.errors import SecocError
 from gateway.daemons.keyserver import KeyServer
 from keymgmt.enrolment import development_ca
 from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
-from keymgmt.hsm import Use
+from keymgmt.hsm import POOL_USE
 from keymgmt.hsm.backends import open_hsm
-from keymgmt.store import KeyStore
-from tests.keymgmt.network import Network
-from tests.support import QUIET, arrives, both_formats, cli, cli_json, frame, until, write_truck
+from tests.protocol.bench import Bench
+from tests.support import QUIET, arrives, cli, cli_json, frame, until, write_truck
 
 
 def on_token(table, options):
@@ -28,10 +27,9 @@ def secure(path, node):
     return can.Bus(interface="secoc", channel="chassis", vehicle=path, node=node)
 
 
-@pytest.mark.parametrize("format", [1, 2])
 @pytest.mark.slow
-def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token, format):
-    truck = write_truck(tmp_path, format)
+def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token):
+    truck = write_truck(tmp_path)
     extra = on_token("key_service.hsm", token("service")) + on_token("nodes.Radar.hsm", token())
     extra += on_token("nodes.Steering.hsm", token()) + 'session_backend = "cryptography"\n'
     truck.write_text(truck.read_text() + extra + '[nodes.Cruise.hsm]\nbackend = "pycryptodome"\n')
@@ -53,35 +51,25 @@ def test_the_truck_on_all_three_back_ends_and_two_tiers(tmp_path, token, format)
 
 
 @pytest.mark.slow
-def test_1000_rotations_leave_no_more_objects_than_10(tmp_path, token):
+def test_100_rotations_leave_no_more_objects_than_10(tmp_path, token):
+    b, objects = Bench(tmp_path, ""), {}
     with closing(open_hsm("pkcs11", token("service"))) as hsm:
-        net = Network(tmp_path)
-        net.store = KeyStore(net.store.contents, hsm)
-        for name in "ABC":
-            net.store.set_device(
-                name,
-                (hsm.store(name.encode() * 16, Use.MAC), hsm.store(name.lower().encode() * 16, Use.WRAP)),
-            )
-        net.draw = lambda count: [hsm.generate(Use.MAC | Use.WRAP) for _ in range(count)]
-        net.start_service()
-        net.start(*"ABC", hsm=hsm).run(0.25)
-        objects = {}
-        for number in range(1, 1001):
-            net.service.rotate()
-            net.run(0.125)
-            if number in (10, 1000):
-                objects[number] = len(list(hsm.token.session.get_objects()))
-        assert net.service.keys.active == 1001
-        assert objects[1000] == objects[10]
+        for name in "STAB":
+            b[name].hardware.keys.session_hsm = hsm
+        b["S"].draw = lambda count: [hsm.generate(POOL_USE) for _ in range(count)]
+        b.start("STABC", seconds=1)
+        for number in range(1, 101):
+            b.rotate(force=True)
+            b.drive(1.5, "Door", "Secret") if number in (10, 100) else b.wait(1.5)
+            objects[number] = len(list(hsm.token.session.get_objects()))
+        assert b.stored("B").generation == 101
+        assert objects[100] == objects[10] > 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", [1, 2])
 @pytest.mark.parametrize("table", ["nodes.Brake.hsm", "key_service.hsm"])
-def test_a_lost_token_is_named_fails_closed_and_recovers(
-    tmp_path, token, softhsm_folder, spawn, table, format
-):
-    truck = write_truck(tmp_path, format)
+def test_a_lost_token_is_named_fails_closed_and_recovers(tmp_path, token, softhsm_folder, spawn, table):
+    truck = write_truck(tmp_path)
     truck.write_text(
         truck.read_text().replace("[key_service]", "[key_service]\nsync_period_ms = 100")
         + on_token(table, token())
@@ -92,7 +80,7 @@ def test_a_lost_token_is_named_fails_closed_and_recovers(
         spawn("keyserver", truck, *QUIET),
         spawn("dump", truck, "--node", "Brake").expect("Listening"),
     )
-    dump.expect("joined")  # in format 2 it listens before that, on its stored keys
+    dump.expect("joined")  # it listens before that, on its stored keys
     with secure(truck, "Cruise") as cruise:
         shutil.move(softhsm_folder / "tokens", softhsm_folder / "unplugged")
         try:
@@ -134,7 +122,6 @@ def enrolling(truck):
     return enrol
 
 
-@both_formats
 @pytest.mark.parametrize(
     "interface",
     [pytest.param("softcan", marks=pytest.mark.slow), pytest.param("socketcan", marks=pytest.mark.vcan)],

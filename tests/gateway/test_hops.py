@@ -8,7 +8,8 @@ from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD, FD_FLAGS
 from gateway.routing.proxy import proxy_routes
 from gateway.routing.table import build_table
-from tests.bench import Ecu
+from secoc.core.keying import NO_KEYS
+from tests.ecu import Ecu
 from tests.gateway.layouts import COMPANION, INLINE, ISOTP, J1939, plain, route, routed, secured
 from tests.support import flipped, message
 
@@ -311,7 +312,7 @@ class TestCounts:
         g = across(plain(), "sign", secured())
         g.disk.full = True
         if session:
-            g.sender().key = None
+            g.sender().rekey(NO_KEYS)
         assert g.carry(DATA) == []
         assert g.tally("dropped") == [{"no_key" if session else "unavailable": 1}]
 
@@ -448,7 +449,7 @@ class TestTimeFrames:
     @pytest.fixture
     def g(self, tmp_path, open_gateway):
         sides = [secured('profile = "session"'), secured('profile = "session"')]
-        vehicle = routed(tmp_path, sides, route("a", "b", "forward"), format=2)
+        vehicle = routed(tmp_path, sides, route("a", "b", "forward"))
         return open_gateway(vehicle, vehicle.routes + vehicle.time_routes)
 
     def test_they_cross_both_ways_for_the_far_receiver_of_a_forwarded_message(self, g):
@@ -460,3 +461,11 @@ class TestTimeFrames:
     def test_requests_cross_at_a_bounded_rate(self, g):
         request = g.vehicle.buses["b"].time_ids["a", "On_b"], b"ask", 0
         assert len(g.carry(*[request] * 100, source="b")) == 4
+
+
+@pytest.mark.parametrize(
+    "far", [plain('meaning = "00:00000000"'), plain(dbc=' SG_ Extra : 8|8@1+ (1,0) [0|255] "" On_b\n')]
+)
+def test_a_message_that_is_blocked_or_would_be_misread_does_not_cross(tmp_path, far):
+    vehicle = routed(tmp_path, [plain(), far], route("a", "b", "pass"))
+    assert Gateway(vehicle).carry((0x100, b"data", 0)) == []

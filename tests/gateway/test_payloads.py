@@ -12,7 +12,7 @@ from dbc.errors import VehicleError
 from dbc.frames import padded
 from dbc.message import Secured
 from secoc_tools.simulation.world import World
-from tests.faults.routed import routed_vehicle
+from tests.gateway.door_routes import routed_vehicle
 
 CARRIERS = ("inline", "append", "companion", "isotp")
 SHAPES = (

@@ -1,17 +1,17 @@
 import pytest
 
-from dbc.config.load import load_vehicle
+from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD_FLAGS
 from gateway.routing.table import build_table
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
-from tests.support import TRUCK_1, flipped
+from tests.support import flipped
 
 
 class Truck(World):
     def __init__(self):
-        super().__init__(load_vehicle(TRUCK_1))
+        super().__init__(load_vehicle(SAMPLE_TRUCK))
         self.start()
         self.schedule.run(1.5)
         self.gateway = self.nodes["Gateway"]
@@ -24,9 +24,9 @@ class Truck(World):
         self.last = (
             frame if self.schedule.trace[-1][1] in ("Brake", "Engine") else getattr(self, "last", None)
         )
-        if self.schedule.trace[-1][1] == "Gateway" and frame[0] not in self.vehicle.buses[bus].key_ids.get(
-            "Gateway", ()
-        ):
+        ids = self.vehicle.buses[bus]
+        own = {*ids.key_ids.get("Gateway", ()), *ids.time_ids.values()}
+        if self.schedule.trace[-1][1] == "Gateway" and frame[0] not in own:
             self.crossed.append((bus, *frame))
 
     def inject(self, bus, *frames, gap_s=0.002):
@@ -54,12 +54,14 @@ def test_each_action(truck):
     truck.say("body", "TrailerLights")
     truck.say("trailer", "TrailerLoad")
     assert [(bus, can_id, len(data), flags) for bus, can_id, data, flags in truck.crossed] == [
-        ("body", 0x140, 8, 0),
-        ("body", 0x340, 8, 0),
+        ("body", 0x140, 2, 0),
+        ("body", 0x141, 8, 0),
+        ("body", 0x340, 3, 0),
+        ("body", 0x341, 8, 0),
         ("trailer", 0x110, 1, 0),
         ("chassis", 0x300, 12, FD_FLAGS),
     ]
-    assert truck.crossed[1][2] == forwarded
+    assert truck.crossed[3][2] == forwarded
     ends = (
         ("Doors", "body", "VehicleSpeed"),
         ("Dashboard", "body", "FuelStatus"),
@@ -76,7 +78,7 @@ def test_of_every_id_only_the_routed_ones_cross(truck):
         truck.inject(bus, *((can_id, bytes(2), 0) for can_id in ids), gap_s=0.001)
         crossed[bus] = {frame[:2] for frame in truck.crossed}
     assert crossed == {
-        "powertrain": {("body", 0x340), *(("body", n) for n in range(0x7E8, 0x7F0))},
+        "powertrain": {("body", 0x340), ("body", 0x341), *(("body", n) for n in range(0x7E8, 0x7F0))},
         "chassis": set(),
         "body": {("powertrain", n) for n in range(0x7E0, 0x7E8)},
         "trailer": {("chassis", 0x300)},
@@ -87,11 +89,12 @@ def test_junk_does_not_use_up_a_rate_limit_and_genuine_excess_is_dropped(truck):
     for _ in range(10):
         truck.say("chassis", "VehicleSpeed", 0.002)
         truck.inject("chassis", *[flipped(truck.last, 40)] * 10)
-    assert len(truck.crossed) == 10
+    assert truck.gateway.router.status()[0]["forwarded"] == 10
     for _ in range(100):
         truck.say("chassis", "VehicleSpeed")
-    assert 10 + 50 <= len(truck.crossed) <= 10 + 55
-    assert truck.gateway.router.status()[0]["dropped"] == {"rate_limit": 110 - len(truck.crossed)}
+    crossed = sum(can_id == 0x140 for _, can_id, *_ in truck.crossed)
+    assert 10 + 50 <= crossed <= 10 + 55
+    assert truck.gateway.router.status()[0]["dropped"] == {"rate_limit": 110 - crossed}
 
 
 def test_a_reload_keeps_freshness_and_counts_and_a_bad_one_the_routes(truck):
@@ -107,7 +110,7 @@ def test_a_reload_keeps_freshness_and_counts_and_a_bad_one_the_routes(truck):
     truck.inject("chassis", old)
     truck.say("chassis", "VehicleSpeed")
     truck.say("trailer", "TrailerLoad")
-    assert [frame[1] for frame in truck.crossed] == [0x140] * 2
+    assert [frame[1] for frame in truck.crossed] == [0x140, 0x141] * 2
     assert [row["forwarded"] for row in router.status()] == [2]
 
 

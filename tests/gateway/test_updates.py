@@ -40,7 +40,7 @@ def test_the_manuals_steps(tmp_path, open_bus, spawn, monkeypatch):
 
 
 def test_sighup_opens_an_update_and_bad_files_change_nothing(tmp_path, open_bus, spawn):
-    path, port = write_vehicle(tmp_path, "messages.Door.data_id = 1", top=SERVICE, format=2), free_port()
+    path, port = write_vehicle(tmp_path, "messages.Door.data_id = 1", top=SERVICE), free_port()
     cli("provision", path)
     service, good = spawn("keyserver", path, "--metrics", port).expect("started:"), path.read_text()
     first = cli_json("keys", "reload", path)
@@ -54,7 +54,7 @@ def test_sighup_opens_an_update_and_bad_files_change_nothing(tmp_path, open_bus,
         good.replace(SERVICE, f'{SERVICE}\nhsm.backend = "pycryptodome"'): "takes a restart",
         good.replace("messages.Door.data_id = 1", ""): "no session keys",
         good + '\nchannel = "tp"': "takes a restart",
-        good.replace("format = 2", "format = 1"): "format 1",
+        good.replace("format = 3", "format = 1"): "format 1",
     }.items():
         path.write_text(bad)
         assert cause in cli("keys", "reload", path, status=2).stderr
@@ -71,15 +71,9 @@ def test_sighup_opens_an_update_and_bad_files_change_nothing(tmp_path, open_bus,
     assert 'secoc_files_version{node="A",version="' in page
 
 
-def test_format_1_is_not_updated_while_it_runs(truck, open_bus, spawn):
-    spawn("keyserver", truck, *QUIET).expect("started:")
-    for command in ("reload", "finish"):
-        assert "secoc upgrade" in cli("keys", command, truck, status=2).stderr
-
-
 def test_a_proxy_for_a_backup_sender_never_signs_what_it_has_received(tmp_path, open_bus, spawn):
     toml = 'timekeepers = ["B"]\nmessages.Door = { senders = ["A", "C"], receivers = ["B", "C"] }'
-    cli("provision", path := write_vehicle(tmp_path, toml, top=SERVICE, format=2))
+    cli("provision", path := write_vehicle(tmp_path, toml, top=SERVICE))
     b, a, plain = open_bus("pt", path, "B"), open_bus("pt", path, "A"), open_bus("inner")
     spawn("proxy", path, "--node", "C", "--plain", "inner", *QUIET)
     assert arrives(a, plain, frame(0x100, b"main"))

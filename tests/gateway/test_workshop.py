@@ -33,9 +33,9 @@ DOOR = frame(0x100, b"open")
 
 
 class Workshop:
-    def __init__(self, folder, cleanup, format=2):
+    def __init__(self, folder, cleanup):
         toml = TOML if format == 2 else TOML.partition("\n")[2]
-        self.path = write_vehicle(folder, toml, DBC, top='key_service.node = "S"', format=format)
+        self.path = write_vehicle(folder, toml, DBC, top='key_service.node = "S"')
         self.folder, self.keys, self._cleanup = folder, folder / "keys", cleanup
         (folder / "phrase").write_text("correct horse\r\n")
         cli("provision", self.path, "--id", "VIN1")
@@ -208,17 +208,6 @@ def test_a_damaged_store_is_put_aside_and_every_key_changes(shop):
     assert (shop.keys / "@service" / "store.json.damaged").read_text() == "{"
 
 
-def test_in_format_1_a_replacements_store_is_enough(tmp_path):
-    with ExitStack() as cleanup:
-        shop = Workshop(tmp_path, cleanup, format=1)
-        shop.backup()
-        cli("keys", "replace", shop.path, "A")
-        shop.lose_the_service()
-        assert "repeat each one" in shop.restore().stderr
-        shop.service()
-        assert arrives(shop.start("A"), shop.start("B"), DOOR)
-
-
 class TestWhatAnEcuProves:
     """The recovery itself, on what a running service would have heard."""
 
@@ -310,7 +299,7 @@ class TestBackupFiles:
 
 @pytest.mark.slow
 def test_replacing_the_ecu_that_runs_the_service(tmp_path, spawn):
-    truck, phrase = write_truck(tmp_path, 2), tmp_path / "phrase"
+    truck, phrase = write_truck(tmp_path), tmp_path / "phrase"
     phrase.write_text("correct horse")
     cli("provision", truck)
     spawn("bus").expect("listening")

@@ -14,12 +14,13 @@ from keymgmt.enrolment import exchange
 from keymgmt.enrolment.development_ca import make_certificates
 from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.enrolment.identity import identify
-from keymgmt.session.v1.protocol import Kind, plain
+from keymgmt.session.channels import ENROL
+from keymgmt.session.messages import Kind, plain
 from keymgmt.store import Contents, KeyStore
-from tests.faults.test_enrolment import with_the_other_signature
-from tests.keymgmt.network import Hsm
+from tests.keymgmt.counting_hsm import Hsm
+from tests.keymgmt.test_barred_devices import with_the_other_signature
 
-START, MORE, CLOSED = (plain(Kind.ENROL, bytes([step])) for step in range(3))
+START, MORE, CLOSED = (ENROL + bytes([step]) for step in range(3))
 DER, PEM = serialization.Encoding.DER, serialization.Encoding.PEM
 
 

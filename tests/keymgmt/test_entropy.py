@@ -103,8 +103,8 @@ def test_a_rotation_completes_while_the_device_is_blocked(truck):
     )
     server = KeyServer(load_vehicle(truck), lambda event: None)
     with truck.with_name("rng").open("wb", buffering=0) as device:
-        device.write(os.urandom(1024 + 48 * 45))
-        until(lambda: server.status()["serving"] and len(server.pool) == 25)
+        device.write(os.urandom(1024 + 48 * 48))
+        until(lambda: server.status()["serving"] and len(server.pool) >= 40)
         server.rotate()
         until(lambda: server.status()["generation"] == 2)
         assert server.status()["entropy"] == {"sources": ["./rng", KERNEL], "failed": {}}

@@ -4,8 +4,10 @@ import fcntl
 import hashlib
 import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
+from msgspec.structs import replace
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError, SecocError
@@ -16,6 +18,7 @@ from keymgmt.storage import envelope
 from keymgmt.storage.folder import (
     NotEncryptedError,
     OtherBackendError,
+    contents_before_upgrade,
     has_store,
     hsm_settings,
     is_unencrypted,
@@ -249,15 +252,15 @@ class TestEncryption:
 class TestProvisioning:
     def test_each_store_gains_what_its_owner_needs(self, edit):
         assert provision(edit()) == {
-            "A": ["device key", "static key k"],
-            "B": ["device key"],
+            "A": ["device key", "static key k", "session keys"],
+            "B": ["device key", "session keys"],
             "C": ["static key k"],
-            SERVICE: ["device key of A", "device key of B"],
+            SERVICE: ["device key of A", "device key of B", "session keys"],
         }
 
     def test_each_node_shares_its_own_device_key_with_the_service(self, vehicle):
         devices = contents(vehicle, SERVICE).devices
-        assert devices == contents(vehicle, "A").devices | contents(vehicle, "B").devices
+        assert [devices[node] for node in "AB"] == [contents(vehicle, node).devices[node] for node in "AB"]
         assert len({*devices["A"], *devices["B"]}) == 4
 
     def test_the_users_of_a_static_key_share_it(self, vehicle):
@@ -286,7 +289,7 @@ class TestProvisioning:
     def test_a_lost_store_gets_a_copy_of_its_device_key(self, vehicle):
         before = contents(vehicle, "B")
         lose(vehicle, "B")
-        assert provision(vehicle)["B"] == ["device key"]
+        assert provision(vehicle)["B"] == ["device key", "session keys"]
         assert contents(vehicle, "B") == before
 
     @pytest.mark.parametrize("as_version_0_2_left_it", [False, True])
@@ -318,7 +321,7 @@ class TestProvisioning:
 
     def test_a_new_node_can_be_added(self, vehicle, edit):
         gained = provision(edit(toml=TOML + "messages.Open = {}"))
-        assert gained[SERVICE] == ["device key of D"]
+        assert gained[SERVICE] == ["device key of D", "session keys"]
 
     def test_a_lost_service_store_is_not_made_up(self, vehicle):
         lose(vehicle, SERVICE)
@@ -421,3 +424,23 @@ def test_every_store_takes_the_vehicles_id_and_keeps_it(vehicle):
     with pytest.raises(InputError, match="belongs to another vehicle: 'VIN1', and not 'VIN2'"):
         provision(vehicle, "VIN2")
     assert {contents(vehicle, owner).vehicle for owner in (SERVICE, "A", "B", "C")} == {"VIN1"}
+
+
+def test_the_store_from_before_an_upgrade_is_read_and_encrypted_with_the_present_one(vehicle, edit):
+    assert contents_before_upgrade(vehicle, "A") is None
+    folder, before = store_folder(vehicle, "A"), contents(vehicle, "A")
+    backup = shutil.copy(folder / "store.json", folder / "store.json.format-1.bak")
+    provision(encrypted := edit(ENCRYPTED))
+    assert before.devices["A"][0] not in backup.read_text()
+    assert (contents_before_upgrade(encrypted, "A"), backup.stat().st_mode & 0o777) == (before, 0o600)
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_a_store_of_version_0_2_learns_whose_keys_it_holds_unless_it_is_running(vehicle, running):
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(open_store(vehicle, "B"))
+        store.set_holdings(replace(store.holdings, owners={}))
+        if not running:
+            cleanup.close()
+        provision(vehicle)
+    assert list(contents(vehicle, "B").holdings.owners.values()) == ([] if running else ["pt/Door"])

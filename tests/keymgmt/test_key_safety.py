@@ -10,7 +10,7 @@ import can
 import pytest
 
 from dbc.config.load import load_vehicle
-from keymgmt.session.v2 import derivation
+from keymgmt.session import derivation
 from tests.garage import BRAKE, DBC, REQUEST, VOLUME, drained
 from tests.support import KEY, STATIC, arrives, cli, cli_json, frame, message, until, write_vehicle
 
@@ -252,7 +252,7 @@ def test_the_doctor_fails_an_ecu_that_has_others_stores(garage):
 
 
 def test_protect_uses_a_stored_static_key_only_when_told_to(tmp_path):
-    path = write_vehicle(tmp_path, STATIC + "messages.Door = { data_id = 1 }", format=2)
+    path = write_vehicle(tmp_path, STATIC + "messages.Door = { data_id = 1 }")
     cli("provision", path)
     (tmp_path / "key").write_text(KEY.hex())
     command, log = ("protect", path, "-", "-o", "-"), "(1) pt 100#00000000\n"
@@ -264,7 +264,7 @@ def test_protect_uses_a_stored_static_key_only_when_told_to(tmp_path):
 
 
 def test_a_killed_receiver_of_a_single_counter_delivers_nothing_twice(tmp_path, spawn, open_bus):
-    path = write_vehicle(tmp_path, STATIC + "messages.Door = { data_id = 1 }", format=2)
+    path = write_vehicle(tmp_path, STATIC + "messages.Door = { data_id = 1 }")
     cli("provision", path)
     receiver = spawn("dump", path, "--node", "B").expect("Listening")
     sender, wire = open_bus("pt", path, "A"), open_bus("pt")
@@ -278,7 +278,7 @@ def test_a_killed_receiver_of_a_single_counter_delivers_nothing_twice(tmp_path, 
 
 
 def test_a_lost_store_does_not_get_its_static_key_again(tmp_path):
-    path = write_vehicle(tmp_path, STATIC + "messages.Door = { data_id = 1 }", format=2)
+    path = write_vehicle(tmp_path, STATIC + "messages.Door = { data_id = 1 }")
     cli("provision", path)
     shutil.rmtree(tmp_path / "keys" / "B")
     assert "new key" in cli("provision", path, status=1).stderr

@@ -3,12 +3,12 @@
 import pytest
 
 from dbc.errors import InputError, SecocError
-from keymgmt.chain import Link
+from keymgmt.chain import ChainLink
 from keymgmt.hsm import HsmError, Use
 from keymgmt.records import Ledger
 from keymgmt.records import Testimony as Chain
 from keymgmt.store import BarredError, Contents, Identity, KeyStore, Pair
-from tests.keymgmt.network import Hsm, Key
+from tests.keymgmt.counting_hsm import Hsm, Key
 
 MAC, WRAP, OTHER = b"m" * 16, b"w" * 16, b"o" * 16
 OLD, NEW = (
@@ -203,7 +203,7 @@ def test_a_copy_in_memory_writes_nothing():
 
 
 def test_a_service_of_format_1_is_told_to_provision_its_ledger():
-    with pytest.raises(InputError, match="no keys of format 2; run `secoc provision`"):
+    with pytest.raises(InputError, match="no session keys; run `secoc provision`"):
         _ = KeyStore(Contents("S", ""), Hsm()).ledger
 
 
@@ -219,7 +219,7 @@ def test_a_device_key_of_its_own_leaves_no_spare_copy_in_the_hsm():
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (5, 5)])
 def test_without_a_ledger_a_recovery_counts_on_from_the_last_lost_revocation(before, after):
     store = Store(revocations=before)
-    store.adopt([], [Link(3, b"ab")], all_named=False)
+    store.adopt([], [ChainLink(3, b"ab")], all_named=False)
     assert store.on_disk.revocations == after
 
 

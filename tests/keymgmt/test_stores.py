@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from dbc.config.load import load_vehicle
+from dbc.config.load import load_stored_vehicle, load_vehicle
 from dbc.errors import InputError, SecocError
 from dbc.model import SERVICE
 from keymgmt.storage.folder import open_store
 from keymgmt.storage.provision import provision
 from secoc.runtime.counter_file import CounterFile
-from tests.support import KEY, MIXED, STATIC, cli, message, write_vehicle
+from tests.release.stored import unpacked
+from tests.support import KEY, STATIC, cli, message, write_vehicle
 
 DOOR = STATIC + "[buses.pt.messages.Door]\ndata_id = 7\n"
 
@@ -114,11 +115,7 @@ def test_encryption_at_rest(static, tmp_path):
 
 def test_files_of_format_1_open(tmp_path):
     """The promise: these bytes must open in every release."""
-    shutil.copytree(MIXED.with_name("format-1"), tmp_path, dirs_exist_ok=True)
-    (tmp_path / "stores").rename(tmp_path / "keys")
-    for path in files(tmp_path):
-        path.chmod(0o600)
-    vehicle = load_vehicle(tmp_path / "vehicle.toml")
+    vehicle = load_stored_vehicle(unpacked(tmp_path, "format-1"))
     assert device(vehicle, "A", "A") == device(vehicle, SERVICE, "A")
     with open_store(vehicle, "B") as encrypted, open_store(vehicle, SERVICE) as service:
         assert encrypted.static("k").export() == KEY

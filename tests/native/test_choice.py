@@ -44,8 +44,8 @@ def test_each_message_has_its_cause(native, tmp_path, options, near, far):
 
 def test_the_flag_comes_before_the_variable(native, tmp_path, monkeypatch):
     monkeypatch.setenv(choice.SWITCH, " Python ")
-    assert chosen(tmp_path).status()["data_plane"] == "python"
-    assert chosen(tmp_path, setting="auto").status() == {"data_plane": "native", "data_plane_cause": ""}
+    assert chosen(tmp_path).plane_of()[0] == "python"
+    assert chosen(tmp_path, setting="auto").plane_of() == ("native", "")
 
 
 def test_a_mistyped_variable_is_named(tmp_path, monkeypatch):

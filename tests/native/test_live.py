@@ -11,7 +11,7 @@ from rich.console import Console
 
 from gateway.daemons.forwarder import Forwarder, gateway_routes
 from secoc.native.choice import SWITCH
-from secoc_tools.report.terminal import node_status
+from secoc_tools.report.status import node_status
 from tests.gateway.layouts import ISOTP, plain, route, routed, secured
 from tests.soak.nodes import started
 from tests.support import PATIENCE_S, arrives, cli, cli_json, frame, quiet, until
@@ -19,10 +19,10 @@ from tests.support import PATIENCE_S, arrives, cli, cli_json, frame, quiet, unti
 pytestmark = pytest.mark.usefixtures("native")
 
 
-@pytest.fixture(params=[1, 2], ids="format {}".format)
-def path(request, tmp_path):
+@pytest.fixture
+def path(tmp_path):
     sides, top = [secured(fd=True), secured(can_id=0x140, fd=True)], 'gateway.node = "G"'
-    routed(tmp_path, sides, route("a", "b", "resign"), top=top, format=request.param, session=True)
+    routed(tmp_path, sides, route("a", "b", "resign"), top=top, session=True)
     cli("provision", tmp_path)
     return tmp_path / "vehicle.toml"
 
@@ -87,7 +87,7 @@ def test_top_says_which_plane_carries_each_message(tmp_path, open_bus, spawn):
     status = cli_json("top", tmp_path)
     assert {row["bus"]: row["data_plane"] for row in status["messages"]} == {"a": "native", "b": "python"}
     with (console := Console(width=200)).capture() as shown:
-        console.print(node_status(status, None, 1))
+        console.print(node_status(status, status, 1))
     assert "In Python, since its carrier is isotp: b/Door" in shown.get()
 
 
@@ -109,7 +109,7 @@ def test_a_revocation_holds_while_the_store_is_being_written(tmp_path, open_bus,
     vehicle = routed(tmp_path, sides, route("a", "b", "resign"), format=2, session=True)
     cli("provision", tmp_path)
     spawn("keyserver", tmp_path, "--metrics", "off").expect("started")
-    membership = forwarder(vehicle).run.station.membership
+    membership = forwarder(vehicle).live.station.membership
     near, far, writing, written = open_bus("a"), open_bus("b"), Event(), Event()
     with closing(started(vehicle, "Source")) as source:
         source.wait_until_ready(PATIENCE_S)
@@ -117,7 +117,7 @@ def test_a_revocation_holds_while_the_store_is_being_written(tmp_path, open_bus,
         (sender,) = source.station.senders.values()
 
         def sealed(payload):
-            key, counter = sender.key
+            ((key, counter),) = sender.keying.keys
             return frame(0x100, b"".join(sender.codec.seal(key, payload, counter.next())))
 
         until(lambda: near.send(source.loop.call(partial(sealed, b"good")).result()) or crossed(far))
@@ -145,7 +145,7 @@ def test_no_forgery_slips_through_a_reload_that_adds_a_route_and_enforces(tmp_pa
     vehicle, near, far = write("observe"), open_bus("a"), open_bus("b")
     cli("provision", tmp_path)
     gateway = forwarder(vehicle)
-    plane = gateway.run.station.plane
+    plane = gateway.live.station.plane
     collect = plane.collect
 
     def forge_and_collect():

@@ -37,10 +37,10 @@ UNUSUAL = [
 ]
 
 
-@pytest.fixture(params=[1, 2], ids="format {}".format)
-def drive(request, tmp_path):
+@pytest.fixture
+def drive(tmp_path):
     """The vehicle, and the lines of a secured log."""
-    cli("provision", path := write_vehicle(tmp_path, TOML, DBC, 'key_service.node = "S"', request.param))
+    cli("provision", path := write_vehicle(tmp_path, TOML, DBC, 'key_service.node = "S"'))
     rng = random.Random(1)
     frames = (
         f"{can_id:03X}#{rng.randbytes(LENGTHS[can_id]).hex()}" for can_id in rng.choices([*LENGTHS], k=2500)

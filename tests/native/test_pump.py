@@ -5,15 +5,14 @@ from functools import partial
 
 import pytest
 
-from dbc.errors import SecocError
 from dbc.frames import ERROR
 from keymgmt.hsm import Key
+from secoc.core.keying import NO_KEYS
 from secoc.links.link import FD_FRAME
-from tests.bench import Ecu
+from tests.ecu import Ecu
 from tests.gateway.layouts import COMPANION, plain, route, secured
 from tests.support import flipped
 
-TIME = (0x7F0, b"", 0)
 ALL = ("id = 0x400", "mask = 0x400")
 BACKLOG_ITEMS = 1024
 
@@ -28,9 +27,12 @@ def source(g):
     return Ecu(g.vehicle, "Source")
 
 
-def listen(g, handler):
-    g.ports["a"].listen(TIME[0], lambda *frame: handler())
+def listen(g, handler, bus="a"):
+    """Returns a time frame, which Python answers with `handler`."""
+    can_id = g.vehicle.buses[bus].key_sync_id
+    g.ports[bus].listen(can_id, lambda *frame: handler())
     g.load(g.vehicle.routes)
+    return can_id, b"", 0
 
 
 def run_without_python(g, *frames):
@@ -47,13 +49,13 @@ def verifier_of(g):
 
 class TestAheadOfPython:
     def test_frames_cross_while_python_is_busy(self, g, source):
-        listen(g, lambda: None)
-        assert len(run_without_python(g, TIME, *source.send(), *source.send())) == 2
+        sync = listen(g, lambda: None)
+        assert len(run_without_python(g, sync, *source.send(), *source.send())) == 2
 
     def test_a_frame_behind_a_time_frame_is_judged_by_the_new_time_and_keeps_its_place(self, g, source):
-        listen(g, partial(setattr, g.clock, "period", 20))
+        sync = listen(g, partial(setattr, g.clock, "period", 20))
         source.clock.period = 20
-        assert run_without_python(g, TIME, *source.send(b"1111"), *source.send(b"2222")) == []
+        assert run_without_python(g, sync, *source.send(b"1111"), *source.send(b"2222")) == []
         g.settle()
         far = Ecu(g.vehicle, "On_b")
         far.clock.period = 20
@@ -61,14 +63,14 @@ class TestAheadOfPython:
         assert g.counts()["not_sent"] == {} == verifier_of(g).rejected
 
     def test_a_forgery_that_has_waited_is_rejected_once(self, g, source):
-        listen(g, lambda: None)
-        run_without_python(g, TIME, flipped(*source.send()), *source.send())
+        sync = listen(g, lambda: None)
+        run_without_python(g, sync, flipped(*source.send()), *source.send())
         g.settle()
         assert len(g.take()) == 1
         assert verifier_of(g).rejected == {"bad_mac": 1}
 
     def test_a_key_is_gone_before_the_frame_that_says_so_leaves(self, g, source):
-        verifier_of(g).keys = []
+        verifier_of(g).rekey(NO_KEYS)
         g.ports["a"].transmit(0x7F1, b"ack", 0)
         assert run_without_python(g, *source.send()) == [(0x7F1, b"ack", 0)]
 
@@ -84,39 +86,39 @@ class TestAheadOfPython:
         assert run_without_python(g, unsecured) == []
 
     def test_a_full_backlog_is_counted_and_stops_no_verified_frame(self, g, source):
-        listen(g, lambda: None)
-        assert len(run_without_python(g, *[TIME] * (BACKLOG_ITEMS + 5), *source.send())) == 1
+        sync = listen(g, lambda: None)
+        assert len(run_without_python(g, *[sync] * (BACKLOG_ITEMS + 5), *source.send())) == 1
         g.settle()
         assert g.link_counts["a", "overflows"] == 5
 
     def test_forgeries_do_not_fill_it_for_another_bus(self, g, source):
         heard = []
-        g.ports["b"].listen(TIME[0], lambda *frame: heard.append(frame))
-        listen(g, lambda: None)
-        run_without_python(g, TIME, *[flipped(*source.send())] * (5 * BACKLOG_ITEMS))
-        g.hear(TIME, bus="b")
+        far_sync = listen(g, partial(heard.append, 1), "b")
+        sync = listen(g, lambda: None)
+        run_without_python(g, sync, *[flipped(*source.send())] * (5 * BACKLOG_ITEMS))
+        g.hear(far_sync, bus="b")
         assert len(heard) == 1
 
     def test_a_frame_that_finds_it_full_does_not_outdate_those_that_wait(self, g, source):
-        listen(g, lambda: None)
+        sync = listen(g, lambda: None)
         forgery, genuine = flipped(*source.send()), [source.send()[0] for _ in range(11)]
-        run_without_python(g, TIME, forgery, *genuine[:10], *[forgery] * BACKLOG_ITEMS, genuine[10])
+        run_without_python(g, sync, forgery, *genuine[:10], *[forgery] * BACKLOG_ITEMS, genuine[10])
         g.settle()
         assert len(g.take()) == 10
 
     def test_a_trailer_that_came_first_is_tried_again_under_the_new_time(self, pumped):
         g = pumped([secured(COMPANION), plain()], route("a", "b", "strip"))
-        listen(g, partial(setattr, g.clock, "period", 20))
+        sync = listen(g, partial(setattr, g.clock, "period", 20))
         source = Ecu(g.vehicle, "Source")
         source.clock.period = 20
-        run_without_python(g, TIME, *reversed(source.send()))
+        run_without_python(g, sync, *reversed(source.send()))
         assert g.wait(0) == [(0x100, b"data", 0)]
 
     def test_a_payload_does_not_expire_while_its_trailer_waits_for_python(self, pumped):
         g = pumped([secured(COMPANION), plain()], route("a", "b", "strip"))
-        listen(g, lambda: None)
+        sync = listen(g, lambda: None)
         payload, trailer = g.sent_by_source()
-        run_without_python(g, TIME, payload, flipped(trailer, 20), trailer)
+        run_without_python(g, sync, payload, flipped(trailer, 20), trailer)
         assert g.wait(0.3) == [(0x100, b"data", 0)]
 
     def test_a_payload_does_not_expire_while_its_trailer_waits_in_the_socket(self, pumped):
@@ -147,21 +149,17 @@ class TestAheadOfPython:
 class TestCounters:
     def test_a_reload_and_a_key_that_comes_back_reuse_none(self, g, source):
         (first,) = source.send()
-        sent, keys, key = g.carry(first), verifier_of(g).keys, g.sender().key
+        sent, keys, key = g.carry(first), verifier_of(g).keying, g.sender().keying
         g.load(g.vehicle.routes)
         sent += g.carry(first, *source.send())
-        verifier_of(g).keys, g.sender().key = [], None
+        verifier_of(g).rekey(NO_KEYS)
+        g.sender().rekey(NO_KEYS)
         g.settle()
-        verifier_of(g).keys, g.sender().key = keys, key
+        verifier_of(g).rekey(keys)
+        g.sender().rekey(key)
         sent += g.carry(first, *source.send())
         assert len(sent) == len(set(sent)) == 3
         assert Ecu(g.vehicle, "On_b").hear(*sent) == [b"data"] * 3
-
-    def test_python_can_neither_read_nor_move_one(self, g):
-        _, counter = g.sender().key
-        for use in (counter.next, partial(counter.candidates, 0), partial(counter.accept, 0)):
-            with pytest.raises(SecocError, match="belongs to the native"):
-                use()
 
     def test_a_floor_past_the_last_period_lets_nothing_in(self, g, source):
         g.clock.period = source.clock.period = 0xFFFF_FFFF
@@ -173,7 +171,7 @@ class TestCounters:
 class TestFailures:
     def test_a_key_that_cannot_be_read_fails_closed(self, g, source, monkeypatch):
         g.take_session_keys(2)
-        monkeypatch.setattr(type(g.sender().key[0]), "export", Key.export)
+        monkeypatch.setattr(type(g.sender().keying.keys[0][0]), "export", Key.export)
         assert g.carry(*source.send()) == []
         assert verifier_of(g).rejected == {"unavailable": 1}
         assert "hsm_failed" in {event.kind for event in g.events}

@@ -8,7 +8,7 @@ import pytest
 
 from dbc.frames import EXTENDED, FD_FLAGS, REMOTE, padded
 from secoc.core.freshness import SendError
-from tests.bench import Ecu
+from tests.ecu import Ecu
 from tests.gateway.layouts import COMPANION, INLINE, J1939, plain, route, routed, secured
 from tests.gateway.planes import Gateway, NativeGateway
 from tests.support import flipped, message

@@ -1,7 +1,7 @@
 """Print the public surface of whichever secoc is installed, one fact to a line.
 
-A fact is something that a user's program may rely on, so a later release must print it too.
-At a release, save this file's output as surface-VERSION.txt. Never edit an earlier one.
+A fact is something that a program which follows the manual may rely on, so a later release must print it too.
+At a release, save the output of `surface.py README.md docs/*.md` as surface.txt. It has the facts that those pages name.
 """
 
 import enum
@@ -91,7 +91,7 @@ def command_facts(command=main, path="secoc"):
 
 
 def c_facts():
-    """The places of enumerators and fields are facts too, since a port may fill in a struct by position."""
+    """The places of fields are facts too, since a port may fill in a struct by position."""
     library = Path(secoc.__file__).with_name("c")
     for name in ("include/secoc.h", "ports/linux/secoc_linux.h", "ports/cortex_m/secoc_cortex_m.h"):
         text = re.sub(r"/\*.*?\*/", "", (library / name).read_text(), flags=re.DOTALL)
@@ -100,7 +100,7 @@ def c_facts():
             members = (" ".join(each.split()) for each in body.split("," if kind == "enum" else ";"))
             for place, member in enumerate(members):
                 if member not in ("", "SECOC_EVENTS"):  # which only counts the others
-                    yield f"c {name} {type_name} {place}: {member}"
+                    yield f"c {name} {type_name}{f' {place}' * (kind == 'struct')}: {member}"
         for prototype in re.findall(r"^\w[\w *]*\([^;]*\);", text, re.MULTILINE):
             yield f"c {name} {' '.join(prototype.split())}"
 
@@ -195,10 +195,30 @@ def live_facts(cleanup):
         yield from (f"metric {sample.name} has labels {sorted(sample.labels)}" for sample in family.samples)
 
 
+def name_in(fact):
+    """What a page has to spell in order to show the fact."""
+    pattern = {
+        "c": r"\(\*(\w+)\)|(\w+)\(|#define (\w+)|(SECOC_\w+)|(\w+)(?:\[.*\])?$",
+        "command": r"([\w-]+) (?:takes \d+, |needs|argument)",
+        "entry": r"point (\S+)",
+        "json": r"(\w+)$",
+        "metric": r"metric (\w+)",
+        "python": r"\((\w+):|(\w+)(?: is | leaves | = |$)",
+    }[fact.split()[0]]
+    return next(filter(None, re.search(pattern, fact).groups()))
+
+
+def shown(facts, pages):
+    manual = "\n".join(Path(page).read_text() for page in pages)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    return {fact for fact in facts if re.search(rf"(?<![\w-]){re.escape(name_in(fact))}(?![\w-])", code)}
+
+
 if __name__ == "__main__":
+    pages = [Path(page).resolve() for page in sys.argv[1:]]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         os.chdir(folder)
         os.environ |= {"SECOC_RUNTIME_DIR": folder, "SECOC_SOFTCAN": f"{folder}/hub"}
         run("demo", "--copy-to", "truck")
         facts = {*python_facts(), *command_facts(), *c_facts(), *offline_facts(), *live_facts(cleanup)}
-    print(*sorted(facts), sep="\n")
+    print(*sorted(shown(facts, pages) if pages else facts), sep="\n")

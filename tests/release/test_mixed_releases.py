@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support import FIRMWARE, MIXED_2, QUIET, RELEASE, ROOT, cli, cli_json
+from tests.support import FIRMWARE, MIXED, QUIET, RELEASE, ROOT, cli, cli_json
 
 pytestmark = pytest.mark.slow
 
@@ -26,9 +26,9 @@ def test_a_vehicle_of_mixed_releases_joins_talks_rotates_and_revokes(released, s
         return spawn(*arguments, **released) if part in old_parts else spawn(*arguments)
 
     for name in ("front.dbc", "rear.dbc"):
-        shutil.copy(MIXED_2.with_name(name), tmp_path)
+        shutil.copy(MIXED.with_name(name), tmp_path)
     vehicle = tmp_path / "vehicle.toml"
-    vehicle.write_text(MIXED_2.read_text().replace("reserve_resets = 1", "period_ms = 100"))
+    vehicle.write_text(MIXED.read_text().replace("reserve_resets = 1", "period_ms = 100"))
     assert start("provision", "provision", vehicle).wait() == 0
     spawn("bus").expect("listening")
     start("gateway", "gateway", vehicle, *QUIET)
@@ -51,7 +51,7 @@ def test_a_vehicle_of_mixed_releases_joins_talks_rotates_and_revokes(released, s
     assert receivers["Display"].expect("revoked").wait() == 1
 
 
-@pytest.mark.parametrize("source", ["its truck", "its plan", "its J1939 plan", MIXED_2, FIRMWARE], ids=str)
+@pytest.mark.parametrize("source", ["its truck", "its plan", "its J1939 plan", MIXED, FIRMWARE], ids=str)
 def test_its_files_have_the_same_ids_and_layouts_here(released, spawn, corpus, tmp_path, source):
     def by_the_release(*arguments):
         process = spawn(*arguments, **released)

@@ -1,5 +1,7 @@
-"""The promise: the files in tests/vehicles/format-2 open in every release."""
+"""The promise: the files in tests/vehicles open in every release. test_upgrade.py has those of format 1."""
 
+import gzip
+import json
 import shutil
 
 import can
@@ -7,16 +9,31 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from keymgmt.storage.folder import open_store
-from tests.support import ROOT, arrives, cli, cli_json, frame
+from tests.release.stored import unpacked
+from tests.support import arrives, cli, cli_json, frame
 
 
 @pytest.fixture
 def stored(tmp_path):
-    shutil.copytree(ROOT / "tests" / "vehicles" / "format-2", tmp_path, dirs_exist_ok=True)
-    (tmp_path / "stores").rename(tmp_path / "keys")
-    for file in (*tmp_path.glob("keys/*/*"), tmp_path / "drive.keys"):
-        file.chmod(0o600)
-    return tmp_path
+    return unpacked(tmp_path, "format-2")
+
+
+@pytest.mark.usefixtures("plane")
+def test_a_drive_with_a_rotation_a_revocation_and_static_keys(tmp_path):
+    path = unpacked(tmp_path, "drive-0.2")
+    assert cli_json("verify", path, path / "drive.log.gz", "-o", path / "plain.log")["verified"] == 135
+    assert (path / "plain.log").read_bytes() == gzip.decompress((path / "delivered.log.gz").read_bytes())
+
+
+def test_its_nodes_go_on_from_their_stores_and_counters(tmp_path, open_bus):
+    path = unpacked(tmp_path, "drive-0.2")
+    engine, brake, legacy = (open_bus("front", path, node) for node in ("Engine", "Brake", "Legacy"))
+    assert arrives(engine, brake, frame(0x80, b"new"))
+    assert arrives(legacy, brake, frame(0xC0, b"new"))
+    assert (
+        brake.status()["vehicle"]
+        == json.loads((path / "keys" / "manifest.json").read_text())["vehicles"][0]["id"]
+    )
 
 
 def test_nodes_start_from_their_stores(stored):

@@ -55,8 +55,8 @@ def test_a_file_that_never_listed_its_plain_messages_keeps_them(tmp_path, open_b
         tmp_path, "messages.Door = {}", message() + message("Plain", 0x200), 'key_service.node = "S"'
     )
     cli("provision", path)
-    cli("upgrade", path)
-    assert arrives(open_bus("pt"), open_bus("pt", path, "B"), frame(0x200, b"open"))
+    with can.Bus("pt", "secoc", vehicle=path, node="B", wait=False) as b:
+        assert arrives(open_bus("pt"), b, frame(0x200, b"open"))
 
 
 class TestAFormerCompanionsId:
@@ -78,8 +78,7 @@ class TestAFormerCompanionsId:
             radio.send(self.ON)
 
         garage.start("Cruise")
-        until(lambda: not garage.status()["update"]["outdated"])
-        garage.run("finish")
+        until(lambda: garage.run("finish", status=None).exit_code == 0)
         assert arrives(radio, brake, self.ON)
         garage.settle()
         garage.stop_service()

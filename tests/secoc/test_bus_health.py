@@ -11,7 +11,7 @@ from dbc.frames import ERROR
 from gateway.daemons.forwarder import Forwarder, gateway_routes
 from secoc.links.link import Reading
 from secoc.links.softcan import SoftcanLink
-from tests.support import PATIENCE_S, STATIC, arrives, both_formats, cli, frame, message, until, write_vehicle
+from tests.support import PATIENCE_S, STATIC, arrives, cli, frame, message, until, write_vehicle
 
 BUS_OFF, RESTARTED = (ERROR | 0x40, bytes(8), 0), (ERROR | 0x100, bytes(8), 0)
 PASSIVE, ACTIVE, OVERRUN = ((ERROR | 0x04, bytes([0, bits]) + bytes(6), 0) for bits in (0x20, 0x40, 0x01))
@@ -100,7 +100,6 @@ def test_frames_that_stand_still_mean_no_ack_until_one_leaves(vehicle, driver):
         until(lambda: not bus_of(a)["no_ack"])
 
 
-@both_formats
 @pytest.mark.parametrize(
     ("reading", "cause"),
     [

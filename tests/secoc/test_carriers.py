@@ -4,6 +4,7 @@ from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD_FLAGS, REMOTE
 from keymgmt.hsm import HsmError
 from secoc.core.freshness import SendError
+from secoc.core.keying import NO_KEYS
 from tests.rig import Rig
 from tests.support import STATIC, flipped, message
 
@@ -144,8 +145,9 @@ def test_failing_hsm_fails_closed_and_recovers(tmp_path, monkeypatch):
 
 def test_before_a_nodes_first_keys_nothing_counts_and_later_it_is_no_key(tmp_path):
     rig = rig_for(tmp_path, "append")
-    rig.verifier().keys = []
-    for rig.verifier().listening in (False, True):
+    rig.verifier().rekey(NO_KEYS)
+    for listening in (False, True):
+        rig.verifier().listen(listening)
         assert rig.hear(*rig.send(b"data")) == []
     assert rig.rejected == {"no_key": 1}
 

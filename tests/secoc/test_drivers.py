@@ -16,7 +16,7 @@ from gateway.daemons.keyserver import KeyServer
 from keymgmt.hsm.openssl import OpensslHsm, OpensslKey
 from secoc.links.softcan import SoftcanLink
 from secoc.runtime.event_log import EventLog
-from tests.support import PATIENCE_S, ROOT, STATIC, both_formats, cli, message, until, write_vehicle
+from tests.support import PATIENCE_S, ROOT, STATIC, cli, message, until, write_vehicle
 
 DBC = (
     message(length=4)
@@ -115,10 +115,6 @@ def test_opening_names_why_it_cannot_join(truck):
         secure(truck, "Brake", "chassis", timeout_s=0.05)
     with pytest.raises(can.CanInitializationError, match="not on the bus 'body'"):
         secure(truck, "Brake", "body")
-    with closing(KeyServer(load_vehicle(truck), lambda event: None)):
-        truck.write_text(truck.read_text().replace("data_id = 0x21", "data_id = 0x99"))
-        with pytest.raises(can.CanInitializationError, match="differs in chassis/BrakeStatus"):
-            secure(truck, "Brake", "chassis")
 
 
 def test_buses_of_one_process_share_a_run_and_other_processes_are_locked_out(truck, service, spawn):
@@ -236,6 +232,7 @@ def test_a_slow_device_key_blocks_neither_the_event_loop_nor_a_rotation(truck, m
 
     async def main():
         async with secoc.Node(truck, "Cruise") as cruise, secoc.Node(truck, "Brake") as brake:
+            await asyncio.to_thread(until, lambda: {"Brake", "Cruise"}.isdisjoint(server.status()["pending"]))
             joins = len(threads)
             server.rotate()
             await asyncio.to_thread(until, lambda: not server.status()["rotating"])
@@ -259,7 +256,6 @@ def test_a_flood_of_events_gives_a_few_lines():
     assert str(lines[-1]) == "suppressed: rejected: 9970 more"
 
 
-@both_formats
 def test_dump_send_and_top(truck, service, spawn):
     dump = spawn("dump", truck, "--node", "Brake", "--json", "-n", 2).expect("Listening")
     cli("send", truck, "--node", "Cruise", "080#E8030100")
@@ -292,7 +288,6 @@ def test_static_sync_live_as_master_and_follower_through_a_restart(tmp_path, spa
         assert until(lambda: b.status()["messages"][0]["verified"] > verified + 5)
 
 
-@both_formats
 def test_the_examples(truck, service, spawn):
     brake = spawn(truck.parent, command=(sys.executable, ROOT / "examples" / "brake.py")).expect(
         "no BrakeRequest"

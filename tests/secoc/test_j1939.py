@@ -13,7 +13,7 @@ from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from secoc.core.freshness import SendError
 from secoc_tools.simulation.campaign import simulate
-from tests.bench import Ecu
+from tests.ecu import Ecu
 from tests.support import STATIC, cli, cli_json, message, write_vehicle
 
 HEAD = 'BU_: A B C\nBA_ "ProtocolType" "J1939";\n'
@@ -38,7 +38,7 @@ def texts(frames):
 class Truck:
     def __init__(self, folder, keys=""):
         toml = f"{STATIC}mac_bits = 56\nfreshness_bits = 16\n{keys}\n{MESSAGES}"
-        self.vehicle = load_vehicle(write_vehicle(folder, toml, DBC, format=2))
+        self.vehicle = load_vehicle(write_vehicle(folder, toml, DBC))
         self.a, self.b, self.c = self.ecus = [Ecu(self.vehicle, name) for name in "ABC"]
         self.log = []
 
@@ -202,7 +202,7 @@ def test_what_cannot_go_by_the_transport_protocol(tmp_path):
         "messages.Faults = { data_id = 2, dynamic_length = true }": "9 to 1785 bytes",
     }.items():
         with pytest.raises(VehicleError, match=text):
-            load_vehicle(write_vehicle(tmp_path, STATIC + keys, DBC, format=2))
+            load_vehicle(write_vehicle(tmp_path, STATIC + keys, DBC))
 
 
 def test_a_planned_truck_holds_under_faults(tmp_path):
@@ -285,7 +285,7 @@ def test_a_message_goes_to_one_destination_at_a_time(truck):
 
 def test_a_route_for_the_transport_frames_carries_no_transfer_of_a_secured_pgn(tmp_path):
     dbc = DBC + message("Control", 0x9CEC_FFFE, 8) + message("Packet", 0x9CEB_FFFE, 8)
-    vehicle = load_vehicle(write_vehicle(tmp_path, STATIC + MESSAGES, dbc, format=2))
+    vehicle = load_vehicle(write_vehicle(tmp_path, STATIC + MESSAGES, dbc))
     role, routes = proxy_routes(vehicle, vehicle.role("B"), {"pt": "inner"}, None)
     proxy = Ecu(vehicle, "B", role=role)
     Router(lambda: 0).load(build_table(routes), proxy.station)
@@ -293,7 +293,7 @@ def test_a_route_for_the_transport_frames_carries_no_transfer_of_a_secured_pgn(t
         proxy.hear(*map(parse_frame, [f"1CECFF03#200E0002FF{pgn}00", *PACKETS]), bus="pt")
         assert len(proxy.take("pt (plain)")) == passed
     with pytest.raises(VehicleError, match="secure those PGNs instead"):
-        load_vehicle(write_vehicle(tmp_path, STATIC + "messages.Control.data_id = 9", dbc, format=2))
+        load_vehicle(write_vehicle(tmp_path, STATIC + "messages.Control.data_id = 9", dbc))
 
 
 def test_a_forged_packet_before_the_genuine_one_spoils_a_logged_transfer_too(logged):

@@ -12,8 +12,8 @@ from dbc.errors import InputError, VehicleError
 from dbc.message import SESSION_COUNTERS
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
-from tests.bench import Disk, Ecu
-from tests.keymgmt.v2.bench import Bench
+from tests.ecu import Disk, Ecu
+from tests.protocol.bench import Bench
 from tests.support import STATIC, cli, message, write_vehicle
 
 KEY = b"k".ljust(16)

@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dbc.algorithms import Algorithm
 from dbc.layout import Layout
 from secoc.core.pdu import Codec
 from tests.rig import key
@@ -84,7 +85,7 @@ def test_link_copies_payload_bits_from_the_most_significant():
 @pytest.mark.parametrize("bits", [96, 128])
 def test_gmac_and_gcm_use_the_documented_nonce(bits):
     nonce, payload = bytes.fromhex("0021" + "0000000100000005" + "0000"), b"secret!"
-    gmac, gcm = (Codec(Layout(0x21, 7, bits, 8, algorithm=name)) for name in ("gmac", "gcm"))
+    gmac, gcm = (Codec(Layout(0x21, 7, bits, 8, algorithm=Algorithm(name))) for name in ("gmac", "gcm"))
     tag = AESGCM(KEY).encrypt(nonce, b"", nonce[:2] + payload + nonce[2:10])
     sealed = AESGCM(KEY).encrypt(nonce, payload, b"")
     assert gmac.seal(key(), payload, 0x100000005) == (payload, b"\5" + tag[: bits // 8])

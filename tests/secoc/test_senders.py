@@ -6,7 +6,7 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.frames import FD, FD_FLAGS
 from secoc.core.freshness import SendError
-from tests.bench import Ecu
+from tests.ecu import Ecu
 from tests.support import STATIC, message, write_vehicle
 
 CARRIERS = ("inline", "append", "companion", "isotp")
@@ -51,7 +51,7 @@ class TestEveryCarrier:
     def test_nothing_goes_out_after_the_station_has_closed(self, ecu, carrier):
         a = ecu(carrier)
         a.station.close()
-        with pytest.raises(SendError, match="no key"):
+        with pytest.raises(SendError, match="has been stopped"):
             a.send()
         assert a.take() == []
         assert outcome(a) == (0, {"no_key": 1})

@@ -26,7 +26,7 @@ def rig(tmp_path):
 
 
 def sender_counter(rig):
-    return next(iter(rig.stations["A"].senders.values())).key[1]
+    return next(iter(rig.stations["A"].senders.values())).keying.keys[0][1]
 
 
 def frames_until_heard(rig, most):

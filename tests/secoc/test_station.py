@@ -5,7 +5,7 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.frames import EXTENDED, REMOTE
 from secoc_tools.simulation.world import World
-from tests.bench import Ecu
+from tests.ecu import Ecu
 from tests.support import STATIC, flipped, message, write_vehicle
 
 DOOR = STATIC + "messages.Door.data_id = 7\n"
@@ -58,7 +58,7 @@ class Car(World):
     """A sends Door to B under a session key, and Lock to B and C under a static one."""
 
     def __init__(self, vehicle):
-        toml = 'messages.Door = {}\nmessages.Lock = { key = "k", data_id = 9 }'
+        toml = 'min_mac_bits = 24\nmessages.Door = {}\nmessages.Lock = { key = "k", data_id = 9 }'
         dbc = message() + message("Lock", 0x200, receivers="B,C")
         super().__init__(vehicle(toml, dbc, top='key_service.node = "S"'))
         self.a, self.b, self.c = (self.nodes[name] for name in "ABC")
@@ -98,11 +98,13 @@ class TestSessionKeys:
         cold.c.start()
         assert cold.c.machine.ready
 
-    def test_a_node_is_busy_while_a_key_message_is_under_way(self, cold):
+    def test_only_a_node_that_has_joined_is_busy_while_a_key_message_is_under_way(self, cold):
         cold.run(cold.b, seconds=0.01)
-        assert cold.b.machine.busy
-        cold.run(cold.service, seconds=1)
         assert not cold.b.machine.busy
+        cold.run(cold.service, seconds=0)
+        busy = [cold.run(seconds=0.0005) or cold.b.machine.busy for _ in range(2000)]
+        assert any(busy)
+        assert not busy[-1]
 
     def test_before_the_join_only_static_messages_count_as_rejected(self, cold):
         cold.run(cold.b, seconds=0)

@@ -9,7 +9,7 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from secoc.core.counters import CounterStore
 from secoc.core.freshness import Freshness, SendError
-from tests.bench import Disk, Ecu
+from tests.ecu import Disk, Ecu
 from tests.rig import key
 from tests.support import STATIC, flipped, message, write_vehicle
 

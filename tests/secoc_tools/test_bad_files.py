@@ -10,7 +10,7 @@ import pytest
 from dbc.config.load import load_vehicle
 from tests.support import STATIC, cli, message, write_vehicle
 
-HEAD = 'format = 1\nkey_service.node = "S"\n[buses.pt]\ndbc = "pt.dbc"\n'
+HEAD = 'format = 3\nkey_service.node = "S"\n[buses.pt]\ndbc = "pt.dbc"\n'
 VERIFY = ("verify", "vehicle.toml", "--key", "k=key.hex")
 CAPPED = (
     "import resource, secoc_tools.cli; resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30));"

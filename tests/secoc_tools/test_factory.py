@@ -18,7 +18,7 @@ TOML = 'messages.Door = {}\nmessages.Lock = { data_id = 9, profile = "autosar-1"
 
 @pytest.fixture
 def path(tmp_path):
-    return write_vehicle(tmp_path, TOML, DBC, top='key_service.node = "S"', format=2)
+    return write_vehicle(tmp_path, TOML, DBC, top='key_service.node = "S"')
 
 
 def fleet(path, ids, status=0):
@@ -129,7 +129,7 @@ class TestAnotherVehiclesStore:
 
 @pytest.mark.slow
 def test_a_gateway_does_not_start_with_another_vehicles_store(tmp_path, spawn):
-    truck = write_truck(tmp_path, 2)
+    truck = write_truck(tmp_path)
     cli("provision", truck, "--id", "ours")
     cli("provision", truck, "--id", "theirs", "-o", tmp_path / "other")
     shutil.copy(tmp_path / "other" / "Gateway" / "store.json", tmp_path / "keys" / "Gateway")
@@ -138,7 +138,7 @@ def test_a_gateway_does_not_start_with_another_vehicles_store(tmp_path, spawn):
 
 @pytest.mark.slow
 def test_a_run_that_is_killed_half_way_is_finished_by_the_next(tmp_path, spawn):
-    truck, out = write_truck(tmp_path, 2), tmp_path / "out"
+    truck, out = write_truck(tmp_path), tmp_path / "out"
     (tmp_path / "ids").write_text("".join(f"VIN{number}\n" for number in range(40)))
     first = spawn("provision", truck, "--ids", tmp_path / "ids", "-o", out)
     until((out / "VIN20" / "Gateway" / "store.json").exists)

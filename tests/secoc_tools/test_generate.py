@@ -12,7 +12,7 @@ from dbc.config.load import load_vehicle
 from keymgmt.storage import image
 from keymgmt.storage.folder import open_store
 from tests.c.flash import Flash
-from tests.support import STATIC, cli, cli_json, format_2, message, write_vehicle
+from tests.support import STATIC, cli, cli_json, message, write_vehicle
 
 SERVICE = 'key_service.node = "S"'
 
@@ -26,7 +26,6 @@ def secrets_of(path, node):
         return image.device_key(store), store.holdings
 
 
-@format_2
 class TestGenerate:
     def test_it_is_the_same_in_another_process_and_with_no_keys(self, truck, tmp_path):
         cli("generate", truck, "--node", "Engine", "-o", tmp_path / "one")
@@ -78,18 +77,14 @@ class TestGenerate:
         assert not (tmp_path / "node").exists()
 
 
-@pytest.mark.parametrize(
-    ("format", "keys", "lack"), [(2, STATIC + "data_id = 1", "static keys"), (1, "data_id = 1", "format 1")]
-)
-def test_what_else_is_refused(tmp_path, format, keys, lack):
-    path = write_vehicle(tmp_path, f"[buses.pt.messages.Door]\n{keys}", message(), SERVICE, format)
+def test_a_static_key_is_refused(tmp_path):
+    path = write_vehicle(tmp_path, f"[buses.pt.messages.Door]\n{STATIC}data_id = 1", message(), SERVICE)
     assert (
-        f"pt/Door: a C node has no {lack}"
+        "pt/Door: a C node has no static keys"
         in cli("generate", path, "--node", "A", "-o", tmp_path / "a", status=2).stderr
     )
 
 
-@format_2
 class TestExport:
     def test_the_image_holds_the_store_and_is_private(self, truck, tmp_path):
         cli("keys", "export", truck, "Engine", "-o", path := tmp_path / "engine.img")
@@ -152,7 +147,3 @@ class TestExport:
             update = cli_json(*slot, "--device-key", truck, "Engine", name)
             assert update == cli_json(*slot, "--new-key", tmp_path / "half")
             assert half.hex() not in json.dumps(update)
-
-
-def test_format_1_has_no_image(truck, tmp_path):
-    assert "secoc upgrade" in cli("keys", "export", truck, "Engine", "-o", tmp_path / "a", status=2).stderr

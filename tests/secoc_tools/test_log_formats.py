@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from dbc.errors import InputError
 from dbc.frames import ERROR, EXTENDED, FD_LENGTHS, REMOTE, frame_text
 from secoc.links.messages import to_frame
-from secoc_tools.recording.formats.records import BUS_ERROR, Source
+from secoc_tools.recording.formats.records import BUS_ERROR, LogSource
 from secoc_tools.recording.logs import LogReader, log_writer
 from tests.support import STATIC, cli, cli_json, write_vehicle
 
@@ -63,7 +63,7 @@ def shown(records):
 
 def read(folder, name, content, **source):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    reader = LogReader(folder / name, Source(**source))
+    reader = LogReader(folder / name, LogSource(**source))
     return shown(reader) + ["cut off"] * bool(reader.cut_off)
 
 

@@ -7,11 +7,11 @@ import cantools
 import pytest
 
 from dbc.config.load import load_vehicle
-from dbc.frames import frame_text, id_text, padded, parse_frame
+from dbc.frames import frame_text, padded, parse_frame
 from dbc.layout import Layout
 from secoc.core.pdu import Codec
 from tests.rig import key
-from tests.support import KEY, STATIC, both_formats, cli, cli_json, format_2, message, write_vehicle
+from tests.support import KEY, STATIC, cli, cli_json, message, write_vehicle
 
 DOOR = STATIC + '[buses.pt.messages.Door]\ndata_id = 0x0107\ncarrier = "append"\n'
 PLAIN = "(1.000000) can0 100#01020304\n(1.500000) can0 12345678#AA\n(2.000000) can0 100#05060708\n"
@@ -117,15 +117,11 @@ def truck_log(truck):
     return "".join(f"({1 + n / 10:.6f}) {bus} {frame_text(*frame)}\n" for n, (bus, *frame) in enumerate(rows))
 
 
-@both_formats
 def test_the_truck_round_trips_and_its_exported_dbcs_decode_it(truck):
     plain, vehicle = truck_log(truck), load_vehicle(truck)
     secured = cli("protect", truck, "-", "-o", "-", stdin=plain).stdout
     back = cli("verify", truck, "-", "-o", "-", stdin=secured).stdout
-    (inline,) = (f" {id_text(each.id)}#" for each in vehicle.secured if each.carrier == "inline")
-    assert [row for row in back.splitlines() if inline not in row] == [
-        row for row in plain.splitlines() if inline not in row
-    ]
+    assert back.splitlines() == plain.splitlines()
     cli("export-dbc", truck, "-o", truck.parent / "exported")
     exported = {
         name: cantools.database.load_file(truck.parent / "exported" / f"{name}.dbc", strict=True)
@@ -144,7 +140,6 @@ def test_the_truck_round_trips_and_its_exported_dbcs_decode_it(truck):
     assert "source DBC" in cli("export-dbc", truck, "-o", truck.parent, status=2).stderr
 
 
-@format_2
 def test_a_recording_is_read_from_its_middle_and_explained(truck):
     drive = "".join(f"({1 + n / 10}) chassis 080#0{n % 10}020304\n" for n in range(40))
     secured = cli("protect", truck, "-", "-o", "-", stdin=drive).stdout.splitlines(keepends=True)
@@ -154,7 +149,6 @@ def test_a_recording_is_read_from_its_middle_and_explained(truck):
     assert cli_json("explain", truck, "--log", log, "--line", line)["candidates"][0]["period"] > 3
 
 
-@format_2
 def test_replayed_beacons_neither_end_a_recordings_run_nor_reopen_it(truck):
     drive = "".join(f"({1 + n}) chassis 080#0{n}020304\n" for n in range(4))
     *old, live = (cli("protect", truck, "-", "-o", "-", stdin=drive).stdout.splitlines() for _ in range(5))
@@ -167,14 +161,14 @@ def test_replayed_beacons_neither_end_a_recordings_run_nor_reopen_it(truck):
     assert report["rejected"] == 1
 
 
-def test_without_its_joins_a_log_gives_no_key_and_explain_says_so(truck):
+def test_without_its_time_a_log_gives_no_key_and_explain_says_so(truck):
     secured = cli("protect", truck, "-", "-o", "-", stdin=truck_log(truck)).stdout.splitlines(keepends=True)
     (log := truck.with_name("s.log")).write_text("".join(secured))
     line = next(n for n, row in enumerate(secured, 1) if " 080#" in row)
     assert cli_json("explain", truck, "--log", log, "--line", line)["candidates"][0]["counter"] == 1
     log.write_text("".join(row for row in secured if not row.startswith("(0.")))
     assert list(cli_json("verify", truck, log, status=1)["reasons"]) == ["no_key"]
-    assert "joins; give a --log" in cli("explain", truck, secured[line - 1].split()[2], status=1).stdout
+    assert "run; give a --log" in cli("explain", truck, secured[line - 1].split()[2], status=1).stdout
 
 
 @pytest.mark.parametrize("suffix", [".log", ".log.gz", ".asc", ".blf", ".csv", ".trc"])

@@ -10,8 +10,8 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from gateway.daemons.keyserver import KeyServer
-from keymgmt.session.v2.keyring import Keyring
-from keymgmt.session.v2.time.frames import Beacon, RunId, beacon_frames
+from keymgmt.session.keyring import Keyring
+from keymgmt.session.time.frames import Beacon, RunId, beacon_frames
 from keymgmt.storage.folder import open_store
 from tests.support import arrives, cli, cli_json, frame, message, quiet, until, write_vehicle
 
@@ -192,7 +192,7 @@ class TestAnAnalyst:
 @pytest.mark.slow
 def test_the_services_history_has_gcm_keys_and_the_order_of_drives(tmp_path):
     toml = 'data_bitrate = 2_000_000\nmessages.Door.algorithm = "gcm"'
-    path = write_vehicle(tmp_path, toml, top='key_service = { node = "S", sync_period_ms = 100 }', format=2)
+    path = write_vehicle(tmp_path, toml, top='key_service = { node = "S", sync_period_ms = 100 }')
     cli("provision", path)
 
     def drive(name):

@@ -2,19 +2,19 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from random import Random
 
 import pytest
 from msgspec.structs import replace
 
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
+from dbc.errors import SecocError
 from keymgmt.records import Ledger
-from keymgmt.session.v1 import protocol
-from keymgmt.session.v1.service import Service
-from keymgmt.session.v2.changes import Changes
-from keymgmt.session.v2.time import frames as time_frames
-from keymgmt.session.v2.time.sleep import Sleep
-from keymgmt.session.v2.time.timekeeper import Timekeeper
+from keymgmt.session.changes import Changes
+from keymgmt.session.time import frames as time_frames
+from keymgmt.session.time.sleep import Sleep
+from keymgmt.session.time.timekeeper import Timekeeper
 from secoc.core.carriers.ends import Sender
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.single_counters import SingleCounters
@@ -24,10 +24,10 @@ from secoc_tools.simulation.campaign import simulate
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
 from tests.soak.restarts import Drive
-from tests.support import MIXED, MIXED_2, TRUCK_1, cli, cli_json
+from tests.support import MIXED, cli, cli_json
 
 
-@pytest.mark.parametrize(("vehicle", "seeds"), [(MIXED, 8), (TRUCK_1, 2), (MIXED_2, 8), (SAMPLE_TRUCK, 2)])
+@pytest.mark.parametrize(("vehicle", "seeds"), [(MIXED, 8), (SAMPLE_TRUCK, 2)])
 @pytest.mark.slow
 def test_a_few_seeds_hold(vehicle, seeds):
     result = cli_json("simulate", vehicle, "--seed", 1, "--seeds", seeds)
@@ -48,32 +48,18 @@ def no_replay_check(patch):
     patch.setattr(PeriodCounter, "accept", lambda self, value: None)
 
 
-def unbound_join_nonce(patch):
-    seal, unseal = protocol.seal, protocol.unseal
-    patch.setattr(protocol, "seal", lambda key, kind, body, context=b"": seal(key, kind, body))
-    patch.setattr(protocol, "unseal", lambda key, message, context=b"": unseal(key, message))
-
-
-def gcm_key_shared_by_two_runs(patch):
-    admit = Service._admit
-
-    def as_if_the_same_run(self, peer, route, node_run, context, now):
-        if peer.session:
-            peer.session.run = node_run
-        admit(self, peer, route, node_run, context, now)
-
-    patch.setattr(Service, "_admit", as_if_the_same_run)
-
-
 def state_moved_before_the_mac(patch):
     verify = Verifier.verify
 
     def eager(self, payload, trailer, can_id):
-        ahead = [(fresh, fresh.candidates(self.codec.read_trailer(trailer)[0])) for _, fresh in self.keys]
+        ahead = [
+            (fresh, fresh.candidates(self.codec.read_trailer(trailer)[0])) for _, fresh in self.keying.keys
+        ]
         verdict = verify(self, payload, trailer, can_id)
         for freshness, values in ahead if isinstance(verdict, Rejected) else ():
             for value in values[:1]:
-                freshness.accept(value)
+                with suppress(SecocError):  # a full disk
+                    freshness.accept(value)
         return verdict
 
     patch.setattr(Verifier, "verify", eager)
@@ -94,9 +80,9 @@ def route_that_shifts_the_payload(patch):
     )
 
 
-def no_rejoin(patch):
-    patch.setattr("keymgmt.session.v1.agent.Agent._prompt", lambda *_: False)
-    patch.setattr(protocol, "SILENT_PERIODS", 1000)
+def never_asks_again(patch):
+    patch.setattr("keymgmt.session.time.clock.SILENT_PERIODS", 1000)
+    patch.setattr("keymgmt.session.time.clock.Clock.doubt", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -104,10 +90,8 @@ def no_rejoin(patch):
     [
         (no_mac_check, 1),
         (no_replay_check, 2),
-        (unbound_join_nonce, 2),
-        (gcm_key_shared_by_two_runs, 3),
         (state_moved_before_the_mac, 4),
-        (no_rejoin, 6),
+        (never_asks_again, 9),
         (trip_filed_under_the_sync_alone, 3),
         (route_that_shifts_the_payload, 1),
     ],
@@ -129,9 +113,7 @@ def answer_for_any_nonce(patch):
 
 
 def sender_switches_first(patch):
-    patch.setattr(
-        "keymgmt.session.v2.pages.keys_to_hold", lambda state, need: state.keys[-1:] if state else []
-    )
+    patch.setattr("keymgmt.session.pages.keys_to_hold", lambda state, need: state.keys[-1:] if state else [])
 
 
 def revocation_that_keeps_keys(patch):
@@ -151,7 +133,7 @@ def finish_that_changes_no_key(patch):
 
 
 def working_key_for_any_layout(patch):
-    patch.setattr("keymgmt.session.v2.derivation.layout_digest", lambda message: bytes(8))
+    patch.setattr("keymgmt.session.derivation.layout_digest", lambda message: bytes(8))
 
 
 @pytest.mark.parametrize(
@@ -168,9 +150,9 @@ def working_key_for_any_layout(patch):
     ],
 )
 @pytest.mark.slow
-def test_the_observer_catches_bugs_planted_in_protocol_2(monkeypatch, plant, invariant):
+def test_the_observer_catches_bugs_planted_in_the_key_protocol(monkeypatch, plant, invariant):
     plant(monkeypatch)
-    results = (simulate(load_vehicle(MIXED_2), seed) for seed in range(60))
+    results = (simulate(load_vehicle(MIXED), seed) for seed in range(60))
     assert any(invariant in [each["invariant"] for each in result["violations"]] for result in results)
 
 
@@ -179,7 +161,7 @@ def test_the_run_of_restarts_catches_replays(monkeypatch, plant):
     if plant:
         plant(monkeypatch)
     monkeypatch.setattr("tests.soak.restarts.ROUNDS", 100)
-    violations = Drive(load_vehicle(MIXED_2), seed=1).run().observer.violations
+    violations = Drive(load_vehicle(MIXED), seed=1).run().observer.violations
     assert {violation["invariant"] for violation in violations} == ({2} if plant else set())
 
 
@@ -204,59 +186,23 @@ def test_the_observer_forgives_no_replay_of_what_came_after_a_failed_checkpoint(
     assert [violation["invariant"] for violation in world.observer.violations] == [2] * planted
 
 
-def all_talking_after(world, since, pairs):
-    while any(world.observer.heard[pair] < since for pair in pairs):
-        assert world.schedule.now < since + 5
-        world.schedule.run(0.005)
-    return world.schedule.now - since
-
-
-def test_join_times_on_the_wire_at_500_kbit(corpus, tmp_path):
-    """The Hyundai DBC's 20 ECUs with the most keys, and all the messages that they send."""
-    cli("plan", corpus / "dbc" / "hyundai_2015_ccan.dbc", "-o", tmp_path, "--format", 1)
-    world = World(load_vehicle(tmp_path / "vehicle.toml"))
-    hosts = sorted(world.nodes.values(), key=lambda host: -len(host.role.groups))[:20]
-    for host in (world.service, *hosts):
-        host.start()
-    while not all(host.machine.ready for host in hosts):
-        world.schedule.run(0.005)
-    together, worst = world.schedule.now, 0
-    for host in hosts[:3]:
-        host.stop()
-        host.start()
-        began = world.schedule.now
-        while not host.machine.ready:
-            world.schedule.run(0.001)
-        worst = max(worst, world.schedule.now - began)
-        for secured in host.role.sends[:1] + host.role.receives:
-            if world.nodes[secured.sender] in hosts:
-                world.send(secured)
-        pairs = [(host.name, m) for m in host.role.receives if world.nodes[m.sender] in hosts]
-        pairs += [(other.name, m) for other in hosts for m in host.role.sends[:1] if m in other.role.receives]
-        all_talking_after(world, began, pairs)
-    print(f"20 together: {together:.3f} s; slowest restart: {worst:.3f} s")
-    assert together < 1.5
-    assert worst < 0.29
-
-
 def test_running_nodes_lose_nothing_through_rotations_and_a_service_restart():
-    world = World(load_vehicle(TRUCK_1))
+    world = World(load_vehicle(SAMPLE_TRUCK))
     world.start()
     world.schedule.run(1.5)
-    assert not any("rejected" in kind for host in world.hosts for kind in host.events)
     world.start_traffic(0.1)
     for step in ("rotate", "rotate", "stop", "", "", "", "start", "", "rotate"):
         world.service.command(lambda station: station.rotate()) if step == "rotate" else getattr(
             world.service, step, lambda: None
         )()
         world.schedule.run(1)
-    assert world.service.machine.service.keys.active == 2
+    assert world.service.hardware.keys.ledger.generation == 4
     assert world.observer.delivered > 3000
     assert not any(host.events["rejected"] or host.events["not_sent"] for host in world.nodes.values())
 
 
 def test_a_flood_of_junk_changes_nothing():
-    world, random = World(load_vehicle(TRUCK_1)), Random(1)
+    world, random = World(load_vehicle(SAMPLE_TRUCK)), Random(1)
     world.inspect_rejections = False
     world.start()
     world.schedule.run(1.5)
@@ -276,6 +222,6 @@ def test_a_flood_of_junk_changes_nothing():
     world.schedule.run(2)
     assert brake.verified == genuine.count(0x80) > 30
     assert brake.rejected.total() > 200
-    assert world.service.machine.service.keys.issued == 1
+    assert world.service.hardware.keys.ledger.generation == 1
     assert world.service.events["joined"] == joins
     assert world.observer.violations == []

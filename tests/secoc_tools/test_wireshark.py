@@ -52,7 +52,7 @@ def record(path, log):
     world.service.command(lambda station: station.expel(target.sender))
     world.schedule.run(1)
     with log.open("wb") as file:
-        writer = pcapng.Writer(file)
+        writer = pcapng.PcapngWriter(file)
         for time, bus, frame in frames:
             writer.write(time, world.vehicle.buses[bus].channel, *frame, "-")
     return [(world.vehicle.buses[bus], frame) for _, bus, frame in frames]
@@ -94,7 +94,7 @@ FIELDS = [
 
 
 def test_every_kind_of_frame_in_the_truck_is_named(tmp_path, tshark):
-    truck = write_truck(tmp_path, 2)
+    truck = write_truck(tmp_path)
     truck.write_text(
         truck.read_text()
         .replace("[key_service]", "[key_service]\nrotate_after_s = 2")
@@ -146,7 +146,7 @@ def test_fields_have_their_values_in_a_candump_log_and_names_stay_text(tmp_path,
 
 def test_a_j1939_transfer_is_put_together_and_has_one_verdict(tmp_path, tshark):
     dbc = message("Long", 0x98FECA03, 18) + 'BA_ "ProtocolType" "J1939";\n'
-    path = write_vehicle(tmp_path, STATIC + "messages.Long = { data_id = 7, mac_bits = 64 }", dbc, format=2)
+    path = write_vehicle(tmp_path, STATIC + "messages.Long = { data_id = 7, mac_bits = 64 }", dbc)
     (tmp_path / "a.log").write_text(f"(1.0) pt 18FECA03#{bytes(range(18)).hex()}\n")
     cli("provision", path)
     cli("protect", path, tmp_path / "a.log", "-o", tmp_path / "b.log")
@@ -159,7 +159,7 @@ def test_a_j1939_transfer_is_put_together_and_has_one_verdict(tmp_path, tshark):
 @pytest.mark.parametrize(("carrier", "length"), [("append", 4), ("companion", 8), ("isotp", 20)])
 def test_each_frames_comment_is_its_pdus_verdict(tmp_path, tshark, carrier, length):
     toml = f'timekeepers = ["B"]\nmessages.Door.carrier = "{carrier}"'
-    path = write_vehicle(tmp_path, toml, message(length=length), top='key_service.node = "S"', format=2)
+    path = write_vehicle(tmp_path, toml, message(length=length), top='key_service.node = "S"')
     plain = [f"({n}.0) pt {frame_text(0x100, bytes([0xA0 + n]) * length, 0)}" for n in (1, 2, 3)]
     (tmp_path / "a.log").write_text("\n".join([*plain, "(4.0) pt 555#01"]))
     cli("provision", path)

@@ -30,7 +30,7 @@ messages.Static = { key = "k", data_id = 9, mac_bits = 64 }
 def kills(folder, number):
     top = f'key_service.node = "S"\nstores.checkpoint_ms = {1000 * CHECKPOINT_S}'
     dbc = message("Session", 1, 8) + message("Static", 2, 8) + message("Stored", 3, 8)
-    vehicle = load_vehicle(write_vehicle(folder, KILL_TOML, dbc, top, format=2))
+    vehicle = load_vehicle(write_vehicle(folder, KILL_TOML, dbc, top))
     replayed_ids = {1, 2, 3, *vehicle.buses["pt"].time_ids.values()}
     provision(vehicle)
     journal = os.open(folder / "journal", os.O_CREAT | os.O_WRONLY | os.O_APPEND)

@@ -11,8 +11,8 @@ from dbc.frames import FD_FLAGS, FD_LENGTHS, padded
 from dbc.model import SERVICE
 from gateway.daemons.audit import AUDIT_FILE
 from gateway.daemons.control import Request, ask
-from keymgmt.session.v2 import messages
-from keymgmt.session.v2.messages import Kind
+from keymgmt.session import messages
+from keymgmt.session.messages import Kind
 from keymgmt.storage.folder import store_folder
 from keymgmt.storage.provision import provision
 from secoc.links import open_link
@@ -109,7 +109,7 @@ def endurance(folder, seconds):
 def flood(folder, seconds):
     """Junk at more than a bus's rate must cost no genuine frame, no key change, no memory and few lines."""
     dbc = message("Appended", 0x100, 8) + message("Inlined", 0x101, 16)
-    path = write_vehicle(folder, FLOOD_TOML, dbc, 'key_service.node = "S"', format=2)
+    path = write_vehicle(folder, FLOOD_TOML, dbc, 'key_service.node = "S"')
     provision(vehicle := load_vehicle(path))
     bus, audit = vehicle.buses["pt"], store_folder(vehicle, SERVICE) / AUDIT_FILE
     with ExitStack() as stack:

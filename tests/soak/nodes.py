@@ -6,12 +6,12 @@ from contextlib import suppress
 from itertools import count
 
 from dbc.errors import SecocError
-from secoc.runtime.run import Listener, Run
+from secoc.runtime.live_node import Listener, LiveNode
 from tests.support import quiet
 
 
 def started(vehicle, node, deliver=quiet):
-    run = Run(vehicle, vehicle.role(node), Listener(deliver, quiet))
+    run = LiveNode(vehicle, vehicle.role(node), Listener(deliver, quiet))
     run.loop.start()
     return run
 

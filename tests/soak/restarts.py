@@ -15,7 +15,7 @@ from dbc.config.load import load_vehicle
 from secoc_tools.simulation.injector import Injector
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
-from tests.support import MIXED_2, cli
+from tests.support import MIXED, cli
 
 ROUNDS = 300
 MESSAGES = 3
@@ -118,7 +118,7 @@ class Drive:
 
 def restarts(folder, number, first_seed=0):
     """Runs with other first seeds can share the work."""
-    vehicles = {"mixed": load_vehicle(MIXED_2)}
+    vehicles = {"mixed": load_vehicle(MIXED)}
     for dbc in sorted(Path(os.environ["SECOC_CORPUS"], "dbc").glob("*.dbc")):
         cli("plan", dbc, "-o", folder / dbc.stem, status=None)
         vehicles[dbc.stem] = load_vehicle(folder / dbc.stem)

@@ -73,7 +73,7 @@ typedef enum {
 
 /*
  * The node counts each event, and tells the port's `report`. A node that joins also reports those from
- * BAD_MAC to FOREIGN_SYNC to the key service, so their order is part of the protocol.
+ * REORDERED to FOREIGN_SYNC to the key service. From BAD_MAC on, their order is part of the protocol.
  */
 typedef enum {
     /* The subject of these is a SECOC_MESSAGE_ constant. */
@@ -81,8 +81,10 @@ typedef enum {
     SECOC_EVENT_NOT_SENT,
     SECOC_EVENT_VERIFIED,
     SECOC_EVENT_UNVERIFIED,       /* delivered in observe mode */
+    SECOC_EVENT_REORDERED,        /* rejected: authentic and unused, but later frames have overtaken it */
+    SECOC_EVENT_BAD_LINK,         /* rejected: a companion whose message link does not fit the payload */
     SECOC_EVENT_BAD_MAC,          /* rejected: forged, damaged, or too old to recognise */
-    SECOC_EVENT_REPLAY,           /* rejected: authentic, but used already or overtaken */
+    SECOC_EVENT_REPLAY,           /* rejected: authentic, but used already */
     SECOC_EVENT_LATE,             /* rejected: authentic and unused, but more than two periods old */
     SECOC_EVENT_BAD_LENGTH,       /* rejected */
     SECOC_EVENT_NO_TRAILER,       /* rejected: a bare payload */

@@ -184,6 +184,8 @@ typedef struct {
 /* One message from one sender. */
 typedef struct {
     secoc_freshness last[SECOC_RUNS];
+    secoc_freshness before; /* the last one accepted in an earlier period */
+    uint32_t missed;    /* of the 32 values behind the last, those that never came; the nearest is bit 0 */
     uint8_t key_choice; /* which run and stored key `key` comes from; 0 if it is empty */
     bool paired;        /* observe mode: companion frames are coming */
     secoc_key key;

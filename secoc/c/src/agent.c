@@ -15,13 +15,7 @@
 #define FLAG_REFUSED 2U
 #define STALE_SERVICE 4U
 
-#define FIRST_WAIT_MS 150U
-#define MAX_WAIT_MS 2000U
-#define WELCOME_WAIT_MS 1000U
-#define MAX_PATIENCE_MS 16000U
 #define MAX_DOUBLINGS 4U
-#define PROMPT_SPACING_MS 500U
-#define GATHER_MS 100U
 #define RECEIPT_TAG_BYTES 5U
 #define MAX_REFUSALS 4U /* that it tries the device key on, for one proof */
 
@@ -86,7 +80,7 @@ static bool awaits_welcome(const secoc_agent *agent)
 static void say_hello(secoc_node *node)
 {
     secoc_agent *agent = node->agent;
-    uint32_t wait_ms = secoc_min(FIRST_WAIT_MS << agent->hellos, MAX_WAIT_MS);
+    uint32_t wait_ms = secoc_min(SECOC_HELLO_RETRY_MS << agent->hellos, SECOC_LONGEST_HELLO_RETRY_MS);
     if (!agent->has_life) {
         agent->has_life = secoc_random(node, agent->life, ID_BYTES);
     }
@@ -95,7 +89,7 @@ static void say_hello(secoc_node *node)
     }
     uint32_t jitter = agent->nonce[agent->hellos]; /* up to a quarter less, so that nodes spread out */
     agent->timers[SECOC_AGENT_HELLO] = wait_ms - ((wait_ms * jitter) / 1024U);
-    agent->timers[SECOC_AGENT_PROMPT] = PROMPT_SPACING_MS;
+    agent->timers[SECOC_AGENT_PROMPT] = SECOC_PROMPT_SPACING_MS;
     agent->hellos = (uint8_t)secoc_min(agent->hellos + 1U, MAX_DOUBLINGS);
     agent->resting = false;
     if (agent->has_nonce) {
@@ -165,7 +159,7 @@ static bool hear_challenge(secoc_node *node, uint32_t channel, const uint8_t *bo
     agent->proved = !crypto->failed;
     agent->has_nonce = false;
     agent->refusals = 0U;
-    agent->timers[SECOC_AGENT_HELLO] = WELCOME_WAIT_MS << agent->slow_welcomes;
+    agent->timers[SECOC_AGENT_HELLO] = SECOC_WELCOME_WAIT_MS << agent->slow_welcomes;
     send_proof(node, channel);
     return true;
 }
@@ -185,7 +179,7 @@ static bool hear_refusal(secoc_node *node, const secoc_frame *message)
         return secoc_stop(node, message->data[BODY]);
     }
     agent->proved = false; /* so that a prompt may end the wait */
-    agent->timers[SECOC_AGENT_HELLO] = MAX_PATIENCE_MS;
+    agent->timers[SECOC_AGENT_HELLO] = SECOC_LONGEST_PATIENCE_MS;
     secoc_report(node, SECOC_EVENT_STALE_SERVICE, 0U);
     return true;
 }
@@ -308,15 +302,15 @@ static void poll_reports(secoc_node *node)
     uint32_t *pause_ms = &agent->timers[SECOC_AGENT_REPORT];
     if (agent->reports.gathering) {
         agent->reports.gathering = false;
-        *pause_ms = secoc_max(*pause_ms, GATHER_MS);
+        *pause_ms = secoc_max(*pause_ms, SECOC_REPORT_GATHER_MS);
     }
     if ((agent->reports.used == 0U) || (*pause_ms != 0U) || !agent->joined) {
         return;
     }
-    *pause_ms = GATHER_MS;
+    *pause_ms = SECOC_REPORT_GATHER_MS;
     uint32_t timeout_ms = secoc_timeout_ms(&node->tables->channels[agent->channel]);
     uint32_t stalled_ms = timeout_ms - node->transfers[agent->channel + 1U].timers[SECOC_TRANSFER_TIMEOUT];
-    if (stalled_ms >= WELCOME_WAIT_MS) { /* or else another message is on its way */
+    if (stalled_ms >= SECOC_WELCOME_WAIT_MS) { /* or else another message is on its way */
         uint32_t size = secoc_reports_write(node, begin_message(node, agent->channel, REPORT));
         *pause_ms = node->tables->report_ms[agent->reports.sent - 1U];
         secoc_mac_begin(&node->crypto, SECOC_KEY_SESSION, agent->join_key);

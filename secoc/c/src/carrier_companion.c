@@ -105,7 +105,11 @@ static void receive_trailer(secoc_node *node, secoc_arrival *arrival, const seco
         secoc_waiting *suspect = &node->waiting[latest];
         suspect->counted = true;
         take_payload(arrival, suspect);
-        secoc_reject_pdu(node, arrival);
+        if (secoc_pdu_linked(&arrival->pdu)) {
+            secoc_reject_pdu(node, arrival);
+        } else {
+            secoc_reject(node, message, SECOC_EVENT_BAD_LINK);
+        }
         secoc_release_unverified(node, suspect);
         return;
     }

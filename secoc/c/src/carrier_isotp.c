@@ -4,7 +4,7 @@
 static void await_time(secoc_transfer *transfer)
 {
     transfer->state = (uint8_t)SECOC_AWAITING_TIME;
-    transfer->timers[SECOC_TRANSFER_TIMEOUT] = SECOC_WAIT_MS;
+    transfer->timers[SECOC_TRANSFER_TIMEOUT] = SECOC_HOLD_MS;
 }
 
 /* Secure and send the payload that lies in the buffer. */

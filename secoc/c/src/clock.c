@@ -9,16 +9,9 @@
  */
 #include "node.h"
 
-#define RETRY_MS 20U
-#define MAX_RETRY_MS 1000U
 #define MAX_DOUBLINGS 6U
-#define OPEN_MS 4000U /* after its first answer, for those of slower timekeepers */
-#define SOON_MS 250U  /* an answer seldom takes longer */
-#define ECHO_MS 500U
-#define DOUBT_COST_MS 500U
 #define DOUBTS_AT_ONCE 4U
 #define NO_STANDING 0xFFU
-#define SYNC_REACH 2U /* in periods, which allows for one lost sync */
 
 static bool is_asking(const secoc_time *time)
 {
@@ -30,7 +23,8 @@ void secoc_ask(secoc_time *time, bool waking)
 {
     uint32_t *timers = time->timers;
     if (secoc_unanswered(time)) {
-        uint32_t spacing_ms = secoc_less(timers[SECOC_TIME_ANSWER_DUE], SOON_MS - RETRY_MS);
+        uint32_t spacing_ms =
+            secoc_less(timers[SECOC_TIME_ANSWER_DUE], SECOC_ANSWER_SOON_MS - SECOC_REQUEST_RETRY_MS);
         timers[SECOC_TIME_RETRY] = secoc_min(timers[SECOC_TIME_RETRY], spacing_ms);
 
     } else {
@@ -50,17 +44,17 @@ void secoc_ask(secoc_time *time, bool waking)
 void secoc_doubt(secoc_time *time)
 {
     if (!secoc_unanswered(time)) {
-        if (time->timers[SECOC_TIME_DOUBT_DEBT] > ((DOUBTS_AT_ONCE - 1U) * DOUBT_COST_MS)) {
+        if (time->timers[SECOC_TIME_DOUBT_DEBT] > ((DOUBTS_AT_ONCE - 1U) * SECOC_DOUBT_COST_MS)) {
             return;
         }
-        time->timers[SECOC_TIME_DOUBT_DEBT] += DOUBT_COST_MS;
+        time->timers[SECOC_TIME_DOUBT_DEBT] += SECOC_DOUBT_COST_MS;
     }
     secoc_ask(time, false);
 }
 
 static void send_request(secoc_time *time)
 {
-    time->timers[SECOC_TIME_ANSWER_DUE] = SOON_MS;
+    time->timers[SECOC_TIME_ANSWER_DUE] = SECOC_ANSWER_SOON_MS;
     secoc_send_time_bits(time, SECOC_REQUEST_HEAD, time->nonce, 0U);
     secoc_send_time_bits(time, time->waking ? SECOC_WAKING_TAIL : SECOC_REQUEST_TAIL, time->nonce,
                          SECOC_BODY_BITS);
@@ -80,7 +74,8 @@ static void try_request(secoc_time *time)
             time->runs[slot].answered = false;
         }
     }
-    time->timers[SECOC_TIME_RETRY] = secoc_min(RETRY_MS << time->tries, MAX_RETRY_MS);
+    time->timers[SECOC_TIME_RETRY] =
+        secoc_min(SECOC_REQUEST_RETRY_MS << time->tries, SECOC_LONGEST_REQUEST_RETRY_MS);
     time->tries = (uint8_t)secoc_min(time->tries + 1U, MAX_DOUBLINGS);
     if (secoc_has_nonce(time)) {
         send_request(time);
@@ -103,7 +98,8 @@ static void ask_about_suspect(secoc_time *time)
             return;
         }
     }
-    time->suspect_ms = (uint16_t)secoc_min(secoc_max(2U * time->suspect_ms, SOON_MS), OPEN_MS);
+    time->suspect_ms =
+        (uint16_t)secoc_min(secoc_max(2U * time->suspect_ms, SECOC_ANSWER_SOON_MS), SECOC_REQUEST_OPEN_MS);
     time->timers[SECOC_TIME_SUSPECT] = time->suspect_ms;
 }
 
@@ -122,7 +118,7 @@ void secoc_notice_beacon(secoc_time *time, const secoc_moment *beacon)
     if ((time->timers[SECOC_TIME_SUSPECT] == 0U) && !time->doubting) {
         time->doubting = true;
         /* Just after a request, the beacon may be the start of its answer. */
-        time->timers[SECOC_TIME_DOUBT] = is_asking(time) ? RETRY_MS : 0U;
+        time->timers[SECOC_TIME_DOUBT] = is_asking(time) ? SECOC_REQUEST_RETRY_MS : 0U;
         secoc_poke(time->node);
     }
 }
@@ -138,7 +134,7 @@ void secoc_take_answer(secoc_time *time, const secoc_moment *beacon, uint32_t fl
     if (secoc_unanswered(time)) {
         time->request = (uint8_t)SECOC_REQUEST_ANSWERED;
         time->timers[SECOC_TIME_RETRY] = 0U;
-        time->timers[SECOC_TIME_CLOSE] = OPEN_MS;
+        time->timers[SECOC_TIME_CLOSE] = SECOC_REQUEST_OPEN_MS;
     }
     secoc_take_run(time, beacon, floor, follow);
 }
@@ -151,7 +147,7 @@ static void echo_if_ahead(secoc_time *time, const secoc_moment *beacon)
         uint8_t frame[SECOC_TIME_FRAME_BYTES];
         secoc_moment sync = run->now;
         sync.kind = (uint8_t)SECOC_SYNC;
-        time->timers[SECOC_TIME_ECHO] = ECHO_MS;
+        time->timers[SECOC_TIME_ECHO] = SECOC_ECHO_SPACING_MS;
         if (secoc_sync_frame(time, &sync, frame)) {
             secoc_send_time_frame(time, frame, sizeof frame);
         }
@@ -189,7 +185,7 @@ static bool hear_sync(secoc_time *time, uint32_t timekeeper, const uint8_t *fram
         secoc_run *run = &time->runs[slot];
         secoc_moment sync = run->now;
         if (run->held && (sync.timekeeper == timekeeper) && secoc_read_sync(time, &sync, frame)) {
-            if ((sync.period - run->now.period) <= SYNC_REACH) {
+            if ((sync.period - run->now.period) <= SECOC_SYNC_REACH_PERIODS) {
                 secoc_advance_run(time, run, &sync);
             } else if (run->confirmed) {
                 secoc_doubt(time);

@@ -3,6 +3,7 @@
 #define SECOC_FRAMES_H
 
 #include "secoc_tables.h"
+#include "timings.h"
 
 #define SECOC_WRAPPED_BYTES 24U
 #define SECOC_CLASSIC_BYTES 8U
@@ -48,6 +49,8 @@ const uint8_t *secoc_unwrap(secoc_crypto *crypto, secoc_key_handle handle, const
 
 /* freshness.c */
 #define SECOC_CANDIDATES 2U
+#define SECOC_STEP 4U          /* of a freshness value, whose low two bits repeat the period's */
+#define SECOC_OVERTAKEN_BY 32U /* frames; one that comes later still is not told from a forgery */
 
 /* What a receiver knows as a PDU comes in. */
 typedef struct {
@@ -61,7 +64,7 @@ typedef struct {
 bool secoc_freshness_next(secoc_freshness *last, uint32_t period);
 uint32_t secoc_freshness_candidates(const secoc_window *window, secoc_freshness *candidates);
 uint32_t secoc_freshness_late(const secoc_window *window, secoc_freshness *values);
-secoc_freshness secoc_freshness_used(const secoc_window *window);
+bool secoc_freshness_overtaken(const secoc_window *window, secoc_freshness before, secoc_freshness *value);
 
 /* pdu.c */
 typedef struct {
@@ -76,6 +79,7 @@ bool secoc_pdu_split(secoc_pdu *pdu, const secoc_frame *frame, uint32_t trailer_
 void secoc_pdu_read_freshness(const secoc_pdu *pdu, secoc_window *window);
 void secoc_pdu_seal(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_freshness *freshness,
                     uint8_t *trailer);
+bool secoc_pdu_linked(const secoc_pdu *pdu);
 bool secoc_pdu_opens(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
                      const secoc_freshness *freshness);
 

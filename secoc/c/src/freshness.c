@@ -7,7 +7,6 @@
 #include "frames.h"
 
 #define FLAG_MASK 3U
-#define STEP 4U
 #define REACH 2U
 
 /* Count on. It fails at the counter's end, until the next period. */
@@ -17,10 +16,10 @@ bool secoc_freshness_next(secoc_freshness *last, uint32_t period)
         last->period = period;
         last->low = period & FLAG_MASK;
     }
-    if (last->low > (UINT32_MAX - STEP)) {
+    if (last->low > (UINT32_MAX - SECOC_STEP)) {
         return false;
     }
-    last->low += STEP;
+    last->low += SECOC_STEP;
     return true;
 }
 
@@ -51,20 +50,28 @@ uint32_t secoc_freshness_candidates(const secoc_window *window, secoc_freshness 
             candidates[count].low = low;
             count++;
         }
-        period += STEP;
+        period += SECOC_STEP;
     }
     return count;
 }
 
-/* The value that a replayed PDU most likely has. It only gives a rejection its name. */
-secoc_freshness secoc_freshness_used(const secoc_window *window)
+/*
+ * Find a value just behind the last one accepted, in its period or at the end of the one before. `before` is
+ * the last one accepted in an earlier period.
+ */
+bool secoc_freshness_overtaken(const secoc_window *window, secoc_freshness before, secoc_freshness *value)
 {
-    secoc_freshness used = {earliest_period(window), window->sent};
-    if (((window->sent ^ window->last.period) & FLAG_MASK) == 0U) {
-        used.period = window->last.period;
-        used.low = window->last.low - ((window->last.low - window->sent) & window->sent_mask);
+    secoc_freshness last = window->last;
+    uint32_t behind = (last.low - window->sent) & window->sent_mask;
+    if ((behind % SECOC_STEP) == 0U) {
+        value->period = last.period;
+        value->low = last.low - behind;
+        return (behind != 0U) && (behind <= secoc_min(last.low, SECOC_OVERTAKEN_BY * SECOC_STEP));
     }
-    return used;
+    value->period = last.period - 1U;
+    uint32_t unused = (before.period == value->period) ? (before.low + 1U) : 0U;
+    value->low = unused + ((window->sent - unused) & window->sent_mask);
+    return (last.period > window->floor) && ((last.low / SECOC_STEP) <= SECOC_OVERTAKEN_BY);
 }
 
 /* Unused values from before the window: the first after the last one accepted, and the latest. Returns how
@@ -82,7 +89,7 @@ uint32_t secoc_freshness_late(const secoc_window *window, secoc_freshness *value
         uint32_t next = window->last.low + 1U;
         values[0].low = next + ((window->sent - next) & window->sent_mask);
     }
-    values[1].period = earliest_period(window) - STEP;
+    values[1].period = earliest_period(window) - SECOC_STEP;
     values[1].low = window->sent;
     return (values[1].period > values[0].period) ? 2U : 1U;
 }

@@ -7,23 +7,20 @@
  */
 #include "node.h"
 
-#define QUIET_MS 4000U
-#define KEEPER_QUIET_MS 5000U
-#define ANNOUNCE_MS 1000U
 #define AWAKE_BYTE ((uint32_t)SECOC_AWAKE << SECOC_KIND_BITS)
 
 /* This node needs the time, though it may be too far away to hear the senders. */
 void secoc_member_need(secoc_time *time)
 {
-    time->timers[SECOC_TIME_NODE_RESTS] = QUIET_MS;
-    time->timers[SECOC_TIME_KEEPER_RESTS] = secoc_max(time->timers[SECOC_TIME_KEEPER_RESTS], QUIET_MS);
+    time->timers[SECOC_TIME_NODE_RESTS] = SECOC_QUIET_MS;
+    time->timers[SECOC_TIME_KEEPER_RESTS] = secoc_max(time->timers[SECOC_TIME_KEEPER_RESTS], SECOC_QUIET_MS);
 }
 
 static void hear_awake(secoc_time *time)
 {
-    time->timers[SECOC_TIME_ANNOUNCE] = ANNOUNCE_MS;
-    time->timers[SECOC_TIME_NODE_RESTS] = QUIET_MS;
-    time->timers[SECOC_TIME_KEEPER_RESTS] = KEEPER_QUIET_MS;
+    time->timers[SECOC_TIME_ANNOUNCE] = SECOC_ANNOUNCE_MS;
+    time->timers[SECOC_TIME_NODE_RESTS] = SECOC_QUIET_MS;
+    time->timers[SECOC_TIME_KEEPER_RESTS] = SECOC_KEEPER_QUIET_MS;
 }
 
 /* The node has started or has something to send, so the whole bus must wake. */

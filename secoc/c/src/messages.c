@@ -102,14 +102,14 @@ void secoc_messages_poll(secoc_node *node)
         const secoc_waiting *waiting = &node->waiting[place];
         bool is_held = waiting->kind <= (uint8_t)SECOC_HELD_RECEIVED;
         int32_t age_ms = (int32_t)(now - waiting->since); /* below 0 for one that this call has added */
-        bool expired = age_ms >= (int32_t)SECOC_WAIT_MS;
+        bool expired = age_ms >= (int32_t)SECOC_HOLD_MS;
         if (is_held && (expired || !secoc_time_of(node, waiting->message)->holding)) {
             release(node, place);
             place = 0U;
         } else if (expired) {
             secoc_give_up_waiting(node, place);
         } else {
-            node->wait_ms = secoc_min(node->wait_ms, (waiting->since + SECOC_WAIT_MS) - node->now);
+            node->wait_ms = secoc_min(node->wait_ms, (waiting->since + SECOC_HOLD_MS) - node->now);
             place++;
         }
     }

@@ -1,8 +1,6 @@
 /* The calls of "secoc.h". */
 #include "node.h"
 
-#define RETRY_MS 100U /* after AES has failed */
-
 static bool enter(secoc_node *node)
 {
     bool was_outside = !node->entered;
@@ -15,7 +13,7 @@ static void leave(secoc_node *node)
     if (node->crypto.failed) {
         secoc_report(node, SECOC_EVENT_CRYPTO_FAILED, 0U);
         node->crypto.failed = false;
-        node->wait_ms = secoc_min(node->wait_ms, RETRY_MS);
+        node->wait_ms = secoc_min(node->wait_ms, SECOC_FAILURE_RETRY_MS);
     }
     node->entered = false;
 }

@@ -226,8 +226,6 @@ enum {
     SECOC_LONE_TRAILER
 };
 
-#define SECOC_WAIT_MS 250U
-
 static inline bool secoc_waits_as(const secoc_waiting *waiting, const secoc_message *message, uint32_t kind)
 {
     return (waiting->message == message) && (waiting->kind == kind);
@@ -286,7 +284,7 @@ static inline uint8_t *secoc_buffer_of(const secoc_node *node, uint32_t channel)
 /* A key message is given far more than ISO-TP's second, since the service's CPU may be starved. */
 static inline uint32_t secoc_timeout_ms(const secoc_channel *channel)
 {
-    return (channel->message == SECOC_NO_INDEX) ? 30000U : 1000U;
+    return (channel->message == SECOC_NO_INDEX) ? SECOC_KEY_TRANSFER_TIMEOUT_MS : SECOC_ISOTP_TIMEOUT_MS;
 }
 
 bool secoc_send_segment(secoc_node *node, const secoc_channel *ends, uint32_t id, uint32_t used);

@@ -107,6 +107,17 @@ void secoc_pdu_seal(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_fres
     }
 }
 
+/* Whether a companion's message link fits the payload. With no link, every payload fits. */
+bool secoc_pdu_linked(const secoc_pdu *pdu)
+{
+    const secoc_layout *layout = pdu->layout;
+    uint8_t fitting[SECOC_TRAILER_BYTES];
+    secoc_copy(fitting, pdu->trailer, layout->trailer_bytes);
+    secoc_copy_bits(fitting, (uint32_t)layout->freshness_bits + layout->mac_bits, pdu->payload,
+                    layout->link_position, layout->link_bits);
+    return secoc_equal(fitting, pdu->trailer, layout->trailer_bytes);
+}
+
 /* Whether the trailer is right for this key and this freshness value. */
 bool secoc_pdu_opens(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
                      const secoc_freshness *freshness)

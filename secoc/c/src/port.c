@@ -4,7 +4,7 @@
 /* What a message in observe mode fails is expected, and so are other addresses that send a secured PGN. */
 static bool is_for_the_service(const secoc_node *node, secoc_event event, uint32_t subject)
 {
-    if ((event >= SECOC_EVENT_BAD_MAC) && (event < SECOC_EVENT_OWN_ID)) {
+    if ((event >= SECOC_EVENT_REORDERED) && (event < SECOC_EVENT_OWN_ID)) {
         return (event != SECOC_EVENT_OTHER_SOURCE) && !node->tables->messages[subject].observe;
     }
     return (event >= SECOC_EVENT_OWN_ID) && (event <= SECOC_EVENT_FOREIGN_SYNC);

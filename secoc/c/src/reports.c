@@ -2,6 +2,17 @@
 #include "node.h"
 
 #define ENTRY_BYTES 10U /* bus | id | reason | count */
+#define REASON_OWN_ID 12U
+#define REASON_REORDERED 15U
+#define REASON_BAD_LINK 17U
+
+static uint32_t reason_of(secoc_event event)
+{
+    if (event < SECOC_EVENT_BAD_MAC) {
+        return (event == SECOC_EVENT_REORDERED) ? REASON_REORDERED : REASON_BAD_LINK;
+    }
+    return ((uint32_t)event - (uint32_t)SECOC_EVENT_BAD_MAC) + 1U;
+}
 
 static secoc_tally *place_for(secoc_reports *reports, secoc_tally wanted)
 {
@@ -18,8 +29,7 @@ void secoc_reports_note(secoc_node *node, secoc_event event, uint32_t subject)
 {
     static const secoc_tally others = {0U, 0U, 0U, 0U}; /* whatever finds no room */
     secoc_reports *reports = &node->agent->reports;
-    uint32_t reason = ((uint32_t)event - (uint32_t)SECOC_EVENT_BAD_MAC) + 1U;
-    secoc_tally wanted = {0U, 0U, (uint16_t)subject, (uint8_t)reason};
+    secoc_tally wanted = {0U, 0U, (uint16_t)subject, (uint8_t)reason_of(event)};
     if (reports->used == 0U) {
         reports->gathering = true;
         secoc_poke(node);
@@ -52,8 +62,8 @@ uint32_t secoc_reports_write(secoc_node *node, uint8_t *body)
     for (uint32_t at = 0U; at < reports->sent; at++) {
         const secoc_tally *tally = &reports->tallies[at];
         uint8_t *entry = &body[4U + (at * ENTRY_BYTES)];
-        uint32_t last_of_messages = ((uint32_t)SECOC_EVENT_OWN_ID - (uint32_t)SECOC_EVENT_BAD_MAC) + 1U;
-        bool of_message = (tally->reason != 0U) && (tally->reason <= last_of_messages);
+        bool of_message = (tally->reason != 0U) &&
+                          ((tally->reason <= REASON_OWN_ID) || (tally->reason >= REASON_REORDERED));
         entry[0] = of_message ? node->tables->messages[tally->subject].bus : (uint8_t)tally->subject;
         secoc_write(&entry[1], 4U, of_message ? node->tables->messages[tally->subject].id : 0U);
         entry[5] = tally->reason;

@@ -1,8 +1,6 @@
 /* Reassemble ISO-TP (ISO 15765-2), with normal addressing and one transfer at a time. */
 #include "node.h"
 
-#define QUIET_MS 1000U /* the rest of a spoiled transfer is not counted again */
-
 static void count_spoiled(secoc_node *node, uint32_t channel)
 {
     const secoc_channel *ends = &node->tables->channels[channel];
@@ -20,7 +18,7 @@ static void spoil(secoc_node *node, uint32_t channel)
         transfer->state = (uint8_t)SECOC_IDLE;
     }
     if (transfer->timers[SECOC_TRANSFER_PAUSE] == 0U) {
-        transfer->timers[SECOC_TRANSFER_PAUSE] = QUIET_MS;
+        transfer->timers[SECOC_TRANSFER_PAUSE] = SECOC_ISOTP_TIMEOUT_MS;
         count_spoiled(node, channel);
     }
 }

@@ -8,20 +8,6 @@
  */
 #include "node.h"
 
-#define PATIENCE_MS 30U      /* of the first timekeeper with its own request */
-#define PATIENCE_STEP_MS 15U /* more for each later one */
-#define UNABLE_WAIT_MS 500U  /* without keys or randomness */
-#define MAX_LAG_MS 3000U
-#define LAG_FOR_MS 60000U  /* after it has yielded, it gives an earlier timekeeper more time */
-#define REMEMBERED_MS 100U /* how long a request waits for a run to begin */
-#define LEAST_PERIOD_MS 100U
-#define HANDOVER_MS 2000U /* from a run that is still served */
-#define TAKEOVER_MS 50U   /* from one that is not */
-#define LONGEST_TAKEOVER_MS 120U
-#define STRAGGLER_MS 25U /* a takeover waits so long after each node that has asked */
-#define WAKE_PERIODS                                                                                         \
-    3U /* beyond a receiver's window, so that a frame which was jammed before sleep is void */
-
 #define NEWEST 0U
 #define RETIRING 1U
 
@@ -64,7 +50,7 @@ static void advance(secoc_time *time, uint32_t run, uint32_t periods)
     uint8_t frame[SECOC_TIME_FRAME_BYTES];
     keeper->served[run].period += periods;
     *period_timer(keeper, run) = time->node->tables->period_ms;
-    *least_period_timer(keeper, run) = LEAST_PERIOD_MS;
+    *least_period_timer(keeper, run) = SECOC_SHORTEST_PERIOD_MS;
     for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
         uint8_t *floor = &keeper->peers[speaker].floors[run];
         *floor = (uint8_t)secoc_min(*floor, REACHED);
@@ -89,8 +75,8 @@ static void begin(secoc_time *time)
     secoc_keeper *keeper = time->keeper;
     secoc_moment fresh = {{0U}, time->domain->own_place, (uint8_t)SECOC_BEACON_TAIL, 0U};
     if (!secoc_random(time->node, fresh.random, sizeof fresh.random)) {
-        keeper->timers[SECOC_KEEPER_PATIENCE] = UNABLE_WAIT_MS;
-        keeper->timers[SECOC_KEEPER_LIFETIME] = UNABLE_WAIT_MS;
+        keeper->timers[SECOC_KEEPER_PATIENCE] = SECOC_KEEPER_UNABLE_WAIT_MS;
+        keeper->timers[SECOC_KEEPER_LIFETIME] = SECOC_KEEPER_UNABLE_WAIT_MS;
         return;
     }
     keeper->served[RETIRING] = keeper->served[NEWEST];
@@ -103,8 +89,8 @@ static void begin(secoc_time *time)
         floors[RETIRING] = floors[NEWEST];
         floors[NEWEST] = (uint8_t)NEVER_ANSWERED;
     }
-    keeper->timers[SECOC_KEEPER_SWITCH] = (keeper->serving != 0U) ? HANDOVER_MS : TAKEOVER_MS;
-    keeper->timers[SECOC_KEEPER_LATEST_SWITCH] = LONGEST_TAKEOVER_MS;
+    keeper->timers[SECOC_KEEPER_SWITCH] = (keeper->serving != 0U) ? SECOC_HANDOVER_MS : SECOC_TAKEOVER_MS;
+    keeper->timers[SECOC_KEEPER_LATEST_SWITCH] = SECOC_LONGEST_TAKEOVER_MS;
     keeper->timers[SECOC_KEEPER_LIFETIME] = time->node->tables->run_ms;
     keeper->serving++;
     keeper->switched = false;
@@ -124,7 +110,7 @@ static void resume(secoc_time *time)
         keeper->serving = 0U;
         begin(time);
     } else if (*least_period_timer(keeper, NEWEST) == 0U) {
-        advance(time, NEWEST, WAKE_PERIODS);
+        advance(time, NEWEST, SECOC_WAKE_PERIODS);
     } else {
         /* It has hardly slept. */
     }
@@ -138,7 +124,7 @@ static void give_floor(secoc_keeper *keeper, uint32_t run, uint8_t *floor)
         return;
     }
     if ((*floor == (uint8_t)NEVER_ANSWERED) && (keeper->serving == 1U) && !keeper->switched) {
-        uint32_t wanted_ms = secoc_max(timers[SECOC_KEEPER_SWITCH], STRAGGLER_MS);
+        uint32_t wanted_ms = secoc_max(timers[SECOC_KEEPER_SWITCH], SECOC_STRAGGLER_MS);
         timers[SECOC_KEEPER_SWITCH] = secoc_min(wanted_ms, timers[SECOC_KEEPER_LATEST_SWITCH]);
     }
     *floor = (*floor == (uint8_t)NEVER_ANSWERED) ? (uint8_t)REACHED : (uint8_t)NEXT_PERIOD;
@@ -237,7 +223,7 @@ void secoc_keeper_wait(secoc_time *time)
     uint32_t lag_ms = (keeper->timers[SECOC_KEEPER_LAG] != 0U) ? keeper->lag_ms : 0U;
     keeper->asked_at = time->node->now;
     keeper->timers[SECOC_KEEPER_PATIENCE] =
-        PATIENCE_MS + (time->domain->own_place * PATIENCE_STEP_MS) + lag_ms;
+        SECOC_KEEPER_PATIENCE_MS + (time->domain->own_place * SECOC_KEEPER_PATIENCE_STEP_MS) + lag_ms;
 }
 
 /* Note a request, for the next poll to answer. Returns whether it repeats that node's latest nonce. */
@@ -253,7 +239,7 @@ bool secoc_keeper_note(secoc_time *time, uint32_t speaker, const uint8_t *nonce)
     }
     peer->waiting = true;
     keeper->asked = true;
-    keeper->timers[SECOC_KEEPER_REMEMBERED] = REMEMBERED_MS;
+    keeper->timers[SECOC_KEEPER_REMEMBERED] = SECOC_REQUEST_REMEMBERED_MS;
     return repeated;
 }
 
@@ -312,8 +298,8 @@ void secoc_keeper_poll(secoc_time *time)
                             (secoc_timekeeper_of(time->best) < time->domain->own_place);
     if ((keeper->serving != 0U) && earlier_answered) { /* the other may only have been slow */
         keeper->serving = 0U;
-        keeper->lag_ms = 2U * secoc_min(time->node->now - keeper->asked_at, MAX_LAG_MS / 2U);
-        keeper->timers[SECOC_KEEPER_LAG] = LAG_FOR_MS;
+        keeper->lag_ms = 2U * secoc_min(time->node->now - keeper->asked_at, SECOC_LONGEST_KEEPER_LAG_MS / 2U);
+        keeper->timers[SECOC_KEEPER_LAG] = SECOC_KEEPER_LAG_FOR_MS;
     }
     if (keeper->timers[SECOC_KEEPER_REMEMBERED] == 0U) {
         forget_requests(time);
@@ -323,7 +309,7 @@ void secoc_keeper_poll(secoc_time *time)
     if (!has_keys(time)) {
         keeper->serving = 0U;
         if (is_due) {
-            keeper->timers[SECOC_KEEPER_PATIENCE] = UNABLE_WAIT_MS;
+            keeper->timers[SECOC_KEEPER_PATIENCE] = SECOC_KEEPER_UNABLE_WAIT_MS;
         }
     } else if (is_due) {
         keeper->peers[time->domain->own_place].waiting = true;

@@ -33,6 +33,19 @@ static void open_window(secoc_window *window, const secoc_stream *stream, const 
     window->floor = run->floor;
 }
 
+/* It also notes which values it has passed over, only to tell a replay from a frame that was overtaken. */
+static void accept(secoc_stream *stream, secoc_freshness *last, secoc_freshness value)
+{
+    uint32_t from = last->low;
+    if (value.period != last->period) {
+        stream->before = *last;
+        from = 0U;
+    }
+    uint32_t skipped = secoc_min(((value.low - from) / SECOC_STEP) - 1U, SECOC_OVERTAKEN_BY - 1U);
+    stream->missed = ((stream->missed << 1U) << skipped) | ((UINT32_C(1) << skipped) - 1U);
+    *last = value;
+}
+
 /* Try one sender with one key. */
 static bool try_key(secoc_node *node, const secoc_arrival *arrival, uint32_t number, uint32_t choice)
 {
@@ -55,7 +68,7 @@ static bool try_key(secoc_node *node, const secoc_arrival *arrival, uint32_t num
     }
     for (uint32_t at = 0U; (key != NULL) && (at < count); at++) {
         if (secoc_pdu_opens(&arrival->pdu, &node->crypto, key, &candidates[at])) {
-            stream->last[run->slot] = candidates[at];
+            accept(stream, &stream->last[run->slot], candidates[at]);
             if (key != &stream->key) {
                 secoc_keep_working_key(node, number, choice);
             }
@@ -98,28 +111,62 @@ bool secoc_verify(secoc_node *node, const secoc_arrival *arrival)
     return true;
 }
 
+/* The latest value that ends in the bits sent, and that the stream has passed. Returns whether it never came.
+ */
+static bool find_passed(const secoc_window *window, const secoc_stream *stream, secoc_freshness *value)
+{
+    secoc_freshness from = window->last;
+    uint32_t places = 0U;
+    value->period = from.period - ((from.period - window->sent) % SECOC_STEP);
+    value->low = window->sent;
+    if (value->period != from.period) {
+        places = from.low / SECOC_STEP;
+        from = stream->before;
+    }
+    if (value->period != from.period) {
+        return false;
+    }
+    uint32_t behind = (from.low - window->sent) & window->sent_mask;
+    uint32_t bit = (places + (behind / SECOC_STEP)) - 1U;
+    value->low = from.low - behind;
+    return (bit < SECOC_OVERTAKEN_BY) && (((stream->missed >> bit) & 1U) != 0U);
+}
+
+static secoc_event name_in_stream(secoc_node *node, const secoc_arrival *arrival, const secoc_stream *stream)
+{
+    const secoc_pdu *pdu = &arrival->pdu;
+    secoc_window window;
+    secoc_freshness values[SECOC_CANDIDATES];
+    secoc_pdu_read_freshness(pdu, &window);
+    open_window(&window, stream,
+                &secoc_time_of(node, arrival->message)->runs[secoc_slot_of(stream->key_choice)]);
+    if (!find_passed(&window, stream, values) && secoc_pdu_opens(pdu, &node->crypto, &stream->key, values)) {
+        return SECOC_EVENT_REPLAY;
+    }
+    if (secoc_freshness_overtaken(&window, stream->before, values) &&
+        secoc_pdu_opens(pdu, &node->crypto, &stream->key, values)) {
+        return SECOC_EVENT_REORDERED;
+    }
+    for (uint32_t left = secoc_freshness_late(&window, values); left != 0U; left--) {
+        if (secoc_pdu_opens(pdu, &node->crypto, &stream->key, &values[left - 1U])) {
+            return SECOC_EVENT_LATE;
+        }
+    }
+    return SECOC_EVENT_BAD_MAC;
+}
+
 /* Only with the keys that it has at hand, so that junk costs little. */
 static secoc_event name_failure(secoc_node *node, const secoc_arrival *arrival)
 {
     const secoc_message *message = arrival->message;
-    secoc_window window;
-    secoc_pdu_read_freshness(&arrival->pdu, &window);
-    for (uint32_t sender = 0U; sender < message->senders; sender++) {
+    secoc_event name = SECOC_EVENT_BAD_MAC;
+    for (uint32_t sender = 0U; (sender < message->senders) && (name == SECOC_EVENT_BAD_MAC); sender++) {
         const secoc_stream *stream = &node->streams[message->stream + sender];
         if (stream->key_choice != 0U) {
-            open_window(&window, stream,
-                        &secoc_time_of(node, message)->runs[secoc_slot_of(stream->key_choice)]);
-            secoc_freshness values[1U + SECOC_CANDIDATES];
-            uint32_t late = secoc_freshness_late(&window, values);
-            values[late] = secoc_freshness_used(&window);
-            for (uint32_t at = 0U; at <= late; at++) {
-                if (secoc_pdu_opens(&arrival->pdu, &node->crypto, &stream->key, &values[at])) {
-                    return (at < late) ? SECOC_EVENT_LATE : SECOC_EVENT_REPLAY;
-                }
-            }
+            name = name_in_stream(node, arrival, stream);
         }
     }
-    return SECOC_EVENT_BAD_MAC;
+    return name;
 }
 
 /* Count a PDU that did not verify, and that will not be tried again. */

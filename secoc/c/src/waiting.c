@@ -68,7 +68,7 @@ secoc_waiting *secoc_wait(secoc_node *node, const secoc_message *message, uint32
     secoc_waiting *waiting = &node->waiting[node->waiting_count];
     uint32_t now = node->port->now_ms(node->port->context);
     node->waiting_count++;
-    node->wait_ms = secoc_min(node->wait_ms, (now - node->now) + SECOC_WAIT_MS);
+    node->wait_ms = secoc_min(node->wait_ms, (now - node->now) + SECOC_HOLD_MS);
     waiting->message = message;
     waiting->id = frame->id;
     waiting->since = now;

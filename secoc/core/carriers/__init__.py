@@ -1,7 +1,7 @@
 """How a PDU travels in frames. Each carrier's file has its sending end and its receiving end."""
 
 from secoc.core.carriers.companion import CompanionReceiver, CompanionSender
-from secoc.core.carriers.ends import Deliver, Receiver, Sender
+from secoc.core.carriers.ends import Deliver, Receiver, Sender, VerifyingReceiver
 from secoc.core.carriers.frame import FrameReceiver, FrameSender
 from secoc.core.carriers.isotp import SegmentedReceiver, SegmentedSender, SegmentListener
 from secoc.core.carriers.transport import TransportReceiver, TransportSender
@@ -22,7 +22,7 @@ def make_receiver(
     verifier: Verifier, port: Port, timers: Timers, deliver: Deliver, *, passive: bool
 ) -> Receiver:
     segmented = SegmentListener if passive else SegmentedReceiver
-    kinds: dict[str, type[Receiver]] = {
+    kinds: dict[str, type[VerifyingReceiver]] = {
         "companion": CompanionReceiver,
         "isotp": segmented,
         "j1939": TransportReceiver,

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from dbc.frames import padded
 from dbc.message import COMPANION_PAYLOADS
-from secoc.core.carriers.ends import Receiver, Sender
-from secoc.core.port import Frame, Port
+from dbc.timings import COMPANION_WAIT_S
+from secoc.core.carriers.ends import Sender, VerifyingReceiver
+from secoc.core.port import Frame, Handler, Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Rejected, Verdict, Verified
 
-COMPANION_WAIT_S = 0.25
 _BAD_LINK = Rejected("bad_link")
 
 
@@ -43,16 +43,18 @@ class _Waiting:
         return self.frame[2]
 
 
-class CompanionReceiver(Receiver):
+class CompanionReceiver(VerifyingReceiver):
     """The payload in its own frame, the trailer in a second one, which may also arrive first.
 
     A trailer is tried against the last few payloads, and a match consumes only that one. A failed
     trailer evicts nothing.
     """
 
-    def _attach(self, port: Port, timers: Timers) -> None:
+    def _handlers(self) -> dict[int, Handler]:
         assert self.message.companion_id is not None
-        port.listen(self.message.companion_id, self._receive_trailer)
+        return super()._handlers() | {self.message.companion_id: self._receive_trailer}
+
+    def _attach(self, port: Port, timers: Timers) -> None:
         self._payloads: list[_Waiting] = []
         self._early: _Waiting | None = None  # a trailer that no payload was waiting for
         self._paired = False  # in observe mode, payloads wait only while trailers are coming

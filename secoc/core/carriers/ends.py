@@ -10,10 +10,13 @@ from dbc.frames import frame_text, padded
 from dbc.message import Secured
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
+from secoc.core.keying import NO_KEYS, Keying
 from secoc.core.pdu import Codec
 from secoc.core.port import Frame, Handler, Port
+from secoc.core.reception import Reception
+from secoc.core.status import MessageStatus
 from secoc.core.timers import Timers
-from secoc.core.verifier import CountedKey, Verified, Verifier
+from secoc.core.verifier import Verified, Verifier
 
 # The message; its bare payload, or None if it did not verify; the id; the data as programs see it; flags; now
 Deliver = Callable[[Secured, Verified | None, int, bytes, int, float], object]
@@ -24,7 +27,10 @@ Carry = Callable[[int, bytes, int, float], str | None]
 # Whom to give the frame to later; the id; the data; flags; now
 Hold = Callable[[Handler, int, bytes, int, float], None]
 
-NOT_JOINED = "no_key", "it has no key; the node has not joined, or has been stopped"
+WHY_NO_KEY = {
+    "no_key": "this node lacks its key, or has been stopped; see `secoc keys status`",
+    "no_sync": "no timekeeper has answered; is one running?",
+}
 
 
 class Sender(ABC):
@@ -42,8 +48,7 @@ class Sender(ABC):
         on_failure: Callable[[SecocError], None],
     ) -> None:
         self.message, self.codec = message, Codec(message.layout)
-        self.key: CountedKey | None = None
-        self.lacking = NOT_JOINED  # the reason and the cause, while it has no key
+        self.keying = NO_KEYS
         self.carry: Carry = self.carry_now
         self.diverted = False
         self.sent = self.impersonated = 0
@@ -66,9 +71,21 @@ class Sender(ABC):
             raise self._wrong_length(payload)
         return self.carry(can_id, payload, flags, now)
 
+    def rekey(self, keying: Keying) -> None:
+        self.keying = keying
+
     def divert(self, carry: Carry | None) -> None:
         """Give payloads to `carry` in place of the bus, until this is called with None."""
         self.carry, self.diverted = carry or self.carry_now, carry is not None
+
+    def status(self) -> MessageStatus:
+        return MessageStatus(
+            bus=self.message.bus,
+            message=self.message.name,
+            sent=self.sent,
+            not_sent=dict(self.unsent),
+            own_id=self.impersonated,
+        )
 
     def hear_own_id(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         """A bus gives nobody their own frames back, so someone else has sent this one."""
@@ -87,10 +104,10 @@ class Sender(ABC):
         )
 
     @abstractmethod
-    def _attach(self, timers: Timers) -> None: ...
-
-    @abstractmethod
     def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None: ...
+
+    def _attach(self, timers: Timers) -> None:  # noqa: B027
+        """For a carrier that has state of its own."""
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
         length = padded(len(data))
@@ -117,9 +134,9 @@ class Sender(ABC):
 
     def _seal(self, payload: bytes, can_id: int) -> tuple[bytes, bytes]:
         try:
-            if self.key is None:
-                raise SendError(*self.lacking)
-            key, freshness = self.key
+            if not self.keying.keys:
+                raise SendError(self.keying.lacking, WHY_NO_KEY[self.keying.lacking])
+            key, freshness = self.keying.keys[0]
             sealed = self.codec.seal(key, payload, freshness.next(), can_id)
         except SendError as error:
             raise self._refusal(error.reason, str(error)) from None
@@ -142,15 +159,14 @@ class Sender(ABC):
 
 
 class Receiver(ABC):
-    def __init__(self, verifier: Verifier, port: Port, timers: Timers, deliver: Deliver) -> None:
-        self.verifier, self.message, self.deliver = verifier, verifier.message, deliver
-        self._codec = verifier.codec
-        for can_id in self.message.ids:
-            port.listen(can_id, self._receive)
-        self._attach(port, timers)
+    """On either plane."""
+
+    def __init__(self, verifier: Reception, port: Port) -> None:
+        self.verifier, self.message = verifier, verifier.message
         self._port, self.diverted = port, False
-        ids = (*self.message.ids, self.message.companion_id)
-        self._listeners = {can_id: port.listeners[can_id] for can_id in ids if can_id is not None}
+        self._listeners = self._handlers()
+        for can_id, listener in self._listeners.items():
+            port.listen(can_id, listener)
 
     def divert(self, hold: Hold | None) -> None:
         """Give frames to `hold` in place of the verifier, until this is called with None."""
@@ -159,14 +175,28 @@ class Receiver(ABC):
             for can_id, listener in self._listeners.items():
                 self._port.listen(can_id, partial(hold, listener) if hold else listener)
 
-    def refusing(self, reason: str) -> Handler:
-        return lambda can_id, data, flags, now: self.verifier.reject(reason, (can_id, data, flags))
+    def hear_lookalike(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        self.verifier.reject("wrong_frame_type", (can_id, data, flags))
 
-    @abstractmethod
-    def _attach(self, port: Port, timers: Timers) -> None: ...
+    def _handlers(self) -> dict[int, Handler]:
+        return dict.fromkeys(self.message.frame_ids, self._receive)
 
     @abstractmethod
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None: ...
+
+
+class VerifyingReceiver(Receiver):
+    """On the Python plane."""
+
+    verifier: Verifier
+
+    def __init__(self, verifier: Verifier, port: Port, timers: Timers, deliver: Deliver) -> None:
+        super().__init__(verifier, port)
+        self.deliver, self._codec = deliver, verifier.codec
+        self._attach(port, timers)
+
+    def _attach(self, port: Port, timers: Timers) -> None:
+        """For a carrier that has state of its own."""
 
     def _deliver_unverified(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.verifier.unverified += 1

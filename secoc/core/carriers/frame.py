@@ -1,7 +1,7 @@
 """`inline` and `append`: the whole PDU in one frame."""
 
 from dbc.frames import ERROR_PASSIVE, FD_FLAGS, padded
-from secoc.core.carriers.ends import Receiver, Sender
+from secoc.core.carriers.ends import Sender, VerifyingReceiver
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Verified
@@ -18,7 +18,7 @@ class FrameSender(Sender):
         return dropped and self._dropped(dropped)
 
 
-class FrameReceiver(Receiver):
+class FrameReceiver(VerifyingReceiver):
     def _attach(self, port: Port, timers: Timers) -> None:
         self._inline = self.message.carrier == "inline"
         self._frame_bytes = self.message.length if self._inline else 0

@@ -1,6 +1,6 @@
 """`isotp`: the PDU in ISO-TP segments."""
 
-from secoc.core.carriers.ends import Receiver, Sender
+from secoc.core.carriers.ends import Sender, VerifyingReceiver
 from secoc.core.carriers.segments import Reassembler, Segmenter
 from secoc.core.freshness import SendError
 from secoc.core.port import Port
@@ -51,7 +51,7 @@ class SegmentedSender(Sender):
         self._refusal("no_flow_control", "the receiver did not take the transfer; is it running?")
 
 
-class SegmentedReceiver(Receiver):
+class SegmentedReceiver(VerifyingReceiver):
     """`isotp`. Of the receivers, only one that `answers` sends flow control."""
 
     answers = True

@@ -9,12 +9,12 @@ from typing import Any
 
 import isotp
 
-from dbc.message import BLOCK_FRAMES, SEGMENT_POLL_S
+from dbc.message import BLOCK_FRAMES
 from dbc.pacing import Pacing, separation_s, valid_stmin
+from dbc.timings import ISOTP_TIMEOUT_S, SEGMENT_POLL_S
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
-TIMEOUT_S = 1.0  # N_Bs and N_Cr
 FLOW_CONTROL = 3
 _CONSECUTIVE, _GO_ON = 0x20, 0x30  # first bytes
 _LOCAL_FLOW_CONTROL = bytes([_GO_ON, BLOCK_FRAMES, 0])
@@ -69,7 +69,7 @@ class Segmenter:
         *,
         flow: bool,
         pacing: Pacing,
-        timeout_s: float = TIMEOUT_S,
+        timeout_s: float = ISOTP_TIMEOUT_S,
         fd_flags: int = 0,
     ) -> None:
         self._port, self._id, self._flow = port, can_id, flow
@@ -149,7 +149,7 @@ class Segmenter:
     def _await_departure(self, handed_over_at: float, now: float) -> None:
         if not self._port.departures.pending(self._id):
             self._handed_over_at, self._send_after = None, now + self._separation_s
-        elif now < handed_over_at + TIMEOUT_S:
+        elif now < handed_over_at + ISOTP_TIMEOUT_S:
             self._send_after = now + SEGMENT_POLL_S
         else:
             self.abort()
@@ -189,7 +189,7 @@ class Reassembler:
         answer_id: int | None,
         pacing: Pacing,
         max_bytes: int,
-        timeout_s: float = TIMEOUT_S,
+        timeout_s: float = ISOTP_TIMEOUT_S,
     ) -> None:
         self._timeout_s = timeout_s
         self._port, self._answer_id, self._on_spoiled = port, answer_id, on_spoiled
@@ -226,7 +226,7 @@ class Reassembler:
             self._quiet_until, self.frames = -math.inf, 0
         self.frames = self.frames + 1 if self.busy else 0
         if logic.failed and now >= self._quiet_until:
-            self._quiet_until = now if self.busy else now + TIMEOUT_S
+            self._quiet_until = now if self.busy else now + ISOTP_TIMEOUT_S
             self._on_spoiled()
         while logic.sent:
             assert self._answer_id is not None
@@ -245,5 +245,5 @@ class Reassembler:
         elif self.busy:
             self._logic.layer.stop_receiving()
             self.busy, self.frames = False, 0
-            self._quiet_until = now + TIMEOUT_S
+            self._quiet_until = now + ISOTP_TIMEOUT_S
             self._on_spoiled()

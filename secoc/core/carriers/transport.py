@@ -5,10 +5,9 @@ from functools import partial
 
 from dbc import transport
 from dbc.frames import FD_FLAGS, j1939_pgn
-from secoc.core.carriers.ends import Receiver, Sender
+from secoc.core.carriers.ends import Sender, VerifyingReceiver
 from secoc.core.freshness import SendError
 from secoc.core.j1939.outbound import Line, Outgoing
-from secoc.core.port import Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Verified
 
@@ -56,10 +55,7 @@ class TransportSender(Sender):
         self._refusal("no_flow_control", "its destination did not take the transfer; is it running?")
 
 
-class TransportReceiver(Receiver):
-    def _attach(self, port: Port, timers: Timers) -> None:
-        pass
-
+class TransportReceiver(VerifyingReceiver):
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.verifier.reject("no_trailer", (can_id, data, flags))  # with its trailer it never fits one frame
 

@@ -16,7 +16,7 @@ NO_PERIOD = -3  # before the first sync: too far from period 0 to give a candida
 _REACH = 2
 
 
-class Clock(Protocol):
+class PeriodClock(Protocol):
     period: int
     floor: int
 
@@ -39,7 +39,11 @@ class PeriodCounter(Freshness):
     """`reserve` is told of each period before a PDU is accepted in it."""
 
     def __init__(
-        self, clock: Clock, widths: Counters, sent_bits: int, reserve: Callable[[int], None] | None = None
+        self,
+        clock: PeriodClock,
+        widths: Counters,
+        sent_bits: int,
+        reserve: Callable[[int], None] | None = None,
     ) -> None:
         self.clock, self._reserve = clock, reserve
         self.pinned: int | None = None  # the clock's period at a segmented PDU's first frame
@@ -77,6 +81,13 @@ class PeriodCounter(Freshness):
             if in_period and period >= self._period and self.clock.floor <= period <= self._last_period:
                 values.append(value)
         return values
+
+    def pin(self) -> None:
+        """Rebuild values against the present period, however long a segmented PDU takes."""
+        self.pinned = self.clock.period
+
+    def unpin(self) -> None:
+        self.pinned = None
 
     def overtaken(self, sent: int) -> list[int]:
         """A value just behind the last one accepted, in its period or at the end of the one before."""
@@ -116,7 +127,7 @@ class PeriodCounter(Freshness):
 class RecordedCounter(PeriodCounter):
     """For a recording that begins in the middle of a period."""
 
-    def __init__(self, clock: Clock, widths: Counters, sent_bits: int, gap: Gap) -> None:
+    def __init__(self, clock: PeriodClock, widths: Counters, sent_bits: int, gap: Gap) -> None:
         super().__init__(clock, widths, sent_bits)
         self._gap = gap
 

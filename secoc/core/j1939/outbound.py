@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from dbc import transport
 from dbc.frames import J1939_EVERYONE
-from dbc.message import BLOCK_FRAMES, SEGMENT_POLL_S
+from dbc.message import BLOCK_FRAMES
+from dbc.timings import SEGMENT_POLL_S
 from dbc.transport import Control
 from secoc.core.port import Port
 from secoc.core.timers import Timers

@@ -9,7 +9,7 @@
 #include <math.h>
 #include <string.h>
 
-#define WAIT_S 0.25
+#define WAIT_S (SECOC_COMPANION_WAIT_MS / 1000.0)
 #define OVERDUE_POLL_S 0.01 /* for a half whose other may be in the backlog */
 
 static secoc_pdu pdu_of(const End *end, const Half *payload, const uint8_t *trailer)
@@ -17,21 +17,10 @@ static secoc_pdu pdu_of(const End *end, const Half *payload, const uint8_t *trai
     return (secoc_pdu){&end->layout, payload->frame.data, trailer, payload->frame.len, payload->frame.can_id};
 }
 
-/* Whether the trailer's message link fits the payload. With no link, every payload fits. */
-static bool linked(const secoc_pdu *pdu)
-{
-    const secoc_layout *layout = pdu->layout;
-    uint8_t fitting[SECOC_TRAILER_BYTES];
-    memcpy(fitting, pdu->trailer, layout->trailer_bytes);
-    secoc_copy_bits(fitting, (uint32_t)layout->freshness_bits + layout->mac_bits, pdu->payload,
-                    layout->link_position, layout->link_bits);
-    return memcmp(fitting, pdu->trailer, layout->trailer_bytes) == 0;
-}
-
 static Outcome try_pair(Pump *pump, End *end, const Half *payload, const uint8_t *trailer)
 {
     secoc_pdu pdu = pdu_of(end, payload, trailer);
-    Outcome verdict = linked(&pdu) ? verify(pump, end, &pdu) : BAD_LINK;
+    Outcome verdict = secoc_pdu_linked(&pdu) ? verify(pump, end, &pdu) : BAD_LINK;
     if (verdict == CARRIED) {
         end->halves->paired = true;
         if (!payload->delivered) {

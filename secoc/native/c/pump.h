@@ -145,7 +145,7 @@ typedef enum {
     HOP_COUNT
 } HopKind;
 
-/* `secoc.native.records.Hop` explains the fields. */
+/* `secoc.native.records.PumpHop` explains the fields. */
 typedef struct {
     uint8_t kind;
     uint8_t far_flags;
@@ -188,7 +188,7 @@ typedef enum {
     USE_LOOKALIKE
 } Use;
 
-/* `secoc.native.records.Entry` explains the fields. */
+/* `secoc.native.records.PumpEntry` explains the fields. */
 typedef struct {
     Hops hops;
     uint32_t end;

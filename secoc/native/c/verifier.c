@@ -3,9 +3,6 @@
 
 #include <stdlib.h>
 
-#define STEP 4U          /* of a freshness value, whose low two bits repeat the period's */
-#define OVERTAKEN_BY 32U /* frames; one that comes later still is not told from a forgery */
-
 /* Each key keeps its own AES schedule, which `use` has chosen already. */
 static bool keep_schedule(void *context, secoc_key_handle handle, const uint8_t *value, bool decrypt)
 {
@@ -145,30 +142,13 @@ static bool was_accepted(const End *end, const secoc_pdu *pdu)
     return found;
 }
 
-/* Find a value just behind the last one accepted, in its period or at the end of the one before. */
-static bool find_overtaken(const Counter *counter, const secoc_window *window, secoc_freshness *value)
-{
-    secoc_freshness last = counter->last;
-    uint32_t behind = (last.low - window->sent) & window->sent_mask;
-    if (behind % STEP == 0) {
-        *value = (secoc_freshness){last.period, last.low - behind};
-        return behind != 0 && behind <= secoc_min(last.low, OVERTAKEN_BY * STEP);
-    }
-    if (last.period <= window->floor || last.low / STEP > OVERTAKEN_BY) {
-        return false;
-    }
-    uint32_t unused = counter->before.period == last.period - 1U ? counter->before.low + 1U : 0U;
-    *value = (secoc_freshness){last.period - 1U, unused + ((window->sent - unused) & window->sent_mask)};
-    return true;
-}
-
 static bool was_overtaken(Pump *pump, End *end, const secoc_pdu *pdu)
 {
     for (uint32_t number = 0; number < end->standing.key_count; number++) {
         Key *key = &end->standing.keys[number];
         secoc_window window = window_of(key->counter, pdu);
         secoc_freshness value;
-        if (find_overtaken(key->counter, &window, &value) &&
+        if (secoc_freshness_overtaken(&window, key->counter->before, &value) &&
             secoc_pdu_opens(pdu, use(pump, key), &key->cmac, &value)) {
             return true;
         }

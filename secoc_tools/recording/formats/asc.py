@@ -18,7 +18,7 @@ from dbc.frames import (
     fd_flags,
 )
 from secoc_tools.recording.formats import records
-from secoc_tools.recording.formats.records import BUS_ERROR, SENT, BadRecord, CutOff, Lines, Record, Source
+from secoc_tools.recording.formats.records import BUS_ERROR, SENT, BadRecord, CutOff, Lines, LogSource, Record
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _DAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
@@ -33,7 +33,7 @@ _LIKE_A_FRAME = re.compile(r"\s[rt]x\s+[dr](?:\s|$)", re.IGNORECASE)
 _REMOTE_BIT, _FD_BIT, _SWITCHED_BIT, _PASSIVE_BIT = 0x10, 0x1000, 0x2000, 0x4000
 
 
-def read(lines: Lines, source: Source) -> Iterator[Record]:
+def read(lines: Lines, source: LogSource) -> Iterator[Record]:
     header, time = _Header(source), 0.0
     for line in lines:
         cells = line.split()
@@ -52,7 +52,7 @@ def read(lines: Lines, source: Source) -> Iterator[Record]:
 class _Header:
     """What the lines without a time have said so far."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: LogSource) -> None:
         self.source, self.base, self.shift_s = source, 16, 0.0
         self.relative = self.in_block = self._had_block = self._in_utc = False
 
@@ -151,8 +151,8 @@ def _fd_body(cells: list[str], base: int) -> tuple[bool, bytes, int]:
     return False, data, fd_flags(switched=cells[0] == "1", passive=cells[1] == "1") if fd else 0
 
 
-class Writer:
-    def __init__(self, file: IO[str], source: Source) -> None:
+class AscWriter:
+    def __init__(self, file: IO[str], source: LogSource) -> None:
         self._file, self._source = file, source
         self._channels, self._shift_s = records.ChannelNumbers(), -1.0
 

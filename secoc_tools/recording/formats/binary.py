@@ -14,7 +14,7 @@ from dbc.frames import ERROR, FD_FLAGS
 from dbc.limits import MAX_BLF_BLOCK_BYTES
 from secoc.links.messages import to_frame, to_message
 from secoc_tools.recording.formats import records
-from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, Record, Source
+from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, LogSource, Record
 
 _FILE_HEAD = struct.Struct("<4sL8xQ")  # signature, the header's size, the file's size
 # The signature, the header's size and version, and the object's size and type
@@ -140,7 +140,7 @@ def _records(messages: Iterable[can.Message]) -> Iterator[Record]:
 
 
 class BlfWriter:
-    def __init__(self, file: IO[bytes], source: Source) -> None:
+    def __init__(self, file: IO[bytes], source: LogSource) -> None:
         self._logger, self._source = can.BLFWriter(cast(Any, file)), source
         self._channels = records.ChannelNumbers()
 

@@ -7,7 +7,7 @@ from typing import IO
 
 from dbc.frames import ERROR, fd_flags, frame_text, parse_frame
 from secoc_tools.recording.formats import records
-from secoc_tools.recording.formats.records import BadRecord, Lines, Record, Source, Write
+from secoc_tools.recording.formats.records import BadRecord, Lines, LogSource, Record, Write
 
 _DIRECTIONS = {"R": "R", "T": "T", "r": "R", "t": "T"}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -21,7 +21,7 @@ _SCREEN = re.compile(
 _NEITHER = "it is neither `(TIME) CHANNEL ID#DATA` nor a line of candump's screen"
 
 
-def read(lines: Lines, source: Source) -> Iterator[Record]:
+def read(lines: Lines, source: LogSource) -> Iterator[Record]:
     screen, can_id, logged = _Screen(), 0, False
     for line in lines:
         parts, direction = line.split(), ""
@@ -93,7 +93,7 @@ class _Screen:
         return self._time
 
 
-def writer(file: IO[str], source: Source) -> Write:
+def writer(file: IO[str], source: LogSource) -> Write:
     put, marks = file.write, {"": "", "R": " R", "T": " T"}
     return lambda time, channel, can_id, data, flags, direction: put(
         f"({time:.6f}) {channel} {frame_text(can_id, data, flags)}{marks[direction]}\n"

@@ -10,7 +10,7 @@ _COMMENT, _INTERFACE_NAME = 1, 2
 _BYTE_ORDER_MARK, _LINKTYPE_CAN_SOCKETCAN = 0x1A2B3C4D, 227
 
 
-class Writer:
+class PcapngWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._interfaces: dict[str, int] = {}

@@ -33,7 +33,7 @@ class Unwritable(Exception):
 
 
 @dataclass
-class Source:
+class LogSource:
     """What a reader is told of the vehicle, and what it finds besides frames."""
 
     is_whole_pdu: Callable[[int], bool] | None = None  # then a line of candump text may outgrow a frame

@@ -10,7 +10,7 @@ from typing import IO
 
 from dbc.frames import ERROR, EXTENDED, FD_FLAGS, ID_MASK, REMOTE
 from secoc_tools.recording.formats import records
-from secoc_tools.recording.formats.records import SENT, BadRecord, Lines, Record, Source
+from secoc_tools.recording.formats.records import SENT, BadRecord, Lines, LogSource, Record
 
 _HEADINGS = "timestamp,arbitration_id,extended,remote,error,dlc,data"
 _PYTHON_CAN = _HEADINGS.replace("_", "").split(",")
@@ -19,7 +19,7 @@ _ANSWERS = {"1": True, "true": True, "0": False, "false": False}
 _TITLE_LINES = 20
 
 
-def read(lines: Lines, source: Source) -> Iterator[Record]:
+def read(lines: Lines, source: LogSource) -> Iterator[Record]:
     delimiter, names = _headings(lines)
     python_can = set(_PYTHON_CAN) <= set(names)
     try:
@@ -88,8 +88,8 @@ def _flags(data: bytes) -> int:
     return FD_FLAGS if len(data) > 8 else 0
 
 
-class Writer:
-    def __init__(self, file: IO[str], source: Source) -> None:
+class CsvWriter:
+    def __init__(self, file: IO[str], source: LogSource) -> None:
         self._file, self._channel = file, ""
         file.write(_HEADINGS + "\n")
 

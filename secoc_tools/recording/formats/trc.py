@@ -5,7 +5,7 @@ from typing import IO
 
 from dbc.frames import BIT_RATE_SWITCH, ERROR, ERROR_PASSIVE, EXTENDED, FD, FD_LENGTHS, ID_MASK, REMOTE
 from secoc_tools.recording.formats import records
-from secoc_tools.recording.formats.records import BUS_ERROR, SENT, BadRecord, Lines, Record, Source
+from secoc_tools.recording.formats.records import BUS_ERROR, SENT, BadRecord, Lines, LogSource, Record
 
 # Number, offset, type, bus, id, direction, reserved, length code (l: length) and data
 _COLUMNS = {"1.0": "NOILD", "1.1": "NOdILD", "1.2": "NOBdILD", "1.3": "NOBdIRLD", "2.0": "NOTIdlD"}
@@ -21,7 +21,7 @@ _EVENTS = {"ST", "EC", "EV", "WARNG"}
 _DAYS_BEFORE_1970, _DAY_S = 25_569, 86_400
 
 
-def read(lines: Lines, source: Source) -> Iterator[Record]:
+def read(lines: Lines, source: LogSource) -> Iterator[Record]:
     columns, began_s = _COLUMNS["1.0"], 0.0
     for line in lines:
         name, _, value = (part.strip() for part in line.partition("="))
@@ -61,10 +61,10 @@ def _record(cells: list[str], columns: str, began_s: float) -> Record | None:
     return records.checked(time, channel, can_id, data, flags, records.direction_of(row.get("d", "")))
 
 
-class Writer:
+class TrcWriter:
     """Its start is a midnight, since a fraction of a day would round the times."""
 
-    def __init__(self, file: IO[str], source: Source) -> None:
+    def __init__(self, file: IO[str], source: LogSource) -> None:
         self._file, self._source = file, source
         self._channels, self._count, self._days = records.ChannelNumbers(), 0, 0
 

@@ -1,1 +1,0 @@
-"""Key protocol 1 on the buses."""

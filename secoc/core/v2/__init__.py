@@ -1,1 +1,0 @@
-"""Key protocol 2 on the buses."""

@@ -1,1 +1,0 @@
-"""Faults that the first release had, each seen from outside."""
