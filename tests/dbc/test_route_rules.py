@@ -254,3 +254,9 @@ def test_a_message_that_would_be_misread_is_a_finding(said):
         [plain(), plain(dbc=' SG_ Extra : 8|8@1+ (1,0) [0|255] "" On_b\n')], route("a", "b", "pass")
     )
     assert finding.startswith("finding: Door is not routed, since b would misread Extra")
+
+
+def test_a_forwarded_inline_frame_must_keep_its_length(across):
+    (problem,) = across(secured(INLINE, length=12, fd=True), "forward", secured(length=16, fd=True))
+    assert "12" in problem
+    assert "16" in problem

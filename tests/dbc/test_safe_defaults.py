@@ -48,6 +48,10 @@ class TestAddresses:
     def test_a_message_is_matched_by_its_pgn_from_its_senders_address(self, bus, toml, messages, addresses):
         assert self.matched(bus, toml, *messages) == addresses
 
+    def test_a_standard_id_has_no_address(self, bus):
+        door = bus("source_address = 5", message()).messages["Door"]
+        assert (door.id, door.by_pgn) == (0x100, False)
+
     def test_off_j1939_an_id_says_nothing_of_an_address(self, bus):
         assert bus("", message(can_id=EXTENDED | 0x18FEF021)).addresses == {}
 
@@ -69,6 +73,7 @@ class TestAddresses:
         ("AUTH_INFO", "27|36@0", False),
         ("AUTH_INFO", "28|4@0", True),
         ("AUTH_INFO", "27|37@0", True),
+        ("SecOC_Data", "24|41@1", True),
         ("SecOC_Data", "24|40@1", False),
         ("SecOC_Data", "16|16@1", True),
     ],

@@ -4,13 +4,16 @@ from functools import partial
 
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from dbc.frames import EXTENDED, FD, FD_FLAGS
 from gateway.routing.proxy import proxy_routes
+from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from secoc.core.keying import NO_KEYS
 from tests.ecu import Ecu
 from tests.gateway.layouts import COMPANION, INLINE, ISOTP, J1939, plain, route, routed, secured
+from tests.gateway.planes import Gateway
 from tests.support import flipped, message
 
 HEADED = f"{INLINE}, header_bytes = 1"
@@ -469,3 +472,22 @@ class TestTimeFrames:
 def test_a_message_that_is_blocked_or_would_be_misread_does_not_cross(tmp_path, far):
     vehicle = routed(tmp_path, [plain(), far], route("a", "b", "pass"))
     assert Gateway(vehicle).carry((0x100, b"data", 0)) == []
+
+
+def test_a_route_follows_its_messages_block_and_clearance(tmp_path):
+    vehicle = routed(tmp_path, [secured(), plain()], route("a", "b", "strip"), session=True)
+    vehicle.path.write_text(vehicle.path.read_text().replace("[buses.b]", "[buses.b]\nformer_ids = [0x100]"))
+    g = Gateway(load_vehicle(vehicle.path))
+    source, crossed = Ecu(g.vehicle, "Source"), []
+    for cleared in (False, True):
+        g.station.blockade.review(lambda subject, cleared=cleared: cleared)
+        crossed.append(len(g.carry(*source.send())))
+    assert crossed == [0, 1]
+
+
+def test_a_message_whose_key_is_anothers_does_not_keep_the_gateway_from_starting(tmp_path):
+    vehicle = routed(tmp_path, [secured("data_id = 1"), plain()], route("a", "b", "strip"), session=True)
+    g = Ecu(vehicle, "G", owners={"message/1": "a/Other"})
+    Router(lambda: 0).load(build_table(vehicle.routes), g.station)
+    g.hear(*Ecu(vehicle, "Source").send())
+    assert g.take() == []

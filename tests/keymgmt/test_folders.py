@@ -22,6 +22,7 @@ from keymgmt.storage.folder import (
     has_store,
     hsm_settings,
     is_unencrypted,
+    make_folder,
     open_store,
     store_folder,
     stores_at_hand,
@@ -444,3 +445,42 @@ def test_a_store_of_version_0_2_learns_whose_keys_it_holds_unless_it_is_running(
             cleanup.close()
         provision(vehicle)
     assert list(contents(vehicle, "B").holdings.owners.values()) == ([] if running else ["pt/Door"])
+
+
+@pytest.mark.parametrize(("other", "all_hidden"), [("store.json.bak", True), ("notes.txt", False)])
+def test_git_passes_over_a_store_but_not_over_the_users_own_files(vehicle, other, all_hidden):
+    ignored = store_folder(vehicle, "A") / ".gitignore"
+    ignored.unlink()
+    for path in ignored.parent.iterdir():
+        if path.name != "store.json":
+            path.unlink()
+    ignored.with_name(other).touch()
+    provision(vehicle)
+    assert (ignored.read_text() == "*\n") == all_hidden
+
+
+def test_a_new_folder_is_hidden_before_any_key_is_in_it(tmp_path):
+    make_folder(tmp_path / "new")
+    assert (tmp_path / "new" / ".gitignore").read_text() == "*\n"
+
+
+def test_files_that_move_a_data_id_are_refused_before_any_store_is_made(vehicle, edit):
+    moved = edit(toml=TOML.replace("Door = {}", "Door.secured = false\nmessages.Open.data_id = 1"))
+    with pytest.raises(InputError, match="names the key of pt/Door"):
+        provision(moved)
+    assert not (has_store(moved, "D") and contents(moved, "D").devices)
+
+
+def test_a_renamed_bus_is_recorded_in_each_store(vehicle):
+    vehicle.path.write_text(vehicle.path.read_text().replace("[buses.pt]", "[buses.body]"))
+    with open_store(vehicle, "B") as store:
+        keys = {subject.replace("/pt", "/body"): each for subject, each in store.holdings.keys.items()}
+        store.set_holdings(replace(store.holdings, keys=store.holdings.keys | keys))
+    provision(renamed := load_vehicle(vehicle.path))
+    assert list(contents(renamed, "B").holdings.owners.values()) == ["body/Door"]
+
+
+def test_holders_from_before_the_record_of_static_keys_enter_it_with_the_next_import(vehicle):
+    (record := store_folder(vehicle, "A").parent / GIVEN_FILE).unlink()
+    import_static(vehicle, "k", bytes.fromhex(contents(vehicle, "A").static["k"]))
+    assert '"C"' in record.read_text()

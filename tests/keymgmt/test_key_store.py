@@ -1,14 +1,17 @@
 """How a key store's contents change, and in which order the disk and the HSM learn of it."""
 
+import hashlib
+
 import pytest
 
 from dbc.errors import InputError, SecocError
 from keymgmt.chain import ChainLink
 from keymgmt.hsm import HsmError, Use
-from keymgmt.records import Ledger
+from keymgmt.records import Holdings, Ledger
 from keymgmt.records import Testimony as Chain
-from keymgmt.store import BarredError, Contents, Identity, KeyStore, Pair
+from keymgmt.store import BarredError, Contents, Identity, KeyStore, Pair, static_fingerprint
 from tests.keymgmt.counting_hsm import Hsm, Key
+from tests.rig import key
 
 MAC, WRAP, OTHER = b"m" * 16, b"w" * 16, b"o" * 16
 OLD, NEW = (
@@ -230,3 +233,16 @@ def test_with_one_it_counts_on_from_a_chain_longer_than_any_nodes(before, after)
     assert store.on_disk.revocations == after
     assert len(store.ledger.chain) == 4
     assert store.ledger.all_named
+
+
+def test_a_store_has_format_2_only_once_it_has_session_keys():
+    store = KeyStore(Contents("A", ""), Hsm())
+    store.keep_device("A", MAC, WRAP)
+    assert store.contents.format == 1
+    store.set_holdings(Holdings(generation=7))
+    store.keep_device("A", OTHER, WRAP)
+    assert (store.contents.format, store.holdings) == (2, Holdings())
+
+
+def test_a_fingerprint_is_as_long_as_the_stored_ones():
+    assert static_fingerprint(key()) == hashlib.sha256(key().cmac(b"")).hexdigest()[:16]

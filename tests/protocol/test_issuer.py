@@ -1,6 +1,7 @@
 """How the service makes keys, and gives them to nodes that are at hand."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 from msgspec import UNSET
@@ -117,3 +118,11 @@ def test_an_open_update_is_counted_down_in_steps_of_five_minutes(stores):
     assert (issuer.update.age_s, Countdown(issuer, 50, 0).left_s) == (400, 0)
     issuer.finish_update()
     assert not countdown.has_run_out(999)
+
+
+def test_a_key_for_a_node_is_opened_so_that_a_token_will_wrap_it(stores):
+    issuer = stores.issuer(vehicle_of())
+    storage_key = issuer.keyring.storage_key
+    storage_key.unwrap = Mock(wraps=storage_key.unwrap)
+    issuer.storage_key_for("A")
+    assert storage_key.unwrap.call_args.kwargs == {"exportable": True}

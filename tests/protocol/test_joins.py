@@ -135,6 +135,11 @@ class TestAdmission:
         told = [(event.kind, event.detail, event.reason) for event in self.events]
         assert told == [("joined", "", None), ("joined", "again", "rejoined"), ("joined", "restarted", None)]
 
+    def test_a_life_that_was_superseded_is_refused(self):
+        for now, life in enumerate((b"one", b"two", b"one")):
+            assert self.admission.examine(self.peer, 0, self.proof(now, life), now)
+        assert (self.events[-1].reason, self.peer.session.run.rstrip(b"\0")) == ("superseded", b"two")
+
     def test_each_answered_challenge_voids_the_others(self):
         withheld = self.proof(0, nonce=b"another nonce...")
         assert self.join(1)

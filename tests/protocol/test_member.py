@@ -162,6 +162,9 @@ class TestServing:
             member.now = at
             assert member.asked_by("A", nonce).count("ANSWER") == answered
 
+    def test_its_own_node_hears_its_syncs(self):
+        assert serving("T").clock.runs.followed.period == 2
+
     def test_it_answers_its_own_request_once(self):
         member = serving("T")
         heard_at = member.clock.runs.followed.heard_at
@@ -216,6 +219,11 @@ class TestSleep:
         assert member.clock.runs.sending is None
         assert member.until(100, lambda: member.timekeeper.paused) == 5
         assert member.deadline == math.inf
+
+    def test_a_timekeeper_stays_up_with_a_node_that_verifies_frames(self):
+        member = serving("T")
+        member.sleep.need(member.until(3))
+        assert member.until(100, lambda: member.timekeeper.paused) == 7
 
     def test_a_sleeping_timekeeper_does_not_begin_or_ask(self):
         member = Alone("U").answered_by("T")

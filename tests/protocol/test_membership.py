@@ -1,12 +1,16 @@
 """What a Python node says of itself, and what it does with frames while it lacks the time."""
 
+from unittest.mock import Mock
+
 import pytest
 from msgspec.structs import replace
 
 from dbc.errors import SecocError
+from dbc.frames import FD_FLAGS
 from keymgmt.session.time import frames
 from secoc.core.session import working_keys
 from tests.protocol.bench import TOML
+from tests.protocol.key_parts import is_destroyed
 
 pytestmark = pytest.mark.python_only
 
@@ -52,6 +56,9 @@ class TestReadiness:
 
     def test_with_no_timekeeper_it_names_them(self, bench):
         b = bench("B", toml=STORED)
+        b.wait(2.5)
+        assert {flags for *_, flags in b.frames if _[0] == b.time_ids["B"]} == {0}
+        assert sum(can_id == b.wire.bus.key_ids["B"][0] for can_id, *_ in b.frames) == 5
         assert (membership(b).ready, membership(b).settled) == (False, False)
         assert "timekeeper of pt; start T, U, `secoc keyserver`" in membership(b).cause
         assert b.time("B") == {
@@ -106,6 +113,14 @@ class TestReadiness:
             False,
         )
 
+    def test_a_node_that_has_joined_and_is_idle_is_not_busy(self, bench):
+        assert not bench("SB", toml=STORED)["B"].machine.busy
+
+    def test_after_a_revocation_it_is_out_of_step_until_it_is_answered(self, bench):
+        b = bench("TB", toml=STORED)
+        membership(b).domains["pt"].time.runs.sending = None
+        assert not membership(b).ready
+
     def test_a_new_timekeeper_is_busy_until_others_have_asked(self, bench):
         b = bench("", toml=STORED)
         b.start("T", seconds=0.04)
@@ -121,6 +136,7 @@ class TestWithoutTheTime:
         b.stop("T")
         b.start("B", seconds=0)
         b.send(seconds=0.1)
+        assert membership(b)._ends.timers.next > b.world.schedule.now
         b.send(seconds=0.24)
         assert b["B"].machine.busy
         b.wait(0.02)
@@ -169,6 +185,32 @@ class TestSleep:
         b["B"].run(membership(b).keep_asking)
         assert bool(b.wait(0.1)) != ordered
 
+    def test_a_frame_wakes_a_node_that_has_missed_the_announcement(self, bench):
+        b = bench("TAB", toml=STORED)
+        b.wait(6)
+        b.deafen("B", [b.time_ids["A"]])
+        assert b.flows(seconds=0.2)
+        assert frames.TimeKind.WAKING_TAIL not in [
+            frames.kind_of(data) for can_id, data, _ in b.frames[-12:] if can_id == b.time_ids["B"]
+        ]
+
+    def test_a_program_and_the_service_can_each_wake_the_bus(self, bench):
+        b = bench("STAB", toml=STORED)
+        for wake in (b.rotate, lambda: b["A"].run(membership(b, "A").wake)):
+            b.wait(9)
+            assert b.time("B")["asleep"]
+            wake()
+            b.wait(0.01)
+            assert not b.time("B")["asleep"]
+
+    def test_a_sender_that_cannot_send_keeps_the_bus_awake_too(self, bench):
+        without(b := bench("T", toml=STORED), "A", "message/1")
+        b.start("A")
+        for _ in range(20):
+            b.send("Long", 0)
+            b.send(seconds=0.5)
+        assert "asleep" not in b["T"].events
+
     def test_something_to_send_ends_an_order_to_sleep(self, bench):
         b = bench("TAB", toml=STORED)
         b["A"].run(membership(b, "A").sleep)
@@ -181,7 +223,131 @@ class TestSleep:
         assert (b.status("B")["joined"], b["B"].events["key_message_rejected"]) == (False, 0)
 
 
+class TestKeys:
+    def keys(self, b, name, message="Door"):
+        station, message = b[name].machine, b.wire.bus.messages[message]
+        end = station.senders.get(message) or station.receivers[message].verifier
+        return [key for key, _ in end.keying.keys]
+
+    def test_a_dropped_run_takes_its_working_keys_with_it_at_once(self, bench):
+        b = bench("TAB", toml=STORED)
+        for name in "AB":
+            (key,) = self.keys(b, name)
+            b[name].run(membership(b, name).drop_runs, b.world.schedule.now)
+            assert (self.keys(b, name), is_destroyed(key)) == ([], True)
+        b.wait(0.11)
+        assert b.flows()
+
+    def test_a_volatile_key_goes_at_once_too_when_a_dropped_run_comes_back(self, bench):
+        b = bench("STAB")
+        b.wait(2)
+        node = membership(b, "A")
+        node._dropped.update(node.domains["pt"].time.runs.held)
+        b["A"].run(node._renew_volatile_keys)
+        assert self.keys(b, "A", "Secret") == []
+        b.wait(0)
+        assert b.flows()
+
+    def test_a_sender_has_one_key_even_if_it_also_receives(self, bench):
+        b = bench(
+            "STAB",
+            toml=STORED.replace("Door = {}", 'Door = { senders = ["A", "C"], receivers = ["A", "B"] }'),
+        )
+        b.rotate()
+        b.wait(1)
+        assert (len(b.stored("A").keys["message/1"]), len(self.keys(b, "A"))) == (2, 1)
+
+    def test_keys_are_handed_out_only_when_the_runs_change(self, bench):
+        b = bench("TAB", toml=STORED)
+        keying = b["A"].machine.senders[b.wire.bus.messages["Door"]].keying
+        b.wait(2)
+        assert b["A"].machine.senders[b.wire.bus.messages["Door"]].keying is keying
+
+    def test_the_native_plane_has_new_keys_before_they_are_stored_and_is_asked_for_its_counts(self, bench):
+        b = bench("TB", toml=STORED)
+        plane = b["B"].machine.plane
+        plane.commit, plane.collect = Mock(), Mock()
+        b["B"].run(membership(b).keys_changed, b.world.schedule.now)
+        assert plane.commit.call_count == 1
+        b.wait(1)
+        assert plane.collect.called
+
+    def test_a_transfer_stays_in_its_period_unless_the_node_has_slept(self, bench):
+        b = bench("TAB", toml=STORED)
+        ((_, counter),) = b["B"].machine.receivers[b.wire.bus.messages["Long"]].verifier.keying.keys
+        counter.pin()
+        b["B"].run(membership(b).keys_changed, b.world.schedule.now)
+        assert counter.pinned is not None
+        b["B"].run(membership(b).sleep)
+        assert counter.pinned is None
+
+    def test_a_static_message_is_left_alone(self, bench):
+        b = bench("AB", toml=STORED.replace("Door = {}", 'Door = { key = "k", data_id = 9 }'))
+        assert b.flows()
+
+    def test_with_new_time_keys_it_asks_at_once_and_a_program_waits_anew(self, bench):
+        without(b := bench("T"), "B", "sync", "pair")
+        b.start("B", seconds=2.3)
+        b.start("S", seconds=0.2)
+        assert membership(b).ready
+        assert membership(b)._progress_at > 3.3
+
+    def test_a_message_on_a_former_id_is_blocked_until_the_update_is_finished(self, bench):
+        toml = STORED.replace("Lamp = {}", "Lamp.secured = false\nformer_ids = [0x140]")
+        b = bench("", toml=toml)
+        cleared = b.stored("B")
+        without(b, "B", "code/")
+        b.start("B", seconds=0)
+        assert (len(b["B"].machine.blockade), b.stored("B") != cleared) == (1, True)
+        b.start("S", seconds=1)
+        assert len(b["B"].machine.blockade) == 0
+
+    def test_after_its_first_keys_a_forgery_counts(self, bench):
+        b = bench("TAB", toml=STORED)
+        b.inject([(0x100, bytes(20), FD_FLAGS)])
+        assert sum(row(b, "B")["rejected"].values()) == 1
+
+
 class TestFailures:
+    @pytest.mark.parametrize("action", ["hear", "tick"])
+    def test_a_failure_in_the_time_is_reported_and_tried_again_a_little_later(self, bench, action):
+        b = bench("TAB", toml=STORED)
+        name = {"hear": "B", "tick": "T"}[action]
+        b[name].hardware.hsm_failing = True
+        b.wait(1)
+        assert 0 < b[name].events["hsm_failed"] < 12
+        b[name].hardware.hsm_failing = False
+        b.wait(1)
+        assert b.flows()
+
+    def test_a_failure_over_a_key_message_is_no_rejection(self, bench, monkeypatch):
+        def fail(*_):
+            raise SecocError("no randomness")
+
+        b = bench("B", toml=STORED)
+        monkeypatch.setattr(membership(b).agent, "receive", fail)
+        b.start("S", seconds=0.1)
+        assert (b["B"].events["store_failed"] > 0, b["B"].events["key_message_rejected"]) == (True, 0)
+
+    def test_a_failed_tick_is_tried_again_only_after_a_tenth_of_a_second(self, bench, monkeypatch):
+        b, tries = bench("TB", toml=STORED), []
+
+        def fail(now):
+            tries.append(now)
+            assert len(tries) < 20
+            raise SecocError("no randomness")
+
+        monkeypatch.setattr(membership(b).domains["pt"].time.member, "tick", fail)
+        b.wait(1)
+        assert tries[1] - tries[0] == pytest.approx(0.1)
+
+    def test_a_node_that_fails_to_hand_out_a_key_keeps_none_of_the_old_ones(self, bench, monkeypatch):
+        b = bench("TAB", toml=STORED)
+        monkeypatch.setattr(working_keys.WorkingKeys, "_counted", Mock(side_effect=SecocError("no room")))
+        b["B"].run(membership(b).keys_changed, b.world.schedule.now)
+        b.wait(3)
+        assert (b.flows(), membership(b).settled) == (False, False)
+
     def test_when_keys_cannot_be_handed_out_it_is_not_ready_and_tries_again(self, bench, monkeypatch):
         def fail(*_):
             raise SecocError("no room for a counter")
@@ -193,7 +359,7 @@ class TestFailures:
             assert (membership(b).working, membership(b).cause) == (False, "no room for a counter")
         assert b["B"].events["store_failed"]
         b.wait(0.11)
-        assert b.flows()
+        assert (b.flows(), membership(b).ready) == (True, True)
 
     def test_a_failure_while_it_joins_is_reported_and_passes(self, bench, monkeypatch):
         def fail(size):

@@ -117,6 +117,12 @@ class TestJoining:
         ]:
             assert car.service.receive("B", 0, sent, car.now) == used
             assert car.run(0).told("B") == told
+        assert car.agents["B"].reporter.deadline == math.inf
+
+    def test_a_node_that_refuses_its_keys_is_not_given_them_again_at_once(self, car):
+        session = car.service.peers["C"].session
+        session.refused = session.unstored = True
+        assert rotated(car).told("C") == ""
 
     def test_after_closing_nodes_join_again(self, car):
         rotated(car, seconds=5).service.close()
@@ -155,6 +161,22 @@ class TestRotation:
         assert (car.status("waiting_for"), car.status("rotating")) == ({"C": ["pt/Lock"]}, False)
         assert car.said()[-1] == "rotated: generation 2; some messages wait for C"
 
+    def test_each_has_its_own_grace_and_retires_one_key(self, car):
+        for count in (1, 2):
+            assert len(rotated(car, seconds=0.9).ids("B", DOOR)) == 2
+            assert len(car.stores.ledger.retired.get(DOOR, ())) == count - 1
+            car.run(5)
+
+    def test_of_two_senders_each_must_have_switched_before_the_old_key_goes(self):
+        car = settled(
+            vehicle_of(STORED + 'messages.Door.senders = ["A", "C"]\nmessages.Door.receivers = ["B", "C"]')
+        )
+        car.service.rotate()
+        car.service.tick(car.now, awake=True)
+        car._deliver()
+        car.stop("C")
+        assert (car.run(9).status("waiting_for")["C"], len(car.ids("B", DOOR))) == (["pt/Door"], 2)
+
     def test_a_second_one_waits_for_the_first(self):
         car = rotated(settled(running="AB"), seconds=5)
         following = car.stores.ledger.keys[LOCK].next
@@ -186,6 +208,11 @@ class TestRotation:
         car.awake = True
         car.service.tick(car.now, awake=True)
         assert (car.run(2).status("pending"), car.status("waiting_for")) == ([], {})
+
+    def test_it_says_so_even_if_the_pool_is_empty_from_the_start(self, car):
+        car.stores.keys_left = 0
+        car.start_service(vehicle_of(STORED + "messages.Secret.data_id = 3"))
+        assert "pool_empty" in [event.kind for event in car.run(0).events]
 
     def test_it_waits_for_the_pool_and_says_so_once_each_time(self, car):
         for _ in range(2):
@@ -258,12 +285,32 @@ class TestVolatileKeys:
             seen.add(key_id)
             car.run(seconds - 0.5)
 
+    def test_a_sender_that_asks_again_gets_nothing_while_the_pool_is_empty(self, car):
+        rotated(car)
+        car.stores.keys_left = 0
+        car.start("A")
+        assert car.run(5).ids("A", SECRET) == []
+        assert len(car.ids("B", SECRET)) == 1
+
+    def test_one_that_was_given_out_is_forgotten_once_it_is_dead(self, car):
+        for _ in range(3):
+            rotated(car, seconds=5)
+        assert len(car.service.changes._given[SECRET]) == 2
+
+    def test_a_new_holder_that_is_revoked_may_have_been_given_one(self, car):
+        car.service.issuer.needs.holders[SECRET].add("C")
+        before = car.ids("A", SECRET)
+        assert car.revoke("C").run(5).ids("A", SECRET) not in ([], before)
+
     def test_a_sender_that_restarts_within_a_change_gets_a_third_key(self, car):
         given = set(car.ids("A", SECRET))
         for _ in range(3):
             car.run(0.1).start("A")
             given.update(car.ids("A", SECRET))
         assert len(given) == 4
+
+    def test_a_receiver_keeps_no_key_that_the_service_has_dropped(self, car):
+        assert rotated(car, seconds=5).ids("B", SECRET) == car.ids("A", SECRET)
 
     def test_nobody_absent_is_waited_for(self):
         car = settled(WITH_GCM, "AC")

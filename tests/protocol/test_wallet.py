@@ -1,14 +1,18 @@
 """Which keys a node needs, holds and opens."""
 
+from hashlib import sha256
+from itertools import count
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
 from dbc.errors import InputError
 from keymgmt.hsm import Use
 from keymgmt.records import StoredKey
-from keymgmt.session.derivation import owner_code, subject_code
-from keymgmt.session.messages import NO_AGREEMENT
-from keymgmt.session.needs import Files, Need, _one_for_each_subject, needs_of
+from keymgmt.session.derivation import clearance_prefix, clearance_subject, owner_code, subject_code
+from keymgmt.session.messages import NO_AGREEMENT, Item, kind_of, pack_items, unpack_items
+from keymgmt.session.needs import Files, Need, _grants, _one_for_each_subject, needs_of
 from keymgmt.session.owners import check_owners, usurpation
 from keymgmt.session.wallet import Wallet
 from tests.protocol.key_parts import DBC, DOOR, LOCK, STORED, VOLATILE, Stores, is_destroyed, vehicle_of
@@ -60,10 +64,38 @@ class TestNeeds:
         both = [Need(DOOR, DOOR, sends=True, receives=False), Need(DOOR, DOOR)][::order]
         assert _one_for_each_subject(both) == [Need(DOOR, DOOR, sends=True, receives=True)]
 
+    def test_a_forwarded_message_is_known_by_its_senders_bus(self):
+        by_node = {"Far": [Need(DOOR, DOOR, "body/Door")], "A": [Need(DOOR, DOOR, "pt/Door", sends=True)]}
+        assert _grants(by_node)[DOOR].label == "pt/Door"
+
+    def test_only_nodes_with_session_keys_get_a_clearance(self):
+        files = Files(vehicle_of("messages.Door = {}\nformer_ids = [0x110]"))
+        assert list(files.clearances.values()) == [["A", "B"]]
+
     def test_a_version_records_who_holds_what(self):
         grants = Files(VEHICLE).version.grants
         assert (grants[DOOR].senders, grants[DOOR].receivers, grants[DOOR].label) == ({"A"}, {"B"}, "pt/Door")
         assert (grants[DOOR].source, grants["pair/pt/A"].source) == ("", "time/pt/A")
+
+
+class TestCodes:
+    def test_an_owners_code_ends_in_the_data_id(self):
+        assert owner_code("pt/Door", 0x102) == sha256(b"owner pt/door").digest()[:4] + b"\1\2"
+
+    def test_a_clearance_names_its_bus_and_id_at_any_j1939_priority(self):
+        torque = SimpleNamespace(bus="pt", id=0x8C00_FE21, by_pgn=True)
+        assert clearance_subject(torque) == f"code/{sha256(b'pt').hexdigest()[:4]}8000fe21"
+
+    def test_no_clearance_looks_like_a_message(self):
+        name = next(name for name in map(str, count()) if sha256(name.encode()).digest()[:2] == bytes(2))
+        assert clearance_prefix(name) == 1
+
+    def test_an_inventory_is_padded_with_ids_that_no_key_has(self):
+        inventory = {bytes([count]) * 6: Item(b"same", (7, 8)[:count]) for count in range(3)}
+        assert unpack_items(b"".join(pack_items(inventory))) == inventory
+
+    def test_a_message_of_the_key_channel_has_our_version_and_a_kind(self):
+        assert [kind_of(message) for message in (b"\2\10", b"\2", b"\1\10")] == [8, None, None]
 
 
 class TestOwners:

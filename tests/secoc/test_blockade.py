@@ -5,6 +5,7 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.frames import EXTENDED, REMOTE
 from secoc.core.ids import Purpose, id_table
+from secoc.core.keying import NO_KEYS
 from tests.ecu import Ecu
 from tests.support import message, write_vehicle
 
@@ -65,9 +66,9 @@ def test_a_message_with_no_real_receiver_is_named_once_by_other_ecus(vehicle):
         "messages.Door = {}\nmessages.Other = {}",
         message(receivers="Vector__XXX") + DBC.split("\n", 1)[1].replace(message(), ""),
     )
-    for node, named in [("C", 1), ("A", 0)]:
-        ecu = Ecu(unclaimed, node)
-        ecu.hear(*[(0x100, b"data", 0)] * 2)
+    for node, named in [("C", 1), ("A", 0), ("G", 0)]:
+        ecu = Ecu(unclaimed, node, role=unclaimed.role("A")._replace(name=node, sends=(), domains=()))
+        ecu.hear(*[(0x100, b"data", 0)] * 2, (0x300, b"data", 0))
         assert [event.kind for event in ecu.events].count("not_received") == named
 
 
@@ -83,6 +84,19 @@ class TestTheTable:
         assert [can_id for can_id in purposes if purposes[can_id] is Purpose.KEYS] == [bus.key_ids["A"][1]]
         assert purposes[0x100 | EXTENDED] is Purpose.LOOKALIKE
 
+    def test_flow_control_is_for_the_sender_and_a_static_sync_for_its_followers(self, vehicle):
+        toml = 'messages.Door = { carrier = "isotp", key = "k", data_id = 1, profile = "autosar-3" }'
+        ours = vehicle(f'sync.master = "A"\n{toml}\nmessages.Other = {{}}')
+        bus = ours.buses["pt"]
+        ids = bus.messages["Door"].flow_control_id, bus.sync.id
+        tables = [self.purposes(ours, ours.role(node))[1] for node in "ABC"]
+        assert [[table[can_id].name for can_id in ids] for table in tables] == [
+            ["FLOW_CONTROL", "STATIC_SYNC"],
+            ["FOREIGN", "STATIC_SYNC"],
+            ["FOREIGN", "FOREIGN"],
+        ]
+        assert not any(None in table for table in tables)
+
     def test_a_recording_takes_them_all(self, vehicle):
         ours = vehicle("messages.Door = {}")
         bus, purposes = self.purposes(ours, ours.role("B")._replace(name="", domains=()))
@@ -93,3 +107,9 @@ class TestTheTable:
     def test_only_a_sole_sender_owns_its_id(self, vehicle, senders, purpose):
         ours = vehicle(f"messages.Door.senders = {senders}")
         assert self.purposes(ours, ours.role("A"))[1][0x100] is purpose
+
+
+def test_an_end_has_no_key_until_it_is_given_one(vehicle):
+    a = Ecu(vehicle("messages.Door = {}"), "A")
+    sender = a.plane.sender(a.sender().message, a.ports["pt"], a.timers, a.events.append, pytest.fail)
+    assert sender.keying is NO_KEYS

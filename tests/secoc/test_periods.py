@@ -198,3 +198,12 @@ def test_of_the_period_before_only_values_after_its_last_one_are_known_as_overta
     for unused in range(last + 1, last + 17):
         if unused % 4 != 6 % 4:
             assert receiver.overtaken(unused % 16) == [unused]
+
+
+def test_a_pinned_counter_judges_by_the_period_in_which_its_transfer_began():
+    receiver = counter_at(5)
+    receiver.pin()
+    receiver.clock.period = 20
+    assert value(5, 1) in candidates(receiver, 5, 1)
+    receiver.unpin()
+    assert value(5, 1) not in candidates(receiver, 5, 1)

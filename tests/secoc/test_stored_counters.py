@@ -1,6 +1,7 @@
 """What a node stores for its static keys, seen in what it sends and accepts after a restart."""
 
 import hashlib
+import math
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from dbc.config.load import load_vehicle
 from dbc.errors import InputError
 from secoc.core.counters import CounterStore
 from secoc.core.freshness import Freshness, SendError
+from secoc.core.single_counters import _Arrivals
 from tests.ecu import Disk, Ecu
 from tests.rig import key
 from tests.support import STATIC, flipped, message, write_vehicle
@@ -440,3 +442,59 @@ def test_one_key_under_two_names_loses_no_counter(vehicle):
     b.hear(*recorded)
     b.station.close()
     assert Ecu(twice, "B", b.disk, {"copy": "k"}).hear(*recorded) == []
+
+
+@pytest.mark.parametrize(
+    ("cycle_ms", "arrivals", "asked_at", "ahead"),
+    [
+        (None, [0], 0, 0),
+        (None, [0, 1], 1, 0),  # the first is a whole checkpoint old
+        (None, [0, 0.5], 0.5, 1),
+        (None, [0, 0.25, 0.5], 1.2, 3),
+        (None, [0, 0.25, 0.5], 1.25, 0),  # three gaps have passed
+        (1000, [0, 1.5], 1.5, 2),
+        (1000, [0, 1.6], 1.6, 0),
+        (1001, [0, 1.5], 1.5, 0),
+    ],
+)
+def test_a_receiver_stores_ahead_by_what_it_has_lately_had(cycle_ms, arrivals, asked_at, ahead):
+    message = _Arrivals("name", 0, 1, cycle_ms)
+    for now in arrivals:
+        message.note(now)
+    assert message.frames_ahead(asked_at) == ahead
+
+
+class TestAReceiversReviews:
+    @pytest.fixture
+    def flowing(self, vehicle):
+        """It has had counters 1 to 3, a tenth of a second apart, and has stored 3."""
+        a, b = (Ecu(vehicle(SINGLE), node) for node in "AB")
+        for _ in range(3):
+            b.wait(0.1)
+            b.hear(*a.send())
+        return a, b
+
+    def stored(self, b):
+        return b.disk.values[f"{fingerprint('k')}/7/received"]
+
+    def test_they_go_on_after_the_last_frame_until_the_exact_counter_is_stored(self, flowing):
+        a, b = flowing
+        b.wait(0.2)
+        b.hear(*a.send())
+        assert self.stored(b) > 4
+        for _ in range(8):
+            b.wait(0.25)
+        assert (self.stored(b), b.timers.next) == (4, math.inf)
+
+    def test_a_frame_up_to_the_stored_value_needs_no_disk(self, flowing):
+        a, b = flowing
+        b.hear(*a.send())
+        b.disk.full, room = True, self.stored(b) - 4
+        assert [len(b.hear(*a.send())) for _ in range(room + 1)] == [1] * room + [0]
+
+    def test_none_is_made_at_once_and_no_frame_waits_for_a_disk_in_trouble(self, flowing):
+        a, b = flowing
+        assert b.timers.next > b.now
+        b.disk.trouble, writes = "it is slow", b.disk.writes
+        assert [] in [b.hear(*a.send()) for _ in range(9)]
+        assert b.disk.writes == writes

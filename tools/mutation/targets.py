@@ -27,7 +27,7 @@ TIME = tests_in("protocol", "runs", "clock", "timekeeper", "member")
 TIME_ON_THE_BENCH = tests_in("protocol", "time", "sleep")
 KEYS = tests_in("protocol", "wallet", "agent", "issuer", "peers", "service")
 KEYS_ON_THE_BENCH = tests_in("protocol", "joins", "changes", "updates", "senders")
-MEMBERSHIP = tests_in("protocol", "membership", "joins", "time", "sleep", "pacing")
+MEMBERSHIP = tests_in("protocol", "membership", "joins", "time", "sleep", "pacing", "reports")
 TARGETS = {
     "secoc/core/pdu.py": tests_in("secoc", "pdu", "pdu_parts", "other_makers"),
     "secoc/core/freshness/periods.py": tests_in("secoc", "periods", "other_makers"),
@@ -55,7 +55,7 @@ TARGETS = {
     "keymgmt/store.py": tests_in("keymgmt", "key_store") + FOLDERS,
     **each_of("keymgmt/storage", "folder provision static_keys", FOLDERS),
     **each_of("keymgmt/enrolment", "exchange identity", tests_in("keymgmt", "enrolment")),
-    **each_of("keymgmt/session", "derivation messages time/frames", BYTES),
+    **each_of("keymgmt/session", "derivation messages time/frames", BYTES + KEYS),
     **each_of("keymgmt/session/time", "runs clock timekeeper member sleep", TIME + TIME_ON_THE_BENCH),
     **each_of(
         "keymgmt/session",
