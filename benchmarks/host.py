@@ -13,7 +13,6 @@ from pathlib import Path
 
 from Crypto.Cipher import AES
 from Crypto.Hash import CMAC
-from keymgmt.session.v1.protocol import Kind
 
 from benchmarks.common import PEER, SECOC, in_turns, row, running, scratch
 from benchmarks.gateway import gateway
@@ -28,7 +27,8 @@ from keymgmt.hsm.backends import open_hsm
 from secoc.core.pdu import Codec
 from secoc.links import open_link
 from secoc_tools.simulation.world import World
-from tests.keymgmt.counting_hsm import Network
+from tests.protocol.key_parts import vehicle_of
+from tests.protocol.switchboard import Switchboard
 from tests.support import cli, message, quiet, write_vehicle
 
 
@@ -213,7 +213,7 @@ def joins(folder):
         tls_context(folder / "ca.pem", folder / f"{n}.pem", folder / f"{n}.key", service=n == "service")
         for n in ("service", "node-A")
     )
-    net, sizes = Network(folder), {}
+    net, sizes = Switchboard(vehicle_of(), ""), {}
 
     def enrol():
         began, registrar = time.process_time(), Registrar(lambda: server, lambda *_: None, print)
@@ -229,16 +229,14 @@ def joins(folder):
     def join():
         net.agents.clear()
         net.start_service()
-        net.run(0.2).log.clear()
+        net.run(0).sizes.clear()
         began = time.process_time()
-        net.start("A").run(0)
-        sizes["join"] = [len(entry[4]) for entry in net.log if entry[2] != Kind.PROMPT]
+        net.start("A")
+        sizes["join"] = list(net.sizes)
         return 1e3 * (time.process_time() - began)
 
     got = in_turns(21, enrolment=enrol, join=join)
-    row(
-        "CPU of an enrolment / of a join with two group keys, both sides", got["enrolment"], got["join"], "ms"
-    )
+    row("CPU of an enrolment / of a join, both sides", got["enrolment"], got["join"], "ms")
     for label, cost in (
         ("Bytes", lambda n: n),
         *(

@@ -38,7 +38,7 @@ def test_on_the_sample_truck_too(seed):
     ("plant", "promise"),
     [
         (("pdu.c", "secoc_equal(expected, pdu->trailer, size) &&", ""), 1),
-        (("verifier.c", "stream->last[run->slot] = candidates[at];", ""), 2),
+        (("verifier.c", "accept(stream, &stream->last[run->slot], candidates[at]);", "(void)accept;"), 2),
         (("runs.c", "run->floor = floor;", "run->floor = 0U;"), 2),
         (
             (

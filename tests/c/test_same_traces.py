@@ -49,7 +49,7 @@ FD = {
 }
 J1939 = {
     "Speed": (0x8CF0_0403, 8, "source_address = 3"),
-    "Order": (0x8C00_FE03, 3, 'source_address = 3, carrier = "append", other_sources = "refuse"'),
+    "Order": (0x8C00_FE03, 3, 'source_address = 3, carrier = "append", mac_bits = 32'),
     "Unheard": (0x98FE_F103, 3, 'source_address = 3, receivers = ["T"]'),
 }
 BUSES = {

@@ -257,6 +257,6 @@ def test_a_message_that_would_be_misread_is_a_finding(said):
 
 
 def test_a_forwarded_inline_frame_must_keep_its_length(across):
-    (problem,) = across(secured(INLINE, length=12, fd=True), "forward", secured(length=16, fd=True))
-    assert "12" in problem
-    assert "16" in problem
+    near = secured(INLINE, "length_bytes = 4", "mac_bits = 56", "freshness_bits = 8", length=12, fd=True)
+    (problem,) = across(near, "forward", secured(length=16, fd=True))
+    assert problem.endswith("its frame has 12 bytes on a and 16 on b; use resign")

@@ -1,7 +1,5 @@
 """The service and real agents, joined by channels that take no time. There is no bus and no time protocol."""
 
-from collections import deque
-
 from dbc.model import SERVICE
 from dbc.version import version_of
 from keymgmt.session import messages
@@ -29,6 +27,7 @@ class Switchboard:
         self.vehicle, self.stores = vehicle, Stores(vehicle)
         self.now, self.awake, self.agents, self.wallets = 0, True, {}, {}
         self.down, self.up, self.log, self.events = Outbox(), Outbox(), [], []
+        self.sizes = []  # of all messages, for the benchmark
         self.start_service()
         self.start(running)
 
@@ -96,7 +95,8 @@ class Switchboard:
 
     def _deliver(self):
         while self.up or self.down:
-            ups, downs = deque(self.up), deque(self.down)
+            ups, downs = list(self.up), list(self.down)
+            self.sizes += [len(message) for *_, message in ups + downs]
             self.up.clear()
             self.down.clear()
             for node, route, message in ups:

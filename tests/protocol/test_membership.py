@@ -1,5 +1,6 @@
 """What a Python node says of itself, and what it does with frames while it lacks the time."""
 
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -9,6 +10,7 @@ from dbc.errors import SecocError
 from dbc.frames import FD_FLAGS
 from keymgmt.session.time import frames
 from secoc.core.session import working_keys
+from secoc.core.session.bus_time import BusTime
 from tests.protocol.bench import TOML
 from tests.protocol.key_parts import is_destroyed
 
@@ -306,6 +308,63 @@ class TestKeys:
         b = bench("TAB", toml=STORED)
         b.inject([(0x100, bytes(20), FD_FLAGS)])
         assert sum(row(b, "B")["rejected"].values()) == 1
+
+
+class TestPromptness:
+    def due(self, b, name):
+        return membership(b, name).domains["pt"].time._timer.when - b.world.schedule.now
+
+    @pytest.mark.parametrize(
+        "call", [BusTime.need_to_receive, BusTime.announce, partial(BusTime.take_new_keys, stopped=False)]
+    )
+    def test_a_sleeping_node_looks_at_its_time_at_once(self, bench, call):
+        b = bench("TB", toml=STORED)
+        b.wait(6)
+        call(membership(b).domains["pt"].time, b.world.schedule.now)
+        assert self.due(b, "B") == 0
+
+    def test_a_timekeeper_hurries_its_period_for_a_request(self, bench):
+        b = bench("TB", toml=STORED)
+        b.wait(0.09)  # just after a period has begun
+        b.inject([(b.time_ids["A"], frame, 0) for frame in frames.request_frames(bytes(15), waking=False)])
+        assert self.due(b, "T") < 0.1
+
+    def test_a_foreign_sync_is_one_event_and_a_new_run_at_once(self, bench):
+        b = bench("TB", toml=STORED)
+        run, keyring = membership(b).domains["pt"].time.runs.followed, membership(b).wallet.keyring
+        forged = frames.sync_frame(keyring.first("sync/pt"), run.id, run.period + 1, switched=True)
+        b["T"].machine.ports["pt"].receive(b.time_ids["B"], forged, 0, b.world.schedule.now)
+        assert (self.due(b, "T"), b["T"].events["foreign_sync"], b["T"].events["sync_rejected"]) == (0, 1, 0)
+
+    def test_a_program_wakes_the_bus_with_its_very_first_request(self, bench):
+        b = bench("B", toml=STORED)
+        b.wait(6)
+        b["B"].run(membership(b).wake)
+        assert frames.TimeKind.WAKING_TAIL in [frames.kind_of(data) for _, data, _ in b.wait(0.01)]
+
+    def test_a_sender_knows_from_its_start_that_only_the_time_is_lacking(self, bench):
+        b = bench("", toml=STORED)
+        b["A"].start()
+        b.send(seconds=0)
+        assert row(b, "A")["not_sent"] == {"no_sync": 1}
+
+
+def test_a_node_does_not_listen_to_its_own_time_id(bench):
+    b = bench("TB", toml=STORED)
+    b.inject([(b.time_ids["B"], bytes(8), 0)])
+    assert (b["T"].events["sync_rejected"], b["B"].events["sync_rejected"]) == (1, 0)
+
+
+def test_on_several_buses_it_shows_the_highest_period(bench):
+    b = bench("TB", toml=STORED)
+    membership(b).domains["other"] = Mock(**{"time.status.return_value": {"period": 999}})
+    assert b.status("B")["period"] == 999
+
+
+def test_what_it_could_not_send_counts_as_offered_too(bench):
+    b = bench("A", toml=STORED)
+    b.send()
+    assert membership(b, "A").domains["pt"].messages.traffic() == (1, 0)
 
 
 class TestFailures:

@@ -5,7 +5,6 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.frames import EXTENDED, REMOTE
 from secoc.core.ids import Purpose, id_table
-from secoc.core.keying import NO_KEYS
 from tests.ecu import Ecu
 from tests.support import message, write_vehicle
 
@@ -107,9 +106,3 @@ class TestTheTable:
     def test_only_a_sole_sender_owns_its_id(self, vehicle, senders, purpose):
         ours = vehicle(f"messages.Door.senders = {senders}")
         assert self.purposes(ours, ours.role("A"))[1][0x100] is purpose
-
-
-def test_an_end_has_no_key_until_it_is_given_one(vehicle):
-    a = Ecu(vehicle("messages.Door = {}"), "A")
-    sender = a.plane.sender(a.sender().message, a.ports["pt"], a.timers, a.events.append, pytest.fail)
-    assert sender.keying is NO_KEYS

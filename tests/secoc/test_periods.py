@@ -207,3 +207,13 @@ def test_a_pinned_counter_judges_by_the_period_in_which_its_transfer_began():
     assert value(5, 1) in candidates(receiver, 5, 1)
     receiver.unpin()
     assert value(5, 1) not in candidates(receiver, 5, 1)
+
+
+@pytest.mark.parametrize("sent_bits", [12, 16])
+def test_no_forged_bits_lead_to_a_value_beyond_the_last(sent_bits):
+    receiver = counter_at(255, sent_bits=sent_bits)
+    receiver.accept(value(250, 1))
+    suspects = [
+        each for sent in range(1 << sent_bits) for each in receiver.overtaken(sent) + receiver.late(sent)
+    ]
+    assert 0 < max(suspects) < value(255, 0)

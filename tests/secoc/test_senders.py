@@ -197,3 +197,9 @@ def test_a_diverted_receiver_verifies_its_frames_only_when_they_are_given_back(e
     assert b.delivered == [b"held"]
     receiver.divert(None)
     assert b.hear(*a.send(b"live")) == [b"live"]
+
+
+def test_a_new_sender_has_no_key(ecu):
+    a = ecu("append")
+    sender = a.plane.sender(a.sender().message, a.ports["pt"], a.timers, a.events.append, pytest.fail)
+    assert sender.keying.keys == ()

@@ -110,6 +110,7 @@ class TestSessionKeys:
         cold.run(cold.b, seconds=0)
         cold.forge(0x100)
         cold.forge(0x200)
+        cold.run()
         assert [row["rejected"] for row in cold.b.machine.counts()] == [{}, {"bad_mac": 1}]
 
     def test_after_the_join_a_forgery_counts(self, car):
@@ -148,3 +149,10 @@ class TestSessionKeys:
         car.a.hardware.hsm_failing = False
         assert car.say("Door")["verified"] == 1
         assert car.a.events["hsm_failed"] == 1
+
+
+def test_a_wrap_of_the_trip_leaves_the_keys_of_other_schemes_alone(vehicle):
+    a = Ecu(vehicle(DOOR), "A")
+    keying = a.sender().keying
+    a.station._restart_counters("pt")
+    assert a.sender().keying is keying

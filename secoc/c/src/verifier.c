@@ -124,7 +124,7 @@ static bool find_passed(const secoc_window *window, const secoc_stream *stream, 
         from = stream->before;
     }
     if (value->period != from.period) {
-        return false;
+        return value->period > from.period; /* nothing at all came in that period */
     }
     uint32_t behind = (from.low - window->sent) & window->sent_mask;
     uint32_t bit = (places + (behind / SECOC_STEP)) - 1U;

@@ -98,14 +98,15 @@ class PeriodCounter(Freshness):
         if period <= self.clock.floor or counter // self._step > OVERTAKEN_BY:
             return []
         unused = max(self._before + 1, (period - 1) << self._period_shift)
-        return [unused + ((sent - unused) & self._sent_mask)]
+        return self._within(period - 1, unused + ((sent - unused) & self._sent_mask))
 
     def late(self, sent: int) -> list[int]:
         """Unused values from before the window: the first after the last one accepted, and the latest."""
         lowest = max(self.clock.floor, self._period)
         first = lowest + ((sent - lowest) & self._flag_mask)
         periods = range(first, self.clock.period - _REACH, self._step)
-        return [self._lowest_unused(period, sent) for period in sorted({*periods[:1], *periods[-1:]})]
+        ends = sorted({*periods[:1], *periods[-1:]})
+        return [value for period in ends for value in self._within(period, self._lowest_unused(period, sent))]
 
     def accept(self, value: int) -> None:
         period = value >> self._period_shift
@@ -115,6 +116,10 @@ class PeriodCounter(Freshness):
             self._before = self.value
             self._enter(period)
         self.value = value
+
+    def _within(self, period: int, value: int) -> list[int]:
+        """Where the bits sent reach into the period's own, a value can lie anywhere, even past the last."""
+        return [value] if value >> self._period_shift == period else []
 
     def _lowest_unused(self, period: int, sent: int) -> int:
         used = self.value if period == self._period else (period << self._period_shift) - 1
