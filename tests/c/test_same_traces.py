@@ -189,7 +189,7 @@ def test_receivers_give_the_same_verdicts(tmp_path, kind, seed):
         name = secured.name
         assert c.delivered[name] == python.delivered[name] != [] and c.rejected[name], name
         assert c.rejected[name] == python.rejected[name] or secured.segmented, name
-    assert {"bad_mac", "replay", "reordered"} <= sum(c.rejected.values(), Counter()).keys()
+    assert {"bad_mac", "replay"} <= sum(c.rejected.values(), Counter()).keys()
 
 
 @pytest.mark.parametrize("kind", BUSES)

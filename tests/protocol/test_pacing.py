@@ -116,3 +116,17 @@ def test_frames_that_a_queue_has_held_are_late_and_never_delivered(bench):
     b.world.schedule.note = lambda name, event: events.append((event.kind, event.reason))
     assert not b.inject(held)
     assert [reason for kind, reason in events if kind == "rejected"] == ["late"] * 15
+
+
+@pytest.mark.parametrize(("overtaken_by", "reason"), [(1, "reordered"), (33, "bad_mac")])
+def test_a_frame_from_the_end_of_the_period_before_is_named_for_a_while(bench, overtaken_by, reason):
+    b = bench()
+    b.deafen("B", [0x100])
+    held = [frame for frame in b.send() if frame[0] == 0x100]
+    b.deafen("B", [])
+    b.wait(0.2)
+    assert all(b.flows(seconds=0.005) for _ in range(overtaken_by))
+    reasons = []
+    b.world.schedule.note = lambda name, event: reasons.append(event.reason)
+    assert not b.inject(held)
+    assert reason in reasons
