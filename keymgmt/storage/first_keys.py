@@ -1,4 +1,4 @@
-"""Format 2: keys that are made without a running service, and so without its pool."""
+"""Keys that are made without a running service, and so without its pool."""
 
 import os
 

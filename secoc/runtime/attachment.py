@@ -85,7 +85,11 @@ class Attachment(Connection):
             if self.queued or not self.link.write(can_id, data, flags):
                 now = time.monotonic()
                 self.outbox.put((can_id, data, flags), now)
-                self._retry.set(now + _WRITE_RETRY_S)
+                if now >= self._retry.when:  # timers wait for the end of a long batch, and the bus would idle
+                    self._retry.cancel()
+                    self._flush(now)
+                else:
+                    self._retry.set(now + _WRITE_RETRY_S)
         except (OSError, ValueError) as error:
             return self._not_written(error)
         return None

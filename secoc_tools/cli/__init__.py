@@ -12,7 +12,8 @@ from dbc.errors import InputError, SecocError, printable
 from dbc.files import cannot, describe
 
 _MODULES = {
-    "planning": ("plan", "check", "diff", "upgrade", "export-dbc"),
+    "planning": ("plan", "check", "export-dbc"),
+    "versions": ("diff", "upgrade"),
     "factory": ("provision",),
     "keys": ("keys", "enrol"),
     "she": ("she",),

@@ -42,9 +42,7 @@ class _File(msgspec.Struct):
 def extract_keys(vehicle: Vehicle, log: Path, output: Path) -> list[RunId]:
     """Returns the runs whose keys it has written."""
     if not vehicle.domains:
-        raise InputError(
-            f"{vehicle.path} has no session keys of format 2, and only those belong to one drive"
-        )
+        raise InputError(f"{vehicle.path} has no session keys, and only those belong to one drive")
     reader = open_log(vehicle, log)
     with ExitStack() as cleanup:
         extraction = _Extraction(LogKeys(vehicle, {}, cleanup).from_service())

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("[bt]*/README.md"), *(ROOT / "docs").glob("*.md")])
 
 
 def prose(path):

@@ -1,4 +1,4 @@
-"""A small vehicle of format 2 in the simulator. T and U keep time, and S is the key service."""
+"""A small vehicle in the simulator. T and U keep time, and S is the key service."""
 
 import re
 

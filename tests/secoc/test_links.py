@@ -4,13 +4,16 @@ import select
 import socket
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import can
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.frames import EXTENDED, FD, FD_FLAGS, REMOTE
 from dbc.model import Bus
+from secoc.core.timers import Timers
 from secoc.links import open_link
 from secoc.links.hub import HUB_FRAME
 from secoc.runtime.attachment import Attachment
@@ -18,7 +21,7 @@ from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
 from secoc.runtime.paths import hub_path, runtime_folder
 from tests.rig import Rig
-from tests.support import PATIENCE_S, STATIC, message, quiet, until
+from tests.support import PATIENCE_S, STATIC, message, quiet, until, write_vehicle
 
 
 def bus(interface, channel="vcan0", fd=True):
@@ -193,3 +196,15 @@ class TestSegments:
             outbox.put((can_id, b"", 0), 0)
         assert len(outbox) == 2401
         assert outbox.dropped == {"queue_full": 600}
+
+
+def test_a_queue_keeps_the_bus_fed_in_the_middle_of_a_long_batch(tmp_path, monkeypatch):
+    model, now = load_vehicle(write_vehicle(tmp_path)).buses["pt"], [0]
+    monkeypatch.setattr("secoc.runtime.attachment.time", SimpleNamespace(monotonic=lambda: now[0]))
+    attachment = Attachment.__new__(Attachment)
+    attachment.outbox, attachment._retry = Outbox(model), Timers(lambda: now[0]).timer(quiet)
+    attachment.link, attachment.health = Mock(), Mock(state="active")
+    for now[0], has_room, queued in [(0, False, 1), (0.0005, True, 2), (0.001, True, 0)]:
+        attachment.link.write.return_value = has_room
+        attachment._transmit(0x100, b"data", 0)
+        assert attachment.queued == queued

@@ -62,6 +62,7 @@ def mutants(parent, function=None, statement=None):
             for new in replacements(node) if function else ():
                 put(new)
                 before, after = (ast.unparse(each).split("\n")[0][:90] for each in (node, new))
-                yield range(around.lineno, node.lineno + 1), f"{function}: {before} -> {after}"
+                last = node.test if isinstance(node, ast.If) else node
+                yield range(around.lineno, last.lineno + 1), f"{function}: {before} -> {after}"
                 put(node)
             yield from mutants(node, node.name if isinstance(node, ast.FunctionDef) else function, around)
