@@ -72,7 +72,7 @@ def secured(vehicle, rotate=False, command=SECOC, plane="native"):
 
 def unsecured(vehicle):
     plain, text = vehicle.path.with_name("plain.toml"), vehicle.path.read_text().replace("resign", "pass")
-    plain.write_text(text.replace("data_id = 1", "secured = false, length_bytes = 16"))
+    plain.write_text(text.replace("mac_bits = 48, freshness_bits = 16", "secured = false, length_bytes = 16"))
     with running(plain.parent, "gateway", plain, "--metrics", "off", ready="started") as process:
         return paced(vehicle, process, plain_frame)
 
