@@ -15,7 +15,7 @@ from tests.support import ROOT, message, write_vehicle
 
 EXAMPLE = ROOT / "examples" / "firmware"
 FRAMES = 100
-TIMEKEEPER = 'timekeepers = ["T"]\n'
+TIMEKEEPER = 'timekeepers = ["T"]\nmin_mac_bits = 24\n'  # so that a short message fits one classic frame
 IN = message("In", 0x8CF0_0403, 3)
 
 
@@ -33,8 +33,9 @@ def many(count):
 def sizes(folder):
     long, paired = message("Long", 0x200, 40, receivers="B,T"), message("Paired", 0x210, 8, receivers="B,T")
     everything = 'messages.In.source_address = 3\nmessages.Long.carrier = "isotp"\nmessages.Paired = {}'
+    everything += "\nmessages.Late.secured = false\nformer_ids = [0x220]"
     nodes = {
-        "Everything": node(folder, IN + long + paired, everything, "T"),
+        "Everything": node(folder, IN + long + paired + message("Late", 0x220), everything, "T"),
         "Joining and ISO-TP": node(folder, long, 'messages.Long.carrier = "isotp"'),
         "Joining, 1 message": node(folder, *many(1)),
         "Joining, 30 messages": node(folder, *many(30)),

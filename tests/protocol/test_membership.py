@@ -278,6 +278,7 @@ class TestKeys:
         b = bench("TAB", toml=STORED)
         ((_, counter),) = b["B"].machine.receivers[b.wire.bus.messages["Long"]].verifier.keying.keys
         counter.pin()
+        membership(b).domains["pt"].time.runs.followed.counters["of the pump"] = object()
         b["B"].run(membership(b).keys_changed, b.world.schedule.now)
         assert counter.pinned is not None
         b["B"].run(membership(b).sleep)

@@ -136,9 +136,9 @@ class Clock:
         self.runs.expire(now)
         self._collect_dropped(now)
         if now >= self._doubt_at:
+            assert self._doubted
             self._doubt_at = math.inf
-            if self._doubted:
-                self._ask_about(self._doubted, now)
+            self._ask_about(self._doubted, now)
         if not self.unanswered and (now >= self.runs.silent_at or not self.runs.accepted):
             self.ask(now)
         request = self.unanswered
