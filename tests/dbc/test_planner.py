@@ -211,13 +211,12 @@ def test_a_measured_profile_feeds_the_planner(tmp_path):
 )
 @pytest.mark.slow
 def test_every_corpus_dbc_plans_checks_and_exports(corpus, tmp_path, name, count):
-    report = cli_json("plan", corpus / "dbc" / f"{name}.dbc", "-o", tmp_path)
-    secured = count - {"vw_mqbevo": 6, "ford_lincoln_base_pt": 39}.get(
-        name, 0
-    )  # diagnostics, and network management
-    assert report["messages"] == count
-    assert report["secured"] == secured
-    assert cli_json("check", tmp_path)["ok"]
+    # Security makes messages late on two buses, and one DBC gives no J1939 addresses.
+    status = int(name in ("ford_lincoln_base_pt", "tesla_Model3CAN", "j1939-demo"))
+    report = cli_json("plan", corpus / "dbc" / f"{name}.dbc", "-o", tmp_path, status=status)
+    diagnostics = 39 * (name == "ford_lincoln_base_pt")
+    assert (report["messages"], report["secured"]) == (count, count - diagnostics)
+    cli("check", tmp_path, status=status)
     assert any("already draw" in remark for remark in report["remarks"]) == (name == "toyota_secoc_pt")
     assert (
         len(cantools.database.load_string(cli("export-dbc", tmp_path).stdout, strict=False).messages) > count

@@ -37,6 +37,7 @@ class Mechanic:
         self.stores, self.retired = self.read_stores(), set()
         self.holders, self.served, self.allowed = defaultdict(set), {}, {}
         self.accepted()
+        self.check_holders()
 
     def attempt(self, *arguments):
         return self.garage.run(*arguments, status=None).exit_code == 0

@@ -55,7 +55,7 @@ def test_no_counter_is_reused_across_a_reload_a_rotation_and_a_change_of_plane(p
         gateway.popen.send_signal(signal.SIGHUP)
         gateway.expect("reloaded")
         drive()
-        cli("keys", "rotate", path)
+        cli("keys", "rotate", path, "--force")  # On_a is off
         drive()
         assert cli_json("top", path)["data_plane"] == plane
         gateway.kill()

@@ -10,6 +10,7 @@ from dbc.frames import frame_text
 from secoc_tools.recording.formats import pcapng
 from secoc_tools.simulation.wires import Controller
 from secoc_tools.simulation.world import World
+from tests.release.stored import unpacked
 from tests.support import MIXED, STATIC, cli, flipped, message, write_truck, write_vehicle
 
 pytestmark = pytest.mark.slow
@@ -117,11 +118,19 @@ def test_every_kind_of_frame_in_the_truck_is_named(tmp_path, tshark):
     assert with_mac == {each.name for each in load_vehicle(truck).secured}
 
 
-def test_so_is_every_kind_in_format_1_with_static_keys(tmp_path, tshark):
+def test_so_is_every_kind_with_static_keys(tmp_path, tshark):
     frames = record(MIXED, tmp_path / "mixed.pcapng")
     rows = tshark(tmp_path / "mixed.pcapng", *FIELDS, vehicle=MIXED)
     assert [bool(bus.security_use(frame[0])) for bus, frame in frames] == ["kind" in row for row in rows]
-    assert {"key sync", "static sync"} <= {row.get("kind") for row in rows}
+    assert "static sync" in {row.get("kind") for row in rows}
+    assert not any(row.keys() & FAULTS for row in rows)
+
+
+def test_so_is_a_recording_of_version_0_1(tmp_path, tshark):
+    old = unpacked(tmp_path / "old", "drive-0.1")
+    cli("verify", old, old / "drive.log.gz", "-o", tmp_path / "old.pcapng")
+    rows = tshark(tmp_path / "old.pcapng", *FIELDS, vehicle=old)
+    assert "key sync" in {row.get("kind") for row in rows}
     assert {"GRANT", "ACK"} <= {row.get("key.type") for row in rows}
     assert not any(row.keys() & FAULTS for row in rows)
 
@@ -149,7 +158,7 @@ def test_a_j1939_transfer_is_put_together_and_has_one_verdict(tmp_path, tshark):
     path = write_vehicle(tmp_path, STATIC + "messages.Long = { data_id = 7, mac_bits = 64 }", dbc)
     (tmp_path / "a.log").write_text(f"(1.0) pt 18FECA03#{bytes(range(18)).hex()}\n")
     cli("provision", path)
-    cli("protect", path, tmp_path / "a.log", "-o", tmp_path / "b.log")
+    cli("protect", path, tmp_path / "a.log", "-o", tmp_path / "b.log", "--stored-keys")
     cli("verify", path, tmp_path / "b.log", "-o", tmp_path / "c.pcapng")
     rows = tshark(tmp_path / "c.pcapng", "frame.comment", *FIELDS, vehicle=path)
     assert {(row["message"], row["frame.comment"]) for row in rows} == {("Long", "verified")}
@@ -158,7 +167,7 @@ def test_a_j1939_transfer_is_put_together_and_has_one_verdict(tmp_path, tshark):
 
 @pytest.mark.parametrize(("carrier", "length"), [("append", 4), ("companion", 8), ("isotp", 20)])
 def test_each_frames_comment_is_its_pdus_verdict(tmp_path, tshark, carrier, length):
-    toml = f'timekeepers = ["B"]\nmessages.Door.carrier = "{carrier}"'
+    toml = f'timekeepers = ["B"]\nmin_mac_bits = 24\nmessages.Door.carrier = "{carrier}"'
     path = write_vehicle(tmp_path, toml, message(length=length), top='key_service.node = "S"')
     plain = [f"({n}.0) pt {frame_text(0x100, bytes([0xA0 + n]) * length, 0)}" for n in (1, 2, 3)]
     (tmp_path / "a.log").write_text("\n".join([*plain, "(4.0) pt 555#01"]))
