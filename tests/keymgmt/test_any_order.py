@@ -223,6 +223,7 @@ class Mechanic:
             self.do_replace(node)
         ecus = {node: self.garage.start(node) for node in NODES}
         self.garage.settle()
+        self.accepted()  # only now are the new keys sure to be made
         self.garage.run("finish", "--force")
         for name, (sender, receiver, size) in self.design.items():
             assert arrives(ecus[sender], ecus[receiver], frame(IDS[name], bytes(size)))
