@@ -188,7 +188,10 @@ def test_the_gateway_between_unchanged_programs(wired, spawn, candump):
     shell("cansend vcan2 7E7#EE")
     lines = everywhere.expect("vcan0 7E7#EE").out
     assert len(set(re.findall(r"vcan2 (...)#ABCD", lines))) == 2048
-    assert re.findall(r"(vcan[013]) (\w+)##?.?ABCD", lines) == [("vcan0", f"7E{n}") for n in range(8)]
+    # A node that receives a forwarded message asks for the time of its source's bus.
+    (back,) = (route for route in load_vehicle(wired).time_routes if route.source == "body")
+    routed = [*sorted(far for _, far in back.time_ids), *range(0x7E0, 0x7E8)]
+    assert re.findall(r"(vcan[013]) (\w+)##?.?ABCD", lines) == [("vcan0", f"{n:03X}") for n in routed]
 
 
 @pytest.mark.usefixtures("plane")
