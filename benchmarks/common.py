@@ -71,6 +71,7 @@ def source(vehicle):
     ) as run:
         run.attachments["near"].port.handlers.pop(0x100, None)
         run.loop.start()
+        run.loop.call(run.wake).result()  # it sends nothing itself, and would fall asleep
         run.wait_until_ready(PATIENCE_S)
         (sender,) = run.station.senders.values()
 

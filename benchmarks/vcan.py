@@ -10,8 +10,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice, repeat
 
+import can
+
 from benchmarks.common import PEER, built_peers, in_turns, row, running, scratch, source, two_buses
+from keymgmt.session.time.frames import AWAKE
 from secoc.links.link import FD_FRAME
+from tests.support import frame as can_frame
 
 ROUNDS = 11
 # About a second's worth in QEMU
@@ -33,6 +37,14 @@ def interface(name):
         subprocess.run(["ip", "link", "delete", name], check=True)
 
 
+def keep_awake(vehicle, stack):
+    """As the ECUs would between a forwarder's turns. The kernel times these frames."""
+    for bus, node in zip(vehicle.buses.values(), ("Source", "Sink"), strict=True):
+        deaf = [{"can_id": 0, "can_mask": 0x7FF}]
+        wire = stack.enter_context(can.Bus(bus.channel, "socketcan", can_filters=deaf))
+        wire.send_periodic(can_frame(bus.time_ids[bus.name, node], AWAKE), 1)
+
+
 def measure(folder, stack):
     pairs = {name: [stack.enter_context(interface(f"{name}{n}")) for n in (0, 1)] for name in FRAMES}
     frames = {name: repeat((0x100, bytes(16), 5)) for name in FRAMES}
@@ -49,6 +61,7 @@ def measure(folder, stack):
         vehicle = two_buses(folder / plane, "socketcan", pairs[plane], sync_period_ms=60_000)
         options = ("--metrics", "off", "--data-plane", plane)
         stack.enter_context(running(folder, "gateway", vehicle.path, *options, ready="joined: "))
+        keep_awake(vehicle, stack)
         with source(vehicle) as frame:
             frames[plane] = iter([frame(bytes(8)) for _ in range(ROUNDS * FRAMES[plane])])
     os.sched_setaffinity(0, {generator_cpu})

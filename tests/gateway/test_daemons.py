@@ -173,7 +173,8 @@ def test_after_kill_9_nothing_recorded_is_delivered(truck, bus, spawn, victim):
         "receiver": ("dump", truck, "--node", "Cruise"),
         "sender": ("send", truck, "--node", "Radar", "RadarTargets", "Range1=1", "-n", 9999, "--every", 0.01),
     }
-    wire, running = bus("chassis"), {name: spawn(*command) for name, command in commands.items()}
+    wire, running = bus("chassis"), {"service": spawn(*commands["service"]).expect("service_started")}
+    running |= {name: spawn(*commands[name]) for name in ("receiver", "sender")}
     running["receiver"].expect(" 120#", 5)
     running[victim].kill()
     if victim != "sender":
