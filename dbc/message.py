@@ -29,7 +29,8 @@ SESSION, SINGLE, MULTIPLE, NONE = "session", "single", "multiple", "none"
 BLOCK_FRAMES = 8  # ISO-TP block size for data; more overruns a kernel receiver's default buffer
 KEY_BLOCK_FRAMES = 32
 MAX_PLUGIN_CANDIDATES = 8  # each is one more chance for a forger
-COMPANION_PAYLOADS = 4  # how many payloads wait for their trailer
+COMPANION_PAYLOADS = 32  # how many wait for their trailers; a controller's mailboxes let so many overtake
+COMPANION_TRIES = 4  # against how many of them a trailer is tried
 
 
 class Counters(NamedTuple):
@@ -140,6 +141,7 @@ class Secured(Message):
     refuses_other_sources: bool = False  # J1939: of its PGN
     reserve_frames: int | None = None  # how far a single counter is stored ahead
     pacing: Pacing = UNPACED  # of its slowest receiver
+    legacy_receivers: tuple[str, ...] = ()  # which hear its payload's frame, and know nothing of the trailer
 
     __hash__ = Message.__hash__
 

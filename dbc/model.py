@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +84,10 @@ class Bus:
     max_pdu_bytes: int = 4095
     id_ranges: tuple[range, ...] = ()  # where our own ids may lie
     former_ids: frozenset[int] = frozenset()  # which security used in an earlier version
+    # Those of the version before, which serve until the update is finished
+    former_key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    former_time_ids: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    legacy_nodes: frozenset[str] = frozenset()  # which `nodes` leaves out
     brs: bool = True  # for our own FD frames
     addresses: Mapping[str, int] = field(default_factory=dict)  # J1939, by node
     encoding: str | None = field(default=None, compare=False)
@@ -110,6 +115,19 @@ class Bus:
         """The plain messages under whose ids an ECU with earlier files may still send trailers or keys."""
         plain = (message for message in self.messages.values() if not isinstance(message, Secured))
         return [message for message in plain if not self.former_ids.isdisjoint(message.ids)]
+
+    @cached_property
+    def former_id_of(self) -> dict[int, int]:
+        """For each time id that has moved."""
+        return {self.time_ids[speaker]: can_id for speaker, can_id in self.former_time_ids.items()}
+
+    @cached_property
+    def moved_ids(self) -> frozenset[int]:
+        return frozenset(chain(self.former_time_ids.values(), *self.former_key_ids.values()))
+
+    @cached_property
+    def on_moved_ids(self) -> list[Message]:
+        return [message for message in self.messages.values() if not self.moved_ids.isdisjoint(message.ids)]
 
     @cached_property
     def security_ids(self) -> dict[int, str]:
@@ -225,8 +243,18 @@ class Role(NamedTuple):
 
     @property
     def observed(self) -> frozenset[Secured]:
-        """What it receives in observe mode."""
-        return frozenset(message for message in self.receives if message.observe)
+        """What it sends or receives in observe mode."""
+        return frozenset(message for message in (*self.sends, *self.receives) if message.observe)
+
+    @property
+    def observes_any(self) -> bool:
+        """Whether it delivers frames that have not verified."""
+        return any(message.observe for message in self.receives)
+
+    @property
+    def only_observes(self) -> bool:
+        """Whether all its messages flow without keys or time."""
+        return bool(self.observed) and self.observed.issuperset((*self.sends, *self.receives))
 
     def message(self, name: str, bus: str | None = None) -> Message:
         """By name. Where several of its buses have one, the one that it sends."""
@@ -274,6 +302,10 @@ class Vehicle:
     @cached_property
     def secured(self) -> list[Secured]:
         return [message for bus in self.buses.values() for message in bus.secured]
+
+    @cached_property
+    def legacy_nodes(self) -> frozenset[str]:
+        return frozenset().union(*(bus.legacy_nodes for bus in self.buses.values()))
 
     def is_segmented(self, can_id: int) -> bool:
         messages = (bus.message_at(can_id) for bus in self.buses.values())
@@ -337,6 +369,10 @@ class Vehicle:
     def role(self, node: str) -> Role:
         if name := spelled(node, self.roles):
             return self.roles[name]
+        if name := spelled(node, self.legacy_nodes):
+            raise InputError(
+                f'{name} has stack = "legacy" in {self.path}, so it runs no secoc and has no keys'
+            )
         hint = suggest(node, self.roles) or "; name senders and receivers there"
         raise InputError(f"{self.path} has no node {node!r}{hint}")
 

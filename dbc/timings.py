@@ -14,6 +14,12 @@ SILENT_PERIODS = 3.2  # with no sync, after which a run counts as lost
 SYNC_REACH_PERIODS = 2  # how far a sync may leap, which allows for one that is lost
 HOLD_S = 0.25  # how long a frame waits for the time
 
+# Losing the time, or the place in a message's counter
+UNBROKEN_PERIODS = 3  # out of step, a message with no time-out goes on if its gaps are shorter
+STALL_S = 0.25  # a node that is so late has stood still, and asks for the time
+SETTLING_S = 0.15  # after its start, senders may still be in a run or period that it cannot accept
+LEAST_GAP_S = 0.032  # in less, no message outruns the counter bits that it sends
+
 # Keeping the time
 KEEPER_PATIENCE_S = 0.03  # of the first timekeeper with its own request
 KEEPER_PATIENCE_STEP_S = 0.015  # more for each later one
@@ -43,6 +49,7 @@ LONGEST_PATIENCE_S = 16.0  # with a peer that answers, but slowly
 PROMPT_SPACING_S = 0.5
 SERVICE_WAIT_S = 0.3  # how long an opening program waits to hear of a service, if it may have keys for it
 KEYS_WAIT_S = 3.0  # and then for those keys
+MOVE_GRACE_S = 2.0  # by when every running node has the clearance that this one has
 REPORT_GATHER_S = 0.1
 LEAST_REPORT_SPACING_S = 1.0
 
@@ -62,6 +69,8 @@ UPDATE_STEP_S = 300.0  # each is a write of the store; a shorter drive does not 
 # Carriers and key channels
 COMPANION_WAIT_S = HOLD_S  # a C node keeps both kinds of frame in one queue
 ISOTP_TIMEOUT_S = 1.0  # N_Bs and N_Cr
+ISOTP_PROBE_S = 0.1  # N_Bs, once the receiver has let a transfer time out
+STALE_S = 1.0  # what has waited so long is not routed, and gives way to a newer payload
 SEGMENT_POLL_S = 0.001  # how often a sender looks whether its last block has left
 KEY_TRANSFER_STALLED_S = 0.05
 KEY_TRANSFER_TIMEOUT_S = 30.0  # far above ISO-TP's, for a starved CPU; a new message does not wait for it

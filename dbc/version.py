@@ -23,7 +23,8 @@ def version_of(vehicle: Vehicle) -> str:
         )
         for route in vehicle.routes
     ]
-    lines = sorted(map(json.dumps, (*messages, *timekeepers, *routes)))
+    moved = [(bus.name, sorted(bus.moved_ids)) for bus in vehicle.buses.values() if bus.moved_ids]
+    lines = sorted(map(json.dumps, (*messages, *timekeepers, *routes, *moved)))
     return hashlib.sha256("\n".join(lines).encode()).digest()[:VERSION_BYTES].hex()
 
 

@@ -61,3 +61,4 @@ class ForwarderStatus(NodeStatus):
     data_plane: str
     data_plane_cause: str
     routes: list[RouteStatus]
+    service_failure: str  # why the key service that it hosts is down, if it is

@@ -16,16 +16,19 @@ from can import broadcastmanager
 
 from dbc import model
 from dbc.errors import InputError, SecocError, spelled, suggest
+from dbc.message import Message
 from keymgmt.events import Event
 from secoc.core.freshness import SendError
-from secoc.core.status import ProgramStatus
+from secoc.core.status import MessageState, ProgramStatus
 from secoc.links.link import Frame
 from secoc.links.messages import to_frame, to_message
-from secoc.runtime.attachment import Attachment
+from secoc.runtime import clock
+from secoc.runtime.callbacks import Callbacks
 from secoc.runtime.event_log import ROUTINE, EventLog
 from secoc.runtime.live_node import JOIN_TIMEOUT_S, Listener
 from secoc.runtime.mailbox import Mailbox
 from secoc.runtime.sharing import leave_node, share_node
+from secoc.runtime.watch import OnState, OnTimeout, Watch
 
 _QUEUED_FRAMES = 16_384
 _RETRY_S = 0.001
@@ -37,7 +40,7 @@ class SecureBus(can.BusABC):
 
     Programs send and receive plain frames. A secured one comes out only once it has verified, and
     others pass as they are. Events go to the `secoc` logger. Opening waits up to `timeout_s` for the
-    node's keys, unless `wait` is false.
+    node's keys, unless `wait` is false. The callbacks are those of `secoc.Node`, and share a thread.
     """
 
     def __init__(
@@ -48,6 +51,9 @@ class SecureBus(can.BusABC):
         node: str | int | None = None,
         timeout_s: float = JOIN_TIMEOUT_S,
         wait: bool = True,
+        on_event: Callable[[Event], object] | None = None,
+        on_state: OnState | None = None,
+        on_timeout: OnTimeout | None = None,
         can_filters: can.typechecking.CanFilters | None = None,
         receive_own_messages: bool = False,
         **_: object,  # python-can adds keywords from its own configuration; none may change security
@@ -58,7 +64,9 @@ class SecureBus(can.BusABC):
         self._arrived = threading.Event()
         self._frames: Mailbox[tuple[Frame, float, bool]] = Mailbox(_QUEUED_FRAMES, self._arrived.set)
         self._log = EventLog(_log_event)
-        self._listener = Listener(self._deliver, self._log.report)
+        self._callbacks, self._on_event = Callbacks(), on_event
+        self._listener = Listener(self._deliver, self._report)
+        self._watch: Watch | None = None
         try:
             if vehicle is None or node is None:
                 raise InputError('the secoc interface needs vehicle="vehicle.toml" and node="NAME"')
@@ -72,6 +80,11 @@ class SecureBus(can.BusABC):
         except SecocError as error:
             raise can.CanInitializationError(str(error)) from error
         self._live.loop.ended.add_done_callback(lambda _: self._arrived.set())
+        if on_event or on_state or on_timeout:
+            soon = self._callbacks.soon
+            self._watch = Watch(self._bus, partial(soon, on_state), partial(soon, on_timeout), self._report)
+            self._live.loop.call(partial(self._watch.start, self._live.station, self._live.loop.timers))
+            self._callbacks.start()
         super().__init__(channel or "", can_filters)
 
     @property
@@ -85,28 +98,25 @@ class SecureBus(can.BusABC):
         raise NotImplementedError("the controller's state cannot be set")
 
     def send(self, msg: can.Message, timeout: float | None = None) -> None:
-        """With no time-out, it waits until the interface has taken the frame. With one, only for room."""
-        loop = self._live.loop
-        timeout = 0 if loop.is_current else timeout  # a modifier_callback must not wait for its own thread
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        """It returns once the interface has taken every frame, and raises if that will not happen.
+
+        It waits for a busy bus for `timeout` and the queue's own 250 ms, or without limit if that is None.
+        """
         try:
-            while True:
-                try:
-                    waiting = loop.call(partial(self._send, msg, keep=timeout is None)).result()
-                    break
-                except SendError as error:
-                    if error.reason != "queue_full" or time.monotonic() > deadline:
-                        raise
-                time.sleep(_RETRY_S)
-            while waiting:
-                time.sleep(_RETRY_S)
-                waiting = loop.call(partial(self._is_waiting, to_frame(msg)[0])).result()
+            if self._live.loop.is_current:  # a modifier_callback cannot wait for its own thread
+                self._send_at_once(msg)
+            else:
+                self._send_and_wait(msg, timeout)
         except (SecocError, ValueError) as error:
             raise can.CanOperationError(str(error)) from error
 
     def recv(self, timeout: float | None = None) -> can.Message | None:
         """python-can's own counts the time-out in wall time, which jumps on an ECU."""
         return self._recv_internal(timeout)[0]
+
+    def message_state(self, name: str) -> MessageState:
+        """Of a secured message that it receives: never, ok, failing or timed_out. See docs/failures.md."""
+        return self._live.state_of(name, self._bus)
 
     def status(self) -> ProgramStatus:
         """Counters by message and reason, and the state of keys and buses. See docs/python.md."""
@@ -123,6 +133,11 @@ class SecureBus(can.BusABC):
     def shutdown(self) -> None:
         if not self._is_shutdown:
             super().shutdown()
+            if self._live.loop.is_forked:
+                return
+            if self._watch:
+                self._live.loop.call(self._watch.stop)
+            self._callbacks.close()
             leave_node(self._live, self._listener)
             self._arrived.set()
 
@@ -143,35 +158,57 @@ class SecureBus(can.BusABC):
         self.channel_info = f"secoc {self._bus} as {role.name}"
         self._can_protocol = can.CanProtocol.CAN_FD if buses[name].fd else can.CanProtocol.CAN_20
 
-    def _send(self, message: can.Message, *, keep: bool = False) -> bool:
-        """Returns whether the frame is waiting for the bus, if it is to `keep` doing so."""
-        attachment = self._attachment()
-        can_id, data, flags = to_frame(message)
-        data = data if message.is_remote_frame else bytes(message.data)
-        self._live.send(attachment.port.bus.name, can_id, data, flags)
+    def _send_and_wait(self, message: can.Message, timeout: float | None) -> None:
+        frame, deadline = _frame_of(message), math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            try:
+                self._live.hand_over(self._open_bus(), frame, max(deadline - time.monotonic(), 0)).result()
+                return self._show_own(frame)
+            except SendError as error:
+                if error.reason != "queue_full" or time.monotonic() > deadline:
+                    raise
+            time.sleep(_RETRY_S)
+
+    def _send_at_once(self, message: can.Message) -> None:
+        frame = _frame_of(message)
+        self._live.send(self._open_bus(), *frame)
+        self._show_own(frame)
+
+    def _show_own(self, frame: Frame) -> None:
         if self._echo:
-            self._frames.put(((can_id, data, flags), time.time(), False))
-        return keep and attachment.outbox.keep(can_id)
+            self._frames.put((frame, time.time(), False))
 
-    def _is_waiting(self, can_id: int) -> bool:
-        attachment = self._attachment()
-        if attachment.state in ("down", "bus_off"):
-            raise SecocError(attachment.trouble)
-        return attachment.outbox.keeps(can_id)
-
-    def _attachment(self) -> Attachment:
+    def _open_bus(self) -> str:
         if self._is_shutdown or not self._bus:
             raise SecocError("the bus is shut down")
-        attachment = self._live.attachments[self._bus]
-        assert isinstance(attachment, Attachment)  # only a gateway or a proxy has another kind
-        return attachment
+        return self._bus
 
-    def _deliver(self, bus: str, message: object, can_id: int, data: bytes, flags: int, status: str) -> None:
+    def _report(self, event: Event) -> None:
+        self._log.report(event)
+        self._callbacks.soon(self._on_event, event)
+
+    def _deliver(
+        self,
+        bus: str,
+        message: Message | None,
+        can_id: int,
+        data: bytes,
+        flags: int,
+        status: str,
+        arrived: float,
+    ) -> None:
         if bus == self._bus:
-            self._frames.put(((can_id, data, flags), time.time(), True))
+            if self._watch and status == "unsecured":
+                self._watch.note_plain(message, arrived)
+            self._frames.put(((can_id, data, flags), clock.wall_time_of(arrived), True))
+
+    def _check_process(self) -> None:
+        if self._live.loop.is_forked:
+            self._call(lambda: None)
 
     def _recv_internal(self, timeout: float | None) -> tuple[can.Message | None, bool]:
         """Filters are applied here, so that None always means that nothing is waiting."""
+        self._check_process()
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             self._arrived.clear()
@@ -221,6 +258,7 @@ class _Periodic(
         self._started: object | None = None
 
     def start(self) -> None:
+        self._bus._check_process()
         self._started = started = object()
         until = time.monotonic() + (self.duration or float("inf"))
         turns = count()
@@ -231,13 +269,19 @@ class _Periodic(
             message = self.messages[next(turns) % len(self.messages)]
             if self._modify:
                 self._modify(message)
-            self._bus._send(message)
+            self._bus._send_at_once(message)
             return True
 
         self._bus._live.repeat(self.period, send)
 
     def stop(self) -> None:
         self._started = None
+
+
+def _frame_of(message: can.Message) -> Frame:
+    """Not padded, since a secured payload may have any length."""
+    can_id, data, flags = to_frame(message)
+    return can_id, data if message.is_remote_frame else bytes(message.data), flags
 
 
 def _log_event(event: Event) -> None:

@@ -17,11 +17,13 @@ from dbc.message import Message as Planned
 from dbc.message import Secured
 from keymgmt.events import Event
 from secoc.core.freshness import SendError
-from secoc.core.status import ProgramStatus
+from secoc.core.status import MessageState, ProgramStatus
+from secoc.runtime import clock
 from secoc.runtime.live_node import JOIN_TIMEOUT_S, Listener, LiveNode
 from secoc.runtime.mailbox import Mailbox
 from secoc.runtime.sending import not_its_sender
 from secoc.runtime.sharing import leave_node, share_node
+from secoc.runtime.watch import OnState, OnTimeout, Watch
 
 Content = Mapping[str, Any] | bytes
 
@@ -32,7 +34,10 @@ _SEND_PATIENCE_S = 1.0
 
 @dataclass(frozen=True)
 class Message:
-    """Only a message in observe mode can be `unverified`, and only one that is not secured `unsecured`."""
+    """Only a message in observe mode can be `unverified`, and only one that is not secured `unsecured`.
+
+    Its `timestamp` is its arrival, however late the program reads it.
+    """
 
     name: str
     bus: str
@@ -72,9 +77,9 @@ class Node:
     """`async with Node("vehicle.toml", "Brake") as node`, then `send` and `async for`.
 
     Opening waits up to `timeout_s` for the node's keys, unless `wait` is false. Bad traffic is counted
-    and goes to `on_event`; it is never raised.
-    `on_timeout` is called with the name of a cyclic message that has had no valid
-    frame in time, once for each gap. Both run on the event loop.
+    and goes to `on_event`; it is never raised. `on_state` is called with a secured message's name and its
+    new state. `on_timeout` is called with the name of a cyclic message that has had no valid frame in time,
+    once for each gap. All three run on the event loop.
     """
 
     def __init__(
@@ -85,28 +90,30 @@ class Node:
         timeout_s: float = JOIN_TIMEOUT_S,
         wait: bool = True,
         on_event: Callable[[Event], object] | None = None,
-        on_timeout: Callable[[str], object] | None = None,
+        on_state: OnState | None = None,
+        on_timeout: OnTimeout | None = None,
     ) -> None:
         self.name = name
         self._vehicle, self._timeout_s = vehicle, timeout_s if wait else None
-        self._on_event, self._on_timeout = on_event, on_timeout
+        self._on_event, self._on_state, self._on_timeout = on_event, on_state, on_timeout
         self._opened: LiveNode | None = None
-        self._heard: dict[Planned, float] = {}
-        self._silent: set[Planned] = set()
         self._cyclics: list[Cyclic] = []
 
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
 
-        def soon(callback: Callable[..., object], *arguments: object) -> None:
-            with suppress(RuntimeError):  # the event loop has closed
-                loop.call_soon_threadsafe(callback, *arguments)
+        def soon(callback: Callable[..., object] | None, *arguments: object) -> None:
+            if callback:
+                with suppress(RuntimeError):  # the event loop has closed
+                    loop.call_soon_threadsafe(callback, *arguments)
 
-        self._soon = soon
         self._arrived = asyncio.Event()
         self._messages: Mailbox[Message] = Mailbox(_QUEUED_MESSAGES, partial(soon, self._arrived.set))
         self._events: Mailbox[Event] = Mailbox(_QUEUED_EVENTS, partial(soon, self._dispatch_events))
         self._listener = listener = Listener(self._deliver, self._events.put if self._on_event else _discard)
+        self._watch = Watch(
+            None, partial(soon, self._on_state), partial(soon, self._on_timeout), listener.report
+        )
         opening = loop.run_in_executor(None, share_node, self._vehicle, self.name, listener, self._timeout_s)
         try:
             self._opened = live = await asyncio.shield(opening)
@@ -116,17 +123,15 @@ class Node:
             )
             raise
         live.loop.ended.add_done_callback(lambda _: soon(self._arrived.set))
-        if self._on_event or self._on_timeout:
-            for bus in live.role.buses:
-                for message in bus.messages.values():
-                    if message.timeout_ms and live.role.name in message.receivers:
-                        live.loop.call(partial(self._watch, live, message, message.timeout_ms / 1000))
+        if self._on_event or self._on_state or self._on_timeout:
+            live.loop.call(partial(self._watch.start, live.station, live.loop.timers))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         live, self._opened = self._live, None
         for cyclic in self._cyclics:
             cyclic.stop()
+        live.loop.call(self._watch.stop)
         self._arrived.set()
         await asyncio.to_thread(leave_node, live, self._listener)
 
@@ -135,11 +140,12 @@ class Node:
 
     async def __anext__(self) -> Message:
         await asyncio.sleep(0)  # a reader that is always behind must not starve other tasks
+        if self._opened and self._opened.loop.is_forked:
+            self._opened.loop.check()
         while not (taken := self._messages.take(1)):
             if self._opened is None:
                 raise StopAsyncIteration
-            if self._opened.loop.ended.done():
-                raise SecocError(f"the node has stopped: {self._opened.loop.ended.exception()}")
+            self._opened.loop.check()
             self._arrived.clear()
             await self._arrived.wait()
         return taken[0]
@@ -152,13 +158,16 @@ class Node:
             raise SecocError("the node is closed") from None
 
     async def send(self, name: str, content: Content, *, bus: str | None = None) -> None:
-        """Send signals by name, or bytes. Signals left out are raw 0. Raises SecocError if it cannot."""
+        """Send signals by name, of which those left out are raw 0, or bytes.
+
+        It returns once the interface has taken every frame, and raises SecocError if that will not happen.
+        """
         live, message = self._live, self._live.role.message(name, bus)
-        send = partial(live.send, message.bus, message.id, _encode(message, content), message.flags)
+        frame = message.id, _encode(message, content), message.flags
         deadline = time.monotonic() + _SEND_PATIENCE_S
         while True:
             try:
-                return await asyncio.wrap_future(live.loop.call(send))
+                return await asyncio.wrap_future(live.hand_over(message.bus, frame))
             except SendError as error:
                 if error.reason != "queue_full" or time.monotonic() > deadline:
                     raise
@@ -168,6 +177,7 @@ class Node:
         self, name: str, content: Content, *, period_s: float | None = None, bus: str | None = None
     ) -> Cyclic:
         """Start sending, by default at the message's cycle time. A failure costs only that slot."""
+        self._live.loop.check()
         message = self._live.role.message(name, bus)
         period_s = (message.cycle_ms or 0) / 1000 if period_s is None else period_s
         if not period_s >= 1e-4:
@@ -177,6 +187,10 @@ class Node:
         self._cyclics = [cyclic for cyclic in self._cyclics if cyclic._running]
         self._cyclics.append(Cyclic(self._live, message, content, period_s))
         return self._cyclics[-1]
+
+    def message_state(self, name: str, *, bus: str | None = None) -> MessageState:
+        """Of a secured message that it receives: never, ok, failing or timed_out. See docs/failures.md."""
+        return self._live.state_of(name, bus)
 
     async def sleep(self) -> None:
         """Send no key or time frames until `wake`, or until the program sends a secured message."""
@@ -198,34 +212,24 @@ class Node:
         return self._opened
 
     def _deliver(
-        self, bus: str, message: Planned | None, can_id: int, data: bytes, flags: int, status: Any
+        self,
+        bus: str,
+        message: Planned | None,
+        can_id: int,
+        data: bytes,
+        flags: int,
+        status: Any,
+        arrived: float,
     ) -> None:
         if message:
-            if status != "unverified":
-                self._heard[message] = time.monotonic()
-            extended = bool(can_id & EXTENDED)
-            self._messages.put(
-                Message(message.name, bus, can_id & ID_MASK, extended, data, status, time.time(), message)
+            if status == "unsecured":
+                self._watch.note_plain(message, arrived)
+            number, extended, timestamp = (
+                can_id & ID_MASK,
+                bool(can_id & EXTENDED),
+                clock.wall_time_of(arrived),
             )
-
-    def _watch(self, live: LiveNode, message: Planned, timeout_s: float) -> None:
-        def check(now: float) -> None:
-            if self._opened is not live:
-                return
-            due = self._heard.setdefault(message, now) + timeout_s
-            if now < due:
-                self._silent.discard(message)
-            elif message not in self._silent:
-                self._silent.add(message)
-                self._listener.report(
-                    Event("timeout", bus=message.bus, message=message.name, time=time.time())
-                )
-                if self._on_timeout:
-                    self._soon(self._on_timeout, message.name)
-            timer.set(due if now < due else now + timeout_s / 2)
-
-        timer = live.loop.timers.timer(check)
-        check(time.monotonic())
+            self._messages.put(Message(message.name, bus, number, extended, data, status, timestamp, message))
 
     def _dispatch_events(self) -> None:
         for event in self._events.take(_QUEUED_EVENTS):

@@ -90,7 +90,7 @@ def capture(link: Link, can_id: int) -> Frame:
     while select.select([link], [], [], 60)[0]:
         for frame in link.read():
             if frame[0] == can_id:
-                return frame
+                return frame[:3]
     raise SecocError("no frame to record")
 
 

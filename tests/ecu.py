@@ -1,5 +1,6 @@
 """One station on ports that only record, for tests that hand it each frame themselves."""
 
+import math
 from dataclasses import dataclass
 
 from dbc.errors import SecocError
@@ -34,6 +35,7 @@ class Disk(CounterStore):
 class Clock:
     period: int = 5
     floor: int = 0
+    trusted_until: float = math.inf
 
 
 class Ecu:

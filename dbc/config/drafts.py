@@ -50,6 +50,7 @@ class Draft:
     receivers: list[str]
     origin: Draft | None = None  # where a forwarded message was secured
     forwarded_to: int = 0
+    legacy_receivers: tuple[str, ...] = ()  # which `receivers` leaves out, if it is secured
     on_j1939: bool = False
     source_address: int | None = None  # J1939: it is matched by its PGN from this address
 
@@ -90,7 +91,9 @@ class Draft:
             "isotp": 64,
             "j1939": 64,
         }
-        carrier = keys.get("carrier") or next(name for name in spare if spare[name] >= min(shortest, 64))
+        carrier = keys.get("carrier", "companion" if self.legacy_receivers else "") or next(
+            name for name in spare if spare[name] >= min(shortest, 64)
+        )
         if carrier == "isotp" and "carrier" not in keys and self.on_j1939:
             carrier = "j1939"
         bits = spare.get(carrier, 4) * 8 - link  # an inline trailer is 4 bytes unless the file says more

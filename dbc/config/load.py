@@ -18,7 +18,7 @@ from dbc.config.ids import IdSpace, NoFreeIdError
 from dbc.config.resolve import Resolver, RouteDraft
 from dbc.config.time_domains import with_time
 from dbc.database import Database, Location
-from dbc.errors import InputError, Problem, VehicleError, check_limit, suggest
+from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
 from dbc.files import read_text
 from dbc.formats.databases import read_databases
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
@@ -116,7 +116,7 @@ class _Builder:
 
     def _read_timekeepers(self, bus: str) -> list[str]:
         table, at = self._document.buses[bus], ("buses", bus, "timekeepers")
-        nodes = [node for name in table.timekeepers if (node := self._resolved.node(name, at))]
+        nodes = [node for name in table.timekeepers if (node := self._resolved.secoc_node(name, at))]
         if len(set(nodes)) < len(nodes):
             self._source.report(at, f"{nodes[0]} is named twice; remove one")
         return list(dict.fromkeys(nodes))
@@ -143,8 +143,10 @@ class _Builder:
     def _taken_ids(self, bus: str) -> set[int]:
         table, drafts = self._document.buses[bus], self._resolved.drafts[bus].values()
         written = [table.key_sync_id, table.sync.id, *(frame.id for frame in table.other_traffic)]
-        written += [can_id for ids in table.key_ids.values() for can_id in ids]
-        written += [*table.time_ids.values(), *table.former_ids]
+        written += [
+            can_id for ids in (*table.key_ids.values(), *table.former_key_ids.values()) for can_id in ids
+        ]
+        written += [*table.time_ids.values(), *table.former_time_ids.values(), *table.former_ids]
         written += [draft.keys.get(key) for draft in drafts for key in ("companion_id", "flow_control_id")]
         taken = {with_flag(number) for number in written if number is not None}
         for route in self._resolved.routes:
@@ -159,7 +161,7 @@ class _Builder:
             return None
         keys = {"key": first.keys.get("key", "")} | PROFILES[first.profile]["sync"]
         keys |= schema.given(self._document.buses[bus].sync, schema.SyncTable)
-        keys["master"] = self._resolved.node(keys.get("master"), ("buses", bus, "sync", "master"))
+        keys["master"] = self._resolved.secoc_node(keys.get("master"), ("buses", bus, "sync", "master"))
         keys["id"] = (
             self._given_id(keys["id"]) if "id" in keys else self._spaces[bus].urgent(keys["master"] or "")
         )
@@ -229,6 +231,7 @@ class _Builder:
             observe=keys.get("mode") == "observe",
             refuses_other_sources=has_pgn and other_sources == "refuse",
             reserve_frames=keys.get("reserve_frames"),
+            legacy_receivers=draft.legacy_receivers,
             pacing=slowest(map(self._pacing, audience)) if carrier == "isotp" else UNPACED,
         )
 
@@ -305,7 +308,12 @@ class _Builder:
         elif keyed:  # during an update, it may still run the earlier files
             keyed.update(filter(None, written))
         key_ids = {}
-        for can_id in table.time_ids.values():
+        former_key_ids = {
+            node: (self._given_id(up), self._given_id(down))
+            for name, (up, down) in table.former_key_ids.items()
+            if (node := spelled(name, keyed))
+        }
+        for can_id in (*table.time_ids.values(), *table.former_time_ids.values()):
             self._given_id(can_id)
         for node in sorted(keyed):
             up, down = written.get(node) or (space.unhurried(node), space.unhurried(resolved.service or ""))
@@ -318,7 +326,10 @@ class _Builder:
             bitrate=self._bitrate(name),
             data_bitrate=table.data_bitrate,
             messages={message.name: message for message in messages},
-            nodes=frozenset(nodes),
+            nodes=frozenset(nodes - resolved.legacy),
+            legacy_nodes=resolved.legacy
+            & {*nodes, *(n for d in resolved.drafts[name].values() for n in d.legacy_receivers)},
+            former_key_ids=former_key_ids,
             dbc=self._databases[name].path,
             where=self._source.where(("buses", name)),
             sync=sync,

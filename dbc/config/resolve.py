@@ -64,9 +64,13 @@ class Resolver:
         self._nodes |= document.nodes.keys()
         check_limit(source.path, len(self._nodes), MAX_NODES, "nodes")
         self._new_nodes: set[str] = set()
-        self.gateway = self.node(document.gateway.node, ("gateway", "node"))
-        self.service = self.node(document.key_service.node, ("key_service", "node"))
-        self.monitors = self._node_list(document.key_service.monitors, ("key_service", "monitors"))
+        self.legacy = self._legacy_nodes(databases)
+        self.gateway = self.secoc_node(document.gateway.node, ("gateway", "node"))
+        self.service = self.secoc_node(document.key_service.node, ("key_service", "node"))
+        monitors = (
+            self.secoc_node(each, ("key_service", "monitors")) for each in document.key_service.monitors
+        )
+        self.monitors = list(filter(None, monitors))
         self._definitions = {bus: _Definitions(database.messages) for bus, database in databases.items()}
         named = [self._route_names(table, ("routes", n)) for n, table in enumerate(document.routes)]
         self._lend_definitions([route for route in named if route])
@@ -76,6 +80,7 @@ class Resolver:
             for near, far in route.pairs:
                 self._apply(route, near, far)
         self._settle_forwards()
+        self._set_legacy_apart()
         self._lend_cycles()
         self.addresses = {bus: self._addresses(bus, database) for bus, database in databases.items()}
 
@@ -91,6 +96,37 @@ class Resolver:
         self._new_nodes.add(name.strip())
         check_limit(self._source.where(at), len(self._nodes | self._new_nodes), MAX_NODES, "nodes")
         return name.strip()
+
+    def secoc_node(self, name: str | None, at: Place) -> str | None:
+        """One that has a part which only secoc can play."""
+        if (node := self.node(name, at)) in self.legacy:
+            self._source.report(at, f'{node} has stack = "legacy", so it cannot do this; name another node')
+        return node
+
+    def _legacy_nodes(self, databases: Mapping[str, Database]) -> frozenset[str]:
+        """A slip of the pen here would change the frames that the real ECU hears."""
+        drawn = {node for database in databases.values() for node in database.nodes}
+        legacy = set()
+        for name in (name for name, table in self._document.nodes.items() if table.stack == "legacy"):
+            known = spelled(name, drawn)
+            if not known and (like := difflib.get_close_matches(name, drawn, n=1, cutoff=0.8)):
+                self._source.report(("nodes", name), f"no DBC has a node {name!r}; did you mean {like[0]!r}?")
+            legacy |= {name, known or name}
+        return frozenset(legacy)
+
+    def _set_legacy_apart(self) -> None:
+        """What such an ECU sends is plain, and of a secured message it only overhears the payload."""
+        for draft in (each for drafts in self.drafts.values() for each in drafts.values() if each.secured):
+            if senders := [node for node in draft.senders if node in self.legacy]:
+                draft.secured, draft.keys["secured"] = False, False
+                if draft.own:
+                    text = f"{draft.definition.name} is sent by the legacy node {senders[0]}, so it is plain"
+                    self._source.report(
+                        draft.at, f"{text}; run `secoc plan --from`, or set `secured = false`"
+                    )
+            else:
+                draft.legacy_receivers = tuple(sorted(self.legacy.intersection(draft.receivers)))
+                draft.receivers = [node for node in draft.receivers if node not in self.legacy]
 
     def _addresses(self, bus: str, database: Database) -> dict[str, int]:
         table, known = self._document.buses[bus].addresses, dict(database.addresses)
@@ -149,12 +185,14 @@ class Resolver:
             elif name:
                 listed[name] = keys
         defaults = schema.given(table, schema.MessageKeys)
+        plain = {self._message(name, bus, ("buses", bus, "plain")) for name in table.plain}
         drafts = {}
         for name, definition in definitions.items():
             own = (
                 {"secured": True} | schema.given(listed[name], schema.MessageTable) if name in listed else {}
             )
-            settings: dict[str, Any] = definition.security | defaults | own
+            opted_out = {"secured": False} if name in plain else {}
+            settings: dict[str, Any] = definition.security | defaults | opted_out | own
             at = ("buses", bus, "messages", name)
             receivers = self._node_list(settings.get("receivers", definition.receivers), (*at, "receivers"))
             secured = settings.get("secured", False)

@@ -180,7 +180,7 @@ def _dead_ends(vehicle: Vehicle) -> Iterator[Problem]:
     onward = {near for route in vehicle.routes for near, _ in route.pairs}
     for route in vehicle.routes:
         for _, far in route.pairs:
-            keyed = isinstance(far, Secured) and far.audience
+            keyed = isinstance(far, Secured) and far.audience and not far.legacy_receivers
             if keyed and not far.receivers and far not in onward:
                 advice = f"set `receivers` in [buses.{far.bus}.messages.{far.name}]"
                 yield Problem(

@@ -6,7 +6,7 @@ from dbc import transport
 from dbc.config import route_rules
 from dbc.config.defaults import OF_FORMAT
 from dbc.config.ids import lies_within
-from dbc.errors import Problem, some
+from dbc.errors import Problem, some, spelled
 from dbc.frames import J1939_DESTINATION, J1939_NO_ADDRESS, J1939_PRIORITY, id_text, padded, priority
 from dbc.layout import AUTOSAR
 from dbc.limits import MIN_CMAC_BITS
@@ -18,7 +18,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
     for bus in vehicle.buses.values():
         yield from _bus_problems(bus)
         for message in (each for each in bus.secured if not each.blocked):
-            errors = [*_layout_errors(message, bus), *_carrier_errors(message, bus)]
+            errors = [*_layout_errors(message, bus), *_carrier_errors(message, bus), *_legacy_errors(message)]
             yield from (Problem("error", message.where, f"{message.name}: {text}") for text in errors)
             for text in () if errors else _findings(message, vehicle):
                 yield Problem("finding", message.where, f"{message.name}: {text}")
@@ -35,7 +35,12 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
         yield Problem("error", where, "session keys need a key service; set `node` in [key_service]")
     if (service.pool_low_keys or 0) > (service.pool_high_keys or 1 << 30):
         yield Problem("error", where, "pool_low_keys is above pool_high_keys")
-    for node in vehicle.node_settings.keys() - vehicle.roles.keys() - {service.node, vehicle.gateway.node}:
+    placed = {service.node, vehicle.gateway.node, *vehicle.roles, *vehicle.legacy_nodes}
+    for node in (
+        node
+        for node in vehicle.node_settings
+        if not spelled(node, vehicle.legacy_nodes) and node not in placed
+    ):
         yield Problem("warning", where, f"[nodes.{node}] is on no bus, so its settings are not used")
 
 
@@ -111,6 +116,14 @@ def _carrier_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield "CAN FD padding hides a dynamic length; set header_bytes"
 
 
+def _legacy_errors(message: Secured) -> Iterator[str]:
+    layout = message.layout
+    is_unchanged = message.carrier == "companion" and not (layout.header_bytes or layout.algorithm.encrypts)
+    if message.legacy_receivers and not is_unchanged:
+        advice = 'use carrier = "companion" with no header and no gcm, or run `secoc plan --from`'
+        yield f"the legacy {some(message.legacy_receivers)} would hear a changed frame; {advice}"
+
+
 def _findings(message: Secured, vehicle: Vehicle) -> Iterator[str]:
     """With these it runs, but it is not what "secured" promises."""
     if message.layout.mac_bits < MIN_CMAC_BITS and not message.forwarded:
@@ -151,7 +164,7 @@ def _placeholders(vehicle: Vehicle) -> Iterator[Problem]:
 
 def _weaknesses(message: Secured) -> Iterator[Problem]:
     layout = message.layout
-    unheard = message.has_session_key and not message.audience
+    unheard = message.has_session_key and not (message.audience or message.legacy_receivers)
     warnings = {
         "autosar-2 has no replay protection": message.scheme == NONE,
         "in observe mode it is not protected yet": message.observe,
@@ -178,6 +191,10 @@ def _bus_problems(bus: Bus) -> Iterator[Problem]:
             text = f"id {id_text(can_id)} on {bus.name} is both {users[can_id]} and {user}; change one"
             yield Problem("error", bus.where, text)
         users[can_id] = user
+    ours = {*bus.security_ids} - {can_id for message in bus.secured for can_id in message.ids}
+    for can_id in sorted(ours & bus.moved_ids):
+        text = f"id {id_text(can_id)} on {bus.name} is both a former id and {bus.security_ids[can_id]}"
+        yield Problem("error", bus.where, f"{text}; change one")
     if strays := [id_text(each) for each in sorted(bus.own_ids) if not lies_within(each, bus.id_ranges)]:
         text = f"on {bus.name}, these ids of secoc lie outside id_ranges: {some(strays)}"
         yield Problem("finding", bus.where, f"{text}; `secoc plan --from` moves them")

@@ -37,6 +37,7 @@ MacWidth = Annotated[int, Meta(ge=1, le=128)]
 Bitrate = Annotated[int, Meta(ge=MIN_BITRATE, le=MAX_BITRATE)]
 Duration = Annotated[float, Meta(ge=0.01, le=1e9)]
 Count = Annotated[int, Meta(ge=1, le=100_000)]
+Stack = Literal["secoc", "legacy"]
 
 
 class MessageKeys(Struct, frozen=True, kw_only=True):
@@ -120,6 +121,8 @@ class BusTable(MessageKeys, frozen=True, kw_only=True):
     max_pdu_bytes: Length = 4095
     id_ranges: Annotated[tuple[tuple[CanId, CanId], ...], Meta(max_length=MAX_ID_RANGES)] = ()
     former_ids: Annotated[tuple[CanId, ...], Meta(max_length=MAX_MESSAGES)] = ()
+    former_key_ids: dict[Name, tuple[CanId, CanId]] = {}
+    former_time_ids: dict[str, CanId] = {}
     key_sync_id: CanId | None = None
     key_ids: dict[Name, tuple[CanId, CanId]] = {}
     timekeepers: Annotated[tuple[Name, ...], Meta(max_length=MAX_TIMEKEEPERS)] = ()
@@ -128,6 +131,7 @@ class BusTable(MessageKeys, frozen=True, kw_only=True):
     sync: SyncTable = SyncTable()
     other_traffic: Annotated[list[OtherTraffic], Meta(max_length=MAX_MESSAGES)] = []
     diagnostic_ids: Annotated[tuple[CanId, ...], Meta(max_length=MAX_MESSAGES)] = ()
+    plain: Annotated[tuple[Name, ...], Meta(max_length=MAX_MESSAGES)] = ()
     messages: Annotated[dict[Name, MessageTable], Meta(max_length=MAX_MESSAGES)] = {}
 
 
@@ -151,6 +155,7 @@ class HsmTable(Struct, frozen=True, kw_only=True):
 
 
 class NodeTable(Struct, frozen=True, kw_only=True):
+    stack: Stack = "secoc"
     hsm: HsmTable | None = None
     fitted: bool = True
     isotp_block_frames: Annotated[int, Meta(ge=1, le=255)] | None = None

@@ -1,7 +1,7 @@
 """Who shares each bus's time, on which ids they speak, and what the gateway relays for that."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from dbc.config import schema
@@ -71,10 +71,22 @@ def with_time(
                 Route(far, near, "pass", (), max_rate_hz=_RELAYED_HZ * len(beyond), time_ids=inward),
             ]
     buses = {
-        name: replace(bus, time_ids=ids[name], key_sync_id=ids[name].get((name, SERVICE)))
+        name: replace(
+            bus,
+            time_ids=ids[name],
+            key_sync_id=ids[name].get((name, SERVICE)),
+            former_time_ids=_former_ids(name, tables[name], ids[name]),
+        )
         for name, bus in vehicle.buses.items()
     }
     return replace(vehicle, buses=buses, domains=tuple(domains), time_routes=tuple(routes))
+
+
+def _former_ids(
+    bus: str, table: schema.BusTable, speakers: Iterable[tuple[str, str]]
+) -> dict[tuple[str, str], int]:
+    labels = {speaker: spelled(time_label(bus, *speaker), table.former_time_ids) for speaker in speakers}
+    return {speaker: with_flag(table.former_time_ids[label]) for speaker, label in labels.items() if label}
 
 
 def _earlier_speakers(table: schema.BusTable, vehicle: Vehicle, domain: TimeDomain) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from dbc.errors import Problem, readable, some
 from dbc.frames import id_text, priority
 from dbc.message import (
-    COMPANION_PAYLOADS,
+    COMPANION_TRIES,
     MAX_PLUGIN_CANDIDATES,
     MULTIPLE,
     NONE,
@@ -106,6 +106,8 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
         "load_after_percent": _rounded(total_load_percent(bus, after)),
         "load_known": any(message.cycle_ms for message in bus.messages.values()),
         "unknown_rate": [stream.name for stream in unrated],
+        "no_timeout": [message.name for message in bus.secured if not message.timeout_ms],
+        "legacy": sorted(bus.legacy_nodes),
         "late_before": late(bus, before),
         "late": late(bus, after),
         "messages": rows,
@@ -116,7 +118,7 @@ def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, l
     layout, stream = message.layout, message_stream(message)
     chances, guess_s = _CANDIDATES.get(message.scheme, MAX_PLUGIN_CANDIDATES), stream.seconds(bus)
     if message.carrier == "companion":  # a forger sends only trailers, each tried against several payloads
-        chances, guess_s = chances * COMPANION_PAYLOADS, frame_seconds(bus, *stream.frames[-1])
+        chances, guess_s = chances * COMPANION_TRIES, frame_seconds(bus, *stream.frames[-1])
     if message.has_session_key:  # a forgery is tried under each sender's key
         chances *= len(message.senders)
     counters = {SESSION: SESSION_COUNTERS, MULTIPLE: bus.sync.counters if bus.sync else None}.get(

@@ -11,7 +11,7 @@ from dataclasses import replace
 from dbc.config.ids import IdSpace, NoFreeIdError
 from dbc.frames import FD_LENGTHS, with_flag
 from dbc.message import SESSION, Message, Secured
-from dbc.model import Bus, Vehicle
+from dbc.model import PLACEHOLDERS, Bus, Vehicle
 from dbc.planner.assessment import late
 from dbc.planner.traffic import Stream, background, message_stream, streams, total_load_percent
 
@@ -49,6 +49,8 @@ class Chooser:
         sizes = [size for size in FD_LENGTHS if size <= room]
         trailers = [("append", size - length) for size in sizes] + [("companion", size) for size in sizes]
         companion_id = None
+        if message.legacy_receivers or self._may_have_legacy_receivers(message):
+            trailers = [(carrier, size) for carrier, size in trailers if carrier == "companion"]
         if length > room or self._least_bits > 8 * (room - 1):
             mac_bits = max(AIM_BITS, self._least_bits)
             yield replace(
@@ -69,6 +71,9 @@ class Chooser:
                     companion_id=companion_id if carrier == "companion" else None,
                     flow_control_id=None,
                 )
+
+    def _may_have_legacy_receivers(self, message: Secured) -> bool:
+        return bool(self._bus.legacy_nodes) and PLACEHOLDERS["receivers"] in message.receivers
 
     def _likely_companion_id(self, message: Secured) -> int:
         """The loader gives out the real ones, and only to the messages that turn out to need one."""

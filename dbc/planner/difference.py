@@ -31,7 +31,12 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
     keyed = [after[label] for label in added + changed] + [before[label] for label in removed]
     first = (
         [service]
-        if service and (waiting or any(isinstance(m, Secured) and m.has_session_key for m in keyed))
+        if service
+        and (
+            waiting
+            or any(_moved(old, new, served=True))
+            or any(isinstance(m, Secured) and m.has_session_key for m in keyed)
+        )
         else []
     )
     outages = sorted({each for label in kept for each in _outages(old, new, before[label], after[label])})
@@ -45,6 +50,13 @@ def difference(old: Vehicle, new: Vehicle) -> dict[str, Any]:
         "reused_data_ids": _reused_data_ids(old, new),
         "misread": sorted(label for label in kept if _could_be_misread(before[label], after[label])),
         "blocked": sorted(message.label for message in waiting),
+        "moved": sorted(_moved(old, new, served=True)),
+        "cut_off": sorted(_moved(old, new, served=False)),
+        "observing": {
+            name: [message.label for message in role.receives if message.observe]
+            for name, role in new.roles.items()
+            if role.observes_any
+        },
         "takes_ids": sorted(
             m.label for bus in new.buses.values() for m in _taking_ids(old, bus, marked=False)
         ),
@@ -66,12 +78,27 @@ def _reused_data_ids(old: Vehicle, new: Vehicle) -> list[str]:
     return [m.label for m in new.session_messages if owners.get(m.layout.data_id, m.label) != m.label]
 
 
+def _moved(old: Vehicle, new: Vehicle, *, served: bool) -> Iterator[str]:
+    """The key channels and time frames that have other ids, and whose earlier ones serve on or not."""
+    for before, bus in ((old.buses[name], bus) for name, bus in new.buses.items() if name in old.buses):
+        for node, ids in before.key_ids.items():
+            if bus.key_ids.get(node, ids) != ids and (bus.former_key_ids.get(node) == ids) == served:
+                yield f"the key channel of {node} on {bus.name}"
+        for speaker, can_id in before.time_ids.items():
+            if (
+                bus.time_ids.get(speaker, can_id) != can_id
+                and (bus.former_time_ids.get(speaker) == can_id) == served
+            ):
+                yield f"the time id of {speaker[1]} on {bus.name}"
+
+
 def _taking_ids(old: Vehicle, bus: Bus, *, marked: bool) -> list[Message]:
     """The plain messages on ids that security has used, which the new file lists in `former_ids` or not."""
     before = old.buses.get(bus.name)
     if marked:
         known = {message.id for message in before.on_former_ids if not message.blocked} if before else set()
-        return [message for message in bus.on_former_ids if message.id not in known]
+        moving_in = bus.on_moved_ids if before and before.moved_ids != bus.moved_ids else []
+        return [message for message in bus.on_former_ids if message.id not in known] + moving_in
     unmarked = given_up(None, before, bus) - bus.former_ids
     return replace(bus, former_ids=frozenset(unmarked)).on_former_ids
 
@@ -127,17 +154,27 @@ def _view(vehicle: Vehicle, node: str) -> object:
         heard = [*domain.timekeepers, *(answered if node in domain.timekeepers else [node])]
         times.append([(speaker, ids.get((domain.bus, speaker))) for speaker in heard])
     buses = [(bus.name, bus.key_ids.get(node), role.follows(bus) and bus.sync) for bus in role.buses]
-    return set(map(_as_used, messages)), list(map(_as_routed, routes)), times, buses
+    moved = role.has_session_keys and [bus.moved_ids for bus in vehicle.buses.values() if bus.moved_ids]
+    return set(map(_as_used, messages)), list(map(_as_routed, routes)), times, buses, moved
 
 
 def _outages(old: Vehicle, new: Vehicle, before: Message, after: Message) -> list[Outage]:
     receivers = set(before.receivers) & set(after.receivers)
     same = _on_the_wire(before) == _on_the_wire(after) and _means_the_same(before, after)
     if same and isinstance(after, Secured) and after.has_session_key:
-        same = _timekeepers(old, after.home) == _timekeepers(new, after.home)
+        earlier = _timekeepers(old, after.home)
+        same = earlier in (_timekeepers(new, after.home), _timekeepers(new, after.home, former=True))
+    same = same or (_means_the_same(before, after) and _observed_with_plain(before, after))
     if same and set(before.senders) & set(after.senders):
         return []
     return [Outage(after.label, one, other) for one in after.senders for other in receivers if one != other]
+
+
+def _observed_with_plain(before: Message, after: Message) -> bool:
+    """Whether it is plain in one version, and in the other an observed companion with the same frame."""
+    secured = [message for message in (before, after) if isinstance(message, Secured)]
+    same_frame = (before.id, before.length) == (after.id, after.length)
+    return same_frame and len(secured) == 1 and secured[0].observe and secured[0].carrier == "companion"
 
 
 def _answering_newcomers(old: Vehicle, new: Vehicle) -> Iterator[str]:
@@ -148,8 +185,10 @@ def _answering_newcomers(old: Vehicle, new: Vehicle) -> Iterator[str]:
             yield from domain.timekeepers[:-1]
 
 
-def _timekeepers(vehicle: Vehicle, bus: str) -> object:
-    ids = vehicle.buses[bus].time_ids if bus in vehicle.buses else {}
+def _timekeepers(vehicle: Vehicle, bus: str, *, former: bool = False) -> object:
+    if bus not in vehicle.buses:
+        return []
+    ids = {**vehicle.buses[bus].time_ids, **(vehicle.buses[bus].former_time_ids if former else {})}
     return [
         (name, ids[bus, name])
         for domain in vehicle.domains

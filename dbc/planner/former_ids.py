@@ -8,7 +8,7 @@ from dbc.model import Bus
 
 def given_up(written: schema.BusTable | None, before: Bus | None, after: Bus) -> set[int]:
     """`before` may be missing, or read with a DBC that has changed since, so the file's own ids count too."""
-    ids = set(before.security_ids) if before else set()
+    ids = {*before.security_ids, *before.moved_ids} if before else set()
     for message in before.secured if before else ():
         if _stays_readable(message, after.messages.get(message.name)):
             ids -= set(message.ids)
@@ -17,7 +17,7 @@ def given_up(written: schema.BusTable | None, before: Bus | None, after: Bus) ->
         key_ids = (each for pair in written.key_ids.values() for each in pair)
         numbers = written.key_sync_id, *second_ids, *key_ids, *written.time_ids.values()
         ids |= {with_flag(number) for number in numbers if number is not None}
-    return ids - after.security_ids.keys()
+    return ids - after.security_ids.keys() - after.moved_ids
 
 
 def _stays_readable(before: Secured, after: Message | None) -> bool:

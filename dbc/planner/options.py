@@ -1,16 +1,21 @@
 """Apply the options of `plan` to the buses and messages that a vehicle has already."""
 
-from collections.abc import Iterator, Mapping
+import glob
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from dbc.config import schema
 from dbc.config.drafts import Draft
 from dbc.config.resolve import Resolver
+from dbc.errors import folded, spelled
 from dbc.frames import with_flag
 from dbc.planner.editing import Editor
 from dbc.planner.observed import Observed
 from dbc.planner.request import PlanRequest
+from dbc.planner.revision import Revision
 from dbc.planner.routing import ACTIONS
+from dbc.planner.timekeepers import choose_timekeepers
 from dbc.planner.toml_text import toml_text
 
 _OF_SECURITY = (
@@ -40,6 +45,51 @@ def set_bus_options(editor: Editor, request: PlanRequest, bus: str, table: schem
         if editor.get(("buses", bus, key)) != value:
             editor.set(("buses", bus, key), value)
             yield key
+
+
+def with_earlier_stacks(request: PlanRequest, earlier: schema.Document) -> PlanRequest:
+    """So that new messages are planned for the ECUs as the file has them."""
+    drawn = {node for database in request.databases.values() for node in database.nodes}
+    written = ((spelled(name, drawn), table.stack) for name, table in earlier.nodes.items())
+    return replace(
+        request, stacks=[*((glob.escape(node), stack) for node, stack in written if node), *request.stacks]
+    )
+
+
+def set_stacks(file: Revision, request: PlanRequest) -> list[str]:
+    """Returns the nodes that have come onto secoc."""
+    promoted = []
+    for node, stack in request.stack_of.items():
+        if stack != (file.editor.get(("nodes", node, "stack")) or "secoc"):
+            file.editor.set(("nodes", node, "stack"), stack)
+            file.note(f"now {stack}", [node])
+            promoted += [node] if stack == "secoc" else []
+    return promoted
+
+
+def replace_legacy_timekeepers(file: Revision, legacy: Container[str]) -> None:
+    kept = {
+        bus: [node for node in table.timekeepers if node not in legacy]
+        for bus, table in file.document().buses.items()
+        if any(node in legacy for node in table.timekeepers)
+    }
+    for bus, nodes in kept.items():
+        file.editor.set(("buses", bus, "timekeepers"), nodes)
+    for bus, nodes in kept.items():
+        vehicle = file.build()
+        others = [node for node in choose_timekeepers(vehicle, vehicle.buses[bus]) if node not in nodes]
+        file.editor.set(("buses", bus, "timekeepers"), [*nodes, *others][: schema.MAX_TIMEKEEPERS])
+        file.note("given other timekeepers", [bus])
+
+
+def tidy_plain(file: Revision) -> None:
+    """A message that has got a table of its own leaves its bus's `plain` list."""
+    for bus, table in file.document().buses.items():
+        listed = set(map(folded, table.messages))
+        if not listed.isdisjoint(map(folded, table.plain)):
+            file.editor.set(
+                ("buses", bus, "plain"), [name for name in table.plain if folded(name) not in listed]
+            )
 
 
 def unsecure(editor: Editor, draft: Draft) -> None:

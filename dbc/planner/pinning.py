@@ -1,6 +1,7 @@
 """Write down the ids that the loader has given out, so that they stay when the DBCs change."""
 
 from collections.abc import Container, Iterator
+from itertools import product
 
 from dbc.config import schema
 from dbc.config.document import Place
@@ -9,7 +10,7 @@ from dbc.config.resolve import Resolver
 from dbc.config.time_domains import written_time_ids
 from dbc.frames import with_flag
 from dbc.meaning import meaning_of
-from dbc.model import Bus, Vehicle
+from dbc.model import SERVICE, Bus, Vehicle
 from dbc.planner.editing import Editor
 from dbc.planner.plan import second_ids
 from dbc.planner.toml_text import Hex
@@ -30,8 +31,12 @@ def pin(editor: Editor, vehicle: Vehicle, meanings_of: Container[str] = ()) -> N
 
 
 def free_taken_ids(editor: Editor, document: schema.Document, resolved: Resolver) -> list[str]:
-    """Remove each id of ours that others now use, or that lies outside `id_ranges`. Returns their places."""
-    freed = []
+    """Remove each id of ours that others now use, or that lies outside `id_ranges`. Returns their places.
+
+    Those of key channels and time frames are kept as former ones, in place of any that moved before.
+    """
+    freed: list[str] = []
+    moved: dict[Place, object] = {}
     for bus, drafts in resolved.drafts.items():
         settings = document.buses[bus]
         taken = {draft.definition.id for draft in drafts.values()}
@@ -54,6 +59,16 @@ def free_taken_ids(editor: Editor, document: schema.Document, resolved: Resolver
             if any(each in taken or not lies_within(each, ranges) for each in map(with_flag, ids)):
                 editor.remove(("buses", bus, *at))
                 freed.append(".".join(map(str, (bus, *at))))
+                if at[0] != "messages":
+                    table, name = ("time_ids", SERVICE) if at == ("key_sync_id",) else at
+                    moved["buses", bus, f"former_{table}", name] = (
+                        list(map(Hex, ids)) if table == "key_ids" else Hex(written)
+                    )
+    for bus, table in product(document.buses if moved else (), ("former_key_ids", "former_time_ids")):
+        if editor.get(("buses", bus, table)) is not None:
+            editor.remove(("buses", bus, table))
+    for at, value in moved.items():
+        editor.set(at, value)
     return freed
 
 

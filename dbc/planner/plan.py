@@ -14,7 +14,7 @@ from dbc.config.document import Source
 from dbc.config.load import build_vehicle
 from dbc.config.time_domains import written_time_ids
 from dbc.database import Definition, Location
-from dbc.errors import some
+from dbc.errors import some, spelled
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits
 from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
 from dbc.meaning import meaning_of
@@ -31,6 +31,11 @@ from dbc.planner.wiring import wiring
 from dbc.services import service_by_name, service_of
 
 UNCHOSEN = {"carrier": "isotp", "mac_bits": 64, "freshness_bits": 16}  # a format that fits any message
+UNCHOSEN_COMPANION = {
+    "carrier": "companion",
+    "mac_bits": 56,
+    "freshness_bits": 8,
+}  # and one that fits any frame
 _GATEWAY_NAME = re.compile(r"gateway.*|.{0,2}gw[my]?", re.IGNORECASE)
 _MAC_SIGNAL = re.compile(r"(.*_)?(authenticator|authinfo|c?mac)", re.IGNORECASE)
 _WHY = {
@@ -54,6 +59,7 @@ class Plan:
         self._drawn: list[str] = []
         self._wiring_remarks: list[str] = []
         self._left_out: dict[Definition, str] = {}  # and which service each is
+        self._beyond_reach: list[Definition] = []  # because of a legacy ECU
         self._placeholders: Counter[str] = Counter()
         given = {*request.used_data_ids, *(each.security.get("data_id") for each in request.definitions)}
         self._free_data_ids = (number for number in count(1) if number not in given)
@@ -65,7 +71,7 @@ class Plan:
         self._name_timekeepers(self._build())
         self._choose(self._build())
         self._pin_ids(self._build())
-        self.text = toml_text(self.document, self.notes)
+        self.text = toml_text(self._shortened(), self.notes)
         source = Source(request.path, self.text)
         self.vehicle = build_vehicle(source, source.parse(), request.databases)
 
@@ -88,6 +94,16 @@ class Plan:
             remarks.append(
                 f"left unsecured as {service}, since the other end has no key: {some(names, 8)}; "
                 "to secure any, remove its `secured = false`"
+            )
+        if names := [definition.name for definition in self._beyond_reach]:
+            remarks.append(
+                f"{len(names)} stay plain, since a legacy ECU sends them, or hears them in several frames: "
+                + some(names, 8)
+            )
+        if names := [m.name for m in self.vehicle.secured if m.legacy_receivers and not m.audience]:
+            remarks.append(
+                f"only legacy ECUs receive {len(names)} secured messages, so --except would save their load: "
+                + some(names, 8)
             )
         remarks += candidates_to_leave_out([message.definition for message in self.vehicle.secured])
         for bus in (bus for bus in self.vehicle.buses.values() if self._is_j1939(bus.name)):
@@ -115,9 +131,18 @@ class Plan:
             service = service_of(definition)
             if service and not (marked or request.names(definition)):
                 self._left_out[definition] = service
+            elif not self._can_be_secured(definition):
+                self._beyond_reach.append(definition)
             else:
                 selected.add(definition)
         return selected
+
+    def _can_be_secured(self, definition: Definition) -> bool:
+        request = self._request
+        fits_a_frame = definition.length <= (8 if definition.j1939 and not definition.fd else 64)
+        return not request.legacy_among(definition.senders) and (
+            fits_a_frame or not request.legacy_among(definition.receivers)
+        )
 
     def _is_j1939(self, bus: str) -> bool:
         return self._request.databases[bus].j1939
@@ -125,9 +150,11 @@ class Plan:
     def _gateway_name(self) -> str:
         nodes = Counter(node for database in self._request.databases.values() for node in database.nodes)
         named = [node for node, _ in nodes.most_common() if _GATEWAY_NAME.fullmatch(node)]
+        named = [node for node in named if not self._request.legacy_among([node])]
         if named:
             return named[0]
-        return "Gateway" if len(self._request.databases) > 1 else "KeyService"
+        name = "Gateway" if len(self._request.databases) > 1 else "KeyService"
+        return f"Secoc{name}" if spelled(name, nodes) else name
 
     def _draft(self) -> None:
         request, document, notes = self._request, self.document, self.notes
@@ -147,6 +174,7 @@ class Plan:
         if several := len(request.databases) > 1:
             document["gateway"] = {"node": self._hub}
         document["nodes"] = {self._hub: {}} if several or not request.static else {}
+        document["nodes"] |= {node: {"stack": "legacy"} for node in request.legacy_among(request.stack_of)}
         routed = {(route["to"], name) for route in routes for name in route["messages"]}
         document["buses"] = {name: self._bus(name, routed) for name in request.databases}
         document["nodes"] |= {PLACEHOLDERS[what]: {"fitted": False} for what in self._placeholders}
@@ -235,13 +263,16 @@ class Plan:
             self._placeholders[what] += 1
             self.notes[(*at, what)].append("PLACEHOLDER")
         trailer = (given.get("mac_bits", MIN_CMAC_BITS) + given.get("freshness_bits", 8) + 7) // 8
-        if given.get("secured") and trailer <= definition.length <= 64:
+        is_overheard = bool(self._request.legacy_among(definition.receivers))
+        if given.get("secured") and trailer <= definition.length <= 64 and not is_overheard:
             notes.append("The DBC marks it as secured, so it keeps that layout, under a static key.")
             return keys | {
                 "profile": "autosar-2" if given.get("freshness_full_bits") == 0 else "autosar-1",
                 "key": "vehicle",
             }
         keys |= UNCHOSEN | {"mac_bits": max(AIM_BITS, self._request.min_mac_bits or 0)}
+        if is_overheard:
+            keys |= UNCHOSEN_COMPANION
         if logged.get("carrier") == "j1939":
             notes[0] += " Too long for one frame, so it goes by J1939's transport protocol."
             return keys
@@ -261,6 +292,24 @@ class Plan:
                 f"Its signals already draw a SecOC trailer. If ECUs on the bus fill it in, use {how}."
             )
         return keys
+
+    def _shortened(self) -> dict[str, Any]:
+        """A plain message of which there is nothing more to say needs no table."""
+        buses = {}
+        for bus, table in self.document["buses"].items():
+            messages = dict(table["messages"])
+            bare = [
+                name
+                for name, keys in messages.items()
+                if keys == {"secured": False} and not self.notes["buses", bus, "messages", name]
+            ]
+            for name in bare:
+                del messages[name]
+            self.notes["buses", bus, "plain"] = [
+                "To secure one of these, run `secoc plan --from` with --secure."
+            ]
+            buses[bus] = table | {"messages": messages} | ({"plain": bare} if bare else {})
+        return self.document | {"buses": buses}
 
     def _build(self) -> Vehicle:
         source = Source(self._request.path, "")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class PlanRequest:
     id_ranges: Sequence[tuple[int, int]] = ()
     secure: Sequence[str] = ()
     leave_out: Sequence[str] = ()
+    stacks: Sequence[tuple[str, str]] = ()  # a pattern and a stack; the last that matches a node counts
     used_data_ids: frozenset[int] = frozenset()  # which name keys in the folder's stores
 
     def __post_init__(self) -> None:
@@ -38,6 +40,21 @@ class PlanRequest:
         for pattern in _split((*self.secure, *self.leave_out)):
             if not any(fnmatchcase(name.lower(), pattern.lower()) for name in names):
                 raise InputError(f"{pattern!r} matches no message and no sender{suggest(pattern, names)}")
+
+    @cached_property
+    def stack_of(self) -> dict[str, str]:
+        """For each node that a pattern matches."""
+        nodes = sorted({node for database in self.databases.values() for node in database.nodes})
+        stacks: dict[str, str] = {}
+        for patterns, stack in self.stacks:
+            for pattern in _split([patterns]):
+                if not (matched := [node for node in nodes if _matches([node], [pattern])]):
+                    raise InputError(f"{pattern!r} matches no node{suggest(pattern, nodes)}")
+                stacks |= dict.fromkeys(matched, stack)
+        return stacks
+
+    def legacy_among(self, nodes: Iterable[str]) -> list[str]:
+        return [node for node in nodes if self.stack_of.get(node) == "legacy"]
 
     @property
     def definitions(self) -> list[Definition]:

@@ -11,6 +11,9 @@ from dbc.frames import EXTENDED, ID_MASK, MAX_STANDARD_ID
 Notes = Mapping[tuple[str | int, ...], list[str]]  # the comment lines above a table or a key
 
 
+_WIDTH = 100
+
+
 class Hex(int):
     """An id, which reads better in hex."""
 
@@ -49,11 +52,22 @@ def _table(table: Mapping[str, Any], at: tuple[str | int, ...], notes: Notes) ->
 def _comments(notes: Notes, at: tuple[str | int, ...]) -> Iterator[str]:
     for note in notes.get(at, ()):
         printable = "".join(character if character.isprintable() else " " for character in note)
-        yield from (f"# {line}" for line in textwrap.wrap(printable, 100))
+        yield from (f"# {line}" for line in textwrap.wrap(printable, _WIDTH))
 
 
 def _key(key: str) -> str:
     return tomlkit.key(key).as_string()
+
+
+def _list_text(items: list[str]) -> str:
+    if len(text := ", ".join(items)) <= _WIDTH:
+        return f"[{text}]"
+    lines = [""]
+    for item in items:
+        if lines[-1] and len(lines[-1]) + len(item) >= _WIDTH:
+            lines.append("")
+        lines[-1] += f" {item},"
+    return "[\n" + "".join(f"   {line}\n" for line in lines) + "]"
 
 
 def value_text(value: Any) -> str:
@@ -64,7 +78,7 @@ def value_text(value: Any) -> str:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return "[\n" + "".join(f"    {value_text(row)},\n" for row in value) + "]"
     if isinstance(value, list):
-        return f"[{', '.join(map(value_text, value))}]"
+        return _list_text([value_text(item) for item in value])
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return f"{value:_}" if type(value) is int and value > 9999 else tomlkit.item(value).as_string()

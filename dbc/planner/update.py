@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,7 @@ from dbc.planner.editing import Editor
 from dbc.planner.formats import Formats
 from dbc.planner.former_ids import given_up
 from dbc.planner.pinning import free_taken_ids, pin
-from dbc.planner.plan import UNCHOSEN, Plan, candidates_to_leave_out, path_from
+from dbc.planner.plan import UNCHOSEN, UNCHOSEN_COMPANION, Plan, candidates_to_leave_out, path_from
 from dbc.planner.request import PlanRequest
 from dbc.planner.revision import Revision, drafts_of
 from dbc.planner.toml_text import Hex, toml_text
@@ -31,7 +32,7 @@ class Update:
     """It has `text`, `vehicle` and `remarks`, as a `Plan` has."""
 
     def __init__(self, earlier: Earlier, request: PlanRequest) -> None:
-        self._earlier, self._request = earlier, request
+        self._earlier, self._request = earlier, options.with_earlier_stacks(request, earlier.document)
         self._remarks: list[str] = []
         self._doubts: list[str] = []
         self._retired = list(earlier.document.retired_data_ids)
@@ -42,6 +43,7 @@ class Update:
         if earlier.vehicle:
             pin(self._file.editor, earlier.vehicle, meanings_of=self._replaced)
         self._remove_what_is_gone()
+        restacked = options.set_stacks(self._file, request)
         self._used = {
             *self._retired,
             *request.used_data_ids,
@@ -51,10 +53,13 @@ class Update:
         for draft in drafts_of(resolved):
             self._compare(draft, self._definer_of(draft, resolved))
         self._add_what_is_new()
-        rewired = self._apply_options()
+        rewired = self._apply_options(restacked)
+        self._spare_legacy_nodes()
+        options.tidy_plain(self._file)
         self._file.note(
             "given other ids", free_taken_ids(self._file.editor, self._file.document(), self._file.resolved())
         )
+        options.replace_legacy_timekeepers(self._file, self._file.resolved().legacy)
         self._formats.reopen(rewired)
         self._formats.choose()
         pin(self._file.editor, self._file.build(), meanings_of=request.databases)
@@ -108,6 +113,11 @@ class Update:
             elif len(kept) < len(route.messages):
                 self._file.editor.set(("routes", number, "messages"), kept)
         for bus, table in self._file.document().buses.items():
+            if gone := [name for name in table.plain if folded(name) not in known[bus]]:
+                self._file.editor.set(
+                    ("buses", bus, "plain"), [name for name in table.plain if name not in gone]
+                )
+                self._file.note("removed", [f"{bus}/{name}" for name in gone])
             for name, keys in table.messages.items():
                 if folded(name) not in known[bus]:
                     self._file.editor.remove(("buses", bus, "messages", name))
@@ -198,7 +208,26 @@ class Update:
             if node in self._file.editor.text and self._file.editor.get(("nodes", node)) is None:
                 self._file.editor.set(("nodes", node, "fitted"), False)
 
-    def _apply_options(self) -> set[str]:
+    def _spare_legacy_nodes(self) -> None:
+        """What they send becomes plain, and what they hear a companion."""
+        resolved, buses = self._file.resolved(), self._file.document().buses
+        for draft in drafts_of(resolved):
+            fd = buses[draft.bus].data_bitrate is not None
+            is_theirs = draft.own.get("secured") and not resolved.legacy.isdisjoint(draft.senders)
+            if is_theirs or (draft.legacy_receivers and draft.definition.length > (64 if fd else 8)):
+                options.unsecure(self._file.editor, draft)
+                self._retire(draft.keys.get("data_id"))
+                self._file.note("no longer secured, because of a legacy ECU", [_label(draft)])
+            elif draft.legacy_receivers and draft.settings.get("carrier", "companion") != "companion":
+                origin = draft.origin or draft
+                self._file.set_all(origin.at, UNCHOSEN_COMPANION)
+                if origin is draft:
+                    self._formats.open(draft.bus, draft.definition.name)
+                self._file.note("given a companion, for a legacy ECU", [_label(draft)])
+        if resolved.legacy:
+            self._remarks += routing.announce(options.refit_routes(self._file.editor, self._file.resolved()))
+
+    def _apply_options(self, restacked: Collection[str]) -> set[str]:
         """Returns the buses on which every format is to be chosen again."""
         request, rewired = self._request, set()
         for bus, table in self._file.document().buses.items():
@@ -210,6 +239,9 @@ class Update:
             self._take_log()
         if request.secure or request.leave_out:
             self._reselect()
+        senders = (each for each in self._file.drafts() if not set(restacked).isdisjoint(each.senders))
+        if names := [each.definition.name for each in senders if not each.secured]:
+            self._remarks.append(f"these stay plain, unless you give --secure: {some(names)}")
         return rewired
 
     def _take_log(self) -> None:
@@ -261,11 +293,14 @@ class Update:
         for name, bus in vehicle.buses.items():
             before = earlier.vehicle.buses.get(name) if earlier.vehicle else None
             former = (
-                bus.former_ids | given_up(earlier.document.buses.get(name), before, bus)
-            ) - bus.security_ids.keys()
+                (bus.former_ids | given_up(earlier.document.buses.get(name), before, bus))
+                - bus.security_ids.keys()
+                - bus.moved_ids
+            )
             if former != bus.former_ids:
                 self._file.editor.set(("buses", name, "former_ids"), list(map(Hex.of_frame, sorted(former))))
             waiting = [message.label for message in replace(bus, former_ids=former).on_former_ids]
+            waiting += [m.label for m in bus.on_moved_ids if bus.moved_ids != (before and before.moved_ids)]
             self._file.note("blocked until the update is finished, since secoc has used their ids", waiting)
             for draft in undecided(resolved, name):
                 self._file.editor.set((*draft.at, "secured"), False)
@@ -287,7 +322,11 @@ class Update:
         if "data_id" in keys and "data_id" not in self._request.databases[bus].messages[name].security:
             keys["data_id"] = self._fresh_data_id(f"{bus}/{name}", keys["meaning"])
         if name in fresh.open_names[bus]:
-            keys |= UNCHOSEN
+            keys |= (
+                UNCHOSEN_COMPANION
+                if self._request.legacy_among(self._request.databases[bus].messages[name].receivers)
+                else UNCHOSEN
+            )
             self._formats.open(bus, name)
             notes = fresh.notes["buses", bus, "messages", name]
             notes[0] = notes[0].partition(". ")[0] + "."  # its carrier is chosen again, beside the older ones

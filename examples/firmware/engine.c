@@ -31,7 +31,7 @@ static void deliver(void *context, uint32_t message, const secoc_frame *frame)
 static void report(void *context, secoc_event event, uint32_t subject)
 {
     (void)context;
-    if ((event >= SECOC_EVENT_BAD_MAC) && (event <= SECOC_EVENT_NO_TIME)) {
+    if ((event >= SECOC_EVENT_REORDERED) && (event <= SECOC_EVENT_NO_TIME)) {
         serial_can_print("rejected ", secoc_message_names[subject]);
     }
     if (event == SECOC_EVENT_KEYS_STORED) {

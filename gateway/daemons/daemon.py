@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from select import select
 from typing import Any
@@ -17,11 +18,10 @@ from dbc.model import SERVICE, Vehicle
 from gateway.daemons.audit import event_json
 from gateway.daemons.control import GATEWAY, ControlServer, Request, alias_path, socket_path
 from gateway.daemons.forwarder import Arrange, Forwarder
-from gateway.daemons.hosted_service import HostedService
+from gateway.daemons.service_keeper import ServiceKeeper
 from gateway.daemons.watchdog import BEAT_S, Watchdog
 from gateway.status import ForwarderStatus
 from keymgmt.events import Event
-from keymgmt.store import check_same_vehicle
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.mailbox import Mailbox, Waker
 
@@ -53,7 +53,7 @@ class Daemon:
         self._lines: Mailbox[Event] = Mailbox(_QUEUED_LINES, self._waker.wake)
         self._log = EventLog(self._lines.put)
         self._forwarder: Forwarder | None = None
-        self._server: HostedService | None = None
+        self._server: ServiceKeeper | None = None
         self._signals: set[int] = set()
         self._watchdog = Watchdog()
 
@@ -77,23 +77,24 @@ class Daemon:
 
     def _start(self, cleanup: ExitStack) -> None:
         if self._hosts_service:
-            self._server = HostedService(self._vehicle, self._report_for_service)
+            self._server = ServiceKeeper(self._vehicle, self._report_for_service, alone=not self._arrange)
             cleanup.callback(self._server.close)
-            cleanup.callback(self._listen(SERVICE, self._server.command).close)
+            self._server.start(partial(self._listen, SERVICE))
         if self._arrange:
             self._forwarder = Forwarder(
                 self._vehicle, self._arrange, self._log.report, self._options.data_plane
             )
             cleanup.callback(self._forwarder.close)
             if self._server:
-                live = self._forwarder.live
-                check_same_vehicle(self._server.vehicle_id, live.vehicle_id, f"the store of {live.role.name}")
+                self._server.check_host(self._forwarder.live.vehicle_id, self._forwarder.live.role.name)
+                self._forwarder.note_service(self._server.failure)
             cleanup.callback(self._listen(self._forwarder.live.role.name, self._command_forwarder).close)
         if address := self._options.metrics:
             from gateway.daemons.metrics import StatusMetrics, serve_metrics
 
+            metrics = StatusMetrics(self._forwarder, self._server.status if self._server else lambda: None)
             try:
-                cleanup.callback(serve_metrics(*address, StatusMetrics(self._forwarder, self._server)))
+                cleanup.callback(serve_metrics(*address, metrics))
             except OSError as error:
                 text = f"cannot serve metrics on {address[0]}:{address[1]}: {describe(error)}; set --metrics"
                 if address is not DEFAULT_METRICS:
@@ -132,7 +133,10 @@ class Daemon:
 
     def _beat(self) -> None:
         alive = self._watchdog.check()
-        if self._forwarder and not self._server:  # a key service carries on, to be told what to do
+        if self._forwarder and self._server:  # a key service carries on, to be told what to do
+            self._forwarder.note_service(self._server.failure)
+            alive = alive and not self._server.failure
+        elif self._forwarder:
             self._forwarder.live.check()
         if alive and self._options.heartbeat and (self._forwarder is None or self._forwarder.ready):
             with suppress(OSError):  # then the health check fails, which says enough

@@ -1,6 +1,5 @@
 """A live node whose deliveries go to a router: the gateway and the proxy."""
 
-import time
 from collections.abc import Callable, Sequence
 
 from dbc.config.load import load_vehicle
@@ -11,6 +10,7 @@ from gateway.routing.table import build_table
 from gateway.status import ForwarderStatus
 from keymgmt.events import Event, Report
 from secoc.native.choice import Choice, choose
+from secoc.runtime import clock
 from secoc.runtime.live_node import Listener, LiveNode
 
 Arrange = Callable[[Vehicle], tuple[Role, Sequence[Route]]]
@@ -33,12 +33,12 @@ def _settings(vehicle: Vehicle) -> object:
 
 def _open(vehicle: Vehicle, role: Role, listener: Listener, choice: Choice) -> tuple[Router, LiveNode]:
     if choice.cause:
-        router = Router(time.monotonic)
+        router = Router(clock.now)
         return router, LiveNode(vehicle, role, listener, route=router.deliver)
     from gateway.daemons.native_router import NativeRouter  # these need the extension
     from secoc.runtime.pumped import PumpedNode
 
-    router = NativeRouter(time.monotonic)
+    router = NativeRouter(clock.now)
     return router, PumpedNode(vehicle, role, listener, router.deliver, choice.carried)
 
 
@@ -49,6 +49,7 @@ class Forwarder:
         self._arrange, self._report = arrange, report
         role, routes = arrange(vehicle)
         self._observed = role.observed
+        self._service_failure = ""
         self._choice = choose(vehicle, role, data_plane)
         self._router, self.live = _open(vehicle, role, Listener(lambda *_: None, report), self._choice)
         self.loop = self.live.loop
@@ -81,6 +82,9 @@ class Forwarder:
     def ready(self) -> bool:
         return self.loop.call(lambda: self.live.station.ready).result()
 
+    def note_service(self, failure: str) -> None:
+        self._service_failure = failure
+
     def ping(self) -> None:
         """Returns once its thread has answered."""
         self.loop.call(lambda: None).result()
@@ -97,7 +101,13 @@ class Forwarder:
             message = self.live.vehicle.buses[row["bus"]].messages[row["message"]]
             row["data_plane"], row["data_plane_cause"] = self._choice.plane_of(message)
         plane, cause = self._choice.plane_of()
-        return {**status, "data_plane": plane, "data_plane_cause": cause, "routes": self._router.status()}
+        return {
+            **status,
+            "data_plane": plane,
+            "data_plane_cause": cause,
+            "routes": self._router.status(),
+            "service_failure": self._service_failure,
+        }
 
     def _report_findings(self, vehicle: Vehicle, routes: Sequence[Route]) -> None:
         """A route that `check` refuses still loads, so that it does not take the others down."""

@@ -22,10 +22,8 @@ _SENSOR_BITS = 6
 _MOST_COUNT = 0xFFFF
 _MOST_MESSAGES = 16  # for one count, which an ECU that is taken over could make up
 _STANDARD_IDS = {
-    **dict.fromkeys(
-        ("bad_mac", "replay", "late", "reordered", "resync", "bad_link"), MAC_VERIFICATION_FAILED
-    ),
-    "no_sync": FRESHNESS_NOT_AVAILABLE,
+    **dict.fromkeys(("bad_mac", "replay", "late", "reordered", "bad_link"), MAC_VERIFICATION_FAILED),
+    **dict.fromkeys(("no_sync", "resync"), FRESHNESS_NOT_AVAILABLE),
 }
 
 

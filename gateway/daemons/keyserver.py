@@ -23,6 +23,7 @@ from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import key_new_device
 from keymgmt.store import Identity, KeyStore
 from secoc.core.session.service_station import ServiceStation
+from secoc.runtime import clock
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.loop import Loop
@@ -79,7 +80,7 @@ class KeyServer:
             self.loop = Loop("key-service")
             self._attachments = {}
             for bus in (bus for bus in vehicle.buses.values() if bus.key_ids):
-                only = {up for up, _ in bus.key_ids.values()} | set(bus.time_ids.values())
+                only = {up for up, _ in bus.key_ids.values()} | {*bus.time_ids.values(), *bus.moved_ids}
                 attachment = Attachment(
                     self.loop, bus, Outbox(bus, _QUEUED_FRAMES), self._report, patient=True, only=only
                 )
@@ -99,7 +100,7 @@ class KeyServer:
             )
             cleanup.callback(_destroy_handles, self._station)
             self._watchman = self.loop.timers.timer(self._watch)
-            self._watchman.set(time.monotonic())
+            self._watchman.set(clock.now())
             cleanup.callback(self.loop.close)
             self._cleanup = cleanup.pop_all()
         self.loop.start()
@@ -110,7 +111,7 @@ class KeyServer:
 
     def status(self) -> ServerStatus:
         def read() -> ServerStatus:
-            now, pool = time.monotonic(), self.pool
+            now, pool = clock.now(), self.pool
             return {
                 **self._station.status(),
                 "vehicle": self._store.contents.vehicle,
@@ -151,7 +152,7 @@ class KeyServer:
         self.loop.call(replace).result()
 
     def admit(self, node: str, seconds: float) -> None:
-        self.loop.call(lambda: self._registrar.open(node, time.monotonic() + seconds)).result()
+        self.loop.call(lambda: self._registrar.open(node, clock.now() + seconds)).result()
         self._report(Event("enrolment_opened", f"for {seconds:g} s", node))
 
     def close(self) -> None:
@@ -191,7 +192,7 @@ class KeyServer:
             self.pool.discard()
         elif event.kind == "joined" and event.node:
             self._registrar.close(event.node, only_if_keyed=True)
-        subject, now = (event.node, event.reason), time.monotonic()
+        subject, now = (event.node, event.reason), clock.now()
         if event.kind not in _NOT_AUDITED and now >= self._audit_after.get(subject, 0):
             self._audit.report(event)
             if event.reason in _ANYONE_CAN_CAUSE:

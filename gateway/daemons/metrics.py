@@ -4,8 +4,8 @@ import math
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, product
+from typing import Any, get_args
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
@@ -13,15 +13,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from dbc.model import SERVICE
 from gateway.daemons.forwarder import Forwarder
-from gateway.daemons.hosted_service import HostedService
 from gateway.routing.router import LATENCY_BUCKETS_S
 from gateway.status import ForwarderStatus, ServiceStatus
-from secoc.core.status import TimeStatus
+from secoc.core.status import MessageState, TimeStatus
 
 _MESSAGE, _ROUTE = ("bus", "message"), ("from", "to", "action", "message")
 _COUNTERS = (  # name, section, field, labels, help; a field that is a table adds the label `reason`
     ("sent", "messages", "sent", _MESSAGE, "PDUs secured and sent"),
     ("not_sent", "messages", "not_sent", _MESSAGE, "PDUs that could not be sent"),
+    ("sent_plain", "messages", "sent_plain", _MESSAGE, "Payloads sent without a trailer in observe mode"),
     ("own_id", "messages", "own_id", _MESSAGE, "Frames that another node sent under this node's id"),
     ("verified", "messages", "verified", _MESSAGE, "PDUs verified"),
     ("unverified", "messages", "unverified", _MESSAGE, "PDUs delivered unverified in observe mode"),
@@ -44,13 +44,13 @@ _COUNTERS = (  # name, section, field, labels, help; a field that is a table add
 
 
 class StatusMetrics:
-    def __init__(self, node: Forwarder | None, service: HostedService | None) -> None:
+    def __init__(self, node: Forwarder | None, service: Callable[[], ServiceStatus | None]) -> None:
         self._node, self._service = node, service
 
     def collect(self) -> Iterator[Metric]:
         times: dict[str, TimeStatus] = {}
-        if self._service:
-            yield from _service_metrics(service := self._service.status())
+        if service := self._service():
+            yield from _service_metrics(service)
             times |= service["time"]
         if self._node:
             yield from _node_metrics(node := self._node.status())
@@ -70,6 +70,14 @@ def _service_metrics(service: ServiceStatus) -> Iterator[Metric]:
     yield _nodes("secoc_waited_for", "1 for a node that holds up a change of keys", service["waiting_for"])
     yield _nodes(
         "secoc_cannot_start_alone", "1 for a node that needs the service", service["cannot_start_alone"]
+    )
+    yield _nodes("secoc_observing", "1 for a node that receives in observe mode", service["observing"])
+    yield _counter(
+        "secoc_reported_unverified",
+        "Frames that a node has reported as failing in observe mode",
+        service["unverified"],
+        "count",
+        ("node", *_MESSAGE),
     )
     yield from _version_metrics(service)
     yield from _report_metrics(service)
@@ -147,6 +155,15 @@ def _node_metrics(status: ForwarderStatus) -> Iterator[Metric]:
             f"secoc_{name}", text, (row for row in sections[section] if field in row), field, labels
         )
     yield GaugeMetricFamily("secoc_ready", "Whether the node has its keys", status["ready"])
+    yield GaugeMetricFamily(
+        "secoc_key_service_failed",
+        "Whether the key service that it hosts is down",
+        bool(status["service_failure"]),
+    )
+    states = GaugeMetricFamily("secoc_message_state", "1 for its present state", labels=[*_MESSAGE, "state"])
+    for row, state in product((row for row in status["messages"] if "state" in row), get_args(MessageState)):
+        states.add_metric([row["bus"], row["message"], state], row["state"] == state)
+    yield states
     for name, field, text in (
         ("bus_up", "up", "Whether the link is open, and the controller on the bus"),
         ("bus_error_passive", "passive", "Whether the controller is error-passive"),
@@ -162,7 +179,7 @@ def _node_metrics(status: ForwarderStatus) -> Iterator[Metric]:
         unprotected.add_metric([row["bus"], row["message"]], row["mode"] == "observe")
     yield unprotected
     latency = HistogramMetricFamily(
-        "secoc_forwarding_seconds", "From reading a frame to handing it on", labels=_ROUTE
+        "secoc_forwarding_seconds", "From a frame's arrival to handing it on", labels=_ROUTE
     )
     bounds = ["+Inf" if bound == math.inf else str(bound) for bound in LATENCY_BUCKETS_S]
     for route in sections["routes"]:

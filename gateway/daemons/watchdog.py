@@ -15,7 +15,7 @@ BEAT_S = 0.5
 class _Part:
     """One of the daemon's loops. A thread keeps asking it, since the answer may never come."""
 
-    def __init__(self, ping: Callable[[], None], patience_s: float, closed: threading.Event) -> None:
+    def __init__(self, ping: Callable[[], object], patience_s: float, closed: threading.Event) -> None:
         self._ping, self._patience_s, self._closed = ping, patience_s, closed
         self._answered_at = time.monotonic()
         self.failure: SecocError | None = None

@@ -11,10 +11,11 @@ from dbc.errors import InputError
 from dbc.frames import J1939_DESTINATION, padded
 from dbc.message import Secured
 from dbc.model import Bus
+from dbc.timings import STALE_S
 from gateway.routing.table import Hop, HopName, Table, build_table
 from gateway.status import RouteStatus
 from secoc.core.freshness import SendError
-from secoc.core.port import Handler, Port, each
+from secoc.core.port import Handler, Port, each, ignore
 from secoc.core.station import Station
 from secoc.core.verifier import Verified
 
@@ -49,13 +50,13 @@ class Router:
         self._install(_unblocked(table, station), station)
 
     def deliver(
-        self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
+        self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, arrived: float
     ) -> None:
         for resigns, leave in self._exits.get(message.label, ()):
             if not resigns:
-                leave(can_id, data, flags, now)
+                leave(can_id, data, flags, arrived)
             elif payload is not None:
-                leave(can_id, payload, flags, now)
+                leave(can_id, payload, flags, arrived)
 
     def status(self) -> list[RouteStatus]:
         return [
@@ -85,9 +86,12 @@ class Router:
             for message, hops in table.payloads.items()
         }
         for bus, port in station.ports.items():
-            taps = {can_id: compiled(hops) for can_id, hops in table.frames.get(bus, {}).items()}
+            taps = {
+                can_id: _on_arrival(port, compiled(hops))
+                for can_id, hops in table.frames.get(bus, {}).items()
+            }
             on_sent = partial(self._chain.take_up, port) if bus in table.middles else None
-            port.tap(taps, compiled(table.patterns.get(bus, ())), on_sent)
+            port.tap(taps, _on_arrival(port, compiled(table.patterns.get(bus, ()))), on_sent)
 
     def _keep_tallies(self, table: Table) -> None:
         self._tallies = {hop.name: self._tallies.get(hop.name) or Tally() for hop in table.hops}
@@ -101,9 +105,11 @@ class Router:
         if hop.destination is not None:
             emit = _addressed_to(hop.destination, emit)
 
-        def leave(can_id: int, data: bytes, flags: int, now: float) -> None:
+        def leave(can_id: int, data: bytes, flags: int, arrived: float) -> None:
+            now = clock()
             try:
-                dropped = emit(can_id, data, flags, now)
+                # On the far side it would look fresh, and a new trailer would vouch for that.
+                dropped = "too_old" if now - arrived > STALE_S else emit(can_id, data, flags, now)
             except SendError as error:
                 dropped = error.reason
             except InputError:
@@ -111,7 +117,7 @@ class Router:
             if dropped:
                 tally.dropped[dropped] += 1
                 return
-            latency = clock() - now
+            latency = clock() - arrived
             latencies[bisect_left(LATENCY_BUCKETS_S, latency)] += 1
             tally.latency_sum_s += latency
 
@@ -185,7 +191,16 @@ def check_fit(table: Table, station: Station) -> None:
 
 
 def _unblocked(table: Table, station: Station) -> Table:
-    return build_table(table.routes, station.blockade) if station.blockade else table
+    if not (station.blockade or station.moves.listening):
+        return table
+    return build_table(list(map(station.moves.relayed, table.routes)), station.blockade)
+
+
+def _on_arrival(port: Port, leave: Handler) -> Handler:
+    """A hop is told when its frame arrived, and not the present time."""
+    if leave is ignore:
+        return leave
+    return lambda can_id, data, flags, now: leave(can_id, data, flags, now - port.lag_s)
 
 
 def _emitter(hop: Hop, station: Station) -> Emit:

@@ -65,9 +65,13 @@ class Owner(Protocol):
     def labels(self) -> Mapping[int, str]:
         """Of the messages in the node's files, by data id."""
 
+    @property
+    def observing(self) -> bool: ...
+
     def keys_changed(self, now: float) -> None: ...
 
-    def drop_runs(self, now: float) -> None: ...
+    def drop_runs(self, now: float) -> None:
+        """Of each bus whose time keys are gone."""
 
 
 @dataclass
@@ -260,7 +264,8 @@ class Agent:
         self._route = route
         self._wallet.save(self._not_stored)
         if join is self._join:  # unless the change itself has made it join again
-            head = messages.REPLY.pack(number, ReplyFlags.UNSTORED if self._wallet.unstored else 0)
+            mode = ReplyFlags.OBSERVING if self._owner.observing else ReplyFlags.ENFORCING
+            head = messages.REPLY.pack(number, mode | (ReplyFlags.UNSTORED if self._wallet.unstored else 0))
             self._channels.send(self._node, route, messages.seal(join.key, Kind.REPLY, head + join.answer))
         return True
 

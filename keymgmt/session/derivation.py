@@ -7,6 +7,7 @@ from functools import cache
 from dbc.errors import folded
 from dbc.frames import J1939_PRIORITY
 from dbc.message import Message, Secured
+from dbc.model import Vehicle
 from keymgmt.hsm import KEY_BYTES, Hsm, Key, Use
 
 NAME_BYTES = 8
@@ -52,6 +53,12 @@ def clearance_subject(message: Message) -> str:
     """Its key secures nothing. That a node holds it shows that security has left the message's id."""
     can_id = message.id & ~J1939_PRIORITY if message.by_pgn else message.id
     return f"{_UNNAMED}{clearance_prefix(message.bus):04x}{can_id:08x}"
+
+
+def moves_subject(vehicle: Vehicle) -> str:
+    """The clearance of all the ids that an update has moved. It is empty if there are none."""
+    moved = sorted(f"{bus.name}/{can_id}" for bus in vehicle.buses.values() for can_id in bus.moved_ids)
+    return f"{_UNNAMED}ffff{_digest(' '.join(moved))[:4].hex()}" if moved else ""
 
 
 def clearance_prefix(bus: str) -> int:

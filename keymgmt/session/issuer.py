@@ -53,6 +53,10 @@ class Issuer:
     def update(self) -> OpenUpdate | None:
         return self.store.ledger.taking(self.needs.files.version).update
 
+    @property
+    def cleared(self) -> frozenset[str]:
+        return self.store.ledger.taking(self.needs.files.version).cleared
+
     def holders(self, subject: str) -> frozenset[str]:
         return frozenset(self.needs.holders[subject] - self.store.contents.revoked)
 

@@ -65,6 +65,8 @@ class Files:
             for bus in vehicle.buses.values()
             for message in bus.on_former_ids
         }
+        if moves := derivation.moves_subject(vehicle):
+            self.clearances[moves] = sorted(self.by_node)
         self.of_service = time_needs(SERVICE, vehicle.domains)
         self.version = Version(version_of(vehicle), _grants(self.by_node), frozenset(self.clearances))
 

@@ -65,6 +65,7 @@ class Peer:
         self.send_at = self.hello_after = self.proof_after = -math.inf
         self.reviewed = False  # nothing has changed since it was last found to need nothing
         self.testimony: Testimony | None = None  # if it knows of a revocation that the service does not
+        self.observing: bool | None = None  # as it has last said
         self._patience_s, self._probe_after = 1.0, -math.inf
 
     @property
@@ -146,6 +147,8 @@ class Peer:
             except struct.error:
                 return False
             session.generation = session.page.generation
+        tells_mode = flags & (ReplyFlags.OBSERVING | ReplyFlags.ENFORCING)
+        self.observing = bool(flags & ReplyFlags.OBSERVING) if tells_mode else None
         session.pages, session.page = number + 1, None
         session.unstored, self.route = bool(flags & (ReplyFlags.UNSTORED | ReplyFlags.REFUSED)), route
         return True

@@ -24,12 +24,18 @@ from keymgmt.session.messages import TAG_BYTES, Kind
 REASONS = (
     *("other", "bad_mac", "replay", "late", "bad_length", "no_trailer", "no_payload", "bad_transfer"),
     *("wrong_frame_type", "other_source", "no_key", "no_sync", "own_id", "bad_sync", "foreign_sync"),
-    *("reordered", "resync", "bad_link", "unavailable"),
+    *("reordered", "resync", "bad_link", "unavailable", "unverified"),
 )
 MAX_ENTRIES = 7  # which fill a C node's buffer
 BUS_SHARE = 0.008
 
-_REASON_OF_KIND = {"own_id": "own_id", "sync_rejected": "bad_sync", "foreign_sync": "foreign_sync"}
+_REASON_OF_KIND = {
+    "own_id": "own_id",
+    "sync_rejected": "bad_sync",
+    "foreign_sync": "foreign_sync",
+    "unverified": "unverified",
+}
+_OBSERVED_ENTRIES = 3  # so that messages in observe mode leave room for attacks on the others
 _SEQUENCE = struct.Struct(">I")
 _ENTRY = struct.Struct(">BIBI")  # bus, id, reason, count
 _MOST_COUNT = 0xFFFF_FFFF
@@ -43,6 +49,7 @@ class Subject(NamedTuple):
 
 
 OTHERS = Subject(0, 0, 0)  # whatever finds no room
+OTHERS_OBSERVED = Subject(0xFF, 0, REASONS.index("unverified"))
 
 
 class Reporter:
@@ -62,7 +69,12 @@ class Reporter:
     def note(self, subject: Subject, now: float) -> None:
         if not self._counts:
             self._quiet_until = max(self._quiet_until, now + REPORT_GATHER_S)
+        is_observed = subject.reason == OTHERS_OBSERVED.reason
+        if is_observed and subject not in self._counts and len(self._counts) >= _OBSERVED_ENTRIES:
+            subject = OTHERS_OBSERVED
         if subject not in self._counts and len(self._counts) >= MAX_ENTRIES - (OTHERS not in self._counts):
+            if is_observed:  # or it would pass for an attack
+                return
             subject = OTHERS
         self._counts[subject] = min(self._counts[subject] + 1, _MOST_COUNT)
 
@@ -87,7 +99,7 @@ class Reporter:
 def subject_of(role: Role, event: Event) -> Subject | None:
     """None for an event that is not reported. Key messages are not, since ordinary joins spoil some."""
     reason = event.reason if event.kind == "rejected" else _REASON_OF_KIND.get(event.kind)
-    if reason not in REASONS:
+    if reason not in REASONS or (event.kind, event.reason) == ("sync_rejected", "resync"):
         return None
     for number, bus in enumerate(role.buses):
         if bus.name == event.bus:

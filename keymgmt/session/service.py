@@ -15,6 +15,7 @@ from keymgmt.session.admission import Admission
 from keymgmt.session.changes import Changes
 from keymgmt.session.channels import Channels
 from keymgmt.session.countdown import Countdown
+from keymgmt.session.derivation import moves_subject
 from keymgmt.session.issuer import Draw, Issuer
 from keymgmt.session.messages import Kind, Order, Reason
 from keymgmt.session.needs import Files
@@ -46,6 +47,8 @@ class Service:
         self._in_files = self.issuer.needs.files.by_node.keys()  # the other peers are in earlier ones only
         self._reachable = {node for bus in vehicle.buses.values() for node in bus.key_ids}
         self._fitted = set(filter(vehicle.fitted, self.peers))
+        self._observers = {name for name, role in vehicle.roles.items() if role.observes_any}
+        self._moves = moves_subject(vehicle)
         self.changes = Changes(self.issuer, self.peers, self._fitted, report, now)
         self._admission = Admission(store, random, report)
         self._desk = ReportDesk(vehicle, report)
@@ -158,10 +161,17 @@ class Service:
                 (unstored | (self._store.ledger.stale & self._fitted & self._in_files)) - revoked
             ),
             "differences": {node: self._pages.names(codes) for node, codes in differences.items() if codes},
+            "observing": self._observing(),
+            "unverified": self._desk.unverified(),
             "version": self.issuer.needs.files.version.id,
             "versions": {node: peer.session.version for node, peer in self.peers.items() if peer.session},
             "update": self._update_status(),
         }
+
+    def _observing(self) -> list[str]:
+        """What a node says counts for more than the service's files, since its own may differ."""
+        said = {node: peer.observing for node, peer in self.peers.items() if peer.observing is not None}
+        return sorted(node for node in {*said, *self._observers} if said.get(node, True))
 
     def _update_status(self) -> UpdateStatus | None:
         if update := self.issuer.update:
@@ -186,11 +196,13 @@ class Service:
 
     def _outdated(self) -> list[str]:
         """The ECUs that may still depend on what only earlier files gave."""
+        version = self.issuer.needs.files.version.id
+        is_moving = bool(self._moves) and self._moves not in self.issuer.cleared
 
         def outdated(peer: Peer) -> bool:
             if peer.session is None or peer.session.inventory is None:
                 return peer.name in self._fitted and peer.name not in self._store.contents.revoked
-            return bool(peer.disagreements())
+            return bool(peer.disagreements()) or (is_moving and peer.session.version != version)
 
         return [node for node in self._in_files if outdated(self.peers[node])]
 

@@ -9,6 +9,15 @@ class UpdateStatus(TypedDict):
     finishes_in_s: int
 
 
+class UnverifiedRow(TypedDict):
+    """What a node has reported of a message in observe mode. Without a message, it stands for all others."""
+
+    node: str
+    bus: str
+    message: str
+    count: int
+
+
 class KeyStatus(TypedDict):
     generation: int
     rotating: bool
@@ -19,6 +28,8 @@ class KeyStatus(TypedDict):
     removed_holders: dict[str, list[str]]
     cannot_start_alone: list[str]
     differences: dict[str, list[str]]
+    observing: list[str]
+    unverified: list[UnverifiedRow]
     version: str
     versions: dict[str, str]
     update: UpdateStatus | None

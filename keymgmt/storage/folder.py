@@ -7,7 +7,7 @@ another process has written the file since this one read it.
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
@@ -16,6 +16,7 @@ from dbc.config import schema
 from dbc.errors import InputError, SecocError
 from dbc.files import cannot, flush, keep_out_of_git
 from dbc.model import SERVICE, Vehicle
+from keymgmt.forks import Descriptor, not_inherited
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.storage import envelope
 from keymgmt.storage.secret_files import read_secret
@@ -235,10 +236,8 @@ def _locked_file(path: Path) -> Iterator[None]:
 @contextmanager
 def _opened(path: Path) -> Iterator[int]:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = not_inherited(Descriptor(os.open(path, os.O_RDONLY)))
     except OSError as error:
         raise InputError(cannot("open", path, error)) from None
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    with closing(descriptor):
+        yield descriptor.fileno()

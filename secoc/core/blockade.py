@@ -12,7 +12,7 @@ _AWAITS_FINISH = (
 )
 _AWAITS_EDIT = (
     "ECUs with earlier files may still send secoc's own frames under its id; "
-    "once none is left, remove the id from `former_ids`"
+    "once none is left, remove the id from `former_ids`, `former_key_ids` or `former_time_ids`"
 )
 
 
@@ -27,8 +27,9 @@ class Blockade(Mapping[Message, str]):
             if message in own or not isinstance(message, Secured):
                 self.block(message, message.blocked)
         self._waiting = [each for bus in role.buses for each in bus.on_former_ids if not each.blocked]
+        self._moving_in = [each for bus in role.buses for each in bus.on_moved_ids if not each.blocked]
         if role.name and not role.has_session_keys:  # it never hears from the key service
-            for message in self._waiting:
+            for message in (*self._waiting, *self._moving_in):
                 self.block(message, _AWAITS_EDIT)
 
     def __getitem__(self, message: Message) -> str:
@@ -54,6 +55,15 @@ class Blockade(Mapping[Message, str]):
                 self.block(message, _AWAITS_FINISH)
         if changed:
             self._on_change()
+
+    def follow_moves(self, *, serving: bool) -> None:
+        """Whether the ids that an update has moved still serve secoc."""
+        for message in self._moving_in:
+            if serving and message not in self:
+                self.block(message, _AWAITS_FINISH)
+            elif not serving and self.get(message) == _AWAITS_FINISH:
+                self._unblock(message)
+        self._on_change()
 
     def _unblock(self, message: Message) -> None:
         del self._reasons[message]

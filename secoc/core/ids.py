@@ -31,7 +31,9 @@ class Meaning(NamedTuple):
 IdTable = dict[int, Meaning]
 
 
-def id_table(vehicle: Vehicle, role: Role, bus: Bus, blocked: Iterable[Message] = ()) -> IdTable:
+def id_table(
+    vehicle: Vehicle, role: Role, bus: Bus, blocked: Iterable[Message] = (), *, moving: bool = False
+) -> IdTable:
     """An id that is not listed is plain traffic. A role with no name overhears all, as in a recording."""
     barred = {message for message in blocked if message.bus == bus.name}
     table = dict.fromkeys(bus.security_ids, Meaning(Purpose.FOREIGN))
@@ -42,7 +44,16 @@ def id_table(vehicle: Vehicle, role: Role, bus: Bus, blocked: Iterable[Message] 
         table |= {
             can_id | form: Meaning(Purpose.BLOCKED, message) for can_id in free_ids for form in (0, REMOTE)
         }
-    return dict(_lookalikes(bus)) | table
+    return dict(_lookalikes(bus)) | table | (moved_ids(role, bus) if moving else {})
+
+
+def moved_ids(role: Role, bus: Bus) -> IdTable:
+    """What the ids that an update has moved mean until it is finished."""
+    heard = _of_the_protocols(role, bus)
+    times = (former for can_id, former in bus.former_id_of.items() if can_id in heard)
+    return dict.fromkeys(bus.moved_ids, Meaning(Purpose.FOREIGN)) | dict.fromkeys(
+        times, Meaning(Purpose.TIME)
+    )
 
 
 def _of_the_protocols(role: Role, bus: Bus) -> IdTable:

@@ -11,6 +11,7 @@ from dbc.timings import ISOTP_TIMEOUT_S, KEY_TRANSFER_STALLED_S, KEY_TRANSFER_TI
 from keymgmt.session.channels import MAX_ANSWER_BYTES, MAX_REQUEST_BYTES
 from keymgmt.session.errands import UnderwayError
 from secoc.core.carriers.segments import FLOW_CONTROL, Reassembler, Segmenter
+from secoc.core.parcels import Parcel, ParcelQueue
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
@@ -21,7 +22,10 @@ _TRANSFERS = 4  # that are followed at once
 
 
 class KeyChannels:
-    """The `Channels` of a node or of the service. A `listener` hears both directions and sends nothing."""
+    """The `Channels` of a node or of the service. A `listener` hears both directions and sends nothing.
+
+    With `former`, the ids that an update has moved are further routes, until `leave_former_ids`.
+    """
 
     def __init__(
         self,
@@ -30,12 +34,17 @@ class KeyChannels:
         side: Literal["node", "service", "listener"],
         nodes: Iterable[str],
         on_message: OnMessage,
+        *,
+        former: bool = False,
     ) -> None:
-        self._timers, self._on_message = timers, on_message
+        self._ports, self._timers, self._on_message = list(ports.values()), timers, on_message
         self._outgoing: dict[str, list[tuple[int, Segmenter]]] = defaultdict(list)
         for node in nodes:
-            for route, port in enumerate(port for port in ports.values() if node in port.bus.key_ids):
-                up, down = port.bus.key_ids[node]
+            ways = [(port, port.bus.key_ids[node]) for port in self._ports if node in port.bus.key_ids]
+            ways += [
+                (port, ids) for port in self._ports if former and (ids := port.bus.former_key_ids.get(node))
+            ]
+            for route, (port, (up, down)) in enumerate(ways):
                 if side != "node":
                     self._listen(port, node, route, SERVICE, up, down if side == "service" else None)
                 if side != "service":
@@ -46,7 +55,16 @@ class KeyChannels:
         can_id, segmenter = routes[route % len(routes)]
         if segmenter.stalled_s(now) > KEY_TRANSFER_STALLED_S:
             segmenter.abort()  # a peer that has just restarted need not wait out the time-out
-        segmenter.send(can_id, lambda: message, now)
+        # The protocol itself sends a lost message again.
+        segmenter.send(Parcel(can_id, lambda: message, lambda reason: None, now), now)
+
+    def leave_former_ids(self) -> None:
+        """For the service. The former routes come last."""
+        for port in self._ports:
+            for node, (up, _) in port.bus.former_key_ids.items():
+                if up in port.listeners:
+                    port.forget(up)
+                    self._outgoing[node].pop()
 
     def sending(self, node: str, patience_s: float = ISOTP_TIMEOUT_S) -> bool:
         now = self._timers.clock()
@@ -63,10 +81,10 @@ class KeyChannels:
                 port,
                 self._timers,
                 own_id,
-                _QUEUED_MESSAGES,
-                on_abort=lambda: None,  # the protocol itself sends a lost message again
+                ParcelQueue(_QUEUED_MESSAGES, perishable=False),
                 flow=True,
                 pacing=port.bus.key_pacing(peer),
+                probe_s=KEY_TRANSFER_TIMEOUT_S,
                 timeout_s=KEY_TRANSFER_TIMEOUT_S,
             )
             self._outgoing[node].append((own_id, segmenter))

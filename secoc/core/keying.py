@@ -1,5 +1,6 @@
 """How keys reach a sender or a receiver. Search for `rekey` to find every place where they change."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ class Keying:
 
     keys: tuple[CountedKey, ...] = ()  # the likeliest first
     lacking: Literal["no_key", "no_sync"] = "no_key"  # why, if there are none
+    unbroken_s: float = math.inf  # once its time is in doubt, the message goes on only with shorter gaps
 
 
 NO_KEYS = Keying()

@@ -33,7 +33,8 @@ class Plane:
         deliver: Deliver,
         passive: bool,
     ) -> Receiver:
-        return make_receiver(Verifier(message, report, on_failure), port, timers, deliver, passive=passive)
+        verifier = Verifier(message, timers.clock, report, on_failure)
+        return make_receiver(verifier, port, timers, deliver, passive=passive)
 
     def session_counter(self, clock: PeriodClock, message: Secured, gap: Gap | None = None) -> Any:
         """The plane that makes a counter is the only one that ever moves it."""

@@ -43,6 +43,7 @@ class Port:
     """A driver gives each frame to `receive`.
 
     `backlog` says how many frames of an id still wait to go out. Without it the bus takes no time.
+    A driver that knows how long the frame in hand has waited to be read keeps that in `lag_s`.
     """
 
     def __init__(
@@ -51,19 +52,29 @@ class Port:
         self.bus, self.transmit, self.backlog = bus, transmit, backlog
         self.fd_flags = bus.fd_flags
         self.hears_itself = False
+        self.lag_s = 0.0
+        self.on_gap: Callable[[float], None] = lambda now: None  # a driver calls it when frames were missed
         self.departures = Departures()
         self.handlers: dict[int, Handler] = {}
         self.fallback: Handler = ignore  # for the ids that security has no use for
         self.by_pgn: dict[int, Handler] = {}  # J1939: these come before taps and the fallback
         self.rejected: Counter[str] = Counter()  # sync and key traffic
         self.listeners: dict[int, Handler] = {}
+        self.lent: Mapping[int, Handler] = {}
         self._taps: Mapping[int, Handler] = {}
         self._to_bus, self.report = transmit, report
 
     def listen(self, can_id: int, handler: Handler) -> None:
         """Take an id for the station, in place of any earlier listener."""
         self.listeners[can_id] = handler
+        handler = self.lent.get(can_id, handler)
         self.handlers[can_id] = each([self._taps[can_id], handler]) if can_id in self._taps else handler
+
+    def lend(self, handlers: Mapping[int, Handler]) -> None:
+        """These come before any listener, in place of those that were lent earlier."""
+        returned, self.lent = self.lent, handlers
+        for can_id in (*returned, *handlers):
+            self.listen(can_id, self.listeners.get(can_id, ignore))
 
     def forget(self, can_id: int) -> None:
         """Give an id back to plain traffic. A router must then `tap` again."""
@@ -78,10 +89,10 @@ class Port:
         """Show frames to a router as well, in place of any earlier taps. `on_sent` is shown our own."""
         self._taps, self.fallback = taps, fallback
         self.handlers.clear()
-        self.handlers |= self.listeners
+        self.handlers |= {**self.listeners, **self.lent}
         for can_id, handler in taps.items():
             if can_id in self.listeners or not self.guard_of(can_id):
-                self.handlers[can_id] = each([handler, self.listeners.get(can_id, fallback)])
+                self.handlers[can_id] = each([handler, self.handlers.get(can_id, fallback)])
 
         def transmit_and_show(can_id: int, data: bytes, flags: int) -> str | None:
             assert on_sent
@@ -105,6 +116,14 @@ class Port:
 
     def receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         self.handler(can_id)(can_id, data, flags, now)
+
+    def replay(self, handler: Handler, frame: Frame, arrived: float, now: float) -> None:
+        """Give a handler a frame that has been held since it arrived."""
+        lag_s, self.lag_s = self.lag_s, now - arrived
+        try:
+            handler(*frame, now)
+        finally:
+            self.lag_s = lag_s
 
     def take_up(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         """A frame that this node has sent, for the routes that go on from this bus."""

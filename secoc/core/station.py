@@ -9,6 +9,7 @@ from functools import partial
 from dbc.errors import SecocError
 from dbc.message import MULTIPLE, Secured
 from dbc.model import Role, Vehicle
+from dbc.timings import SETTLING_S
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.session.errands import AT_ONCE, Errands
@@ -21,6 +22,7 @@ from secoc.core.counters import CounterStore
 from secoc.core.ids import IdTable, Meaning, Purpose, id_table
 from secoc.core.j1939.guard import Guard
 from secoc.core.keying import NO_KEYS
+from secoc.core.moves import Moves
 from secoc.core.plane import Plane
 from secoc.core.port import Handler, Port, ignore
 from secoc.core.session.ends import Ends
@@ -34,7 +36,8 @@ class Station:
     """A node's senders and receivers, and the keys that they use. Session keys come with `join`.
 
     A `passive` station only listens: it sends no flow control and masters no sync. `owners` are those of
-    the keys in its store. A message that is blocked has no sender and no receiver.
+    the keys in its store. A message that is blocked for good has no sender and no receiver. `static_key` is
+    None for a node that has no store.
     """
 
     def __init__(
@@ -44,7 +47,7 @@ class Station:
         ports: Mapping[str, Port],
         timers: Timers,
         *,
-        static_key: Callable[[str], Key],
+        static_key: Callable[[str], Key] | None,
         counters: CounterStore,
         deliver: Deliver,
         report: Report,
@@ -57,14 +60,24 @@ class Station:
         self.plane = plane = plane or Plane()
         self.membership: Membership | None = None
         checkpoint_s = vehicle.stores.checkpoint_ms / 1000
-        self.static = StaticKeys(role, static_key, counters, timers, checkpoint_s=checkpoint_s, report=report)
+        self.static = StaticKeys(
+            role if static_key else role._replace(buses=()),
+            static_key or _lacking,
+            counters,
+            timers,
+            checkpoint_s=checkpoint_s,
+            report=report,
+        )
         self.blockade = Blockade(role, report, self._review_ids)
+        self.moves: Moves = Moves(
+            ports.values(), timers, lambda: self.blockade.follow_moves(serving=self.moves.listening)
+        )
         for message in dict.fromkeys(m for m in (*role.sends, *role.receives) if m.has_session_key):
             if why := usurpation(message, owners or {}, vehicle.buses):
                 self.blockade.block(message, why)
         for port in ports.values():
-            port.report = report
-            if role.follows(port.bus):
+            port.report, port.on_gap = report, partial(self._miss_frames, port)
+            if static_key and role.follows(port.bus):
                 master = not passive and port.bus.sync is not None and port.bus.sync.master == role.name
                 self.static.attach(port, partial(self._restart_counters, port.bus.name), master=master)
         passive = passive or role.name in vehicle.key_service.monitors
@@ -90,8 +103,8 @@ class Station:
         for message, sender in self.senders.items():
             if isinstance(sender, TransportSender):
                 sender.line = self.guards[message.bus].line
-        self._take_static_keys(lambda message: True)
-        self.ends = Ends(self.senders, self.receivers, ports, timers, plane, self.blockade)
+        self._take_static_keys(lambda message: static_key is not None)
+        self.ends = Ends(self.senders, self.receivers, ports, timers, plane, self.blockade, self.moves)
 
     def join(self, store: KeyStore, random: Callable[[int], bytes], errands: Errands = AT_ONCE) -> None:
         for message, receiver in self.receivers.items():
@@ -124,10 +137,19 @@ class Station:
         return any(sender.busy for sender in self.senders.values())
 
     def observe(self, messages: Container[Secured]) -> None:
-        """Receive these in observe mode, and enforce all others."""
+        """Put these in observe mode, and enforce all others."""
+        for message, sender in self.senders.items():
+            sender.set_mode(observe=message in messages)
         for message, receiver in self.receivers.items():
             receiver.verifier.set_mode(observe=message in messages)
+        if self.membership:
+            self.membership.restate_modes()
         self.plane.commit()
+
+    def resume(self, now: float) -> None:
+        """Its driver calls this first when it finds that it has stood still, as in a suspend."""
+        if self.membership:
+            self.membership.resume(now)
 
     def counts(self) -> list[MessageStatus]:
         self.plane.collect()
@@ -143,12 +165,22 @@ class Station:
             sender.rekey(NO_KEYS)
         self.static.close()
 
+    def _miss_frames(self, port: Port, now: float) -> None:
+        """Every counter begins again with the next period."""
+        bus, session_ms = port.bus, self.vehicle.key_service.sync_period_ms
+        for message, receiver in self.receivers.items():
+            if message.bus == bus.name:
+                period_ms = bus.sync.period_ms if bus.sync and message.key else session_ms
+                receiver.verifier.lose_place(now, period_ms / 1000 + SETTLING_S)
+        if self.membership:
+            self.membership.doubt(bus.name, now)
+
     def _review_ids(self) -> None:
         """Ends, time and key channels listen on their own ids. No other listed id may reach the program."""
         for name, port in self.ports.items():
             before, self.ids[name] = (
                 self.ids[name],
-                id_table(self.vehicle, self.role, port.bus, self.blockade),
+                id_table(self.vehicle, self.role, port.bus, self.blockade, moving=self.moves.listening),
             )
             for can_id in before.keys() - self.ids[name].keys():
                 port.forget(can_id)
@@ -194,3 +226,7 @@ class Station:
         self._report(Event("hsm_failed" if isinstance(error, HsmError) else "store_failed", str(error)))
         if isinstance(error, KeyLostError) and self.membership:
             self.membership.start_over()
+
+
+def _lacking(name: str) -> Key:
+    raise SecocError(f"this node has no store, and so no key {name!r}")

@@ -2,6 +2,8 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+MessageState = Literal["never", "ok", "failing", "timed_out"]
+
 
 class MessageStatus(TypedDict):
     bus: str
@@ -9,8 +11,10 @@ class MessageStatus(TypedDict):
     # At a sender
     sent: NotRequired[int]
     not_sent: NotRequired[dict[str, int]]
+    sent_plain: NotRequired[int]  # in observe mode
     own_id: NotRequired[int]
     # At a receiver
+    state: NotRequired[MessageState]
     mode: NotRequired[Literal["enforce", "observe"]]
     verified: NotRequired[int]
     unverified: NotRequired[int]

@@ -1,5 +1,6 @@
 """The one place that decides to accept a PDU: rebuild freshness, check the MAC, and only then commit."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +8,9 @@ from typing import NamedTuple
 
 from dbc.errors import SecocError
 from dbc.message import Secured
+from dbc.timings import LEAST_GAP_S
 from keymgmt.events import Report
+from keymgmt.hsm import Key
 from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.pdu import Codec
@@ -38,32 +41,44 @@ _NO_SYNC = Rejected("no_sync")
 
 
 class Verifier(Reception):
-    def __init__(self, message: Secured, report: Report, on_failure: Callable[[SecocError], None]) -> None:
-        super().__init__(message, report, on_failure)
+    def __init__(
+        self,
+        message: Secured,
+        clock: Callable[[], float],
+        report: Report,
+        on_failure: Callable[[SecocError], None],
+    ) -> None:
+        super().__init__(message, clock, report, on_failure)
         self.codec = Codec(message.layout)
         self.recent: deque[int] = deque(maxlen=_REMEMBERED_PDUS)  # only to name the reason
 
-    def verify(self, payload: bytes, trailer: bytes, can_id: int = 0) -> Verdict:
+    def verify(self, payload: bytes, trailer: bytes, can_id: int, arrived: float) -> Verdict:
         """A verified PDU is now counted as used. A rejected one has changed nothing."""
-        sent = self.codec.sent_freshness(trailer)
+        sent, keying = self.codec.sent_freshness(trailer), self.keying
+        is_broken = arrived - self.vitals.verified_at > keying.unbroken_s
         try:
-            for key, freshness in self.keying.keys:
+            for key, freshness in keying.keys:
+                if is_broken and arrived >= freshness.clock.trusted_until:
+                    continue  # someone may have held it back, along with the syncs
                 for value in freshness.candidates(sent):
                     clear = self.codec.open(key, payload, trailer, value, can_id)
                     if clear is not None:
                         freshness.accept(value)
                         self.recent.append(hash(payload + trailer))
                         self.verified += 1
+                        self.vitals.note_verified(arrived)
                         return Verified(clear)
         except SecocError as error:
             self._on_failure(error)
             return _UNAVAILABLE
-        if not self.keying.keys:
-            return Rejected(self.keying.lacking)
+        if not keying.keys:
+            return Rejected(keying.lacking)
         if hash(payload + trailer) in self.recent:
             return _REPLAY
-        freshness = self.keying.keys[0][1]
+        freshness = keying.keys[0][1]
         if type(freshness) is PeriodCounter and freshness.clock.period == NO_PERIOD:
+            return _NO_SYNC
+        if keying.unbroken_s < math.inf and arrived >= freshness.clock.trusted_until:
             return _NO_SYNC
         return _BAD_MAC
 
@@ -76,13 +91,13 @@ class Verifier(Reception):
         can_id: int = 0,
         frame: Frame | None = None,
     ) -> None:
-        """Count the rejection of a PDU that will not be tried again. A single counter searches ahead here."""
+        """Count the rejection of a PDU that will not be tried again. A lost counter is searched for here."""
         try:
             if verdict is _BAD_MAC and self._was_overtaken(payload, trailer, can_id):
                 verdict = _REORDERED
             elif verdict is _BAD_MAC and self._is_late(payload, trailer, can_id):
                 verdict = _LATE
-            elif verdict is _BAD_MAC and self._search(payload, trailer, now):
+            elif verdict is _BAD_MAC and self._search(payload, trailer, can_id, now):
                 verdict = _RESYNC
         except SecocError as error:
             self._on_failure(error)
@@ -111,10 +126,17 @@ class Verifier(Reception):
             for value in freshness.late(sent)
         )
 
-    def _search(self, payload: bytes, trailer: bytes, now: float) -> bool:
-        key, freshness = self.keying.keys[0]
-        if type(freshness) is not SingleCounter:
-            return False
-        sent = self.codec.sent_freshness(trailer)
-        opens = partial(self.codec.open, key, payload, trailer)
-        return freshness.search(sent, lambda value: opens(value) is not None, now)
+    def _search(self, payload: bytes, trailer: bytes, can_id: int, now: float) -> bool:
+        sent, may_have_missed = (
+            self.codec.sent_freshness(trailer),
+            now >= self.vitals.verified_at + LEAST_GAP_S,
+        )
+
+        def opens(key: Key, value: int) -> bool:
+            return self.codec.open(key, payload, trailer, value, can_id) is not None
+
+        return any(
+            freshness.search(sent, partial(opens, key), now)
+            for key, freshness in self.keying.keys
+            if type(freshness) is SingleCounter or (isinstance(freshness, PeriodCounter) and may_have_missed)
+        )

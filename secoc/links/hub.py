@@ -20,6 +20,7 @@ from typing import Annotated
 import msgspec
 
 from dbc.frames import ERROR, check_fit
+from keymgmt.forks import Descriptor, not_inherited
 
 HUB_FRAME = struct.Struct("<IBBxx64s")  # little-endian, so that a program for an emulated CPU can join
 OVERFLOW = ERROR | 0x0800_0000  # to a client that reads too slowly: its data counts the frames lost
@@ -47,8 +48,8 @@ class Client:
 class Hub:
     def __init__(self, path: Path, *, wait: bool = False) -> None:
         """Raises BlockingIOError if another hub serves the path, unless told to `wait` for its end."""
-        self._lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
-        self._listener = socket.socket(socket.AF_UNIX)
+        self._lock = not_inherited(Descriptor(os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)))
+        self._listener = not_inherited(socket.socket(socket.AF_UNIX))
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             if path.is_socket():
@@ -57,7 +58,7 @@ class Hub:
             self._listener.listen(128)
         except OSError:
             self._listener.close()
-            os.close(self._lock)
+            self._lock.close()
             raise
         self._clients: dict[int, Client] = {}
         self._channels: dict[str, list[Client]] = {}
@@ -82,7 +83,7 @@ class Hub:
             return None
         connection.setblocking(False)
         self._poll.register(connection, select.POLLIN)
-        client = self._clients[connection.fileno()] = Client(connection)
+        client = self._clients[connection.fileno()] = Client(not_inherited(connection))
         return client
 
     def take(self, client: Client, chunk: bytes) -> None:
@@ -146,7 +147,7 @@ class Hub:
         if len(client.backlog) + len(records) > _MAX_BACKLOG_BYTES * (2 if timestamp else 1):
             client.lost += len(records) // HUB_FRAME.size
         elif client.backlog:
-            client.backlog += timestamp + records
+            client.backlog += _overflow(client) + timestamp + records
         else:
             client.backlog += timestamp + records
             self._flush(client)
@@ -158,10 +159,15 @@ class Hub:
             pass
         except OSError:  # it is gone, which reading finds out
             client.backlog.clear()
-        if client.lost and not client.backlog:
-            client.backlog += HUB_FRAME.pack(OVERFLOW, 8, 0, client.lost.to_bytes(8))
-            client.lost = 0
+        if not client.backlog:
+            client.backlog += _overflow(client)
         self._poll.modify(client.socket, select.POLLIN | (select.POLLOUT if client.backlog else 0))
+
+
+def _overflow(client: Client) -> bytes:
+    """The record that marks a gap, if there has been one."""
+    lost, client.lost = client.lost, 0
+    return HUB_FRAME.pack(OVERFLOW, 8, 0, lost.to_bytes(8)) if lost else b""
 
 
 def _timestamp() -> bytes:

@@ -2,11 +2,13 @@
 
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from secoc.core.port import Departures
 
 Frame = tuple[int, bytes, int]  # id, data, flags
+Arrival = tuple[int, bytes, int, float]  # and when it came, as `time.time()` counts
 State = Literal["active", "passive", "bus_off"]
 
 CLASSIC_FRAME = struct.Struct("=IBBxx8s")  # can_frame: id, length, flags, data
@@ -35,12 +37,16 @@ class Link(Departures, ABC):
         """How many frames it has taken that are still in this process."""
         return 0
 
+    def after_writes(self, on_end: Callable[[str | None], None]) -> None:
+        """Tell it, on any thread, once the frames taken so far have left this process, or why not."""
+        on_end(None)
+
     @abstractmethod
     def fileno(self) -> int:
         """Readable while frames are waiting."""
 
     @abstractmethod
-    def read(self) -> list[Frame]:
+    def read(self) -> list[Arrival]:
         """Others' frames, error frames among them."""
 
     @abstractmethod

@@ -6,9 +6,11 @@ as sockets on SocketCAN do, which lets a gateway host the key service.
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import can
@@ -16,7 +18,7 @@ import can
 from dbc.frames import check_fit, fault
 from dbc.model import Bus
 from secoc.links.bit_timing import rate_options
-from secoc.links.link import READ_BATCH, Frame, Link
+from secoc.links.link import READ_BATCH, Arrival, Frame, Link
 from secoc.links.messages import to_frame, to_message
 from secoc.runtime.mailbox import Mailbox, Waker
 
@@ -26,6 +28,7 @@ _LONGEST_FULL_S = 2.0
 _RETRY_S = 0.001
 _lock = threading.RLock()
 _adapters: dict[tuple[str, str], _Adapter] = {}
+os.register_at_fork(after_in_child=_adapters.clear)  # their threads stay with the parent
 
 
 class _Adapter:
@@ -38,6 +41,8 @@ class _Adapter:
         self.links: tuple[PythonCanLink, ...] = ()
         self.failure: str | None = None
         self.unsent: deque[tuple[Frame, PythonCanLink]] = deque()  # the first is being written
+        self.written = 0
+        self.followers: deque[tuple[int, Callable[[str | None], None]]] = deque()  # each waits for so many
         self.changed = threading.Condition()
         self._threads = [
             threading.Thread(target=work, name=f"secoc-{bus.interface}", daemon=True)
@@ -75,6 +80,9 @@ class _Adapter:
                 self.hand_out(message, sender)
                 with self.changed:
                     self.unsent.popleft()
+                    self.written += 1
+                    while self.followers and self.followers[0][0] <= self.written:
+                        self.followers.popleft()[1](None)
         except Exception as error:
             self._fail(error)
 
@@ -94,7 +102,10 @@ class _Adapter:
             time.sleep(_RETRY_S)
 
     def _fail(self, error: Exception) -> None:
-        self.failure = str(error) or type(error).__name__
+        with self.changed:
+            self.failure = str(error) or type(error).__name__
+            while self.followers:
+                self.followers.popleft()[1]("link_down")
         for link in self.links:
             link.waker.wake()
 
@@ -106,7 +117,7 @@ class _Adapter:
         if not fault(frame[0], len(frame[1]), frame[2]):  # a virtual bus carries anything
             for link in self.links:
                 if link is not sender:
-                    link.frames.put(frame)
+                    link.frames.put((*frame, time.time()))  # an adapter's own clock may count from anywhere
 
 
 class PythonCanLink(Link):
@@ -116,7 +127,7 @@ class PythonCanLink(Link):
             shared = _adapters.get(self._name)
             self._adapter = _adapters[self._name] = shared if shared and not shared.failure else _Adapter(bus)
             self.waker = Waker()
-            self.frames: Mailbox[Frame] = Mailbox(_QUEUED_FRAMES, self.waker.wake)
+            self.frames: Mailbox[Arrival] = Mailbox(_QUEUED_FRAMES, self.waker.wake)
             self._adapter.links += (self,)
             if self._adapter is not shared:
                 self._adapter.start()
@@ -124,7 +135,7 @@ class PythonCanLink(Link):
     def fileno(self) -> int:
         return self.waker.fileno()
 
-    def read(self) -> list[Frame]:
+    def read(self) -> list[Arrival]:
         self.waker.clear()
         if self._adapter.failure:
             raise OSError(self._adapter.failure)
@@ -141,6 +152,14 @@ class PythonCanLink(Link):
             adapter.unsent.append(((can_id, data, flags), self))
             adapter.changed.notify()
         return True
+
+    def after_writes(self, on_end: Callable[[str | None], None]) -> None:
+        adapter = self._adapter
+        with adapter.changed:
+            if adapter.unsent and not adapter.failure:
+                adapter.followers.append((adapter.written + len(adapter.unsent), on_end))
+            else:
+                on_end("link_down" if adapter.unsent else None)
 
     def unsent(self) -> int:
         with self._adapter.changed:

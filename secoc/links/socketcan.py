@@ -7,10 +7,12 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from dbc.frames import EXTENDED, FD, ID_MASK, REMOTE
-from secoc.links.link import CLASSIC_FRAME, FD_FRAME, READ_BATCH, Frame, Link, Reading
+from keymgmt.forks import not_inherited
+from secoc.links.link import CLASSIC_FRAME, FD_FRAME, READ_BATCH, Arrival, Link, Reading
 from secoc.links.netlink import Interface, read_interface
 
 _CAN_RAW_ERR_FILTER = 2
+_SO_TIMESTAMP, _TIMEVAL = 29, struct.Struct("@ll")  # the old form, whose fields are longs on every machine
 _SO_RCVBUFFORCE = 33
 _SO_MEMINFO = 55
 _MEMORY_INFO, _WMEM_ALLOC, _DROPS = struct.Struct("=9I"), 2, 8
@@ -51,18 +53,19 @@ class SocketcanLink(Link):
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def read(self) -> list[Frame]:
+    def read(self) -> list[Arrival]:
         frames = []
-        receive = self._socket.recv
+        receive, room = self._socket.recvmsg, socket.CMSG_SPACE(_TIMEVAL.size)
         try:
             for _ in range(READ_BATCH):
-                raw = receive(_FD_BYTES)
+                raw, ((_, _, stamp),), _, _ = receive(_FD_BYTES, room)
+                seconds, microseconds = _TIMEVAL.unpack(stamp)
                 if len(raw) < _FD_BYTES:
                     can_id, length, _, data = CLASSIC_FRAME.unpack(raw)
-                    frames.append((can_id, data[:length], 0))
+                    frames.append((can_id, data[:length], 0, seconds + microseconds / 1e6))
                 else:
                     can_id, length, flags, data = FD_FRAME.unpack(raw)
-                    frames.append((can_id, data[:length], flags | FD))
+                    frames.append((can_id, data[:length], flags | FD, seconds + microseconds / 1e6))
         except BlockingIOError:
             pass
         return frames
@@ -110,7 +113,7 @@ def _look_up(channel: str) -> Interface | None:
 
 
 def _open(channel: str, fd: bool, only: Collection[int] | None, *, for_echoes: bool = False) -> socket.socket:
-    raw = socket.socket(socket.AF_CAN, socket.SOCK_RAW, socket.CAN_RAW)
+    raw = not_inherited(socket.socket(socket.AF_CAN, socket.SOCK_RAW, socket.CAN_RAW))
     try:
         raw.setsockopt(socket.SOL_CAN_RAW, socket.CAN_RAW_FD_FRAMES, fd)
         if only is not None and len(only) <= _MAX_FILTERS:
@@ -118,6 +121,7 @@ def _open(channel: str, fd: bool, only: Collection[int] | None, *, for_echoes: b
             raw.setsockopt(socket.SOL_CAN_RAW, socket.CAN_RAW_FILTER, filters)
         if not for_echoes:
             raw.setsockopt(socket.SOL_CAN_RAW, _CAN_RAW_ERR_FILTER, ID_MASK)
+            raw.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, True)
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)
             with suppress(PermissionError):  # past net.core.rmem_max, which takes CAP_NET_ADMIN
                 raw.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _RECEIVE_BUFFER_BYTES)

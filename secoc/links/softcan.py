@@ -9,8 +9,9 @@ from contextlib import suppress
 import msgspec
 
 from dbc.frames import FD, check_fit
-from secoc.links.hub import HUB_FRAME, OVERFLOW, Greeting, Hub
-from secoc.links.link import READ_BATCH, Frame, Link
+from keymgmt.forks import not_inherited
+from secoc.links.hub import HUB_FRAME, OVERFLOW, TIMESTAMP, Greeting, Hub
+from secoc.links.link import READ_BATCH, Arrival, Link
 from secoc.runtime.paths import hub_path
 
 _PATIENCE_S = 10.0
@@ -18,18 +19,18 @@ _FRAME_BYTES = HUB_FRAME.size
 
 
 class SoftcanLink(Link):
-    """With `timestamps`, `read` also gives the hub's TIMESTAMP records."""
+    """If it is `inherited`, a forked child can use it, as it could a plain SocketCAN socket."""
 
     def __init__(
-        self, channel: str, fd: bool, only: Collection[int] | None = None, *, timestamps: bool = False
+        self, channel: str, fd: bool, only: Collection[int] | None = None, *, inherited: bool = False
     ) -> None:
-        self._fd, self._lost = fd, 0
+        self._fd, self._lost, self._hub_time = fd, 0, time.time()
         # One buffer for good: a new one for each read would fragment the heap.
         self._buffer = self._room = memoryview(bytearray(READ_BATCH * _FRAME_BYTES))
         self._kept, self._unsent = 0, b""
-        self._socket = _connect()
+        self._socket = _connect() if inherited else not_inherited(_connect())
         try:
-            greeting = Greeting(channel, None if only is None else frozenset(only), timestamps)
+            greeting = Greeting(channel, None if only is None else frozenset(only), timestamps=True)
             self._socket.sendall(msgspec.json.encode(greeting) + b"\n")
             if not self._socket.recv(1):
                 raise ConnectionResetError("the softcan hub refused the connection")
@@ -41,7 +42,7 @@ class SoftcanLink(Link):
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def read(self) -> list[Frame]:
+    def read(self) -> list[Arrival]:
         try:
             size = self._socket.recv_into(self._room)
         except BlockingIOError:
@@ -51,12 +52,14 @@ class SoftcanLink(Link):
         size += self._kept
         frames, rest = [], size % _FRAME_BYTES
         for can_id, length, flags, data in HUB_FRAME.iter_unpack(self._buffer[: size - rest]):
-            if can_id == OVERFLOW:
+            if can_id == TIMESTAMP:
+                self._hub_time = int.from_bytes(data[:8]) / 1e9
+            elif can_id == OVERFLOW:
                 self._lost += int.from_bytes(data[:8])
             elif not flags & FD:
-                frames.append((can_id, data[:length], 0))
+                frames.append((can_id, data[:length], 0, self._hub_time))
             elif self._fd:
-                frames.append((can_id, data[:length], flags))
+                frames.append((can_id, data[:length], flags, self._hub_time))
         if rest or self._kept:  # a stream may cut a frame in two
             self._buffer[:rest] = self._buffer[size - rest : size]
             self._kept, self._room = rest, self._buffer[rest:]

@@ -7,8 +7,7 @@ from typing import Any
 
 import can
 
-from secoc.links.hub import TIMESTAMP
-from secoc.links.link import Frame
+from secoc.links.link import Arrival, Frame
 from secoc.links.messages import to_frame, to_message
 from secoc.links.softcan import SoftcanLink
 
@@ -21,11 +20,10 @@ class SoftcanBus(can.BusABC):
         if kwargs.get("receive_own_messages"):
             raise can.CanInitializationError("softcan has no receive_own_messages; open a second bus")
         self._channel, self._fd = str(channel), fd
-        self._frames: deque[tuple[Frame, float]] = deque()  # one read's worth
-        self._hub_time = 0.0
+        self._frames: deque[Arrival] = deque()  # one read's worth
         self._lock = threading.RLock()
         try:
-            self._link = SoftcanLink(self._channel, fd, timestamps=True)
+            self._link = SoftcanLink(self._channel, fd, inherited=True)
         except OSError as error:
             raise can.CanInitializationError(
                 f"cannot reach the softcan hub: {error}; check SECOC_SOFTCAN, or run `secoc bus`"
@@ -59,21 +57,13 @@ class SoftcanBus(can.BusABC):
         link = self._link
         try:
             if not self._frames and self._wait(select.POLLIN, timeout):
-                self._take(link.read())
+                self._frames += link.read()
         except (OSError, ValueError) as error:
             if link is self._link:
                 self._reconnect(error)
         if not self._frames:
             return None, False
-        frame, timestamp = self._frames.popleft()
-        return to_message(*frame, timestamp, self._channel), False
-
-    def _take(self, frames: list[Frame]) -> None:
-        for frame in frames:
-            if frame[0] == TIMESTAMP:
-                self._hub_time = int.from_bytes(frame[1]) / 1e9
-            else:
-                self._frames.append((frame, self._hub_time))
+        return to_message(*self._frames.popleft(), self._channel), False
 
     def _reconnect(self, error: Exception) -> None:
         """The hub may have ended with the program that it ran in."""
@@ -82,7 +72,7 @@ class SoftcanBus(can.BusABC):
                 raise can.CanOperationError("the bus is shut down")
             self._link.close()
             try:
-                self._link = SoftcanLink(self._channel, self._fd, timestamps=True)
+                self._link = SoftcanLink(self._channel, self._fd, inherited=True)
             except OSError:
                 raise can.CanOperationError(str(error)) from None
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dbc.errors import SecocError
 from dbc.message import Secured
 from keymgmt.events import Event, Report
-from secoc.core.carriers.ends import WHY_NO_KEY, Carry, Hold, Receiver, Sender
+from secoc.core.carriers.ends import WHY_NO_KEY, Carry, Done, Hold, Receiver, Sender, not_taken, unheeded
 from secoc.core.freshness import SendError
 from secoc.core.keying import Keying
 from secoc.core.plane import OnFailure
@@ -72,6 +72,7 @@ class End:
         standing = Standing(
             self.number,
             Outcome[wanted.keying.lacking.upper()],
+            wanted.keying.unbroken_s,
             observe=wanted.observe,
             listening=wanted.listening,
             diverted=wanted.diverted,
@@ -100,23 +101,34 @@ class NativeSender(Sender):
         super().divert(carry)
         self.end.note_change()
 
+    def set_mode(self, *, observe: bool) -> None:
+        super().set_mode(observe=observe)
+        self.end.note_change()
+
     def wanted(self) -> Wanted:
-        return Wanted(self.keying, self.diverted)
+        return Wanted(self.keying, self.diverted, self.observe)
 
     def fail(self, error: SecocError) -> None:
         self._on_failure(error)
 
-    def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
+    def carry_now(
+        self, can_id: int, payload: bytes, flags: int, now: float, done: Done = unheeded
+    ) -> str | None:
         """The pump counts it."""
         outcome = self.end.carry(can_id, payload, flags, now)
         if outcome in _WHY_NOT_SENT:
             raise SendError(outcome.reason, f"{self.message.name} was not sent: {_WHY_NOT_SENT[outcome]}")
-        return None if outcome is Outcome.CARRIED else outcome.reason
+        dropped = None if outcome is Outcome.CARRIED else outcome.reason
+        done(not_taken(self.message.name, dropped) if dropped else None)
+        return dropped
 
     def count(self, column: int, frames: int) -> None:
         outcome, message = Outcome(column), self.message
         if outcome is Outcome.CARRIED:
             self.sent += frames
+            return
+        if outcome is Outcome.UNVERIFIED:
+            self.sent_plain += frames
             return
         if outcome is Outcome.OWN_ID:
             self.impersonated += frames
@@ -129,9 +141,11 @@ class NativeSender(Sender):
 
 
 class NativeReception(Reception):
-    def __init__(self, end: End, message: Secured, report: Report, on_failure: OnFailure) -> None:
+    def __init__(
+        self, end: End, message: Secured, clock: Callable[[], float], report: Report, on_failure: OnFailure
+    ) -> None:
         self.end = end
-        super().__init__(message, report, on_failure)
+        super().__init__(message, clock, report, on_failure)
 
     def rekey(self, keying: Keying) -> None:
         super().rekey(keying)
@@ -155,8 +169,9 @@ class NativeReception(Reception):
         elif outcome is Outcome.UNVERIFIED:
             self.unverified += frames
         else:
-            self.rejected[outcome.reason] += frames
-            _report_each(self._report, self._rejection(outcome.reason, self.end.suspect(outcome)), frames)
+            reason = self._named(outcome.reason)
+            self.rejected[reason] += frames
+            _report_each(self._report, self._rejection(reason, self.end.suspect(outcome)), frames)
 
 
 class NativeReceiver(Receiver):
@@ -179,7 +194,7 @@ class NativeReceiver(Receiver):
         self.verifier.fail(error)
 
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
-        self.end.carry(can_id, data, flags, now)
+        self.end.carry(can_id, data, flags, now - self._port.lag_s)
 
 
 def _report_each(report: Report, event: Event, frames: int) -> None:

@@ -16,7 +16,7 @@ from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.freshness import SendError
 from secoc.core.freshness.periods import Gap, PeriodClock
 from secoc.core.plane import OnFailure, Plane
-from secoc.core.port import Handler, Port
+from secoc.core.port import Frame, Handler, Port
 from secoc.core.timers import Timers
 from secoc.native import _pump
 from secoc.native.choice import CARRIERS
@@ -42,7 +42,7 @@ class _ClockCopy:
 
     def __init__(self) -> None:
         self.handle = _pump.new_clock()
-        self.time: tuple[int, int] | None = None
+        self.time: tuple[int, int, float] | None = None
 
 
 class NativePlane(Plane):
@@ -66,6 +66,7 @@ class NativePlane(Plane):
         self.python_hops: dict[int, Handler] = {}  # by subject
         self._links: dict[int, _Link] = {}
         self._changed: set[End] = set()
+        self._receptions: dict[int, NativeReception] = {}  # by row
         self._clocks: WeakKeyDictionary[PeriodClock, _ClockCopy] = WeakKeyDictionary()
         self._unmute = timers.timer(lambda now: self.pump.unmute())
 
@@ -109,8 +110,9 @@ class NativePlane(Plane):
             return super().receiver(
                 message, port, timers, report, on_failure, deliver=deliver, passive=passive
             )
-        reception = NativeReception(self._new_end(message, self.pump.receive), message, report, on_failure)
-        self.accounts[self.row_of(reception.end)] = reception.count
+        end = self._new_end(message, self.pump.receive)
+        reception = NativeReception(end, message, timers.clock, report, on_failure)
+        self.accounts[self.row_of(end)], self._receptions[self.row_of(end)] = reception.count, reception
         return NativeReceiver(reception, port)
 
     def session_counter(self, clock: PeriodClock, message: Secured, gap: Gap | None = None) -> object:
@@ -140,8 +142,13 @@ class NativePlane(Plane):
             self.pump.update(times, list(standings.values()))
 
     def collect(self) -> None:
-        for row, column, number in self.pump.collect():
+        counts = self.pump.collect()
+        for row, column, number in counts:
             self.accounts[row](column, number)
+        # Afterwards, since a failure is named by what had verified before it.
+        for row in self._receptions.keys() & {row for row, _, _ in counts}:
+            reception = self._receptions[row]
+            reception.vitals.verified_at, reception.vitals.failed_at = self.pump.vitals(reception.end.number)
 
     def serve(self) -> bool:
         """Do what the pump has left for Python. Returns whether that was all."""
@@ -156,11 +163,12 @@ class NativePlane(Plane):
                 case BacklogItem.FRAME if can_id & ERROR:
                     self._links[subject].on_error_frame(can_id, data)
                 case BacklogItem.FRAME:
-                    self._links[subject].port.receive(can_id, data, flags, now)
+                    port = self._links[subject].port
+                    port.replay(port.receive, (can_id, data, flags), arrived, now)
                 case BacklogItem.HOP if subject in self.python_hops:
                     self.python_hops[subject](can_id, data, flags, arrived)
                 case BacklogItem.RECEIVE | BacklogItem.SEND:
-                    self._hold(self.ends[subject], can_id, data, flags, now)
+                    self._hold(self.ends[subject], (can_id, data, flags), arrived, now)
                 case BacklogItem.NEWS:
                     self._unmute.set(now + _NEWS_S)
                     self.collect()
@@ -168,12 +176,13 @@ class NativePlane(Plane):
                     self._links[subject].on_loss(OSError(can_id, os.strerror(can_id)))
         return False
 
-    def _hold(self, end: End, can_id: int, data: bytes, flags: int, now: float) -> None:
+    def _hold(self, end: End, frame: Frame, arrived: float, now: float) -> None:
         if isinstance(end.owner, NativeSender):
             with suppress(SendError):  # counted and reported where it arose
-                end.owner.carry(can_id, data, flags, now)
+                end.owner.carry(*frame, now)
         else:
-            self._links[self.links[end.owner.message.bus]].port.receive(can_id, data, flags, now)
+            port = self._links[self.links[end.owner.message.bus]].port
+            port.replay(port.receive, frame, arrived, now)
 
     def _new_end(self, message: Secured, call: _Call) -> End:
         end = End(len(self.ends), partial(self._call, call), self._changed.add, self.pump.suspect)
@@ -191,10 +200,10 @@ class NativePlane(Plane):
         return Outcome(call(subject, can_id, data, flags, now))
 
 
-def _time_of(clock: PeriodClock) -> tuple[int, int]:
+def _time_of(clock: PeriodClock) -> tuple[int, int, float]:
     if clock.floor > _LAST_PERIOD:  # it would wrap to 0; this pair lets nothing in either
-        return 0, _LAST_PERIOD
-    return clock.period, clock.floor
+        return 0, _LAST_PERIOD, clock.trusted_until
+    return clock.period, clock.floor, clock.trusted_until
 
 
 def _shape(message: Secured, link: int) -> Shape:

@@ -8,7 +8,7 @@ class Outcome(IntEnum):
     """What has become of a frame. These are also the first columns of each row of counts."""
 
     CARRIED = 0  # sent, verified, or read from a link
-    UNVERIFIED = auto()
+    UNVERIFIED = auto()  # delivered or sent so, in observe mode
     OVERFLOWS = auto()
     BAD_MAC = auto()
     REPLAY = auto()
@@ -32,6 +32,7 @@ class Outcome(IntEnum):
     OTHER_MESSAGE = auto()
     OTHER_DESTINATION = auto()
     OWN_ID = auto()
+    RESYNC = auto()
 
     @property
     def reason(self) -> str:
@@ -79,8 +80,10 @@ class Shape(NamedTuple):
 class Standing:
     """What may change about an end. It holds keys, and so is no tuple, which would print them."""
 
-    def __init__(self, end: int, lacking: Outcome, *, observe: bool, listening: bool, diverted: bool) -> None:
-        self.end, self.lacking = end, lacking
+    def __init__(
+        self, end: int, lacking: Outcome, unbroken_s: float, *, observe: bool, listening: bool, diverted: bool
+    ) -> None:
+        self.end, self.lacking, self.unbroken_s = end, lacking, unbroken_s
         self.observe, self.listening, self.diverted = observe, listening, diverted
         self.keys: list[bytes] = []
         self.counters: tuple[object, ...] = ()  # one for each key

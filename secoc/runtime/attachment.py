@@ -1,7 +1,7 @@
 """Move frames between one port and its link in Python, through a queue when the bus is busy."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from dbc.frames import ERROR
 from dbc.model import Bus
@@ -9,11 +9,13 @@ from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
 from secoc.core.port import Port
 from secoc.links.link import Link
+from secoc.runtime import clock
 from secoc.runtime.connection import Connection
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
 
 _WRITE_RETRY_S = 0.001  # the kernel gives no sign when ENOBUFS is over
+_BEHIND_S = 0.01  # only frames that have waited can follow an overflow
 
 
 class Attachment(Connection):
@@ -46,6 +48,20 @@ class Attachment(Connection):
                 "send less, or check that another node acknowledges",
             )
 
+    def follow(self, mark: int, on_end: Callable[[str | None], None], patience_s: float) -> None:
+        """Tell `on_end`, on any thread, once the interface has what was sent since the outbox's mark."""
+
+        def follow_link(dropped_as: str | None) -> None:
+            if dropped_as or self.link is None:
+                on_end(dropped_as or "link_down")
+            else:
+                self.link.after_writes(on_end)
+
+        if self.outbox:
+            self.outbox.follow(mark, follow_link, patience_s)
+        else:
+            follow_link(None)
+
     def _begin(self, link: Link) -> None:
         self._loop.watch(link.fileno(), self._read)
 
@@ -61,20 +77,23 @@ class Attachment(Connection):
 
     def _read(self) -> None:
         assert self.link
-        now = time.monotonic()
         try:
             frames = self.link.read()
         except OSError as error:
             return self._down(error)
         self._received += len(frames)
-        health = self.health
-        for can_id, data, flags in frames:
+        health, port, now, wall_time = self.health, self.port, clock.now(), time.time()
+        if frames and wall_time - frames[0][3] > _BEHIND_S:
+            self.audit_link(now)
+        for can_id, data, flags, timestamp in frames:
             if can_id & ERROR:
                 self._note_error_frame(can_id, data)
                 continue
             if health.state == "bus_off" and not health.asks_driver:
                 health.enter("active")
-            self.port.receive(can_id, data, flags, now)
+            port.lag_s = max(wall_time - timestamp, 0.0)
+            port.receive(can_id, data, flags, now)
+        port.lag_s = 0.0
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
         if self.link is None or self.health.state == "bus_off":
@@ -83,7 +102,7 @@ class Attachment(Connection):
             return reason
         try:
             if self.queued or not self.link.write(can_id, data, flags):
-                now = time.monotonic()
+                now = clock.now()
                 self.outbox.put((can_id, data, flags), now)
                 if now >= self._retry.when:  # timers wait for the end of a long batch, and the bus would idle
                     self._retry.cancel()
@@ -91,7 +110,9 @@ class Attachment(Connection):
                 else:
                     self._retry.set(now + _WRITE_RETRY_S)
         except (OSError, ValueError) as error:
-            return self._not_written(error)
+            self.outbox.dropped[_reason_for(error)] += 1
+            self._note_failure(error)
+            return _reason_for(error)
         return None
 
     def _flush(self, now: float) -> None:
@@ -101,15 +122,15 @@ class Attachment(Connection):
                     return self._retry.set(now + _WRITE_RETRY_S)
                 self.outbox.pop(now)
             except (OSError, ValueError) as error:
-                self.outbox.pop(now)
-                self._not_written(error)
+                self.outbox.pop(now, _reason_for(error))
+                self._note_failure(error)
 
-    def _not_written(self, error: OSError | ValueError) -> str:
+    def _note_failure(self, error: OSError | ValueError) -> None:
         if isinstance(error, OSError):
-            reason = "link_down"
             self._down(error)
         else:
-            reason = "unfit"
-            self._report(Event("not_sent", str(error), bus=self.port.bus.name, reason=reason))
-        self.outbox.dropped[reason] += 1
-        return reason
+            self._report(Event("not_sent", str(error), bus=self.port.bus.name, reason="unfit"))
+
+
+def _reason_for(error: OSError | ValueError) -> str:
+    return "link_down" if isinstance(error, OSError) else "unfit"

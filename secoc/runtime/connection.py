@@ -1,7 +1,6 @@
 """Keep one bus's link open, through errors and a lost interface. A subclass moves the frames."""
 
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection
@@ -16,6 +15,7 @@ from secoc.core.port import Departures, Port
 from secoc.core.status import BusStatus
 from secoc.links import open_link
 from secoc.links.link import Link, Reading
+from secoc.runtime import clock
 from secoc.runtime.health import OVERRUN, Health
 from secoc.runtime.loop import Loop
 
@@ -41,11 +41,11 @@ class Connection(ABC):
         self.port = port
         self.link: Link | None = None
         self._loop, self._dropped, self._report, self._only = loop, dropped, report, only
-        self.health = Health(port.bus, report)
+        self.health = Health(port.bus, report, lambda: port.on_gap(clock.now()))
         self._received = self._overflows = self._overflows_of_link = 0
         self._why_down = ""
         self._closed = threading.Event()
-        self._audit = loop.timers.timer(self._audit_link)
+        self._audit = loop.timers.timer(self.audit_link)
         try:
             self._adopt(open_link(port.bus, only))
         except OSError as error:
@@ -74,13 +74,13 @@ class Connection(ABC):
     @property
     def trouble(self) -> str:
         """What is wrong with the bus, or an empty string."""
-        trouble = self.health.trouble(time.monotonic())
+        trouble = self.health.trouble(clock.now())
         if self.link is None:
             return self._why_down
         return trouble and f"{self.port.bus.interface} {self.port.bus.channel}: {trouble}"
 
     def status(self) -> BusStatus:
-        self._audit_link(time.monotonic())
+        self.audit_link(clock.now())
         return {
             "up": self.state in ("active", "passive"),
             "state": self.state,
@@ -92,6 +92,14 @@ class Connection(ABC):
             "dropped": dict(self._dropped),
             "rejected": dict(self.port.rejected),
         }
+
+    def audit_link(self, now: float) -> None:
+        """Find out whether frames have been lost."""
+        if self.link:
+            self._audit.set(now + _OVERFLOW_POLL_S)
+            if lost := self.link.overflows() - self._overflows_of_link:
+                self._overflows_of_link += lost
+                self._note_overflows(lost)
 
     def close(self) -> None:
         self._closed.set()
@@ -114,8 +122,9 @@ class Connection(ABC):
         self._begin(link)
         self.link, self.port.departures, self._overflows_of_link = link, link, 0
         self.health.start_over(link.first_reading)
+        self.port.on_gap(clock.now())
         self._follow_health()
-        self._audit.set(time.monotonic() + _OVERFLOW_POLL_S)
+        self._audit.set(clock.now() + _OVERFLOW_POLL_S)
         if link.first_reading:
             threading.Thread(target=self._watch, args=(link,), name="secoc-controller", daemon=True).start()
 
@@ -167,16 +176,9 @@ class Connection(ABC):
     def _note_error_frame(self, can_id: int, data: bytes) -> None:
         if self.health.take_error_frame(can_id, data):
             self._overflows += 1
-            self.health.note_loss(OVERRUN, time.monotonic())
+            self.health.note_loss(OVERRUN, clock.now())
         self._follow_health()
 
     def _note_overflows(self, lost: int) -> None:
         self._overflows += lost
-        self.health.note_loss(f"{lost} frames were not read in time", time.monotonic())
-
-    def _audit_link(self, now: float) -> None:
-        if self.link:
-            self._audit.set(now + _OVERFLOW_POLL_S)
-            if lost := self.link.overflows() - self._overflows_of_link:
-                self._overflows_of_link += lost
-                self._note_overflows(lost)
+        self.health.note_loss(f"{lost} frames were not read in time", clock.now())

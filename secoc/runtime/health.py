@@ -1,6 +1,7 @@
 """The state of one bus's controller, from its error frames and from asking its driver."""
 
 import math
+from collections.abc import Callable
 
 from dbc.model import Bus
 from keymgmt.events import Event, Report
@@ -25,8 +26,10 @@ OVERRUN = "the controller's receive buffer has overrun; give its interrupt a CPU
 
 
 class Health:
-    def __init__(self, bus: Bus, report: Report) -> None:
-        self._bus, self._report = bus, report
+    """`on_gap` is called when frames have been missed."""
+
+    def __init__(self, bus: Bus, report: Report, on_gap: Callable[[], None]) -> None:
+        self._bus, self._report, self._on_gap = bus, report, on_gap
         self.state: State = "active"
         self.no_ack = False
         self.error_frames = 0
@@ -67,12 +70,15 @@ class Health:
 
     def enter(self, state: State) -> None:
         if state != self.state:
-            self.state = state
+            was_off, self.state = self.state == "bus_off", state
             self._report(Event(_EVENTS[state], _TROUBLES[state], bus=self._bus.name))
+            if was_off:
+                self._on_gap()
 
     def note_loss(self, text: str, now: float) -> None:
         self._loss, self._lost_at = text, now
         self._report(Event("overflow", text, bus=self._bus.name))
+        self._on_gap()
 
     def trouble(self, now: float) -> str:
         """What would keep a node on this bus from joining, or an empty string."""

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from dbc.errors import SecocError
+from dbc.errors import InputError, SecocError, folded
 from dbc.message import Message, Secured
 from dbc.model import Bus, Role, Vehicle
+from dbc.timings import KEYS_WAIT_S, SERVICE_WAIT_S
 from keymgmt.events import Event, Report
-from keymgmt.hsm import Key
 from keymgmt.hsm.backends import CHIPS
 from keymgmt.session.errands import AT_ONCE
 from keymgmt.storage.folder import COUNTER_FILE, hsm_settings, open_store, store_folder
@@ -21,18 +22,21 @@ from keymgmt.store import KeyStore
 from secoc.core.carriers import ends
 from secoc.core.counters import CounterStore
 from secoc.core.plane import Plane
+from secoc.core.port import Frame, Port
 from secoc.core.station import Station
-from secoc.core.status import NodeStatus, without_session_keys
+from secoc.core.status import MessageState, NodeStatus, without_session_keys
 from secoc.core.verifier import Verified
+from secoc.runtime import clock
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.connection import Connection
 from secoc.runtime.counter_file import CounterFile
 from secoc.runtime.errands import BackgroundErrands
 from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
-from secoc.runtime.sending import repeat, send_frame
+from secoc.runtime.sending import repeat, send_and_follow, send_frame
 
-Deliver = Callable[[str, Message | None, int, bytes, int, str], None]  # bus, message, id, data, flags, status
+# The bus, the message, its id, data, flags and status, and when it arrived by `clock.now`
+Deliver = Callable[[str, Message | None, int, bytes, int, str, float], None]
 
 JOIN_TIMEOUT_S = 10.0
 _POLL_S = 0.002
@@ -60,13 +64,17 @@ class LiveNode:
         self.listeners: tuple[Listener, ...] = (listener,)
         self.attachments: dict[str, Connection] = {}
         with ExitStack() as cleanup:
-            store, counters = None, CounterStore()
-            if role.has_session_keys or role.static_keys:
-                store = cleanup.enter_context(open_store(vehicle, role.name))
+            store, counters, self._why_keyless = None, CounterStore(), ""
+            try:
+                store, counters = self._open_keys(cleanup)
+            except InputError as error:
+                if not role.only_observes:
+                    raise
+                self._why_keyless = str(error)
+                self.report(Event("store_failed", f"{error}; meanwhile its messages flow unprotected"))
             self.vehicle_id = store.contents.vehicle if store else ""
-            if role.static_keys:
-                counters = CounterFile(store_folder(vehicle, role.name) / COUNTER_FILE, self.report)
             self.loop = Loop(role.name)
+            self.loop.on_stall = self._resume
             cleanup.callback(self.loop.close)
             plane = self._make_plane()
             for bus in role.buses:
@@ -77,7 +85,7 @@ class LiveNode:
                 role,
                 {name: attachment.port for name, attachment in self.attachments.items()},
                 self.loop.timers,
-                static_key=partial(_static, store),
+                static_key=store.static if store else None,
                 counters=counters,
                 deliver=route or self._deliver,
                 report=self.report,
@@ -95,12 +103,18 @@ class LiveNode:
     def start(self) -> None:
         self.loop.start()
 
-    def wait_until_ready(self, timeout_s: float) -> None:
-        deadline, membership = time.monotonic() + timeout_s, self.station.membership
-        while membership and not self.loop.call(lambda: membership.settled).result():
-            if time.monotonic() > deadline and self.loop.call(lambda: membership.ready).result():
+    def wait_until_ready(self, timeout_s: float, *, wary: bool = False) -> None:
+        """A node with messages in observe mode soon opens in any case, since those need no time or key."""
+        membership, role = self.station.membership, self.role
+        if role.observed:
+            timeout_s = min(timeout_s, SERVICE_WAIT_S if role.only_observes else KEYS_WAIT_S)
+        deadline = clock.now() + timeout_s
+        while membership and not self.loop.call(partial(membership.is_settled, wary=wary)).result():
+            if clock.now() > deadline and (
+                role.observed or self.loop.call(lambda: membership.ready).result()
+            ):
                 return
-            if membership.stopped or time.monotonic() > deadline:
+            if (membership.stopped and not role.observed) or clock.now() > deadline:
                 cause = self.loop.call(self._cause).result()
                 raise SecocError(f"{self.role.name} cannot join: {cause}")
             self.loop.call(membership.keep_asking)
@@ -108,9 +122,8 @@ class LiveNode:
 
     def check(self) -> None:
         """Raises SecocError once it has ended for good."""
-        if self.loop.ended.done():
-            raise SecocError(f"the node has stopped: {self.loop.ended.exception() or 'it is closed'}")
-        if self.station.membership and self.station.membership.stopped:
+        self.loop.check()
+        if self.station.membership and self.station.membership.stopped and not self.role.observed:
             raise SecocError(self.station.membership.cause)
 
     def sleep(self) -> None:
@@ -124,9 +137,9 @@ class LiveNode:
 
     def close(self) -> None:
         """What was handed over for sending goes out first."""
-        deadline = time.monotonic() + _DRAIN_S
+        deadline = clock.now() + _DRAIN_S
         with suppress(SecocError):
-            while self.loop.running and self.loop.call(self._busy).result() and time.monotonic() < deadline:
+            while self.loop.running and self.loop.call(self._busy).result() and clock.now() < deadline:
                 time.sleep(_POLL_S)
         self.loop.close()
         self._cleanup.close()
@@ -140,6 +153,24 @@ class LiveNode:
         """On the driver's thread. A secured id is secured, and any other goes out as it is."""
         send_frame(self.station, self.attachments[bus], can_id, data, flags)
 
+    def hand_over(self, bus: str, frame: Frame, patience_s: float = 0.0) -> Future[None]:
+        """From any thread. It is done once the frame has left. `patience_s` is for a busy bus."""
+        attachment = self.attachments[bus]
+        assert isinstance(attachment, Attachment)  # only a gateway or a proxy has another kind
+        return self.loop.begin(
+            partial(send_and_follow, self.station, attachment, frame, patience_s=patience_s)
+        )
+
+    def state_of(self, name: str, bus: str | None) -> MessageState:
+        """From any thread."""
+        self.loop.check()
+        received = [bus] if bus else [m.bus for m in self.role.receives if folded(m.name) == folded(name)]
+        message = self.role.message(name, received[0] if len(received) == 1 else None)
+        if not isinstance(message, Secured) or message not in self.role.receives:
+            raise InputError(f"{message.name} has no state, since {self.role.name} does not verify it")
+        receiver = self.station.receivers.get(message)
+        return receiver.verifier.vitals.state(clock.now()) if receiver else "never"
+
     def repeat(self, period_s: float, work: Callable[[], bool]) -> None:
         repeat(self.loop, period_s, work, self.report)
 
@@ -150,8 +181,8 @@ class LiveNode:
         return {
             "node": self.role.name,
             "vehicle": self.vehicle_id,
-            "ready": station.ready,
-            "cause": "" if station.ready else self._cause(),
+            "ready": station.ready and not self._why_keyless,
+            "cause": self._why_keyless if station.ready else self._cause(),
             **(membership.status() if membership else without_session_keys()),
             "buses": {name: attachment.status() for name, attachment in self.attachments.items()},
             "messages": messages,
@@ -166,6 +197,22 @@ class LiveNode:
         assert membership
         troubles = "; ".join(filter(None, (each.trouble for each in self.attachments.values())))
         return troubles if troubles and membership.working else membership.cause
+
+    def _open_keys(self, cleanup: ExitStack) -> tuple[KeyStore | None, CounterStore]:
+        role = self.role
+        if not (role.has_session_keys or role.static_keys):
+            return None, CounterStore()
+        store = cleanup.enter_context(open_store(self.vehicle, role.name))
+        if not role.static_keys:
+            return store, CounterStore()
+        for name in role.static_keys - store.contents.static.keys():
+            store.static(name)  # which says what to do
+        return store, CounterFile(store_folder(self.vehicle, role.name) / COUNTER_FILE, self.report)
+
+    def _resume(self, now: float) -> None:
+        self.station.resume(now)
+        for attachment in self.attachments.values():
+            attachment.audit_link(now)
 
     def _busy(self) -> bool:
         return self.station.busy or any(attachment.queued for attachment in self.attachments.values())
@@ -183,21 +230,17 @@ class LiveNode:
         limits = self.vehicle.gateway
         outbox = Outbox(bus, limits.queue_frames, limits.max_age_ms / 1000) if routing else Outbox(bus)
         attachment = Attachment(self.loop, bus, outbox, self.report, patient=routing)
-        attachment.port.fallback = partial(self._deliver_plain, bus)
+        attachment.port.fallback = partial(self._deliver_plain, attachment.port)
         return attachment
 
     def _deliver(
-        self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
+        self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, arrived: float
     ) -> None:
         status = "unverified" if payload is None else "verified"
         for listener in self.listeners:
-            listener.deliver(message.bus, message, can_id, bytes(data), flags, status)
+            listener.deliver(message.bus, message, can_id, bytes(data), flags, status, arrived)
 
-    def _deliver_plain(self, bus: Bus, can_id: int, data: bytes, flags: int, now: float) -> None:
+    def _deliver_plain(self, port: Port, can_id: int, data: bytes, flags: int, now: float) -> None:
+        bus, arrived = port.bus, now - port.lag_s
         for listener in self.listeners:
-            listener.deliver(bus.name, bus.message_at(can_id), can_id, data, flags, "unsecured")
-
-
-def _static(store: KeyStore | None, name: str) -> Key:
-    assert store
-    return store.static(name)
+            listener.deliver(bus.name, bus.message_at(can_id), can_id, data, flags, "unsecured", arrived)

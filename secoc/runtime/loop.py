@@ -1,6 +1,7 @@
 """The driver's thread. State machines run only here, so a slow HSM or disk never blocks a caller."""
 
 import logging
+import os
 import select
 import threading
 import time
@@ -11,8 +12,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dbc.errors import SecocError
+from dbc.timings import STALL_S
 from secoc.core.freshness import SendError
 from secoc.core.timers import Timers
+from secoc.runtime import clock
 from secoc.runtime.mailbox import Waker
 
 T = TypeVar("T")
@@ -20,23 +23,30 @@ T = TypeVar("T")
 _QUEUED_CALLS = 4096
 _LONGEST_WAIT_S = 60.0
 _CATCH_UP_READS = 2  # few, so that a flood cannot keep the timers waiting
+_READS_AFTER_STALL, _LONGEST_CATCH_UP_S = 600, 1.0  # enough to empty any link's queue
+_FORKED = "the node belongs to the process that opened it, and this is a forked child; send through that one"
+
+Finish = Callable[[Exception | None], None]
 
 
 class Loop:
     """`ended` completes when the thread does, with the exception if one ended it."""
 
     def __init__(self, name: str) -> None:
-        self.timers = Timers(time.monotonic, time.time)
+        self.timers = Timers(clock.now, time.time)
         self.ended: Future[None] = Future()
         self.before_waiting: Callable[[], None] = lambda: None
+        self.on_stall: Callable[[float], None] = lambda now: None  # before any frame, timer or call
+        self._process = os.getpid()
         self._poll = select.poll()
         self._readers: dict[int, Callable[[], object]] = {}
-        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._calls: deque[tuple[Callable[[], None], Future[Any]]] = deque()
+        self._unfinished: set[Future[None]] = set()
         self._soon: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
         self._open = True
         self._waker = Waker()
-        self.watch(self._waker.fileno(), self._run_calls)
+        self.watch(self._waker.fileno(), self._waker.clear)
         self._thread = threading.Thread(target=self._run, name=f"secoc-{name}", daemon=True)
 
     def watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
@@ -55,14 +65,51 @@ class Loop:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def check(self) -> None:
+        """Raises SecocError if its thread will do no more for this process."""
+        if self.is_forked:
+            raise SecocError(_FORKED)
+        if self.ended.done():
+            raise self._closed()
+
     def start(self) -> None:
         self._thread.start()
 
     def call(self, work: Callable[[], T]) -> Future[T]:
         """From any thread."""
         future: Future[T] = Future()
+        return self._submit(lambda: future.set_result(work()), future)
+
+    def begin(self, work: Callable[[Finish], object]) -> Future[None]:
+        """From any thread, for work that ends when it calls what it is given. Only the first call counts."""
+        future: Future[None] = Future()
+
+        def start() -> None:
+            self._unfinished.add(future)
+            try:
+                work(partial(self._finish, future))
+            except Exception as error:
+                self._finish(future, error)
+
+        return self._submit(start, future)
+
+    def _finish(self, future: Future[None], error: Exception | None) -> None:
+        try:
+            self._unfinished.remove(future)
+        except KeyError:
+            return
+        future.set_exception(error) if error else future.set_result(None)
+
+    def _submit(self, work: Callable[[], None], future: Future[T]) -> Future[T]:
+        if self.is_forked:  # its locks may have been taken at the fork
+            future.set_exception(SecocError(_FORKED))
+            return future
         if self.is_current:
-            _complete(work, future)
+            _attempt(work, future)
             return future
         with self._lock:
             if not self._open:
@@ -91,10 +138,10 @@ class Loop:
     def _run(self) -> None:
         try:
             while self._open:
-                self.timers.run(time.monotonic())
+                self.timers.run(clock.now())
+                self._run_calls()  # after the timers, which find out that time has passed
                 self.before_waiting()
-                self._read(min(max(self.timers.next - time.monotonic(), 0.0), _LONGEST_WAIT_S))
-                self._catch_up()
+                self._wait()
             self.ended.set_result(None)
         except BaseException as error:
             if not isinstance(error, SecocError):
@@ -105,39 +152,54 @@ class Loop:
                 self._open = False
             self._refuse_calls()
 
-    def _read(self, wait_s: float) -> bool:
+    def _wait(self) -> None:
+        """If the thread was held up, as by a disk, a timer must not give up on a frame that has come."""
+        has_work = self._calls or self._soon
+        wait_s = 0.0 if has_work else min(max(self.timers.next - clock.now(), 0.0), _LONGEST_WAIT_S)
         ready = self._poll.poll(1000 * wait_s)  # which rounds up
+        stalled = self._notice_stall()
+        self._read(ready)
+        if self.timers.next <= clock.now():
+            self._catch_up(_READS_AFTER_STALL if stalled or self._notice_stall() else _CATCH_UP_READS)
+
+    def _notice_stall(self) -> bool:
+        if stalled := (now := clock.now()) > self.timers.next + STALL_S:
+            self.on_stall(now)
+        return stalled
+
+    def _catch_up(self, reads: int) -> None:
+        until = clock.now() + _LONGEST_CATCH_UP_S
+        for _ in range(reads):
+            if clock.now() > until or not (ready := self._poll.poll(0)):
+                return
+            self._read(ready)
+
+    def _read(self, ready: list[tuple[int, int]]) -> None:
         for descriptor, _ in ready:
             if reader := self._readers.get(descriptor):
                 reader()
-        return bool(ready)
-
-    def _catch_up(self) -> None:
-        """If the thread was held up, as by a disk, a timer must not give up on a frame that has come."""
-        for _ in range(_CATCH_UP_READS):
-            if self.timers.next > time.monotonic() or not self._read(0.0):
-                return
 
     def _refuse_calls(self) -> None:
         while self._calls:
-            _complete(partial(_raise, self._closed()), self._calls.popleft()[1])
+            _attempt(partial(_raise, self._closed()), self._calls.popleft()[1])
+        for future in list(self._unfinished):
+            self._finish(future, self._closed())
 
     def _run_calls(self) -> None:
-        self._waker.clear()
         while self._soon:
             self._soon.popleft()()
         for _ in range(len(self._calls)):
-            _complete(*self._calls.popleft())
+            _attempt(*self._calls.popleft())
 
     def _closed(self) -> SecocError:
         cause = self.ended.exception() if self.ended.done() else None
         return SecocError(f"the node has stopped: {cause}" if cause else "the node is closed")
 
 
-def _complete(work: Callable[[], T], future: Future[T]) -> None:
+def _attempt(work: Callable[[], None], future: Future[Any]) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(work())
+            work()
         except Exception as error:
             future.set_exception(error)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from keymgmt.forks import not_inherited
+
 T = TypeVar("T")
 
 
@@ -40,7 +42,7 @@ class Waker:
     """A descriptor that another thread can make readable."""
 
     def __init__(self) -> None:
-        self._reading, self._writing = socket.socketpair()
+        self._reading, self._writing = map(not_inherited, socket.socketpair())
         self._reading.setblocking(False)
         self._writing.setblocking(False)
 

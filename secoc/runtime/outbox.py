@@ -3,6 +3,8 @@
 import heapq
 import math
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -43,6 +45,7 @@ class Outbox:
         self._segment_left_at = -math.inf
         self._waiting: Counter[int] = Counter()
         self._order = count()
+        self._followers: dict[int, list[Callable[[str | None], None]]] = {}  # by an entry's order
 
     def __len__(self) -> int:
         return len(self._frames) + len(self._segments)
@@ -70,42 +73,53 @@ class Outbox:
             least_urgent = max(self._frames).rank  # of one id the oldest goes, since newer values matter more
             for entry in stale or [min(entry for entry in self._frames if entry.rank == least_urgent)]:
                 self._frames.remove(entry)
-                self._forget(entry.frame, "too_old" if stale else "queue_full")
+                self._forget(entry, "too_old" if stale else "queue_full")
             heapq.heapify(self._frames)
 
-    def keep(self, can_id: int) -> bool:
-        """Let this id's frames wait without limit, as their sender does. Returns whether there are any."""
-        ids = (can_id, self._companion_of(can_id))
-        if not any(each in self._waiting for each in ids):
-            return False
-        for heap in (self._frames, self._segments):
-            heap[:] = [entry._replace(until=math.inf) if entry.frame[0] in ids else entry for entry in heap]
-        return True
+    def mark(self) -> int:
+        """For `follow`."""
+        return next(self._order)
 
-    def keeps(self, can_id: int) -> bool:
-        ids = (can_id, self._companion_of(can_id))
-        return any(
-            entry.until == math.inf and entry.frame[0] in ids for entry in self._frames + self._segments
-        )
+    def follow(self, mark: int, on_end: Callable[[str | None], None], patience_s: float) -> None:
+        """Tell `on_end` once the frames that were put since the mark have left, or why one was dropped.
+
+        They wait `patience_s` longer than other frames.
+        """
+        waiting = {entry.order for entry in (*self._frames, *self._segments) if entry.order > mark}
+
+        def note(order: int, dropped_as: str | None) -> None:
+            waiting.remove(order)
+            if dropped_as or not waiting:
+                on_end(dropped_as)
+
+        for order in waiting:
+            self._followers.setdefault(order, []).append(partial(note, order))
+        for heap in (self._frames, self._segments) if patience_s else ():
+            heap[:] = [
+                entry._replace(until=entry.until + patience_s) if entry.order > mark else entry
+                for entry in heap
+            ]
+        if not waiting:
+            on_end(None)
 
     def peek(self, now: float) -> Frame | None:
         while self._frames and self._frames[0].until < now:
-            self._forget(heapq.heappop(self._frames).frame, "too_old")
+            self._forget(heapq.heappop(self._frames), "too_old")
         while self._segments and max(self._segments[0].until, self._segment_left_at + _PATIENT_S) < now:
-            self._forget(heapq.heappop(self._segments).frame, "too_old")
+            self._forget(heapq.heappop(self._segments), "too_old")
         return self._next_heap()[0].frame if self else None
 
-    def pop(self, now: float) -> None:
-        """The frame that `peek` gave has left."""
+    def pop(self, now: float, dropped_as: str | None = None) -> None:
+        """The frame that `peek` gave has left, unless there is a reason."""
         heap = self._next_heap()
         if heap is self._segments:
             self._segment_left_at = now
-        self._forget(heapq.heappop(heap).frame, None)
+        self._forget(heapq.heappop(heap), dropped_as)
 
     def clear(self, dropped_as: str) -> None:
         for heap in (self._frames, self._segments):
             while heap:
-                self._forget(heap.pop().frame, dropped_as)
+                self._forget(heap.pop(), dropped_as)
 
     def _companion_of(self, can_id: int) -> int:
         return self._companions.get(self._bus.listed(can_id), can_id)
@@ -125,9 +139,12 @@ class Outbox:
             return self._segments
         return self._frames
 
-    def _forget(self, frame: Frame, dropped_as: str | None) -> None:
-        self._waiting[frame[0]] -= 1
-        if not self._waiting[frame[0]]:
-            del self._waiting[frame[0]]
+    def _forget(self, entry: _Entry, dropped_as: str | None) -> None:
+        can_id = entry.frame[0]
+        self._waiting[can_id] -= 1
+        if not self._waiting[can_id]:
+            del self._waiting[can_id]
         if dropped_as:
             self.dropped[dropped_as] += 1
+        for follower in self._followers.pop(entry.order, ()):
+            follower(dropped_as)

@@ -64,8 +64,8 @@ class _PumpedConnection(Connection):
         if self.health.asks_driver:  # or else the pump knows as much, and sooner
             self._pump.set_bus_off(self._number, self.health.state == "bus_off")
 
-    def _audit_link(self, now: float) -> None:
-        super()._audit_link(now)
+    def audit_link(self, now: float) -> None:
+        super().audit_link(now)
         _, bus_off = self._pump.link_state(self._number)
         if self.health.state == "bus_off" and not bus_off:  # the pump has heard a frame since
             self.health.enter("active")

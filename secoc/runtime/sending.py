@@ -1,20 +1,25 @@
 """Send what programs hand over, once or each period, and refuse what must not leave."""
 
 import math
-import time
 from collections.abc import Callable
 
 from dbc.errors import InputError
 from dbc.frames import ERROR, EXTENDED, ID_MASK, fault, id_text, padded
 from dbc.message import Message, Secured
 from keymgmt.events import Event, Report
+from secoc.core.carriers.ends import Done, not_taken, unheeded
 from secoc.core.freshness import SendError
+from secoc.core.port import Frame
 from secoc.core.station import Station
+from secoc.runtime import clock
+from secoc.runtime.attachment import Attachment
 from secoc.runtime.connection import Connection
-from secoc.runtime.loop import Loop
+from secoc.runtime.loop import Finish, Loop
 
 
-def send_frame(station: Station, connection: Connection, can_id: int, data: bytes, flags: int) -> None:
+def send_frame(
+    station: Station, connection: Connection, can_id: int, data: bytes, flags: int, done: Done = unheeded
+) -> None:
     """Secure a frame that has a secured id, and send any other as it is. Call it on the loop's thread."""
     bus = connection.port.bus
     if can_id & ERROR:
@@ -31,10 +36,12 @@ def send_frame(station: Station, connection: Connection, can_id: int, data: byte
     if isinstance(message, Secured):
         if message not in station.senders:
             raise not_its_sender(message, station.role.name)
-        station.senders[message].send(can_id, data, flags, time.monotonic())
+        station.senders[message].send(can_id, data, flags, clock.now(), done)
         return
     if use := bus.security_use(can_id):
         raise InputError(f"id {id_text(can_id)} belongs to {use}; send on another")
+    if can_id in connection.port.lent:
+        raise InputError(f"id {id_text(can_id)} serves secoc until the update is finished; send on another")
     if message is None and isinstance(twin := bus.message_at(can_id ^ EXTENDED), Secured):
         raise InputError(
             f"{twin.name} has the id {id_text(twin.id)}, not {id_text(can_id)}; check is_extended_id"
@@ -44,8 +51,27 @@ def send_frame(station: Station, connection: Connection, can_id: int, data: byte
     if why := fault(can_id, len(data), flags):
         raise InputError(why)
     if (can_id & ~ID_MASK) == EXTENDED and (guard := station.guards.get(bus.name)):
-        guard.check_own(can_id, data, time.monotonic())
-    connection.port.transmit(can_id, data, flags)
+        guard.check_own(can_id, data, clock.now())
+    dropped = connection.port.transmit(can_id, data, flags)
+    done(not_taken(id_text(can_id), dropped) if dropped else None)
+
+
+def send_and_follow(
+    station: Station, attachment: Attachment, frame: Frame, finish: Finish, *, patience_s: float
+) -> None:
+    """`finish` is called once the interface has taken all its frames, or with the reason why not."""
+    mark = attachment.outbox.mark()
+
+    def on_end(dropped_as: str | None) -> None:
+        finish(not_taken(id_text(frame[0]), dropped_as) if dropped_as else None)
+
+    def done(error: SendError | None) -> None:
+        if error:
+            finish(error)
+        else:
+            attachment.follow(mark, on_end, patience_s)
+
+    send_frame(station, attachment, *frame, done)
 
 
 def check_unblocked(station: Station, message: Message) -> None:
@@ -63,7 +89,7 @@ def repeat(loop: Loop, period_s: float, work: Callable[[], bool], report: Report
 
     Missed slots are skipped, and an error costs one slot.
     """
-    start = time.monotonic()
+    start = clock.now()
 
     def fire(now: float) -> None:
         again = True

@@ -1,5 +1,6 @@
 """Everything that one process opens for the same ECU shares one live node, and so its keys and counters."""
 
+import os
 import threading
 from collections.abc import Callable
 from os import PathLike
@@ -53,6 +54,8 @@ def share_node(
 
 def leave_node(live: LiveNode, listener: Listener) -> None:
     """The last to leave closes it."""
+    if live.loop.is_forked:  # it would store counters that its parent has moved on from
+        return None
     if live.loop.is_current:  # from a program's callback; a thread cannot wait for its own end
         return threading.Thread(target=leave_node, args=(live, listener)).start()
     with _lock:
@@ -60,6 +63,16 @@ def leave_node(live: LiveNode, listener: Listener) -> None:
         if not live.listeners:
             del _nodes[next(name for name, other in _nodes.items() if other is live)]
             live.close()
+
+
+def _start_afresh() -> None:
+    """A forked child may open nodes of its own."""
+    global _lock
+    _lock = threading.Lock()
+    _nodes.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def _security_of(role: Role) -> object:

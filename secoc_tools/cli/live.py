@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,10 @@ from dbc.model import SERVICE, Role, Vehicle
 from gateway.daemons.control import GATEWAY, BrokenFile, NotRunningError, Request, ask
 from gateway.status import ForwarderStatus
 from keymgmt.events import Event
+from keymgmt.storage.folder import has_store
 from secoc.core.freshness import SendError
 from secoc.links.link import Frame
+from secoc.runtime import clock
 from secoc.runtime.event_log import EventLog
 from secoc.runtime.live_node import JOIN_TIMEOUT_S, Listener, LiveNode
 from secoc.runtime.mailbox import Mailbox
@@ -40,18 +42,21 @@ from secoc_tools.cli.common import (
 )
 
 _QUEUED_LINES = 65_536
+_DEAF = Listener(lambda *_: None, lambda event: None)
 _timeout_option = click.option(
     "--timeout", type=SECONDS, default=JOIN_TIMEOUT_S, metavar="SECONDS", help="How long to wait for keys."
 )
 
 
 @contextmanager
-def _running(vehicle: Vehicle, node: str, listener: Listener, timeout: float) -> Iterator[LiveNode]:
+def _running(
+    vehicle: Vehicle, node: str, listener: Listener, timeout: float, *, wary: bool = False
+) -> Iterator[LiveNode]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     live = LiveNode(vehicle, vehicle.role(node), listener)
     try:
         live.loop.start()
-        live.wait_until_ready(timeout)
+        live.wait_until_ready(timeout, wary=wary)
         yield live
     finally:
         live.close()
@@ -83,7 +88,9 @@ def dump(
     only, arrived = bus and bus_named(vehicle, bus).name, threading.Event()
     lines: Mailbox[Any] = Mailbox(_QUEUED_LINES, arrived.set)
     log = EventLog(lines.put)
-    listener = Listener(lambda *delivery: lines.put((time.time(), *delivery)), log.report)
+    listener = Listener(
+        lambda *delivery: lines.put((clock.wall_time_of(delivery[-1]), *delivery[:-1])), log.report
+    )
     with _running(vehicle, node, listener, timeout) as live:
         note(f"Listening as {live.role.name} on {', '.join(each.name for each in live.role.buses)}.")
         with suppress(KeyboardInterrupt), _until_the_reader_leaves():
@@ -164,24 +171,26 @@ def send(
       secoc send vehicle/vehicle.toml --node Cruise BrakeRequest Deceleration=1 Mode=Comfort
     """
     name, parsed = _frame_to_send(vehicle.role(node), bus and bus_named(vehicle, bus).name, frame, values)
-    failures: list[Event] = []
-    listener = Listener(
-        lambda *_: None,
-        lambda event: failures.append(event) if event.reason in ("no_flow_control", "unfit") else None,
-    )
-    with _running(vehicle, node, listener, timeout) as live:
+    with _running(vehicle, node, _DEAF, timeout, wary=True) as live:
+        live.loop.call(partial(_check_keys_are_current, live)).result()
         deadline = time.monotonic() + timeout
-        while count and not failures:
+        while count:
             try:
-                live.loop.call(partial(live.send, name, *parsed)).result()
+                live.hand_over(name, parsed).result()
                 count, deadline = count - 1, time.monotonic() + timeout
                 time.sleep(every if count else 0)
             except SendError as error:
                 if error.reason not in ("no_sync", "queue_full") or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
-    if failures:
-        raise SecocError(str(failures[0]))
+
+
+def _check_keys_are_current(live: LiveNode) -> None:
+    agent = live.station.membership and live.station.membership.agent
+    if agent and agent.service_heard and not (agent.served or live.role.only_observes):
+        raise SecocError(
+            f"the key service has not confirmed the keys of {live.role.name}; see `secoc keys status`"
+        )
 
 
 def _frame_to_send(role: Role, bus: str | None, frame: str, values: Sequence[str]) -> tuple[str, Frame]:
@@ -209,14 +218,15 @@ def _number_or_label(text: str) -> float | str:
 
 @click.command()
 @running_vehicle_argument
-@click.option("--node", help="[default: the gateway if it runs here, else the first monitor]")
+@click.option("--node", help="[default: the gateway if it runs here, else the first monitor, else none]")
 @click.option("--once", is_flag=True, help="Print one second's view and exit.")
 @json_option
 @_timeout_option
 def top(vehicle: Vehicle | BrokenFile, node: str | None, once: bool, as_json: bool, timeout: float) -> None:
     """Watch messages, routes and keys, live.
 
-    It asks the node's daemon if that runs on this host, and otherwise joins as the node.
+    It asks the node's daemon if that runs on this host, and otherwise joins as the node. It also shows the
+    key service, if that runs here.
 
     \b
     Example:
@@ -233,15 +243,15 @@ def top(vehicle: Vehicle | BrokenFile, node: str | None, once: bool, as_json: bo
         read = _status_source(vehicle, node, timeout, cleanup)
         once = once or as_json or not console.is_terminal
         live = None if once else cleanup.enter_context(Live(console=console, screen=True, auto_refresh=False))
-        earlier, earlier_at = read(), time.monotonic()
+        earlier, earlier_at = read and read(), time.monotonic()
         while True:
             time.sleep(1)
-            status, now = read(), time.monotonic()
-            result, parts = (
-                dict(status),
-                list[RenderableType]([node_status(status, earlier, now - earlier_at)]),
+            status, now = read and read(), time.monotonic()
+            result: dict[str, object] = dict(status or {})
+            parts: list[RenderableType] = (
+                [node_status(status, earlier, now - earlier_at)] if status and earlier else []
             )
-            with suppress(NotRunningError, InputError):
+            with suppress(SecocError) if read else nullcontext():
                 result["key_service"] = service = ask(vehicle, SERVICE, Request("status"))
                 parts[:0] = service_status(service), ""
             view = Group(*parts)
@@ -253,23 +263,34 @@ def top(vehicle: Vehicle | BrokenFile, node: str | None, once: bool, as_json: bo
 
 def _status_source(
     vehicle: Vehicle | BrokenFile, node: str | None, timeout: float, cleanup: ExitStack
-) -> Callable[[], ForwarderStatus]:
+) -> Callable[[], ForwarderStatus] | None:
+    """None if there is only a key service to ask."""
     if isinstance(vehicle, BrokenFile):
-        return partial(_status_of, vehicle, node or GATEWAY)
+        only_service = not node and not _answers(vehicle, GATEWAY) and _answers(vehicle, SERVICE)
+        return None if only_service else partial(_status_of, vehicle, node or GATEWAY)
     daemon = vehicle.role(node).name if node else vehicle.gateway.node
-    if daemon:
-        with suppress(NotRunningError):
-            ask(vehicle, daemon, Request("status"))
-            return partial(_status_of, vehicle, daemon)
-    node = node or next(iter(vehicle.key_service.monitors), None)
-    if node is None:
-        raise InputError("no gateway runs here; give --node, or name `monitors` in [key_service]")
-    live = cleanup.enter_context(
-        _running(vehicle, node, Listener(lambda *_: None, lambda event: None), timeout)
-    )
+    if daemon and _answers(vehicle, daemon):
+        return partial(_status_of, vehicle, daemon)
+    monitor = next(iter(vehicle.key_service.monitors), None)
+    if not (node or (monitor and has_store(vehicle, monitor))) and _answers(vehicle, SERVICE):
+        return None
+    if (node := node or monitor) is None:
+        raise InputError("no daemon runs here; give --node, or name `monitors` in [key_service]")
+    live = cleanup.enter_context(_running(vehicle, node, _DEAF, timeout))
     return lambda: ForwarderStatus(
-        **live.loop.call(live.status).result(), data_plane="", data_plane_cause="", routes=[]
+        **live.loop.call(live.status).result(),
+        data_plane="",
+        data_plane_cause="",
+        routes=[],
+        service_failure="",
     )
+
+
+def _answers(vehicle: Vehicle | BrokenFile, daemon: str) -> bool:
+    with suppress(NotRunningError):
+        ask(vehicle, daemon, Request("status"))
+        return True
+    return False
 
 
 def _status_of(vehicle: Vehicle | BrokenFile, daemon: str) -> ForwarderStatus:

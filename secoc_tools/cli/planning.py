@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import quote
 
 import click
@@ -70,6 +70,14 @@ def _id_range(text: str) -> tuple[int, int]:
     return low, high
 
 
+def _stack(text: str) -> tuple[str, str]:
+    nodes, _, stack = text.rpartition("=")
+    known = get_args(schema.Stack)
+    if not nodes or not (name := spelled(stack, known)):
+        raise ValueError(f"it takes NODE=STACK, where the stack is {' or '.join(known)}")
+    return nodes, name
+
+
 @click.command()
 @click.argument("dbcs", nargs=-1, required=True, type=FILE, metavar="[CHANNEL=]DBC...")
 @click.option("-o", "--output", required=True, type=FILE, metavar="DIR", help="Where the files go.")
@@ -112,6 +120,14 @@ def _id_range(text: str) -> tuple[int, int]:
 )
 @click.option(
     "--id-range", "id_ranges", multiple=True, type=_id_range, metavar="LOW-HIGH", help="For secoc's own ids."
+)
+@click.option(
+    "--stack",
+    "stacks",
+    multiple=True,
+    type=_stack,
+    metavar="NODE=STACK",
+    help="`legacy` for ECUs without secoc. NODE may be a pattern.",
 )
 @click.option("--secure", multiple=True, metavar="PATTERN", help="Only these messages or senders.")
 @click.option(

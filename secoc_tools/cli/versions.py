@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from dbc.config.load import load_vehicle
+from dbc.errors import some
 from dbc.planner.difference import difference
 from secoc_tools.cli.common import (
     FILE,
@@ -36,6 +37,12 @@ def diff(old: Path, new: Path, as_json: bool) -> None:
         say(f"warning: {label} has the data id of another message, so its key is refused; use `plan --from`")
     for label in result["blocked"]:
         say(f"{label} is blocked until the update is finished, since secoc has used its id")
+    for what in result["moved"]:
+        say(f"{what} moves, and its old id serves too until the update is finished")
+    for what in result["cut_off"]:
+        say(f"warning: {what} moves, so ECUs of the two versions lose each other; use `plan --from`")
+    for node, labels in result["observing"].items():
+        say(f"{node} observes {len(labels)} messages, which are not protected there: {some(labels)}")
     for label in result["takes_ids"]:
         say(
             f"warning: {label} takes an id that secoc has used, so old ECUs' frames pass as its data; "

@@ -9,15 +9,16 @@ from secoc_tools.firmware.source import arrays
 from secoc_tools.firmware.tables import Tables
 
 # With gcc 12 at -Os for a Cortex-M4, without AES and the port.
-_CORE_CODE_BYTES = 9300
+_CORE_CODE_BYTES = 10700
 _SEGMENTS_CODE_BYTES = 1700
 _FEATURE_CODE_BYTES = {
     "JOINING": 4330,
-    "TIMEKEEPER": 1720,
+    "TIMEKEEPER": 1830,
     "ISOTP": 860,
-    "COMPANION": 900,
+    "COMPANION": 1100,
     "J1939": 260,
     "FORMER_IDS": 70,
+    "MOVED_IDS": 220,
 }
 
 # With 32-bit pointers.
@@ -25,22 +26,22 @@ _SIZES = {
     "uint8_t": 1,
     "uint16_t": 2,
     "secoc_name": 8,
-    "secoc_message": 56,
-    "secoc_domain": 48,
+    "secoc_message": 60,
+    "secoc_domain": 52,
     "secoc_channel": 20,
     "secoc_id": 8,
-    "secoc_bus": 10,
+    "secoc_bus": 12,
     "secoc_subject": 10,
-    "secoc_tables": 96,
-    "secoc_time": 288,
-    "secoc_stream": 88,
+    "secoc_tables": 100,
+    "secoc_time": 312,
+    "secoc_stream": 100,
     "secoc_agent": 280,
     "secoc_transfer": 36,
-    "secoc_keeper": 92,
+    "secoc_keeper": 96,
     "secoc_peer": 26,
 }
-_NODE_BYTES = 276  # without its frame buffers
-_WAITING_BYTES = 17  # without its data
+_NODE_BYTES = 288  # without its frame buffers
+_WAITING_BYTES = 18  # without its data
 
 
 class Footprint(NamedTuple):

@@ -31,6 +31,7 @@ def config_header(tables: Tables) -> str:
 
 /* The parts of the library that this node uses. The compiler and the linker leave out the others. */
 {features}
+#define SECOC_OBSERVING {c_text.value(tables.role.observes_any)}
 #define SECOC_FRAME_BYTES {tables.frame_bytes}U
 #define SECOC_WAITING_BYTES {tables.waiting_bytes}U
 #define SECOC_TRAILER_BYTES {tables.trailer_bytes}U

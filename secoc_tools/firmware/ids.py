@@ -1,4 +1,4 @@
-"""What each id of a bus is for, in the four lists that the C library searches in turn."""
+"""What each id of a bus is for, in the lists that the C library searches in turn."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from dbc.frames import EXTENDED, J1939_PRIORITY, REMOTE, j1939_pgn
 from dbc.message import Message
 from dbc.model import Bus
 from keymgmt.session.derivation import clearance_prefix
-from secoc.core.ids import Meaning, Purpose, id_table
+from secoc.core.ids import Meaning, Purpose, id_table, moved_ids
 from secoc_tools.firmware.tables import Tables
 
 
@@ -23,7 +23,7 @@ _PLAIN, _FOREIGN = IdUse("PLAIN"), IdUse("FOREIGN")
 
 
 def id_lists(tables: Tables, bus: Bus) -> list[IdList]:
-    """Whole ids; then for J1939, ids without the priority, also without the destination, and PGNs alone."""
+    """Whole ids; for J1939, ids without the priority, also without the destination, and PGNs; moved ids."""
     numbers: dict[Message, int] = {message: number for number, message in enumerate(tables.messages)}
     table = id_table(tables.vehicle, tables.role, bus, blocked=bus.on_former_ids)
     uses = {
@@ -46,6 +46,10 @@ def id_lists(tables: Tables, bus: Bus) -> list[IdList]:
             if j1939_pgn(key) in secured_pgns
         },
         _pgns(bus, numbers),
+        {
+            can_id: _use(tables, bus, can_id, meaning, numbers)
+            for can_id, meaning in moved_ids(tables.role, bus).items()
+        },
     ]
 
 
@@ -58,7 +62,8 @@ def _use(tables: Tables, bus: Bus, can_id: int, meaning: Meaning, numbers: dict[
         case Purpose.BLOCKED, _:
             return IdUse("FORMER", clearance_prefix(bus.name))
         case Purpose.TIME, _:
-            home, speaker = next(key for key, each in bus.time_ids.items() if each == can_id)
+            time_ids = (*bus.time_ids.items(), *bus.former_time_ids.items())
+            home, speaker = next(key for key, each in time_ids if each == can_id)
             number = [domain.bus for domain in tables.role.domains].index(home)
             return IdUse("TIME", number, tables.speakers(tables.role.domains[number]).index(speaker))
         case Purpose.KEYS | Purpose.FLOW_CONTROL as purpose, served:

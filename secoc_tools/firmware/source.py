@@ -1,5 +1,6 @@
 """`secoc_node.c`: a node's constant tables, and the `secoc_start` that ties them to its memory."""
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from secoc_tools.firmware.headers import banner, memory_parts, message_constants
 from secoc_tools.firmware.ids import id_lists
 from secoc_tools.firmware.tables import Tables
 
+_LONGEST_TIMEOUT_MS = 0x7FFF_FFFF
 _LONGEST_RUN_MS = 0xFFFF_FFFE  # 49 days; a longer run is ended then
 
 
@@ -89,6 +91,7 @@ def _settings(tables: Tables) -> dict[str, Value]:
         "report_ms": "{" + ", ".join(f"{ms}U" for ms in _report_pauses_ms(tables)) + "}",
         "code": derivation.name_code(tables.node),
         "version": bytes.fromhex(version_of(tables.vehicle)),
+        "moves_subject": derivation.subject_code(derivation.moves_subject(tables.vehicle)),
         "message_count": "SECOC_MESSAGES",
         "stream_count": len(tables.streams),
         "channel_count": len(tables.channels),
@@ -111,6 +114,7 @@ def _messages(tables: Tables) -> Iterator[Value]:
             "number": f"SECOC_MESSAGE_{name}",
             "id": c_text.can_id(message.id),
             "companion_id": c_text.can_id(message.companion_id),
+            "timeout_ms": min(math.ceil(message.timeout_ms or 0), _LONGEST_TIMEOUT_MS),
             "carrier": f"SECOC_{message.carrier.upper()}",
             "dbc_length": message.length,
             "layout": _layout(message.layout),
@@ -153,9 +157,11 @@ def _domains(tables: Tables) -> Iterator[Value]:
         bus, speakers = tables.vehicle.buses[domain.members[tables.node]], tables.speakers(domain)
         # Or nodes that woke together would all say at once that they are awake.
         stagger_ms = sum(other < tables.node for other in domain.members)
+        own_id = bus.time_ids[domain.bus, tables.node]
         yield {
             "speakers": f"&speakers[{first_name}]",
-            "own_id": c_text.can_id(bus.time_ids[domain.bus, tables.node]),
+            "own_id": c_text.can_id(own_id),
+            "former_id": c_text.can_id(bus.former_id_of.get(own_id, own_id)),
             "code": derivation.name_code(domain.bus),
             "sync_subject": derivation.subject_code(derivation.sync_subject(domain.bus)),
             "pair_subjects": [_pair_subject(tables, domain, timekeeper) for timekeeper in domain.timekeepers],

@@ -18,7 +18,7 @@ from keymgmt.session.needs import needs_of
 _KEY_MESSAGE_BYTES = 96  # the longest that a C node sends: a reply with four items
 _MAX_PAGE_BYTES = 4095
 _MAX_ROWS = 0xFFFE
-_SPARE_WAITING_FRAMES = 4
+_SPARE_WAITING_FRAMES = 6  # for a burst of companion messages, whose payloads overtake their trailers
 
 
 class Channel(NamedTuple):
@@ -134,6 +134,7 @@ class Tables:
             "J1939": any(message.guards_its_pgn for bus in self.role.buses for message in bus.secured)
             or any(message.by_pgn for bus in self.role.buses for message in bus.on_former_ids),
             "FORMER_IDS": any(bus.on_former_ids for bus in self.role.buses),
+            "MOVED_IDS": any(bus.moved_ids for bus in self.role.buses),
         }
 
     @property

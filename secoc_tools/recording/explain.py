@@ -35,12 +35,12 @@ class _Attempt:
 class _Witness(Verifier):
     attempts: list[_Attempt]
 
-    def verify(self, payload: bytes, trailer: bytes, can_id: int = 0) -> Verdict:
+    def verify(self, payload: bytes, trailer: bytes, can_id: int, arrived: float) -> Verdict:
         sent, _ = self.codec.read_trailer(trailer)
         attempt = _Attempt(
             payload, trailer, can_id, [(key, list(fresh.candidates(sent))) for key, fresh in self.keying.keys]
         )
-        verdict = super().verify(payload, trailer, can_id)
+        verdict = super().verify(payload, trailer, can_id, arrived)
         attempt.verified = isinstance(verdict, Verified)
         self.attempts.append(attempt)
         return verdict
@@ -60,7 +60,9 @@ def explain(
             f"{id_text(can_id)} is not the id of a secured message on {bus}; check the id and --bus"
         )
     receiver, reasons = check.station.receivers[message], []
-    witness = _Witness(message, lambda event: reasons.append(event.reason), lambda error: None)
+    witness = _Witness(
+        message, lambda: check.time.now, lambda event: reasons.append(event.reason), lambda error: None
+    )
     assert isinstance(receiver, VerifyingReceiver)
     witness.attempts, witness.recent = [], receiver.verifier.recent
     witness.rekey(receiver.verifier.keying)

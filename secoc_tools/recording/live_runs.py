@@ -47,7 +47,7 @@ def _is_in_use(vehicle: Vehicle, domain: TimeDomain, runs: Collection[RunId]) ->
             link.write(can_id, frames.AWAKE, 0)
         while time.monotonic() < deadline:
             time.sleep(_POLL_S)
-            for can_id, data, _ in (frame for frame in link.read() if frame[0] in speakers):
+            for can_id, data, *_ in (frame for frame in link.read() if frame[0] in speakers):
                 kind = frames.kind_of(data)
                 someone_asks |= kind == TimeKind.REQUEST_HEAD
                 if kind == TimeKind.BEACON_HEAD:

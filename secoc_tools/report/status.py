@@ -38,7 +38,7 @@ def service_status(status: ServiceStatus) -> Group:
     lines += [
         f"the files of {node} differ in: {some(names)}" for node, names in status["differences"].items()
     ]
-    lines += _node_lines(status)
+    lines += _node_lines(status) + _observer_lines(status)
     if status["vehicle"]:
         lines.insert(0, f"vehicle {status['vehicle']}")
     return Group(*map(Text, lines), *_reports(status["reports"]))
@@ -59,6 +59,17 @@ def _node_lines(status: ServiceStatus) -> list[str]:
             nodes = [*(node for node in nodes if node not in not_joined), "all that are not joined"]
         if nodes:
             lines.append(f"{title}: {', '.join(nodes)}")
+    return lines
+
+
+def _observer_lines(status: ServiceStatus) -> list[str]:
+    lines = []
+    for node in status["observing"]:
+        failed = {
+            row["message"] or "of others": row["count"] for row in status["unverified"] if row["node"] == node
+        }
+        details = f" ({counts(failed)})" if failed else ""
+        lines.append(f"{node} still observes, and has reported {sum(failed.values()):,} unverified{details}")
     return lines
 
 
@@ -136,6 +147,8 @@ def node_status(status: ForwarderStatus, earlier: ForwarderStatus, seconds: floa
     )
     parts: list[Any] = [Text(f"{status['node']}: {state}", "bold")]
     parts += map(Text, (*_time_lines(status["time"]), *_plane_lines(status)))
+    if status["service_failure"]:
+        parts.append(Text(f"Its key service is down: {status['service_failure']}", "red"))
     if status["lacking_keys"]:
         parts.append(Text(f"No key yet: {some(status['lacking_keys'])}", "yellow"))
     if not status["can_start_alone"]:
@@ -175,9 +188,11 @@ def node_status(status: ForwarderStatus, earlier: ForwarderStatus, seconds: floa
         (
             row["bus"],
             row["message"],
+            Text(row.get("state", ""), "" if row.get("state") == "ok" else "red"),
             f"{(total(row) - before[row['bus'], row['message']]) / seconds:.0f}",
             row.get("verified", ""),
             row.get("sent", ""),
+            Text(f"{row.get('unverified') or row.get('sent_plain') or ''}", "yellow"),
             Text(counts(_failures(row)), "red"),
         )
         for row in rows
@@ -185,7 +200,19 @@ def node_status(status: ForwarderStatus, earlier: ForwarderStatus, seconds: floa
     return Group(
         *parts,
         Text(),
-        table(("Bus", "Message", ">Per s", ">Verified", ">Sent", "Rejected or not sent"), messages),
+        table(
+            (
+                "Bus",
+                "Message",
+                "State",
+                ">Per s",
+                ">Verified",
+                ">Sent",
+                ">Unprotected",
+                "Rejected or not sent",
+            ),
+            messages,
+        ),
     )
 
 

@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text as RichText
 
-from dbc.errors import printable
+from dbc.errors import printable, some
 from dbc.planner import cpu
 from secoc_tools.report.units import bound_mark, cpu_load, duration, percent, start_time
 
@@ -60,6 +60,14 @@ def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
         parts.append(
             Text(f"\nWeakest: {weakest['name']}, forged in {time} on average by guessing at full bus rate")
         )
+    for name, bus in report["buses"].items():
+        if names := bus["no_timeout"]:
+            parts.append(
+                Text(
+                    f"On {name}, {len(names)} never time out, for want of a cycle time or timeout_ms: "
+                    + some(names, 20)
+                )
+            )
     shown = list(profiles) or [cpu.AURIX.name, cpu.AURIX_HSM.name]
     nodes = sorted(report["nodes"].items(), key=lambda item: -item[1]["cpu_percent"][shown[0]])[
         :_BUSIEST_NODES

@@ -1,10 +1,11 @@
 """One seed: a stretch of faults, and then a calm in which everyone must find each other again.
 
 The faults update and roll back ECUs, so the calm has two versions of the files. In every other seed that
-update is then finished. The vehicle loses all power during a rotation, starts with no key service, and
-sleeps.
+update is then finished, and in the rest frames are held back from one ECU. The vehicle loses all power during
+a rotation, starts with no key service, and sleeps.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from dbc.message import Message, Secured
 from dbc.model import Bus, Vehicle
 from dbc.planner.traffic import message_stream
 from keymgmt.session.needs import needs_of
+from keymgmt.session.time.frames import AWAKE
 from secoc.links.link import Frame
 from secoc_tools.simulation.faults import Faults
 from secoc_tools.simulation.hosts import NodeHost
@@ -31,6 +33,7 @@ _START_S = 1.0
 _SILENT_AFTER_S = 10.0
 _LISTEN_S = 5.0
 _FINISH_ROUNDS = 30
+_HELD_PERIODS = 9
 
 
 def simulate(
@@ -48,6 +51,9 @@ def simulate(
     if vehicle.domains and settled is not None:
         if seed % 2:
             _finish_update(world, cycle_s)
+        else:
+            _hold_back(world)
+            _recover(world, cycle_s)
         _start_alone(world, cycle_s)
         _sleep_and_wake(world)
     return {
@@ -95,6 +101,29 @@ def _finish_update(world: World, cycle_s: float) -> None:
         if not users:
             return
     world.observer.violated(9, f"after the update, a removed holder knows a key of {some(users)}")
+
+
+def _hold_back(world: World) -> None:
+    """Promise 12. One ECU is cut off and kept awake, and is then given the first frames that it missed."""
+    schedule = world.schedule
+    victims = [host for host in world.nodes.values() if host.role.receives and host.role.domains]
+    if not victims:
+        return
+    host = schedule.random.choice(victims)
+    wire = world.wires[schedule.random.choice(host.role.receives).bus]
+    controller, bus = host.controllers[wire.bus.name], wire.bus
+    missed: list[Frame] = []
+    controller.loss, wire.on_frame = 1.0, missed.append
+    schedule.run(1.0)
+    wire.on_frame, world.quiet = None, True
+    for _ in range(math.ceil(_HELD_PERIODS * world.vehicle.key_service.sync_period_ms / 1000)):
+        for can_id in bus.time_ids.values():
+            controller.hear(controller, (can_id, AWAKE, 0), False)
+        schedule.run(1.0)
+    for frame in (each for each in missed if each[0] not in bus.time_ids.values()):
+        controller.hear(controller, frame, False)
+    controller.heal()
+    world.quiet = False
 
 
 def _key_ids(host: NodeHost, *, needed: bool) -> set[int]:

@@ -25,7 +25,8 @@ _WEIGHTS = {
     "delay": 2,
     "bus_off": 1,
     "partition": 1,
-    "sleep": 1,
+    "suspend": 1.5,
+    "mailboxes": 1,
     "hsm_failure": 1,
     "hsm_reset": 0.5,
     "entropy_stall": 0.5,
@@ -167,6 +168,7 @@ class Faults:
         if controllers := list(self._host().controllers.values()):
             controller = self._random.choice(controllers)
             controller.off = True
+            controller.abort()
             self._later(4.5, controller.recover)
 
     def _edit(self) -> None:
@@ -191,17 +193,23 @@ class Faults:
             controller.side = 2
             self._world.schedule.at(heals_at, setattr, controller, "side", 0)
 
-    def _sleep(self) -> None:
+    def _suspend(self) -> None:
         host = self._host()
-        host.asleep = True
-        self._later(5, self._wake, host)
+        host.suspend()
+        self._later(6, self._wake, host)
 
     def _wake(self, host: Host) -> None:
-        host.asleep = False
         for controller in host.controllers.values():
             controller.heal()
+        host.resume()
         host.start()
-        host.wake()
+
+    def _mailboxes(self) -> None:
+        """From now on, its controllers send by id."""
+        host = self._host()
+        host.mailboxes = self._random.choice((3, 5, 32))
+        for controller in host.controllers.values():
+            controller.mailboxes = host.mailboxes
 
     def _hsm_failure(self) -> None:
         self._for_a_while(self._host().hardware, "hsm_failing", True, 2)

@@ -13,6 +13,7 @@ from typing import Any
 from dbc.errors import SecocError
 from dbc.message import Message, Secured
 from dbc.model import SERVICE, Bus, Role, Vehicle
+from dbc.timings import STALL_S
 from gateway.routing.router import Router
 from gateway.routing.table import build_table
 from keymgmt.events import Event
@@ -41,6 +42,7 @@ class Host(ABC):
         self.controllers: dict[str, Controller] = {}
         self.events: Counter[str] = Counter()
         self.asleep = self.retired = self.updated = False
+        self.mailboxes = 0  # of each controller
         self._timers = Timers(self.hardware.clock)
         self._armed = math.inf
         self._spoiled = False
@@ -65,6 +67,7 @@ class Host(ABC):
         }
         for bus in self.buses:
             controller = self.controllers[bus.name]
+            controller.mailboxes = self.mailboxes
             transmit = partial(self._transmit, controller)
             controller.port = Port(bus, transmit, self._report, controller.outbox.backlog)
         try:
@@ -104,6 +107,20 @@ class Host(ABC):
             self._armed = math.inf
         self.run(self._timers.run, self.stage.schedule.now)
 
+    def suspend(self) -> None:
+        """To RAM: it hears and does nothing, while its clock goes on."""
+        self.asleep = True
+
+    def resume(self) -> None:
+        was_asleep, self.asleep = self.asleep, False
+        if was_asleep and self.stage.schedule.now > self._timers.next + STALL_S:
+            self.run(self._note_stall)
+        self.wake()
+
+    def _note_stall(self) -> None:
+        if isinstance(self.machine, Station):
+            self.machine.resume(self.stage.schedule.now)
+
     @abstractmethod
     def _boot(self, ports: dict[str, Port]) -> Any: ...
 
@@ -125,14 +142,15 @@ class Host(ABC):
         self.run(controller.port.receive, *frame, self.stage.schedule.now)
         news = self.events - events
         only_rejections = news and all(kind.endswith("rejected") for kind in news)
-        # One frame can end a spoiled transfer, which is a rejection, and complete a good message.
+        # One frame can end a spoiled transfer, which is a rejection, and complete a good message. A genuine
+        # one that is rejected as `resync` moves its counter.
         rejected = only_rejections and delivered == self.stage.observer.delivered and not self._spoiled
         if rejected and self.machine is machine and self._state() != before:
             self.stage.observer.violated(4, f"a frame that {self.name} rejected changed its state")
 
     def _report(self, event: Event) -> None:
         self.events[event.kind] += 1
-        self._spoiled |= event.reason == "bad_transfer"
+        self._spoiled |= event.reason in ("bad_transfer", "resync")
         self.stage.schedule.note(self.name, event)
 
 
@@ -203,6 +221,7 @@ class NodeHost(Host):
         observer, membership = self.stage.observer, self.machine and self.machine.membership
         observer.received(self.name, self.ledger, message, payload)
         if payload is not None and membership:
+            observer.timely(self.name, message, payload)
             observer.believed(self.name, membership.wallet.holdings.revocations, message, payload)
         if self.router:
             self.router.deliver(message, payload, can_id, data, flags, now)

@@ -19,6 +19,7 @@ from secoc.core.station import Station
 from secoc_tools.simulation.wires import Schedule
 
 _MAX_VIOLATIONS = 20
+_OLDEST_PERIODS, _OLDEST_EXTRA_S = 7, 1.0  # of promise 12
 
 
 class Pdu(NamedTuple):
@@ -41,8 +42,8 @@ class Deliveries:
 
 
 class Observer:
-    def __init__(self, schedule: Schedule, routes: Sequence[Route]) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, routes: Sequence[Route], period_s: float) -> None:
+        self._schedule, self._oldest_s = schedule, _OLDEST_PERIODS * period_s + _OLDEST_EXTRA_S
         self._routed_from = {far: near for route in routes for near, far in route.pairs}
         self._offered: dict[Message, set[bytes]] = defaultdict(set)
         self.violations: list[dict[str, Any]] = []
@@ -75,6 +76,11 @@ class Observer:
     def believed(self, node: str, revocations: int, message: Secured, payload: bytes) -> None:
         if message.has_session_key and revocations >= self._void_from.get(_pdu(message, payload), math.inf):
             self.violated(1, f"{node} believed a {message.name} from an ECU that it knows is revoked")
+
+    def timely(self, node: str, message: Secured, payload: bytes) -> None:
+        age_s = self._schedule.now - self._sealed_at.get(_pdu(message, payload), math.inf)
+        if message.has_session_key and age_s > self._oldest_s:
+            self.violated(12, f"{node} delivered a {message.name} that was {age_s:.1f} s old")
 
     def offered(self, message: Message, payload: bytes) -> None:
         """A program has handed this over."""

@@ -10,7 +10,7 @@ class Stage:
         self.vehicle = vehicle
         self.next_version = vehicle  # the files of an updated ECU
         self.schedule = Schedule(seed)
-        self.observer = Observer(self.schedule, vehicle.routes)
+        self.observer = Observer(self.schedule, vehicle.routes, vehicle.key_service.sync_period_ms / 1000)
         self.wires = {name: Wire(self.schedule, bus) for name, bus in vehicle.buses.items()}
         self.restarts = 0
         self.inspect_rejections = True

@@ -18,7 +18,7 @@ from secoc.links.link import Frame
 from secoc.runtime.outbox import Outbox
 
 _TRACE_LINES = 200
-_LONGEST_DELAY_S = 1.5
+LONGEST_DELAY_S = 1.5
 
 
 class Schedule:
@@ -49,13 +49,18 @@ class Schedule:
 
 
 class Controller:
-    """One party's connection to a bus. `hear` is given each frame and whether it was injected."""
+    """One party's connection to a bus. `hear` is given each frame and whether it was injected.
+
+    Frames move from its outbox into its mailboxes, which leave by id, and those of one id in their order.
+    """
 
     def __init__(
         self, wire: Wire, name: str, hear: Callable[[Controller, Frame, bool], None], report: Report
     ) -> None:
         self.wire, self.name, self.hear = wire, name, hear
         self.outbox = Outbox(wire.bus, capacity=4096)
+        self.mailboxes = 0  # with none, the outbox's own order counts
+        self._loaded: list[Frame] = []
         self.port = Port(wire.bus, self.transmit, report, self.outbox.backlog)
         self.hostile = self.removed = False
         self.off = False  # bus-off
@@ -65,7 +70,7 @@ class Controller:
     def recover(self) -> None:
         """From bus-off. What was queued before goes out now, unless it is too old."""
         self.off = False
-        if self.outbox:
+        if self.outbox or self._loaded:
             self.wire.offer(self)
 
     def heal(self) -> None:
@@ -77,7 +82,27 @@ class Controller:
     def transmit(self, can_id: int, data: bytes, flags: int) -> None:
         if not (self.off or self.removed):
             self.outbox.put((can_id, data, flags), self.wire.schedule.now)
+            self.next_frame(self.wire.schedule.now)  # a free mailbox takes it at once
             self.wire.offer(self)
+
+    def next_frame(self, now: float) -> Frame | None:
+        while len(self._loaded) < self.mailboxes and (frame := self.outbox.peek(now)):
+            self._loaded.append(frame)
+            self.outbox.pop(now)
+        return (
+            min(self._loaded, key=lambda frame: priority(frame[0])) if self._loaded else self.outbox.peek(now)
+        )
+
+    def take(self, frame: Frame, now: float) -> None:
+        """The next frame has won the bus."""
+        if self._loaded:
+            self._loaded.remove(frame)
+        else:
+            self.outbox.pop(now)
+
+    def abort(self) -> None:
+        """As a driver does at bus-off."""
+        self._loaded.clear()
 
     def remove(self) -> None:
         self.removed = True
@@ -103,7 +128,7 @@ class Wire:
     def _arbitrate(self) -> None:
         now, winner = self.schedule.now, None
         for controller in list(self._offers):
-            frame = None if controller.off or controller.removed else controller.outbox.peek(now)
+            frame = None if controller.off or controller.removed else controller.next_frame(now)
             if frame is None:
                 del self._offers[controller]
             elif winner is None or priority(frame[0]) < priority(winner[1][0]):
@@ -115,7 +140,7 @@ class Wire:
             if shape not in self._seconds:
                 self._seconds[shape] = frame_seconds(self.bus, shape[0], shape[1], shape[2])
             if not (self.repeat and self.schedule.random.random() < self.repeat):
-                controller.outbox.pop(self.schedule.now)
+                controller.take(frame, now)
             self.schedule.at(now + self._seconds[shape], self._deliver, controller, frame)
 
     def _deliver(self, sender: Controller, frame: Frame) -> None:
@@ -131,7 +156,7 @@ class Wire:
             if other.loss and schedule.random.random() < other.loss:
                 continue
             if other.delay and schedule.random.random() < other.delay:  # and so, out of order
-                wait = _LONGEST_DELAY_S * schedule.random.random() ** 4
+                wait = LONGEST_DELAY_S * schedule.random.random() ** 4
                 schedule.at(schedule.now + wait, other.hear, other, frame, sender.hostile)
             else:
                 other.hear(other, frame, sender.hostile)

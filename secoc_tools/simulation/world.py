@@ -89,7 +89,7 @@ class World(Stage):
         pairs = [pair for route in self.vehicle.routes for pair in route.pairs]
         routed = {far for _, far in pairs}
         messages = dict.fromkeys([*self.vehicle.secured, *(near for near, _ in pairs)])
-        return [message for message in messages if message.sender and message not in routed]
+        return [message for message in messages if message.sender in self.nodes and message not in routed]
 
     def start_traffic(self, even_cycle_s: float = 0) -> float:
         """At the DBC's cycle times, or all at one, slowed until the bus has room. Returns the slowest."""

@@ -17,6 +17,7 @@ def _enum(name, prefix):
 
 Result = _enum("secoc_result", "SECOC_")
 CEvent = _enum("secoc_event", "SECOC_EVENT_")
+State = _enum("secoc_state", "SECOC_STATE_")
 Handle = _enum("secoc_key_handle", "SECOC_KEY_")
 Status = IntFlag("Status", {n: int(v, 16) for n, v in re.findall(r"SECOC_STATUS_(\w+) (0x\w\w)", _HEADER)})
 FOREVER = 0xFFFF_FFFF
@@ -49,4 +50,5 @@ class CPort(Structure):
         ("deliver_unverified", CFUNCTYPE(None, c_void_p, c_uint32, Pointer(CFrame))),
         ("report", CFUNCTYPE(None, c_void_p, c_int, c_uint32)),
         ("pending", CFUNCTYPE(c_bool, c_void_p, c_uint32, c_uint32)),
+        ("state_changed", CFUNCTYPE(None, c_void_p, c_uint32, c_int)),
     )

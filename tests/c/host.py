@@ -225,6 +225,7 @@ class CHost(NodeHost):
         payload = data[layout.header_bytes :][: layout.length] if message.carrier == "inline" else data
         observer.received(self.name, self.ledger, message, payload if verified else None)
         if verified:
+            observer.timely(self.name, message, payload)
             observer.believed(self.name, self._flashed.holdings.revocations, message, payload)
 
     def report(self, event, subject):
@@ -234,7 +235,7 @@ class CHost(NodeHost):
         if _FIRST_REJECTION <= event <= _LAST_REJECTION:
             message = self._tables.messages[subject]
             self._report(Event("rejected", bus=message.bus, message=message.name, reason=event.name.lower()))
-        elif event not in (CEvent.SENT, CEvent.VERIFIED):
+        elif event not in (CEvent.SENT, CEvent.SENT_PLAIN, CEvent.VERIFIED):
             self._report(Event(_KINDS.get(event, event.name.lower())))
 
 

@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import byref, c_size_t, string_at
 
-from tests.c.binding import CEvent, CFrame, CPort, Handle, Result, Status
+from tests.c.binding import CEvent, CFrame, CPort, Handle, Result, State, Status
 
 
 class CNode:
@@ -14,7 +14,7 @@ class CNode:
         self.library = library
         size = c_size_t.in_dll(self.library, "probe_memory_bytes").value
         self.memory = ctypes.create_string_buffer(b"\xa5" * size, size)
-        self._raised = None
+        self._raised, self.changes = None, []
         self.port = CPort(starts=starts, bank_bytes=flash.bank_bytes)
         self.port.banks[:] = [ctypes.addressof(bank) for bank in flash.banks]
         for name, kind in CPort._fields_:
@@ -45,6 +45,9 @@ class CNode:
 
     def has(self, status):
         return status in Status(self.call("secoc_status"))
+
+    def message_state(self, number):
+        return State(self.call("secoc_message_state", number)).name.lower()
 
     def count(self, event):
         return self.call("secoc_count", event)
@@ -106,6 +109,9 @@ class CNode:
 
     def _deliver_unverified(self, number, frame):
         self._platform.deliver(self.tables.messages[number], False, *_unpacked(frame[0]))
+
+    def _state_changed(self, number, state):
+        self.changes.append((self.tables.messages[number].name, State(state).name.lower()))
 
     def _report(self, event, subject):
         self._platform.report(CEvent(event), subject)

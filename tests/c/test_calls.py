@@ -195,7 +195,7 @@ class TestReceive:
         for _ in range(10):
             b.send(seconds=0)
         b.wait(0.2)
-        assert counts(b["A"]) == {"SENT": 6, "NOT_SENT": 4}
+        assert counts(b["A"]) == {"SENT": 8, "NOT_SENT": 2}
 
 
 def test_a_call_from_inside_the_port_does_nothing(bench):

@@ -2,7 +2,6 @@ import json
 import signal
 import socket
 import subprocess
-import time
 import urllib.request
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -18,6 +17,7 @@ from gateway.daemons.audit import event_json
 from gateway.daemons.control import socket_path
 from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
+from secoc.runtime.clock import now
 from tests.support import (
     PATIENCE_S,
     QUIET,
@@ -143,12 +143,12 @@ def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
 
 
 def test_junk_takes_one_line_an_hour_in_the_audit_log(truck, monkeypatch):
-    clock = SimpleNamespace(monotonic=time.monotonic, time=time.time)
-    monkeypatch.setattr("gateway.daemons.keyserver.time", clock)
+    clock = SimpleNamespace(now=now)
+    monkeypatch.setattr("gateway.daemons.keyserver.clock", clock)
     with closing(KeyServer(load_vehicle(truck), quiet)) as server:
-        began = time.monotonic()
+        began = now()
         for seconds in (0, 11, 3599, 3601):
-            clock.monotonic = lambda seconds=seconds: began + seconds
+            clock.now = lambda seconds=seconds: began + seconds
             server._report(Event("refused", str(seconds), "Brake", reason="bad_proof"))
     audit = map(json.loads, (truck.parent / "keys" / SERVICE / "audit.log").read_text().splitlines())
     assert [line["detail"] for line in audit if line["kind"] == "refused"] == ["0", "3601"]

@@ -17,7 +17,7 @@ class Owner:
     labels = {}
 
     def __init__(self, vehicle):
-        self.version = version_of(vehicle)
+        self.version, self.observing = version_of(vehicle), False
 
     keys_changed = drop_runs = staticmethod(quiet)
 

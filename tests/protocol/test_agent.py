@@ -26,7 +26,7 @@ EPOCH, HEAD = b"epoch 01", b"a new head......"
 class Node(Agent):
     """It is its own owner. Its randomness is all 0x80 after the first bytes, so its jitter is 7/8."""
 
-    version, labels = "01020304", {1: "pt/Door"}
+    version, labels, observing = "01020304", {1: "pt/Door"}, False
 
     def __init__(self):
         role, stores = vehicle_of().roles["A"], Stores(vehicle_of())
@@ -234,7 +234,7 @@ class TestWelcome:
 
     def test_it_is_answered_with_a_digest_of_what_the_node_holds(self, proving):
         assert proving.welcomed()
-        assert proving.reply() == (0, 0, messages.inventory_digest(proving.key, proving.wallet.inventory()))
+        assert proving.reply() == (0, 8, messages.inventory_digest(proving.key, proving.wallet.inventory()))
         assert (proving.told, proving.kinds(), proving.deadline) == (["keys"], ["joined"], math.inf)
 
     def test_another_storage_key_voids_all_keys_and_runs(self, proving):
@@ -271,7 +271,7 @@ class TestPages:
             True,
             False,
         ]
-        assert (joined.told, joined.reply(), joined.outbox[-1][1]) == (["keys"], (1, 0, b""), 5)
+        assert (joined.told, joined.reply(), joined.outbox[-1][1]) == (["keys"], (1, 8, b""), 5)
         joined.join_again()
         joined.tick(10)
         assert joined.outbox[-1][1] == 5
@@ -286,7 +286,7 @@ class TestPages:
     def test_keys_are_stored_before_they_are_acknowledged(self, joined, disk_full):
         joined.hardware.disk_full = disk_full
         assert joined.page(1, Order.KEYS, messages.pack_entry((subject_code(DOOR), [(5, b"wrapped")])))
-        assert joined.reply() == (1, disk_full, b"")
+        assert joined.reply() == (1, 8 | disk_full, b"")
         assert joined.kinds() == ["keys_received"] + ["store_failed"] * disk_full
         assert (joined.store.holdings.keys[DOOR][0].id == 5) != disk_full
 

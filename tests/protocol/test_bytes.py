@@ -79,7 +79,8 @@ def test_an_answer_gives_the_current_period_first_and_then_the_next(bench, lives
     nonce = (body(time_frames(b, "A", 1)[-1]) << 60 | body(time_frames(b, "A", 3)[-1])).to_bytes(15)
     pair_key = kdf(stored_key(b, "T", "time/pt/T"), b"secoc pair", code("A"))
     answer = time_frames(b, "T", 8)[-1]
-    tail = b.frames[b.frames.index((b.time_ids["T"], answer, 0)) - 1][1]
+    before = b.frames[: b.frames.index((b.time_ids["T"], answer, 0))]
+    tail = next(data for can_id, data, _ in before[::-1] if can_id == b.time_ids["T"] and data[0] >> 4 != 8)
     first = bytes([0x80 + lives - 1])
     assert pair_key == stored_key(b, "A", "pair/pt/T")
     assert answer == first + cmac(pair_key, first + b"\6" + run_code(b) + tail[1:5] + code("A") + nonce)[:7]
@@ -114,7 +115,7 @@ def test_a_join(bench):
     assert proof[44:] == bytes(20) + version + cmac(mac_key, proof[:-16])
     page = b"\2\6" + bytes(8) + b"\1" + b.stored("A").storage_key + bytes(20)
     assert welcome == page + cmac(join_key, page)
-    assert reply[:7] == b"\2\7" + bytes(5)
+    assert reply[:7] == b"\2\7" + bytes(4) + b"\x08"
     assert reply[15:] == cmac(join_key, reply[:15])
 
 

@@ -280,7 +280,7 @@ class TestGcm:
     def test_a_sender_that_is_answered_in_a_run_that_it_dropped_takes_a_new_key(self, joined):
         b, before = joined.b, self.working_key(joined.b)
         b.send("Secret")
-        b["A"].run(b["A"].machine.membership.drop_runs, b.world.schedule.now)
+        b["A"].run(b["A"].machine.membership.domains["pt"].time.start_afresh, b.world.schedule.now)
         b.wait(2)
         assert self.working_key(b) != before
         assert b.flows("Secret")
@@ -303,7 +303,7 @@ def test_dropping_a_run_voids_the_open_nonce(bench):
     b.send()
     recorded = list(b.frames)
     b.stop("T")
-    b["B"].run(b["B"].machine.membership.drop_runs, b.world.schedule.now)
+    b["B"].run(b["B"].machine.membership.domains["pt"].time.start_afresh, b.world.schedule.now)
     assert not b.inject(recorded)
     assert not b["B"].machine.ready
 

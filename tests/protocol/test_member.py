@@ -154,9 +154,9 @@ class TestServing:
     def test_one_answer_does_for_retries_that_come_at_once(self):
         member = serving("T")
         for at, nonce, answered in [
-            (1, ONE, 1),
+            (1, ONE, 2),  # one of them tells a newcomer that it may hear the current period
             (1.01 - INSTANT, ONE, 0),
-            (1.01, ONE, 1),
+            (1.01, ONE, 2),
             (1.01, ANOTHER, 1),
         ]:
             member.now = at

@@ -44,7 +44,7 @@ class TestReadiness:
     def test_with_its_keys_and_the_time_it_is_ready_and_settled(self, bench):
         b = bench("TB", toml=STORED)
         node, status = membership(b), b.status("B")
-        assert (node.ready, node.settled, node.working, node.stopped, node.cause) == (
+        assert (node.ready, node.is_settled(), node.working, node.stopped, node.cause) == (
             True,
             True,
             True,
@@ -61,7 +61,7 @@ class TestReadiness:
         b.wait(2.5)
         assert {flags for *_, flags in b.frames if _[0] == b.time_ids["B"]} == {0}
         assert sum(can_id == b.wire.bus.key_ids["B"][0] for can_id, *_ in b.frames) == 5
-        assert (membership(b).ready, membership(b).settled) == (False, False)
+        assert (membership(b).ready, membership(b).is_settled()) == (False, False)
         assert "timekeeper of pt; start T, U, `secoc keyserver`" in membership(b).cause
         assert b.time("B") == {
             "timekeeper": None,
@@ -90,16 +90,16 @@ class TestReadiness:
         b = bench("T")
         b.start("B", seconds=wait_s - 0.01)
         membership(b).agent.service_heard = heard
-        assert (membership(b).ready, membership(b).settled) == (True, False)
+        assert (membership(b).ready, membership(b).is_settled()) == (True, False)
         assert (b.status("B")["lacking_keys"], b.status("B")["can_start_alone"]) == (["pt/Secret"], True)
         b.wait(0.02)
-        assert membership(b).settled
+        assert membership(b).is_settled()
 
     @pytest.mark.parametrize(("running", "settled"), [("T", False), ("TS", True)])
     def test_and_so_does_a_node_that_is_not_fitted(self, bench, running, settled):
         b = bench(running, "nodes.B.fitted = false", STORED)
         b.start("B", seconds=0.25)
-        assert membership(b).settled == settled
+        assert membership(b).is_settled() == settled
 
     def test_a_revoked_node_is_stopped_and_silent(self, bench):
         b = bench("STAB", toml=STORED)
@@ -107,7 +107,12 @@ class TestReadiness:
         b["S"].command(lambda station: station.expel("T"))
         b.wait(0.5)
         node = membership(b, "T")
-        assert (node.ready, node.settled, node.stopped, "revoked" in node.cause) == (False, False, True, True)
+        assert (node.ready, node.is_settled(), node.stopped, "revoked" in node.cause) == (
+            False,
+            False,
+            True,
+            True,
+        )
         before = b["T"].events.copy()
         assert b.time_ids["T"] not in [can_id for can_id, *_ in b.wait(3) + b.send("Lamp", 0)]
         assert (row(b, "T", "Lamp")["not_sent"], "sync_rejected" in b["T"].events - before) == (
@@ -235,7 +240,7 @@ class TestKeys:
         b = bench("TAB", toml=STORED)
         for name in "AB":
             (key,) = self.keys(b, name)
-            b[name].run(membership(b, name).drop_runs, b.world.schedule.now)
+            b[name].run(membership(b, name).domains["pt"].time.start_afresh, b.world.schedule.now)
             assert (self.keys(b, name), is_destroyed(key)) == ([], True)
         b.wait(0.11)
         assert b.flows()
@@ -406,7 +411,7 @@ class TestFailures:
         monkeypatch.setattr(working_keys.WorkingKeys, "_counted", Mock(side_effect=SecocError("no room")))
         b["B"].run(membership(b).keys_changed, b.world.schedule.now)
         b.wait(3)
-        assert (b.flows(), membership(b).settled) == (False, False)
+        assert (b.flows(), membership(b).is_settled()) == (False, False)
 
     def test_when_keys_cannot_be_handed_out_it_is_not_ready_and_tries_again(self, bench, monkeypatch):
         def fail(*_):

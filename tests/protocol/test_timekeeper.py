@@ -82,6 +82,15 @@ def test_it_serves_from_its_beginning_until_it_is_stopped():
     assert not keeper.serving
 
 
+@pytest.mark.parametrize(
+    ("at", "paused", "serving_on"), [(3.25 - INSTANT, False, True), (3.25, False, False), (9, True, True)]
+)
+def test_a_run_that_it_has_left_without_syncs_is_over(serving, at, paused, serving_on):
+    serving.paused = paused
+    serving.stop_if_lapsed(at)
+    assert serving.serving == serving_on
+
+
 def test_a_takeover_waits_for_each_newcomer_but_not_for_ever(begun):
     for at, node, nonce, switch_at in [
         (0.01, "A", ONE, 0.05),
@@ -125,6 +134,17 @@ class TestFloors:
         asked = [("A", ONE), ("A", ONE), ("A", ANOTHER), ("A", ANOTHER), ("B", ONE)]
         assert [serving.floor(*each) for each in asked] == [(2, 2), (2, 2), (2, 3), (2, 3), (2, 2)]
 
+    def test_a_newcomer_is_first_told_a_lower_one_even_at_a_retry(self, begun):
+        def floors(nonce):
+            begun.sent.clear()
+            begun.answer({"A": nonce}, begun.now)
+            told = begun.beacons()[-1]
+            return [frames.read_answer(begun.keys.pair, told, "A", nonce, each) for each in begun.sent[2:]]
+
+        assert floors(ONE) == [1]
+        begun.until(1.1)
+        assert [floors(ONE), floors(ANOTHER), floors(ANOTHER)] == [[1, 3], [4], [4]]
+
     def test_a_request_hurries_the_next_period_and_a_retry_does_not(self, serving):
         serving.floor("A", ONE)
         assert serving.until(0.5) == approx([0.15])
@@ -142,7 +162,7 @@ class TestFloors:
         serving.answer({"T": ONE}, serving.now)
         assert (kinds(serving.sent), kinds(serving.whispered)) == ("", "BEACON ANSWER")
         serving.answer({"T": ONE, "A": ONE}, serving.now)
-        assert (kinds(serving.sent), kinds(serving.whispered)) == ("BEACON ANSWER", "ANSWER")
+        assert (kinds(serving.sent), kinds(serving.whispered)) == ("BEACON ANSWER ANSWER", "ANSWER")
 
 
 class TestAfterAPause:

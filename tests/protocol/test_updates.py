@@ -125,7 +125,7 @@ def test_with_the_service_dead_throughout_unchanged_messages_flow(road):
     for name in "BTACU":
         r.update(name)
         assert r.heard(*UNCHANGED) == UNCHANGED
-        assert r[name].machine.membership.settled
+        assert r[name].machine.membership.is_settled()
     assert r.heard(*NEW_ONLY, "Rescaled>B") == []
     assert r.status("C")["lacking_keys"] == ["pt/Wider", "pt/New"]
     assert r["C"].machine.ready
@@ -278,7 +278,7 @@ def test_both_ends_name_each_message_that_differs_and_the_service_each_version(r
 def test_a_service_with_the_old_files_says_so_and_is_not_waited_for(road):
     r = road()
     r.update("C", seconds=0.25)
-    assert r["C"].machine.membership.settled
+    assert r["C"].machine.membership.is_settled()
     assert {"pt/Wider", "pt/New"} < set(r.status("C")["differences"])
     assert {"pt/Wider", "data id 60"} < set(r.status("S")["differences"]["C"])
 

@@ -183,12 +183,12 @@ class TestBlockingSend:
         )
         with secure(path, "A") as a, secure(path, "B") as b:
             jam.set()
-            a.send(frame(0x050, b"hurried"), timeout=0)
             outcome = []
             threading.Thread(target=lambda: outcome.append(a.send(frame(0x100, bytes(length))))).start()
-            until(lambda: bus_of(a)["queued"] > 1)
-            a.send(frame(0x051, b"later"), timeout=0)
-            until(lambda: bus_of(a)["dropped"] == {"too_old": 2})
+            until(lambda: bus_of(a)["queued"])
+            with pytest.raises(can.CanOperationError, match="did not take it in time"):
+                a.send(frame(0x051, b"later"), timeout=0)
+            assert bus_of(a)["dropped"] == {"too_old": 1}
             assert outcome == []
             jam.clear()
             assert b.recv(PATIENCE_S).arbitration_id == 0x100

@@ -157,10 +157,21 @@ class TestCompanion:
     def rig(self, tmp_path):
         return rig_for(tmp_path, "companion")
 
-    def test_trailers_may_lag_behind_four_payloads(self, rig):
-        payloads, trailers = zip(*(rig.send(b"pdu%d" % n) for n in range(5)), strict=True)
-        assert rig.hear(*payloads, *trailers[1:]) == [b"pdu1", b"pdu2", b"pdu3", b"pdu4"]
+    def test_trailers_may_lag_behind_32_payloads(self, rig):
+        sent = [b"%4d" % n for n in range(33)]
+        payloads, trailers = zip(*map(rig.send, sent), strict=True)
+        assert rig.hear(*payloads, *trailers[1:]) == sent[1:]
         assert rig.rejected == {"no_trailer": 1}
+
+    def test_a_trailer_is_tried_against_the_oldest_payload_and_the_three_newest(self, rig):
+        payloads, trailers = zip(*(rig.send(b"pdu%d" % n) for n in range(6)), strict=True)
+        assert rig.hear(*payloads, trailers[1], trailers[2], trailers[3]) == [b"pdu3"]
+
+    def test_but_not_against_one_that_a_match_has_passed(self, rig):
+        payloads, trailers = zip(*(rig.send(b"pdu%d" % n) for n in range(8)), strict=True)
+        assert rig.hear(*payloads[:2], trailers[1], *payloads[2:], *trailers[2:]) == [
+            b"pdu%d" % n for n in range(1, 8)
+        ]
 
     def test_a_match_consumes_one_of_equal_payloads(self, rig):
         (a, _), (b, second), (c, third) = (rig.send(b"same") for _ in range(3))
@@ -320,7 +331,8 @@ def test_counts_of_both_ends(tmp_path, mode):
     (frame,) = rig.send(b"data")
     rig.hear(frame, frame)
     name, unverified = {"bus": "pt", "message": "Door"}, int(mode == "observe")
-    assert rig.stations["A"].counts() == [name | {"sent": 1, "not_sent": {}, "own_id": 0}]
+    assert rig.stations["A"].counts() == [name | {"sent": 1, "not_sent": {}, "sent_plain": 0, "own_id": 0}]
     assert rig.stations["B"].counts() == [
-        name | {"mode": mode, "verified": 1, "unverified": unverified, "rejected": {"replay": 1}}
+        name
+        | {"state": "ok", "mode": mode, "verified": 1, "unverified": unverified, "rejected": {"replay": 1}}
     ]

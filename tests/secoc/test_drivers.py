@@ -210,7 +210,8 @@ def test_any_python_can_interface_even_if_it_is_unplugged(vehicle, monkeypatch):
     with secure(vehicle, "A") as a, can.Bus("pt", "virtual") as wire:
         with monkeypatch.context() as patch:
             patch.setattr(type(wire), "send", lambda *_, **__: 1 / 0)
-            a.send(frame())
+            with pytest.raises(can.CanOperationError, match="interface is down"):
+                a.send(frame())
             until(lambda: a.status()["buses"]["pt"]["dropped"])
         until(lambda: a.status()["buses"]["pt"]["up"])
         a.send(frame())
@@ -264,7 +265,10 @@ def test_dump_send_and_top(truck, service, spawn):
     assert "2 verified, 0 rejected" in dump.err
     signals = [json.loads(line)["signals"] for line in dump.out.splitlines()]
     assert signals == [{"Deceleration": 1, "Mode": "Comfort"}, {"Deceleration": 2, "Mode": "Emergency"}]
-    assert "no_flow_control" in cli("send", truck, "--node", "Engine", "ServiceRecord", status=1).stderr
+    assert (
+        "did not take the transfer"
+        in cli("send", truck, "--node", "Engine", "ServiceRecord", status=1).stderr
+    )
 
 
 def test_static_sync_live_as_master_and_follower_through_a_restart(tmp_path, spawn):

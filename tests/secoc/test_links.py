@@ -4,7 +4,6 @@ import select
 import socket
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import can
@@ -40,7 +39,7 @@ def read(link, count):
     frames = []
     while len(frames) < count:
         assert select.select([link], [], [], PATIENCE_S)[0]
-        frames += link.read()
+        frames += [arrival[:3] for arrival in link.read()]
     return frames
 
 
@@ -163,7 +162,7 @@ def test_softcan_puts_together_frames_that_the_stream_has_cut(monkeypatch, piece
     with closing(open_link(bus("softcan"))) as link, hub:
         for at in range(0, len(stream), piece):
             hub.send(stream[at : at + piece])
-            got += link.read() + link.read()
+            got += [arrival[:3] for arrival in link.read() + link.read()]
     assert got == frames
 
 
@@ -200,7 +199,7 @@ class TestSegments:
 
 def test_a_queue_keeps_the_bus_fed_in_the_middle_of_a_long_batch(tmp_path, monkeypatch):
     model, now = load_vehicle(write_vehicle(tmp_path)).buses["pt"], [0]
-    monkeypatch.setattr("secoc.runtime.attachment.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("secoc.runtime.clock.now", lambda: now[0])
     attachment = Attachment.__new__(Attachment)
     attachment.outbox, attachment._retry = Outbox(model), Timers(lambda: now[0]).timer(quiet)
     attachment.link, attachment.health = Mock(), Mock(state="active")

@@ -13,8 +13,8 @@ from tests.support import PATIENCE_S
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=lambda: clock.now)
-    monkeypatch.setattr("secoc.runtime.loop.time", clock)
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("secoc.runtime.clock.now", lambda: clock.now)
     return clock
 
 

@@ -134,7 +134,7 @@ def test_an_overtaken_frame_has_its_own_reason_and_is_not_delivered(vehicle):
     receiver.station.close()
     restarted = Ecu(vehicle(), "B", receiver.disk)
     assert restarted.hear(frames[38]) == []
-    assert restarted.counts()["rejected"] == {"bad_mac": 1}
+    assert restarted.counts()["rejected"] == {"resync": 1}  # it cannot tell that its stop was orderly
 
 
 @pytest.mark.parametrize("gap_s", [0.02, 1], ids=["in one period", "across periods"])

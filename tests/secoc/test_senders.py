@@ -125,10 +125,10 @@ class TestSegmented:
             a.send(bytes(8))
         assert a.counts()["not_sent"] == {"queue_full": 1}
 
-    def test_a_payload_that_waits_is_not_blamed_for_the_drop_of_another(self, a):
-        a.drops[0x100] = "link_down"
-        a.send(bytes(8))
-        assert a.sender().send(0x100, bytes(8), 0, 0) is None
+    def test_a_transfer_ends_with_the_first_frame_that_the_port_drops(self, a):
+        a.drops[0x100], ends = "link_down", []
+        assert a.sender().send(0x100, bytes(8), 0, 0, ends.append) == "link_down"
+        assert ([error.reason for error in ends], a.sender().busy) == (["link_down"], False)
 
     def test_a_payload_that_loses_its_key_while_it_waits_is_counted_and_not_sent(self, a):
         a.send(bytes(8))
@@ -154,7 +154,7 @@ class TestSegmented:
 
 def test_while_it_is_diverted_nothing_reaches_the_bus(ecu):
     a, held = ecu("append"), []
-    a.sender().divert(lambda can_id, payload, flags, now: held.append(payload))
+    a.sender().divert(lambda can_id, payload, flags, now, done: held.append(payload))
     assert a.send() == []
     assert held == [b"data"]
     a.sender().divert(None)

@@ -74,7 +74,8 @@ def test_periods_are_reserved_in_blocks_within_a_trip():
 
 def test_after_a_restart_no_sync_up_to_the_stored_one_is_followed():
     clock = Clock(period(7, 20))
-    assert [clock.hear(7, 19), clock.hear(7, 20), clock.hear(7, 21)] == ["replay", "replay", None]
+    heard = [clock.hear(7, reset) for reset in (15, 16, 20, 21, 20)]
+    assert heard == ["replay", "resync", "resync", None, "replay"]
     assert clock.floor == period(7, 21)
 
 

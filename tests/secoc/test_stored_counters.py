@@ -273,7 +273,7 @@ class TestPeriod:
         widths = f"sync.reset_bits = {reset_bits}\nsync.counter_bits = {38 - reset_bits}\nsync.mac_bits = 20"
         b = Ecu(vehicle(TRIPS + widths), "B", disks["B"])
         clock = b.station.static.clocks["pt"]
-        assert clock.follow(clock.frame(last_used)) == "replay"
+        assert clock.follow(clock.frame(last_used)) == "resync"
         assert clock.follow(clock.frame(last_used + 1)) is None
 
     def test_a_node_with_a_blank_disk_follows_the_very_first_period(self, vehicle):

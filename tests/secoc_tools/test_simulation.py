@@ -51,11 +51,11 @@ def no_replay_check(patch):
 def state_moved_before_the_mac(patch):
     verify = Verifier.verify
 
-    def eager(self, payload, trailer, can_id):
+    def eager(self, payload, trailer, can_id, arrived):
         ahead = [
             (fresh, fresh.candidates(self.codec.read_trailer(trailer)[0])) for _, fresh in self.keying.keys
         ]
-        verdict = verify(self, payload, trailer, can_id)
+        verdict = verify(self, payload, trailer, can_id, arrived)
         for freshness, values in ahead if isinstance(verdict, Rejected) else ():
             for value in values[:1]:
                 with suppress(SecocError):  # a full disk

@@ -74,7 +74,7 @@ def kills(folder, number):
             until_s = time.monotonic() + random.uniform(0.01, 0.6)
             while time.monotonic() < until_s:
                 select.select([link], [], [], 0.005)
-                recorded += [frame for frame in link.read() if frame[0] in replayed_ids]
+                recorded += [frame[:3] for frame in link.read() if frame[0] in replayed_ids]
                 if recorded and random.random() < 0.3:
                     link.write(*recorded[-1 - int(len(recorded) * random.random() ** 8)])
             role = random.choice(list(running))

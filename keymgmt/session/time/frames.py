@@ -11,7 +11,9 @@ FRAME_BYTES = 8
 NONCE_BYTES = 15
 RANDOM_BYTES = 8  # of a run
 LAST_PERIOD = 0xFFFF_FFFF
+FIRST_FLOOR_BELOW = 2  # how far below the period the floor of a node that is new to a run may lie
 
+_FLOORS = (0, 1, -FIRST_FLOOR_BELOW)  # above the beacon's period, by an answer's four bits
 _BODY_BITS = 60
 _BODY_MASK = (1 << _BODY_BITS) - 1
 _SYNC_PERIOD_MASK = 0xFFF
@@ -91,16 +93,17 @@ def read_beacon(sync_key: Key, bus: str, timekeeper: str, head: bytes, tail: byt
 
 
 def answer_frame(pair_key: Key, beacon: Beacon, floor: int, node: str, nonce: bytes) -> bytes:
-    """The floor is the beacon's period, or the next."""
-    first = bytes([(TimeKind.ANSWER << 4) | (floor - beacon.period)])
+    first = bytes([(TimeKind.ANSWER << 4) | _FLOORS.index(floor - beacon.period)])
     told = bytes([beacon.kind]) + beacon.run.code + beacon.period.to_bytes(4)
     return first + pair_key.cmac(first + told + name_code(node) + nonce)[:7]
 
 
 def read_answer(pair_key: Key, beacon: Beacon, node: str, nonce: bytes, frame: bytes) -> int | None:
     """The floor, if this answers that node's nonce."""
-    floor = beacon.period + (frame[0] & 1)
-    return floor if compare_digest(answer_frame(pair_key, beacon, floor, node, nonce), frame) else None
+    floor = beacon.period + _FLOORS[(frame[0] & 0xF) % len(_FLOORS)]
+    return (
+        max(floor, 0) if compare_digest(answer_frame(pair_key, beacon, floor, node, nonce), frame) else None
+    )
 
 
 def sync_frame(sync_key: Key, run: RunId, period: int, *, switched: bool) -> bytes:

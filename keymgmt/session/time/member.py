@@ -103,7 +103,7 @@ class Member:
         return min(deadlines)
 
     def tick(self, now: float) -> None:
-        self._now = now
+        self._reach(now)
         if self.awake and now >= min(self._poll_at, self.sleep.node_rests_at):
             self._poll(now)
         was_awake, self.awake = self.awake, now < self.sleep.node_rests_at
@@ -116,7 +116,8 @@ class Member:
 
     def hear(self, speaker: str, frame: bytes, now: float) -> bool:
         """Returns False for a frame that is of no use. Call `tick` afterwards."""
-        self._now, kind = now, frames.kind_of(frame)
+        self._reach(now)
+        kind = frames.kind_of(frame)
         if kind == TimeKind.AWAKE:
             self.sleep.hear_awake(now)
         elif kind == TimeKind.REQUEST_HEAD:
@@ -161,6 +162,11 @@ class Member:
                 + self._lag_s
             )
         return math.inf
+
+    def _reach(self, now: float) -> None:
+        self._now = now
+        if self.timekeeper:
+            self.timekeeper.stop_if_lapsed(now)
 
     def _poll(self, now: float) -> None:
         counted, self._counted = self._counted, self._traffic()

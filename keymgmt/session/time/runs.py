@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from dbc.timings import HOLD_S
 from keymgmt.session.time.frames import Beacon, RunId
 
 _MAX_RUNS = 4
@@ -22,6 +23,7 @@ class HeldRun:
     taken_at: float  # for the status
     heard_at: float  # its latest answer or new period
     left_at: float = -math.inf  # when the node stopped following it or sending in it
+    trusted_until: float = math.inf  # later than its silence, so that a takeover costs no frame
     confirmed: bool = True  # an answer has come since the node last slept
     counters: dict[Any, Any] = field(default_factory=dict)  # they last as long as the run, whatever the key
 
@@ -57,7 +59,8 @@ class Runs:
     def take(self, beacon: Beacon, floor: int, now: float, *, follow: bool) -> None:
         run = self.held.setdefault(beacon.run, HeldRun(beacon.run, floor, beacon.period, now, now))
         run.period = max(run.period, beacon.period)
-        run.heard_at, run.confirmed = now, True
+        run.confirmed = True
+        self._hear_of(run, now)
         if follow:
             if self.followed:
                 self.followed.left_at = now
@@ -68,7 +71,8 @@ class Runs:
 
     def advance(self, run: HeldRun, period: int, now: float, *, switched: bool) -> None:
         if period > run.period:
-            run.period, run.heard_at = period, now
+            run.period = period
+            self._hear_of(run, now)
         if switched and run is self.followed and run.begun and self.sending is not run:
             if self.sending:
                 self.sending.left_at = now
@@ -93,6 +97,9 @@ class Runs:
         for run in list(self.held.values()):
             self._drop(run)
         self.followed = None
+
+    def _hear_of(self, run: HeldRun, now: float) -> None:
+        run.heard_at, run.trusted_until = now, now + self._silence_s + HOLD_S
 
     def _expiry(self, run: HeldRun) -> float:
         return max(run.heard_at, run.left_at) + self._silence_s

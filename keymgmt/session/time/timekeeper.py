@@ -1,7 +1,9 @@
 """Serve time: begin runs, count their periods, and give each node a floor.
 
 - A run is fresh randomness, so it is never resumed or continued by another.
-- A node's first floor in a run is the current period. Any later one lies beyond all that it may have used.
+- A node's first floor in a run lets in all that its window does, since it may be holding frames. Any later
+  one lies beyond all that it may have used.
+- A run that it has left without a sync for three periods is over, since others have given it up.
 - Each new request brings the next period forward, so that the asker soon finds every counter at its start.
 """
 
@@ -13,6 +15,7 @@ from dbc.timings import (
     HANDOVER_S,
     LONGEST_TAKEOVER_S,
     SHORTEST_PERIOD_S,
+    SILENT_PERIODS,
     STRAGGLER_S,
     TAKEOVER_S,
     WAKE_PERIODS,
@@ -36,6 +39,7 @@ class _Served:
     hurry: bool = False
     switched: bool = False
     floors: dict[str, tuple[bytes, int]] = field(default_factory=dict)  # each node's latest nonce and floor
+    newcomers: set[str] = field(default_factory=set)  # which have asked with only one nonce
 
 
 class Timekeeper:
@@ -91,6 +95,14 @@ class Timekeeper:
     def stop(self) -> None:
         self._runs = []
 
+    def stop_if_lapsed(self, now: float) -> None:
+        if (
+            self._runs
+            and not self.paused
+            and now >= self._runs[-1].advanced_at + SILENT_PERIODS * self._period_s
+        ):
+            self.stop()
+
     def tick(self, now: float) -> None:
         self._resume(now)
         newest = self._runs[-1]
@@ -116,8 +128,12 @@ class Timekeeper:
             for node, nonce in nonces.items():
                 pair_key = self._keyring.pair_key(self._bus, self._name, node)
                 assert pair_key
-                frame = frames.answer_frame(pair_key, beacon, max(floors[node], run.period), node, nonce)
-                (self._whisper if node == self._name else self._send)(frame)
+                # The ordinary answer follows the other, since a node of version 0.2 can read only that.
+                is_new = node in run.newcomers and run.period > 1 and node != self._name
+                told = [run.period - frames.FIRST_FLOOR_BELOW] if is_new else []
+                for floor in (*told, max(floors[node], run.period)):
+                    frame = frames.answer_frame(pair_key, beacon, floor, node, nonce)
+                    (self._whisper if node == self._name else self._send)(frame)
 
     def overhear(self, frame: bytes, now: float) -> bool:
         """Returns whether a frame is a sync for a period that it has not begun, which a member has made up.
@@ -139,6 +155,7 @@ class Timekeeper:
             return earlier[1]
         floor = run.period + 1 if earlier else run.period
         run.floors[node], run.hurry = (nonce, floor), True
+        (run.newcomers.discard if earlier else run.newcomers.add)(node)
         if self.taking_over and not earlier:
             run.switch_at = min(max(run.switch_at, now + STRAGGLER_S), run.began_at + LONGEST_TAKEOVER_S)
         return floor

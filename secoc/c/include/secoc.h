@@ -60,16 +60,24 @@ typedef struct {
 
 typedef enum {
     SECOC_OK,
-    SECOC_NO_KEY,        /* the store lacks the key, or the node is stopped */
-    SECOC_NO_TIME,       /* no timekeeper has answered yet */
-    SECOC_BAD_LENGTH,    /* the message cannot have this length */
-    SECOC_NOT_OURS,      /* this node may not send that message or id */
-    SECOC_BUSY,          /* the message's last transfer is under way, or the call came from inside the port */
+    SECOC_NO_KEY,     /* the store lacks the key, or the node is stopped */
+    SECOC_NO_TIME,    /* no timekeeper has answered yet, or none does any more and the message has paused */
+    SECOC_BAD_LENGTH, /* the message cannot have this length */
+    SECOC_NOT_OURS,   /* this node may not send that message or id */
+    SECOC_BUSY,       /* the message's last transfer is under way, or the call came from inside the port */
     SECOC_COUNTER_SPENT, /* 2^30 PDUs of this message have been sent in this period */
     SECOC_PORT_FAILED,   /* AES failed, the controller did not take the frame, or the port has no nonces */
     SECOC_NO_STORE,      /* neither bank holds a whole store in a format that this version reads */
     SECOC_WRONG_STORE    /* the store was exported for another node */
 } secoc_result;
+
+/* Of a message that the node receives. docs/failures.md tells a program what to do about each. */
+typedef enum {
+    SECOC_STATE_NEVER,    /* no frame has verified since the start, and none is failing */
+    SECOC_STATE_OK,       /* one has verified within its time-out */
+    SECOC_STATE_FAILING,  /* frames come, but they do not verify */
+    SECOC_STATE_TIMED_OUT /* none has come within its time-out */
+} secoc_state;
 
 /*
  * The node counts each event, and tells the port's `report`. A node that joins also reports those from
@@ -78,10 +86,12 @@ typedef enum {
 typedef enum {
     /* The subject of these is a SECOC_MESSAGE_ constant. */
     SECOC_EVENT_SENT,
+    SECOC_EVENT_SENT_PLAIN, /* in observe mode, for want of the time or the key */
     SECOC_EVENT_NOT_SENT,
     SECOC_EVENT_VERIFIED,
     SECOC_EVENT_UNVERIFIED,       /* delivered in observe mode */
     SECOC_EVENT_REORDERED,        /* rejected: authentic and unused, but later frames have overtaken it */
+    SECOC_EVENT_RESYNC,           /* rejected: the node has lost its place in the message's counter */
     SECOC_EVENT_BAD_LINK,         /* rejected: a companion whose message link does not fit the payload */
     SECOC_EVENT_BAD_MAC,          /* rejected: forged, damaged, or too old to recognise */
     SECOC_EVENT_REPLAY,           /* rejected: authentic, but used already */
@@ -93,7 +103,7 @@ typedef enum {
     SECOC_EVENT_WRONG_FRAME_TYPE, /* rejected: a remote frame, the other id length, or a J1939 transfer */
     SECOC_EVENT_OTHER_SOURCE,     /* a secured PGN from an unlisted address, rejected if the files say so */
     SECOC_EVENT_NO_KEY,           /* rejected: the store lacks the key */
-    SECOC_EVENT_NO_TIME,          /* rejected: no timekeeper has answered */
+    SECOC_EVENT_NO_TIME,          /* rejected: no timekeeper has answered, or its syncs have stopped */
     SECOC_EVENT_OWN_ID,           /* another node has sent a message that only this one sends */
 
     /* The subject of these is a SECOC_BUS_ constant. */
@@ -180,6 +190,9 @@ typedef struct {
      * counts a receiver's separation time from when the frame has left, and not from `transmit`.
      */
     bool (*pending)(void *context, uint32_t bus, uint32_t id);
+
+    /* May be NULL. A message's state has changed. It becomes OK just before its frame is delivered. */
+    void (*state_changed)(void *context, uint32_t message, secoc_state state);
 } secoc_port;
 
 /* ---- The node ---- */
@@ -189,7 +202,8 @@ typedef struct secoc_node secoc_node;     /* its member `node` */
 
 /*
  * Open the store. The first `secoc_poll` then asks for the time. `port` must outlive the node. After a
- * failure the node still tells plain frames from secured ones, but it sends and delivers no secured message.
+ * failure the node still tells plain frames from secured ones, but of the secured messages only those in
+ * observe mode flow.
  */
 secoc_result secoc_start(secoc_memory *memory, const secoc_port *port);
 
@@ -210,7 +224,9 @@ bool secoc_receive(secoc_node *node, const secoc_frame *frame);
 
 /*
  * Secure and send a message. `data` is its payload, or its whole DBC frame with room for an inline trailer.
- * A sleeping node wakes the bus, and holds the message for up to 250 ms until it has the time again.
+ * A sleeping node wakes the bus, and holds the message for up to 250 ms until it has the time again. Its end
+ * is then reported as SENT or NOT_SENT. In observe mode, what cannot be secured goes
+ * plain.
  */
 secoc_result secoc_send(secoc_node *node, uint32_t message, const uint8_t *data, size_t length);
 
@@ -236,6 +252,9 @@ void secoc_wake(secoc_node *node);
 #define SECOC_STATUS_SENDING 0x20U      /* a message is held, or its transfer is under way */
 
 uint32_t secoc_status(const secoc_node *node);
+
+/* As of the latest frame or poll. It is NEVER for a message that the node does not receive. */
+secoc_state secoc_message_state(const secoc_node *node, uint32_t message);
 
 /* How often an event has happened since the start. Counts wrap. */
 uint32_t secoc_count(const secoc_node *node, secoc_event event);

@@ -53,6 +53,7 @@ typedef struct {
     secoc_layout layout;
     uint32_t id;
     uint32_t companion_id;
+    uint32_t timeout_ms; /* 0 if it has none */
     uint8_t digest[8];
     uint16_t number;
     uint16_t dbc_length;
@@ -73,6 +74,7 @@ typedef struct {
 typedef struct {
     const secoc_name *speakers;
     uint32_t own_id;
+    uint32_t former_id; /* on which it speaks until an update that has moved its own is finished */
     secoc_name code;
     uint8_t sync_subject[SECOC_SUBJECT_BYTES];
     uint8_t pair_subjects[SECOC_TIMEKEEPERS][SECOC_SUBJECT_BYTES]; /* in its own place, its time key */
@@ -125,9 +127,12 @@ typedef struct {
 /* An id is looked up as it is. J1939 then leaves out its priority, its destination and its source in turn. */
 #define SECOC_ID_LISTS 4U
 
-/* Sorted list n of a bus runs from `ids[starts[n]]` to just before `ids[starts[n + 1]]`. */
+/*
+ * Sorted list n of a bus runs from `ids[starts[n]]` to just before `ids[starts[n + 1]]`. One more list has
+ * the ids that an update has moved, and comes first until that is finished.
+ */
 typedef struct {
-    uint16_t starts[SECOC_ID_LISTS + 1U];
+    uint16_t starts[SECOC_ID_LISTS + 2U];
 } secoc_bus;
 
 typedef struct {
@@ -149,6 +154,7 @@ typedef struct {
     uint32_t report_ms[SECOC_REPORT_ENTRIES]; /* the pause after a report of 1 entry, of 2, and so on */
     secoc_name code;
     uint8_t version[4];
+    uint8_t moves_subject[SECOC_SUBJECT_BYTES]; /* of the key that ends the use of moved ids */
     uint16_t message_count;
     uint16_t stream_count;
     uint16_t channel_count;
@@ -181,13 +187,23 @@ typedef struct {
     uint32_t low;    /* the message counter, and the low two bits of the period */
 } secoc_freshness;
 
+typedef struct {
+    uint32_t failed_at;
+    uint8_t state;
+    bool has_verified;
+    bool timely;
+    bool failing;
+} secoc_vitals;
+
 /* One message from one sender. */
 typedef struct {
     secoc_freshness last[SECOC_RUNS];
     secoc_freshness before; /* the last one accepted in an earlier period */
-    uint32_t missed;    /* of the 32 values behind the last, those that never came; the nearest is bit 0 */
-    uint8_t key_choice; /* which run and stored key `key` comes from; 0 if it is empty */
-    bool paired;        /* observe mode: companion frames are coming */
+    uint32_t missed;     /* of the 32 values behind the last, those that never came; the nearest is bit 0 */
+    uint32_t carried_at; /* when a PDU was last sealed or verified */
+    secoc_vitals vitals; /* for both, a message that is received uses its first stream */
+    uint8_t key_choice;  /* which run and stored key `key` comes from; 0 if it is empty */
+    bool paired;         /* observe mode: companion frames are coming */
     secoc_key key;
 } secoc_stream;
 
@@ -202,6 +218,7 @@ typedef struct {
 typedef struct {
     secoc_moment now;
     uint32_t floor;
+    uint32_t heard_at; /* its latest answer or new period */
     uint8_t slot;
     bool held;
     bool confirmed; /* an answer has come since the node last slept */
@@ -221,6 +238,7 @@ enum {
     SECOC_KEEPER_LEAST_PERIOD = 2,
     SECOC_KEEPER_SWITCH = 4,
     SECOC_KEEPER_LATEST_SWITCH,
+    SECOC_KEEPER_LAPSE,
     SECOC_KEEPER_LIFETIME,
     SECOC_KEEPER_PATIENCE,
     SECOC_KEEPER_LAG,
@@ -250,6 +268,8 @@ enum {
     SECOC_TIME_DOUBT_DEBT,
     SECOC_TIME_SUSPECT,
     SECOC_TIME_ECHO,
+    SECOC_TIME_UNSURE,
+    SECOC_TIME_SETTLING,
     SECOC_TIME_REVIEW,
     SECOC_TIME_ANNOUNCE,
     SECOC_TIME_NODE_RESTS,
@@ -267,6 +287,8 @@ typedef struct {
     bool doubting;
     bool awake;
     bool has_slept;
+    bool stood_still;
+    bool hopeful; /* it has had the time, and has not since waited for it in vain */
     bool holding;   /* frames wait for the time */
     bool listening; /* what passes by before a node first has the time is not a rejection */
     bool offered;
@@ -319,6 +341,7 @@ typedef struct {
     uint8_t flags;
     uint8_t length;
     bool counted;
+    bool passed; /* a later payload has found its trailer */
     bool delivered;
     uint8_t data[SECOC_WAITING_BYTES];
 } secoc_waiting;
@@ -373,6 +396,8 @@ struct secoc_node {
     bool stopped;
     bool barred; /* a revocation could not be stored, so no stored key may be used */
     bool has_storage_key;
+    bool speaks_former; /* these two end when an update that has moved ids is finished */
+    bool hears_former;
     uint16_t waiting_count;
     const secoc_tables *tables;
     const secoc_port *port;
@@ -383,8 +408,10 @@ struct secoc_node {
     uint8_t *buffers;
     secoc_agent *agent;
     const uint8_t *store;
-    uint32_t now;
+    uint32_t now;     /* from which the timers count */
+    uint32_t moment;  /* of the call that is under way */
     uint32_t wait_ms; /* from `now` until something is due */
+    uint32_t move_grace_ms;
     secoc_crypto crypto;
     uint64_t draws;
     uint8_t storage_key[SECOC_BLOCK_BYTES];

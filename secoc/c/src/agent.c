@@ -13,6 +13,8 @@
 #define PAGE_HEAD_BYTES 9U  /* number | generation | order */
 #define REPLY_HEAD_BYTES 5U /* number | flags */
 #define FLAG_REFUSED 2U
+#define FLAG_OBSERVING 4U
+#define FLAG_ENFORCING 8U
 #define STALE_SERVICE 4U
 
 #define MAX_DOUBLINGS 4U
@@ -234,7 +236,7 @@ static bool hear_page(secoc_node *node, uint32_t channel, const secoc_frame *mes
     agent->channel = (uint8_t)channel;
     uint8_t *body = begin_message(node, channel, REPLY);
     secoc_write(body, 4U, number);
-    body[4] = agent->refused ? FLAG_REFUSED : 0U;
+    body[4] = (agent->refused ? FLAG_REFUSED : 0U) | (SECOC_OBSERVING ? FLAG_OBSERVING : FLAG_ENFORCING);
     uint32_t size = REPLY_HEAD_BYTES + secoc_answer_page(node, &page, &body[REPLY_HEAD_BYTES]);
     secoc_mac_begin(&node->crypto, SECOC_KEY_SESSION, agent->join_key);
     send_sealed(node, channel, size);

@@ -2,11 +2,12 @@
  * Receive `companion`: the payload in its own frame, and the trailer in a second one, which may come first.
  *
  * A trailer is tried against the last few payloads, newest first, and a match consumes only that one. A
- * failed trailer evicts nothing.
+ * failed trailer evicts nothing. In a burst, a controller that sends by id lets many payloads overtake the
+ * first trailer, so one of the tries goes to the oldest.
  */
 #include "node.h"
 
-#define WAITING_PAYLOADS 4U
+#define WAITING_PAYLOADS 32U
 #define NOWHERE UINT32_MAX
 
 /* The place of the message's newest entry of that kind, before `end`. */
@@ -20,14 +21,40 @@ static uint32_t newest(const secoc_node *node, const secoc_message *message, uin
     return NOWHERE;
 }
 
-static bool try_pair(secoc_node *node, const secoc_arrival *arrival, uint8_t flags, bool delivered)
+/* Of the payloads before `end`, the oldest that no later one has passed; failing that, the newest. */
+static uint32_t oldest_unpassed(const secoc_node *node, const secoc_message *message, uint32_t end)
+{
+    uint32_t nearest = newest(node, message, SECOC_LONE_PAYLOAD, end);
+    for (uint32_t place = 0U; place < end; place++) {
+        if (secoc_waits_as(&node->waiting[place], message, SECOC_LONE_PAYLOAD) &&
+            !node->waiting[place].passed) {
+            return place;
+        }
+    }
+    return nearest;
+}
+
+static void pass_those_before(secoc_node *node, const secoc_message *message, uint32_t end)
+{
+    for (uint32_t place = 0U; place < end; place++) {
+        if (secoc_waits_as(&node->waiting[place], message, SECOC_LONE_PAYLOAD)) {
+            node->waiting[place].passed = true;
+            secoc_release_unverified(node,
+                                     &node->waiting[place]); /* an older value must not follow a newer one */
+        }
+    }
+}
+
+/* `place` is the payload's on the list, or the list's end if it has just come. */
+static bool try_pair(secoc_node *node, const secoc_arrival *arrival, uint32_t place, uint8_t flags)
 {
     const secoc_message *message = arrival->message;
     if (!secoc_verify(node, arrival)) {
         return false;
     }
     node->streams[message->stream].paired = true;
-    if (!delivered) {
+    pass_those_before(node, message, place);
+    if ((place == node->waiting_count) || !node->waiting[place].delivered) {
         secoc_frame frame = {arrival->pdu.payload, arrival->pdu.id, (uint16_t)arrival->pdu.length, flags,
                              message->bus};
         secoc_deliver(node, message, &frame, true);
@@ -60,7 +87,7 @@ static void receive_payload(secoc_node *node, secoc_arrival *arrival, const seco
         uint32_t early = newest(node, message, SECOC_LONE_TRAILER, node->waiting_count);
         if (early != NOWHERE) {
             arrival->pdu.trailer = node->waiting[early].data;
-            if (try_pair(node, arrival, frame->flags, false)) {
+            if (try_pair(node, arrival, node->waiting_count, frame->flags)) {
                 secoc_stop_waiting(node, early);
                 return;
             }
@@ -92,14 +119,15 @@ static void receive_trailer(secoc_node *node, secoc_arrival *arrival, const seco
     }
     arrival->pdu.trailer = frame->data;
     uint32_t latest = newest(node, message, SECOC_LONE_PAYLOAD, node->waiting_count);
-    for (uint32_t place = latest; place != NOWHERE;
-         place = newest(node, message, SECOC_LONE_PAYLOAD, place)) {
-        const secoc_waiting *payload = &node->waiting[place];
-        take_payload(arrival, payload);
-        if (try_pair(node, arrival, payload->flags, payload->delivered)) {
+    uint32_t place = latest;
+    for (uint32_t turn = 1U; (turn <= SECOC_COMPANION_TRIES) && (place != NOWHERE); turn++) {
+        take_payload(arrival, &node->waiting[place]);
+        if (try_pair(node, arrival, place, node->waiting[place].flags)) {
             secoc_stop_waiting(node, place);
             return;
         }
+        place = (turn == (SECOC_COMPANION_TRIES - 1U)) ? oldest_unpassed(node, message, place)
+                                                       : newest(node, message, SECOC_LONE_PAYLOAD, place);
     }
     if ((latest != NOWHERE) && !node->waiting[latest].counted) {
         secoc_waiting *suspect = &node->waiting[latest];

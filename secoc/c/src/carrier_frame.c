@@ -56,6 +56,19 @@ secoc_result secoc_frame_send(secoc_node *node, const secoc_message *message, co
     return transmit(node, message, id, used, inline_bytes(message)) ? SECOC_OK : SECOC_PORT_FAILED;
 }
 
+/* As the DBC draws it. */
+secoc_result secoc_frame_send_plain(secoc_node *node, const secoc_message *message,
+                                    const secoc_frame *payload)
+{
+    uint32_t used = payload->length;
+    if (message->carrier == (uint8_t)SECOC_INLINE) {
+        used = secoc_pack(&message->layout, payload->data, payload->length, node->out);
+    } else {
+        secoc_copy(node->out, payload->data, payload->length);
+    }
+    return transmit(node, message, payload->id, used, inline_bytes(message)) ? SECOC_OK : SECOC_PORT_FAILED;
+}
+
 static void refuse_length(secoc_node *node, const secoc_message *message, const secoc_frame *frame)
 {
     uint32_t plain = secoc_padded(message->dbc_length);

@@ -170,12 +170,13 @@ static void hear_beacon(secoc_time *time, uint32_t timekeeper, const uint8_t *ta
 static void hear_answer(secoc_time *time, const secoc_moment *beacon, const uint8_t *frame)
 {
     uint8_t expected[SECOC_TIME_FRAME_BYTES];
-    uint32_t ahead = frame[0] & 1U;
-    expected[0] = (uint8_t)(((uint32_t)SECOC_ANSWER << SECOC_KIND_BITS) | ahead);
+    uint32_t bits = secoc_min(frame[0] & 0xFU, SECOC_FIRST_FLOOR);
+    uint32_t floor = (bits == SECOC_FIRST_FLOOR) ? secoc_less(beacon->period, bits) : (beacon->period + bits);
+    expected[0] = (uint8_t)(((uint32_t)SECOC_ANSWER << SECOC_KIND_BITS) | bits);
     if (secoc_has_nonce(time) && (beacon->kind != 0U) && (beacon->period < UINT32_MAX) &&
         secoc_answer_frame(time, beacon, time->domain->own_place, time->nonce, expected) &&
         secoc_equal(expected, frame, sizeof expected)) {
-        secoc_take_answer(time, beacon, beacon->period + ahead);
+        secoc_take_answer(time, beacon, floor);
     }
 }
 

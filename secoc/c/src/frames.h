@@ -82,5 +82,9 @@ void secoc_pdu_seal(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_fres
 bool secoc_pdu_linked(const secoc_pdu *pdu);
 bool secoc_pdu_opens(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
                      const secoc_freshness *freshness);
+bool secoc_pdu_search(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
+                      const secoc_window *window, secoc_freshness *value);
+
+#define SECOC_COMPANION_TRIES 4U /* against how many payloads a trailer is tried */
 
 #endif

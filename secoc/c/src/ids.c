@@ -35,12 +35,33 @@ static bool has_destination(uint32_t id)
     return ((id >> 16U) & 0xFFU) < J1939_FIRST_BROADCAST;
 }
 
-/* A remote frame's id is for whatever its data frame's is. */
-const secoc_id *secoc_look_up(const secoc_tables *tables, uint32_t bus, uint32_t id)
+/* NULL unless an update has moved the id, and it still serves. */
+const secoc_id *secoc_look_up_moved(const secoc_node *node, uint32_t bus, uint32_t id)
 {
+    const uint16_t *bounds = &node->tables->buses[bus].starts[SECOC_ID_LISTS];
+    return (SECOC_WITH_MOVED_IDS && node->hears_former) ? search(node->tables->ids, bounds, id) : NULL;
+}
+
+/* With the clearance it speaks on its new ids. Others may get theirs later, so it listens a little longer. */
+void secoc_moves_poll(secoc_node *node)
+{
+    if (node->speaks_former && (secoc_store_key(node, node->tables->moves_subject, 0U) != NULL)) {
+        node->speaks_former = false;
+        node->move_grace_ms = SECOC_MOVE_GRACE_MS;
+    }
+    node->hears_former = node->speaks_former || (node->move_grace_ms != 0U);
+}
+
+/* A remote frame's id is for whatever its data frame's is. */
+const secoc_id *secoc_look_up(const secoc_node *node, uint32_t bus, uint32_t id)
+{
+    const secoc_tables *tables = node->tables;
     const uint16_t *starts = tables->buses[bus].starts;
     uint32_t rest = id & ~SECOC_REMOTE;
-    const secoc_id *found = search(tables->ids, starts, rest);
+    const secoc_id *found = secoc_look_up_moved(node, bus, rest);
+    if (found == NULL) {
+        found = search(tables->ids, starts, rest);
+    }
     for (uint32_t list = 1U; SECOC_WITH_J1939 && (found == NULL) && (list < SECOC_ID_LISTS); list++) {
         const uint32_t left_out[] = {J1939_PRIORITY, has_destination(id) ? J1939_DESTINATION : 0U,
                                      J1939_SOURCE};
@@ -54,7 +75,7 @@ const secoc_id *secoc_look_up(const secoc_tables *tables, uint32_t bus, uint32_t
  * What a J1939 connection frame is for. One that announces a secured PGN must not reach the program, whose
  * own stack would put it together with no check.
  */
-const secoc_id *secoc_look_up_transfer(const secoc_tables *tables, const secoc_frame *frame)
+const secoc_id *secoc_look_up_transfer(const secoc_node *node, const secoc_frame *frame)
 {
     static const secoc_id unreadable = {0U, 0U, (uint8_t)SECOC_ID_FOREIGN, 0U};
     const uint8_t *data = frame->data;
@@ -69,5 +90,5 @@ const secoc_id *secoc_look_up_transfer(const secoc_tables *tables, const secoc_f
     if (has_destination(id)) {
         id = (id & ~J1939_DESTINATION) | (frame->id & J1939_DESTINATION);
     }
-    return secoc_look_up(tables, frame->bus, id);
+    return secoc_look_up(node, frame->bus, id);
 }

@@ -123,6 +123,11 @@ void secoc_member_poll(secoc_time *time)
     }
     time->awake =
         (time->order == (uint8_t)SECOC_STAY_AWAKE) || (may_be_awake && (timers[SECOC_TIME_NODE_RESTS] != 0U));
+    if (time->stood_still) {
+        time->stood_still = false;
+        time->timers[SECOC_TIME_UNSURE] = SECOC_HOLD_MS;
+        secoc_ask(time, true);
+    }
     if (time->awake) {
         time->timers[SECOC_TIME_REVIEW] = secoc_max(timers[SECOC_TIME_REVIEW], 1U);
         secoc_clock_poll(time);
@@ -136,8 +141,14 @@ void secoc_member_poll(secoc_time *time)
     }
     /* If it was answered in a retiring run, the answer in the next one is on its way. */
     bool half_answered = (time->request == (uint8_t)SECOC_REQUEST_ANSWERED) && secoc_is_retiring(time->best);
-    if ((time->sending != NULL) && !half_answered) {
+    bool unsure =
+        (timers[SECOC_TIME_UNSURE] != 0U) && (secoc_unanswered(time) || (time->sending != time->followed));
+    if ((time->sending != NULL) && !half_answered && !unsure) {
+        if (!time->listening) {
+            time->timers[SECOC_TIME_SETTLING] = SECOC_SETTLING_MS;
+        }
         time->holding = false;
         time->listening = true;
+        time->hopeful = true;
     }
 }

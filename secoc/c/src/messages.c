@@ -4,8 +4,27 @@
 static secoc_result send_now(secoc_node *node, const secoc_message *message, const secoc_frame *payload)
 {
     secoc_result result = secoc_frame_send(node, message, payload);
-    secoc_count_sending(node, message, result);
+    bool is_plain = message->observe && (result != SECOC_OK) && (result != SECOC_PORT_FAILED);
+    if (is_plain) {
+        result = secoc_frame_send_plain(node, message, payload);
+    }
+    if (is_plain && (result == SECOC_OK)) {
+        secoc_report_on(node, SECOC_EVENT_SENT_PLAIN, message);
+    } else {
+        secoc_count_sending(node, message, result);
+    }
     return result;
+}
+
+/* A message in observe mode waits only while an answer is likely, and never makes way for another. */
+static bool has_to_wait(secoc_node *node, const secoc_message *message)
+{
+    secoc_time *time = secoc_time_of(node, message);
+    if (time->hopeful && (node->waiting_count == node->tables->waiting_capacity)) {
+        time->hopeful = false;
+        secoc_messages_poll(node);
+    }
+    return time->hopeful || !message->observe;
 }
 
 /* A program may also give the whole DBC frame, with padding or with room for an inline trailer. */
@@ -36,6 +55,7 @@ secoc_result secoc_message_send(secoc_node *node, const secoc_message *message, 
         return SECOC_BAD_LENGTH;
     }
     time->offered = true;
+    secoc_read_clock(node);
     if (secoc_holds_sending(time)) {
         secoc_take_time(node);
         secoc_member_rouse(time);
@@ -44,7 +64,7 @@ secoc_result secoc_message_send(secoc_node *node, const secoc_message *message, 
         secoc_take_time(node);
         return secoc_isotp_send(node, message, payload);
     }
-    if (secoc_holds_sending(time)) {
+    if (secoc_holds_sending(time) && has_to_wait(node, message)) {
         (void)secoc_wait(node, message, SECOC_HELD_TO_SEND, payload);
         return SECOC_OK;
     }
@@ -63,6 +83,7 @@ static void receive_now(secoc_node *node, const secoc_message *message, const se
 void secoc_message_receive(secoc_node *node, const secoc_message *message, const secoc_frame *frame)
 {
     secoc_time *time = secoc_time_of(node, message);
+    secoc_read_clock(node);
     if (time->holding && !time->awake) {
         secoc_take_time(node);
         secoc_member_need(time);
@@ -72,7 +93,7 @@ void secoc_message_receive(secoc_node *node, const secoc_message *message, const
         secoc_isotp_receive(node, (uint32_t)message->channel + (message->sends ? 1U : 0U), frame);
     } else if (frame->length > SECOC_WAITING_BYTES) {
         secoc_reject(node, message, SECOC_EVENT_BAD_LENGTH);
-    } else if (time->holding && !message->observe) {
+    } else if (time->holding && has_to_wait(node, message)) {
         (void)secoc_wait(node, message, SECOC_HELD_RECEIVED, frame);
     } else {
         receive_now(node, message, frame);
@@ -97,13 +118,13 @@ static void release(secoc_node *node, uint32_t place)
 void secoc_messages_poll(secoc_node *node)
 {
     uint32_t place = 0U;
-    uint32_t now = node->port->now_ms(node->port->context);
     while (place < node->waiting_count) {
         const secoc_waiting *waiting = &node->waiting[place];
         bool is_held = waiting->kind <= (uint8_t)SECOC_HELD_RECEIVED;
-        int32_t age_ms = (int32_t)(now - waiting->since); /* below 0 for one that this call has added */
-        bool expired = age_ms >= (int32_t)SECOC_HOLD_MS;
-        if (is_held && (expired || !secoc_time_of(node, waiting->message)->holding)) {
+        bool expired = (node->moment - waiting->since) >= SECOC_HOLD_MS;
+        secoc_time *time = secoc_time_of(node, waiting->message);
+        if (is_held && (expired || !time->holding || (waiting->message->observe && !time->hopeful))) {
+            time->hopeful = !time->holding;
             release(node, place);
             place = 0U;
         } else if (expired) {

@@ -31,6 +31,8 @@ secoc_result secoc_begin(secoc_node *node, const secoc_port *port)
     }
     node->stopped = result != SECOC_OK;
     node->barred = node->stopped;
+    node->speaks_former = SECOC_WITH_MOVED_IDS && (secoc_store_key(node, tables->moves_subject, 0U) == NULL);
+    node->hears_former = node->speaks_former;
     for (uint32_t at = 0U; at < tables->domain_count; at++) {
         secoc_time *time = &node->times[at];
         time->node = node;
@@ -59,11 +61,15 @@ static void do_what_is_due(secoc_node *node)
     bool awake = false;
     secoc_catch_up(node);
     node->wait_ms = SECOC_FOREVER;
+    if (SECOC_WITH_MOVED_IDS) {
+        secoc_moves_poll(node);
+    }
     for (uint32_t at = 0U; !node->stopped && (at < node->tables->domain_count); at++) {
         secoc_member_poll(&node->times[at]);
         awake = awake || node->times[at].awake;
     }
     secoc_messages_poll(node);
+    secoc_vitals_poll(node);
     if (SECOC_WITH_JOINING && awake) {
         secoc_agent_poll(node);
     }
@@ -107,6 +113,7 @@ static void receive_control(secoc_node *node, const secoc_id *id, const secoc_fr
 static void reject_at(secoc_node *node, const secoc_id *id, secoc_event reason)
 {
     if ((id->index != SECOC_NO_INDEX) && (node->tables->messages[id->index].senders != 0U)) {
+        secoc_read_clock(node);
         secoc_reject(node, &node->tables->messages[id->index], reason);
     }
 }
@@ -125,10 +132,10 @@ static bool is_cleared(const secoc_node *node, const secoc_id *id)
 
 static bool receive(secoc_node *node, const secoc_frame *frame)
 {
-    const secoc_id *id = secoc_look_up(node->tables, frame->bus, frame->id);
+    const secoc_id *id = secoc_look_up(node, frame->bus, frame->id);
     bool is_data = (frame->id & SECOC_REMOTE) == 0U;
     if (SECOC_WITH_J1939 && (id->use == (uint8_t)SECOC_ID_TRANSPORT)) {
-        id = secoc_look_up_transfer(node->tables, frame);
+        id = secoc_look_up_transfer(node, frame);
         is_data = false;
     }
     bool is_plain = false;
@@ -179,13 +186,16 @@ secoc_result secoc_send(secoc_node *node, uint32_t message, const uint8_t *data,
     if (message >= node->tables->message_count) {
         return SECOC_NOT_OURS;
     }
+    const secoc_message *entry = &node->tables->messages[message];
+    if (SECOC_WITH_MOVED_IDS && (secoc_look_up_moved(node, entry->bus, entry->id) != NULL)) {
+        return SECOC_NOT_OURS;
+    }
     if (length > UINT16_MAX) {
         return SECOC_BAD_LENGTH;
     }
     if (!enter(node)) {
         return SECOC_BUSY;
     }
-    const secoc_message *entry = &node->tables->messages[message];
     secoc_frame payload = {data, entry->id, (uint16_t)length, 0U, entry->bus};
     secoc_result result = secoc_message_send(node, entry, &payload);
     leave(node);
@@ -194,9 +204,9 @@ secoc_result secoc_send(secoc_node *node, uint32_t message, const uint8_t *data,
 
 static secoc_result send_frame(secoc_node *node, const secoc_frame *frame)
 {
-    const secoc_id *id = secoc_look_up(node->tables, frame->bus, frame->id);
+    const secoc_id *id = secoc_look_up(node, frame->bus, frame->id);
     if (SECOC_WITH_J1939 && (id->use == (uint8_t)SECOC_ID_TRANSPORT)) {
-        id = secoc_look_up_transfer(node->tables, frame);
+        id = secoc_look_up_transfer(node, frame);
     } else if ((id->use == (uint8_t)SECOC_ID_MESSAGE) && ((frame->id & SECOC_REMOTE) == 0U)) {
         const secoc_message *message = &node->tables->messages[id->index];
         secoc_frame payload = *frame;
@@ -284,6 +294,14 @@ uint32_t secoc_status(const secoc_node *node)
     status |= (SECOC_WITH_JOINING && node->agent->joined) ? SECOC_STATUS_JOINED : 0U;
     status |= is_sending(node) ? SECOC_STATUS_SENDING : 0U;
     return status;
+}
+
+secoc_state secoc_message_state(const secoc_node *node, uint32_t message)
+{
+    const secoc_tables *tables = node->tables;
+    bool is_received = (message < tables->message_count) && (tables->messages[message].senders != 0U);
+    return is_received ? (secoc_state)node->streams[tables->messages[message].stream].vitals.state
+                       : SECOC_STATE_NEVER;
 }
 
 uint32_t secoc_count(const secoc_node *node, secoc_event event)

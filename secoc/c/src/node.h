@@ -26,6 +26,26 @@ static inline void secoc_take_time(secoc_node *node)
     secoc_poke(node);
 }
 
+/* Call it before work on a message. The program may not have polled since the ECU slept. */
+static inline void secoc_read_clock(secoc_node *node)
+{
+    node->moment = node->port->now_ms(node->port->context);
+    if (secoc_less(node->moment - node->now, SECOC_STALL_MS) > node->wait_ms) {
+        secoc_take_time(node);
+    }
+}
+
+/* After so long with no sync, a run counts as lost. */
+static inline uint32_t secoc_silence_ms(const secoc_node *node)
+{
+    return (node->tables->period_ms * 16U) / 5U;
+}
+
+/* vitals.c */
+void secoc_note_verified(secoc_node *node, const secoc_message *message);
+void secoc_note_failed(secoc_node *node, const secoc_message *message);
+void secoc_vitals_poll(secoc_node *node);
+
 /* store.c and store_change.c. docs/microcontrollers.md gives the format. */
 #define SECOC_SEAL_FORMAT 4U
 #define SECOC_SEAL_ROWS 6U
@@ -106,6 +126,7 @@ enum {
     SECOC_SWITCHED_SYNC
 };
 
+#define SECOC_FIRST_FLOOR 2U /* in an answer: the floor lies so far below the period, since the node is new */
 #define SECOC_KIND_BITS 4U
 #define SECOC_BODY_BITS 60U
 
@@ -241,6 +262,8 @@ void secoc_release_unverified(secoc_node *node, secoc_waiting *waiting);
 /* carrier_frame.c, carrier_companion.c and carrier_isotp.c. A payload to send is given as a frame. */
 uint32_t secoc_pack(const secoc_layout *layout, const uint8_t *payload, uint32_t length, uint8_t *pdu);
 secoc_result secoc_frame_send(secoc_node *node, const secoc_message *message, const secoc_frame *payload);
+secoc_result secoc_frame_send_plain(secoc_node *node, const secoc_message *message,
+                                    const secoc_frame *payload);
 void secoc_frame_receive(secoc_node *node, const secoc_message *message, const secoc_frame *frame);
 void secoc_companion_receive(secoc_node *node, const secoc_message *message, const secoc_frame *frame);
 secoc_result secoc_isotp_send(secoc_node *node, const secoc_message *message, const secoc_frame *payload);
@@ -324,8 +347,10 @@ uint32_t secoc_reports_write(secoc_node *node, uint8_t *body);
 void secoc_reports_receipted(secoc_reports *reports);
 
 /* ids.c */
-const secoc_id *secoc_look_up(const secoc_tables *tables, uint32_t bus, uint32_t id);
-const secoc_id *secoc_look_up_transfer(const secoc_tables *tables, const secoc_frame *frame);
+const secoc_id *secoc_look_up_moved(const secoc_node *node, uint32_t bus, uint32_t id);
+const secoc_id *secoc_look_up(const secoc_node *node, uint32_t bus, uint32_t id);
+const secoc_id *secoc_look_up_transfer(const secoc_node *node, const secoc_frame *frame);
+void secoc_moves_poll(secoc_node *node);
 
 /* messages.c */
 secoc_result secoc_message_send(secoc_node *node, const secoc_message *message, secoc_frame *payload);

@@ -111,6 +111,17 @@ static bool welcome(secoc_node *node, const secoc_page *page)
     return secoc_store_change(node, &change);
 }
 
+/* A revoked ECU had no say in the time of a bus whose sync key stays. */
+static void drop_exposed_runs(secoc_node *node)
+{
+    for (uint32_t at = 0U; at < node->tables->domain_count; at++) {
+        if (secoc_store_key(node, node->times[at].domain->sync_subject, 0U) == NULL) {
+            secoc_drop_runs(&node->times[at]);
+        }
+    }
+    secoc_forget_keys(node);
+}
+
 /* the node's head | new revocations | new head | the id of each key to keep */
 static bool revoke(secoc_node *node, const secoc_page *page)
 {
@@ -122,8 +133,8 @@ static bool revoke(secoc_node *node, const secoc_page *page)
         return false;
     }
     secoc_change change = {NULL, &page->body[HEAD_BYTES], NULL, 0U, &page->body[ids_at], page->size - ids_at};
-    drop_all_runs(node);
     node->barred = !secoc_store_change(node, &change);
+    drop_exposed_runs(node);
     return !node->barred;
 }
 

@@ -6,6 +6,8 @@
  */
 #include "frames.h"
 
+#define SEARCHED_WRAPS 4U
+
 #define FRESHNESS_BYTES 8U
 
 /*
@@ -128,4 +130,22 @@ bool secoc_pdu_opens(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key
     secoc_mac_begin_with(crypto, key);
     secoc_pdu_seal(pdu, crypto, freshness, expected);
     return secoc_equal(expected, pdu->trailer, size) && !crypto->failed;
+}
+
+/* Find a value that has outrun the bits sent, as after lost frames. A forger has more chances here. */
+bool secoc_pdu_search(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
+                      const secoc_window *window, secoc_freshness *value)
+{
+    secoc_freshness nearest[SECOC_CANDIDATES];
+    uint32_t count = secoc_freshness_candidates(window, nearest);
+    for (uint32_t at = 0U; at < count; at++) {
+        *value = nearest[at];
+        for (uint32_t wraps = 0U; (wraps < SEARCHED_WRAPS) && (value->low < ~window->sent_mask); wraps++) {
+            value->low += window->sent_mask + 1U;
+            if (secoc_pdu_opens(pdu, crypto, key, value)) {
+                return true;
+            }
+        }
+    }
+    return false;
 }

@@ -1,19 +1,17 @@
 /* The node's side of the port, and the timers that run on the port's clock. */
 #include "node.h"
 
-/* What a message in observe mode fails is expected, and so are other addresses that send a secured PGN. */
-static bool is_for_the_service(const secoc_node *node, secoc_event event, uint32_t subject)
+/* Other addresses that send a secured PGN are expected. */
+static bool is_for_the_service(secoc_event event)
 {
-    if ((event >= SECOC_EVENT_REORDERED) && (event < SECOC_EVENT_OWN_ID)) {
-        return (event != SECOC_EVENT_OTHER_SOURCE) && !node->tables->messages[subject].observe;
-    }
-    return (event >= SECOC_EVENT_OWN_ID) && (event <= SECOC_EVENT_FOREIGN_SYNC);
+    return (event >= SECOC_EVENT_REORDERED) && (event <= SECOC_EVENT_FOREIGN_SYNC) &&
+           (event != SECOC_EVENT_OTHER_SOURCE);
 }
 
 void secoc_report(secoc_node *node, secoc_event event, uint32_t subject)
 {
     node->counts[event]++;
-    if (SECOC_WITH_JOINING && is_for_the_service(node, event, subject)) {
+    if (SECOC_WITH_JOINING && is_for_the_service(event)) {
         secoc_reports_note(node, event, subject);
     }
     if (node->port->report != NULL) {
@@ -80,21 +78,38 @@ void secoc_count_down(secoc_node *node, uint32_t *timers, uint32_t count, uint32
     }
 }
 
+/* After it has stood still, as in a sleep of the ECU, it holds its messages until it has asked for the time.
+ */
+static void count_down_time(secoc_node *node, secoc_time *time, uint32_t elapsed_ms)
+{
+    bool stood_still = time->awake && !time->holding && secoc_hears_syncs(time) &&
+                       (elapsed_ms > (time->timers[SECOC_TIME_REVIEW] + SECOC_STALL_MS));
+    secoc_count_down(node, time->timers, SECOC_TIME_TIMERS, elapsed_ms);
+    if (secoc_keeps_time(time)) {
+        secoc_count_down(node, time->keeper->timers, SECOC_KEEPER_TIMERS, elapsed_ms);
+    }
+    if (stood_still) {
+        time->stood_still = true;
+        time->holding = true;
+        time->has_slept = true;
+    }
+}
+
 /* Bring every timer up to the present. Call it before setting one. */
 void secoc_catch_up(secoc_node *node)
 {
     uint32_t now = node->port->now_ms(node->port->context);
     uint32_t elapsed_ms = now - node->now;
     node->now = now;
+    node->moment = now;
     if (node->wait_ms != SECOC_FOREVER) {
         node->wait_ms = secoc_less(node->wait_ms, elapsed_ms);
     }
     for (uint32_t at = 0U; at < node->tables->domain_count; at++) {
-        secoc_time *time = &node->times[at];
-        secoc_count_down(node, time->timers, SECOC_TIME_TIMERS, elapsed_ms);
-        if (secoc_keeps_time(time)) {
-            secoc_count_down(node, time->keeper->timers, SECOC_KEEPER_TIMERS, elapsed_ms);
-        }
+        count_down_time(node, &node->times[at], elapsed_ms);
+    }
+    if (SECOC_WITH_MOVED_IDS) {
+        secoc_count_down(node, &node->move_grace_ms, 1U, elapsed_ms);
     }
     for (uint32_t at = 0U; SECOC_WITH_SEGMENTS && (at < node->tables->channel_count); at++) {
         secoc_count_down(node, node->transfers[at].timers, SECOC_TRANSFER_TIMERS, elapsed_ms);

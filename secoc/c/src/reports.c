@@ -4,12 +4,13 @@
 #define ENTRY_BYTES 10U /* bus | id | reason | count */
 #define REASON_OWN_ID 12U
 #define REASON_REORDERED 15U
-#define REASON_BAD_LINK 17U
+#define REASON_UNVERIFIED 19U
+#define NO_BUS 0xFFU
 
 static uint32_t reason_of(secoc_event event)
 {
     if (event < SECOC_EVENT_BAD_MAC) {
-        return (event == SECOC_EVENT_REORDERED) ? REASON_REORDERED : REASON_BAD_LINK;
+        return ((uint32_t)event - (uint32_t)SECOC_EVENT_REORDERED) + REASON_REORDERED;
     }
     return ((uint32_t)event - (uint32_t)SECOC_EVENT_BAD_MAC) + 1U;
 }
@@ -30,12 +31,21 @@ void secoc_reports_note(secoc_node *node, secoc_event event, uint32_t subject)
     static const secoc_tally others = {0U, 0U, 0U, 0U}; /* whatever finds no room */
     secoc_reports *reports = &node->agent->reports;
     secoc_tally wanted = {0U, 0U, (uint16_t)subject, (uint8_t)reason_of(event)};
+    /* All messages in observe mode share one entry, so that they leave room for attacks on the others. */
+    bool is_observed = (event < SECOC_EVENT_OWN_ID) && node->tables->messages[subject].observe;
+    if (is_observed) {
+        wanted.subject = NO_BUS;
+        wanted.reason = REASON_UNVERIFIED;
+    }
     if (reports->used == 0U) {
         reports->gathering = true;
         secoc_poke(node);
     }
     uint32_t room = SECOC_REPORT_ENTRIES - ((place_for(reports, others) == NULL) ? 1U : 0U);
     if ((place_for(reports, wanted) == NULL) && (reports->used >= room)) {
+        if (is_observed) { /* or it would pass for an attack */
+            return;
+        }
         wanted = others;
     }
     secoc_tally *tally = place_for(reports, wanted);
@@ -62,7 +72,7 @@ uint32_t secoc_reports_write(secoc_node *node, uint8_t *body)
     for (uint32_t at = 0U; at < reports->sent; at++) {
         const secoc_tally *tally = &reports->tallies[at];
         uint8_t *entry = &body[4U + (at * ENTRY_BYTES)];
-        bool of_message = (tally->reason != 0U) &&
+        bool of_message = (tally->reason != 0U) && (tally->reason != REASON_UNVERIFIED) &&
                           ((tally->reason <= REASON_OWN_ID) || (tally->reason >= REASON_REORDERED));
         entry[0] = of_message ? node->tables->messages[tally->subject].bus : (uint8_t)tally->subject;
         secoc_write(&entry[1], 4U, of_message ? node->tables->messages[tally->subject].id : 0U);

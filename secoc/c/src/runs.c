@@ -16,7 +16,7 @@ static uint32_t *silence_of(secoc_time *time, const secoc_run *run)
 static void renew(secoc_time *time, const secoc_run *run)
 {
     if (run != NULL) {
-        *silence_of(time, run) = (time->node->tables->period_ms * 16U) / 5U;
+        *silence_of(time, run) = secoc_silence_ms(time->node);
     }
 }
 
@@ -108,6 +108,7 @@ void secoc_take_run(secoc_time *time, const secoc_moment *beacon, uint32_t floor
         run->held = true;
     }
     run->now.period = secoc_max(run->now.period, beacon->period);
+    run->heard_at = time->node->now;
     run->confirmed = true;
     run->answered = true;
     renew(time, run);
@@ -122,6 +123,7 @@ void secoc_advance_run(secoc_time *time, secoc_run *run, const secoc_moment *syn
 {
     if (sync->period > run->now.period) {
         run->now.period = sync->period;
+        run->heard_at = time->node->now;
         renew(time, run);
     }
     bool switches = (sync->kind == (uint8_t)SECOC_SWITCHED_SYNC) && (run == time->followed);

@@ -80,7 +80,9 @@ bool secoc_read_sync(secoc_time *time, secoc_moment *known, const uint8_t *frame
 /* If the controller has no room, the frame is lost, as it might be on the bus. */
 void secoc_send_time_frame(secoc_time *time, const uint8_t *frame, uint16_t length)
 {
-    secoc_frame whole = {frame, time->domain->own_id, length, 0U, time->domain->bus};
+    const secoc_domain *domain = time->domain;
+    uint32_t id = (SECOC_WITH_MOVED_IDS && time->node->speaks_former) ? domain->former_id : domain->own_id;
+    secoc_frame whole = {frame, id, length, 0U, domain->bus};
     (void)secoc_transmit(time->node, &whole);
 }
 

@@ -2,7 +2,9 @@
  * Serve time: begin runs, count their periods, and give each node a floor.
  *
  * - A run is fresh randomness, so it is never resumed or continued by another.
- * - A node's first floor in a run is the current period. Any later one lies beyond all that it may have used.
+ * - A node's first floor in a run lets in all that its window does, since it may be holding frames. Any later
+ *   one lies beyond all that it may have used.
+ * - A run that it has left without a sync for three periods is over, since others have given it up.
  * - Whoever keeps time carries on. A timekeeper begins a run only when its own request goes unanswered.
  * - Of two that serve, the later in the list yields once the earlier has answered it.
  */
@@ -15,6 +17,7 @@
 enum {
     NEVER_ANSWERED,
     FOR_ANOTHER_NONCE,
+    NEWCOMER,
     REACHED,
     NEXT_PERIOD
 };
@@ -51,6 +54,7 @@ static void advance(secoc_time *time, uint32_t run, uint32_t periods)
     keeper->served[run].period += periods;
     *period_timer(keeper, run) = time->node->tables->period_ms;
     *least_period_timer(keeper, run) = SECOC_SHORTEST_PERIOD_MS;
+    keeper->timers[SECOC_KEEPER_LAPSE] = secoc_silence_ms(time->node);
     for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
         uint8_t *floor = &keeper->peers[speaker].floors[run];
         *floor = (uint8_t)secoc_min(*floor, REACHED);
@@ -120,15 +124,23 @@ static void resume(secoc_time *time)
 static void give_floor(secoc_keeper *keeper, uint32_t run, uint8_t *floor)
 {
     uint32_t *timers = keeper->timers;
-    if (*floor >= (uint8_t)REACHED) { /* a retry */
+    if (*floor >= (uint8_t)NEWCOMER) { /* a retry */
         return;
     }
     if ((*floor == (uint8_t)NEVER_ANSWERED) && (keeper->serving == 1U) && !keeper->switched) {
         uint32_t wanted_ms = secoc_max(timers[SECOC_KEEPER_SWITCH], SECOC_STRAGGLER_MS);
         timers[SECOC_KEEPER_SWITCH] = secoc_min(wanted_ms, timers[SECOC_KEEPER_LATEST_SWITCH]);
     }
-    *floor = (*floor == (uint8_t)NEVER_ANSWERED) ? (uint8_t)REACHED : (uint8_t)NEXT_PERIOD;
+    *floor = (*floor == (uint8_t)NEVER_ANSWERED) ? (uint8_t)NEWCOMER : (uint8_t)NEXT_PERIOD;
     *period_timer(keeper, run) = *least_period_timer(keeper, run);
+}
+
+static void send_answer(secoc_time *time, const secoc_moment *beacon, uint32_t speaker, uint32_t floor_bits)
+{
+    uint8_t frame[SECOC_TIME_FRAME_BYTES];
+    frame[0] = (uint8_t)(((uint32_t)SECOC_ANSWER << SECOC_KIND_BITS) | floor_bits);
+    (void)secoc_answer_frame(time, beacon, speaker, time->keeper->peers[speaker].nonce, frame);
+    secoc_send_time_frame(time, frame, sizeof frame);
 }
 
 /* Answer all who wait, under one beacon. */
@@ -152,14 +164,14 @@ static void answer_in(secoc_time *time, uint32_t run)
         const secoc_peer *peer = &keeper->peers[speaker];
         uint32_t ahead = (peer->floors[run] == (uint8_t)NEXT_PERIOD) ? 1U : 0U;
         if (peer->waiting && (speaker != time->domain->own_place)) {
-            uint8_t frame[SECOC_TIME_FRAME_BYTES];
             if (!beacon_sent) {
                 send_beacon(time, beacon);
                 beacon_sent = true;
             }
-            frame[0] = (uint8_t)(((uint32_t)SECOC_ANSWER << SECOC_KIND_BITS) | ahead);
-            (void)secoc_answer_frame(time, beacon, speaker, peer->nonce, frame);
-            secoc_send_time_frame(time, frame, sizeof frame);
+            if ((peer->floors[run] == (uint8_t)NEWCOMER) && (beacon->period > 1U)) {
+                send_answer(time, beacon, speaker, SECOC_FIRST_FLOOR);
+            }
+            send_answer(time, beacon, speaker, ahead); /* a node of version 0.2 can read only this one */
         } else if (peer->waiting && secoc_has_nonce(time)) {
             secoc_take_answer(time, beacon, beacon->period + ahead);
         } else {
@@ -300,6 +312,9 @@ void secoc_keeper_poll(secoc_time *time)
         keeper->serving = 0U;
         keeper->lag_ms = 2U * secoc_min(time->node->now - keeper->asked_at, SECOC_LONGEST_KEEPER_LAG_MS / 2U);
         keeper->timers[SECOC_KEEPER_LAG] = SECOC_KEEPER_LAG_FOR_MS;
+    }
+    if (!keeper->paused && (keeper->timers[SECOC_KEEPER_LAPSE] == 0U)) {
+        keeper->serving = 0U;
     }
     if (keeper->timers[SECOC_KEEPER_REMEMBERED] == 0U) {
         forget_requests(time);

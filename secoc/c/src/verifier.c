@@ -1,15 +1,35 @@
 /* The one place that seals a PDU, and the one that accepts: rebuild freshness, check the MAC, then commit. */
 #include "node.h"
 
+#define UNBROKEN_PERIODS 3U
+
+/* Its trust lasts a little longer than its silence, so that a takeover costs no frame. */
+static bool is_doubted(const secoc_node *node, const secoc_run *run)
+{
+    return (node->moment - run->heard_at) >= (secoc_silence_ms(node) + SECOC_HOLD_MS);
+}
+
+/* In a run that is in doubt, a message goes on only as long as it has no gap. */
+static bool is_adrift(const secoc_node *node, const secoc_message *message, const secoc_run *run,
+                      uint32_t stream)
+{
+    if (!is_doubted(node, run)) {
+        return false;
+    }
+    uint32_t unbroken_ms =
+        (message->timeout_ms != 0U) ? message->timeout_ms : (UNBROKEN_PERIODS * node->tables->period_ms);
+    return (node->moment - node->streams[stream].carried_at) > unbroken_ms;
+}
+
 /* Write the trailer under the sender's next freshness value. */
 secoc_result secoc_seal(secoc_node *node, const secoc_message *message, const secoc_pdu *pdu,
                         uint8_t *trailer)
 {
     const secoc_run *run = secoc_time_of(node, message)->sending;
-    if (run == NULL) {
+    uint32_t number = message->stream - 1U;
+    if ((run == NULL) || is_adrift(node, message, run, number)) {
         return secoc_has_message_key(node, message) ? SECOC_NO_TIME : SECOC_NO_KEY;
     }
-    uint32_t number = message->stream - 1U;
     secoc_stream *stream = &node->streams[number];
     uint32_t choice = secoc_key_choice(run->slot, 0U);
     if (stream->key_choice != choice) {
@@ -21,6 +41,7 @@ secoc_result secoc_seal(secoc_node *node, const secoc_message *message, const se
     if (!secoc_freshness_next(&stream->last[run->slot], run->now.period)) {
         return SECOC_COUNTER_SPENT;
     }
+    stream->carried_at = node->moment;
     secoc_mac_begin_with(&node->crypto, &stream->key);
     secoc_pdu_seal(pdu, &node->crypto, &stream->last[run->slot], trailer);
     return node->crypto.failed ? SECOC_PORT_FAILED : SECOC_OK;
@@ -51,7 +72,7 @@ static bool try_key(secoc_node *node, const secoc_arrival *arrival, uint32_t num
 {
     secoc_stream *stream = &node->streams[number];
     const secoc_run *run = &secoc_time_of(node, arrival->message)->runs[secoc_slot_of(choice)];
-    if (!run->confirmed) {
+    if (!run->confirmed || is_adrift(node, arrival->message, run, arrival->message->stream)) {
         return false;
     }
     secoc_window window;
@@ -107,6 +128,7 @@ bool secoc_verify(secoc_node *node, const secoc_arrival *arrival)
         return false;
     }
     secoc_time_of(node, arrival->message)->verified = true;
+    secoc_note_verified(node, arrival->message);
     secoc_report_on(node, SECOC_EVENT_VERIFIED, arrival->message);
     return true;
 }
@@ -129,19 +151,22 @@ static bool find_passed(const secoc_window *window, const secoc_stream *stream, 
     uint32_t behind = (from.low - window->sent) & window->sent_mask;
     uint32_t bit = (places + (behind / SECOC_STEP)) - 1U;
     value->low = from.low - behind;
-    return (bit < SECOC_OVERTAKEN_BY) && (((stream->missed >> bit) & 1U) != 0U);
+    return (behind > from.low) || ((bit < SECOC_OVERTAKEN_BY) && (((stream->missed >> bit) & 1U) != 0U));
 }
 
-static secoc_event name_in_stream(secoc_node *node, const secoc_arrival *arrival, const secoc_stream *stream)
+static secoc_event name_in_stream(secoc_node *node, const secoc_arrival *arrival, secoc_stream *stream)
 {
     const secoc_pdu *pdu = &arrival->pdu;
+    const secoc_run *run = &secoc_time_of(node, arrival->message)->runs[secoc_slot_of(stream->key_choice)];
     secoc_window window;
     secoc_freshness values[SECOC_CANDIDATES];
     secoc_pdu_read_freshness(pdu, &window);
-    open_window(&window, stream,
-                &secoc_time_of(node, arrival->message)->runs[secoc_slot_of(stream->key_choice)]);
+    open_window(&window, stream, run);
     if (!find_passed(&window, stream, values) && secoc_pdu_opens(pdu, &node->crypto, &stream->key, values)) {
         return SECOC_EVENT_REPLAY;
+    }
+    if (is_doubted(node, run)) {
+        return SECOC_EVENT_NO_TIME;
     }
     if (secoc_freshness_overtaken(&window, stream->before, values) &&
         secoc_pdu_opens(pdu, &node->crypto, &stream->key, values)) {
@@ -152,6 +177,13 @@ static secoc_event name_in_stream(secoc_node *node, const secoc_arrival *arrival
             return SECOC_EVENT_LATE;
         }
     }
+    /* A genuine PDU that has outrun the bits sent counts as used, so that the next one fits. */
+    bool may_have_missed =
+        (node->moment - node->streams[arrival->message->stream].carried_at) >= SECOC_LEAST_GAP_MS;
+    if (may_have_missed && secoc_pdu_search(pdu, &node->crypto, &stream->key, &window, values)) {
+        accept(stream, &stream->last[run->slot], values[0]);
+        return SECOC_EVENT_RESYNC;
+    }
     return SECOC_EVENT_BAD_MAC;
 }
 
@@ -161,7 +193,7 @@ static secoc_event name_failure(secoc_node *node, const secoc_arrival *arrival)
     const secoc_message *message = arrival->message;
     secoc_event name = SECOC_EVENT_BAD_MAC;
     for (uint32_t sender = 0U; (sender < message->senders) && (name == SECOC_EVENT_BAD_MAC); sender++) {
-        const secoc_stream *stream = &node->streams[message->stream + sender];
+        secoc_stream *stream = &node->streams[message->stream + sender];
         if (stream->key_choice != 0U) {
             name = name_in_stream(node, arrival, stream);
         }
@@ -172,7 +204,8 @@ static secoc_event name_failure(secoc_node *node, const secoc_arrival *arrival)
 /* Count a PDU that did not verify, and that will not be tried again. */
 void secoc_reject_pdu(secoc_node *node, const secoc_arrival *arrival)
 {
-    const secoc_run *run = secoc_time_of(node, arrival->message)->followed;
+    const secoc_time *time = secoc_time_of(node, arrival->message);
+    const secoc_run *run = time->followed;
     secoc_event reason = SECOC_EVENT_NO_KEY;
     if (secoc_has_message_key(node, arrival->message)) {
         reason = SECOC_EVENT_NO_TIME;
@@ -180,11 +213,18 @@ void secoc_reject_pdu(secoc_node *node, const secoc_arrival *arrival)
             reason = name_failure(node, arrival);
         }
     }
+    if (reason == SECOC_EVENT_BAD_MAC) {
+        bool is_settling = (time->timers[SECOC_TIME_SETTLING] != 0U) &&
+                           !node->streams[arrival->message->stream].vitals.has_verified;
+        reason = is_settling ? SECOC_EVENT_RESYNC : reason;
+        reason = is_doubted(node, run) ? SECOC_EVENT_NO_TIME : reason;
+    }
     secoc_reject(node, arrival->message, reason);
 }
 
 void secoc_reject(secoc_node *node, const secoc_message *message, secoc_event reason)
 {
+    secoc_note_failed(node, message);
     if (secoc_time_of(node, message)->listening) {
         secoc_report_on(node, reason, message);
     }

@@ -29,12 +29,16 @@ void secoc_release_unverified(secoc_node *node, secoc_waiting *waiting)
 /* Count it as lost, and take it off the list. */
 void secoc_give_up_waiting(secoc_node *node, uint32_t place)
 {
-    static const secoc_event reasons[] = {SECOC_EVENT_NOT_SENT, SECOC_EVENT_NO_TIME, SECOC_EVENT_NO_TRAILER,
-                                          SECOC_EVENT_NO_PAYLOAD}; /* by kind */
+    static const secoc_event reasons[] = {SECOC_EVENT_NO_TIME, SECOC_EVENT_NO_TRAILER,
+                                          SECOC_EVENT_NO_PAYLOAD}; /* by kind, of those that were received */
     secoc_waiting *waiting = &node->waiting[place];
     const secoc_message *message = waiting->message;
-    if (!waiting->counted) {
-        secoc_reject(node, message, reasons[waiting->kind]);
+    if (waiting->kind == (uint8_t)SECOC_HELD_TO_SEND) {
+        secoc_count_sending(node, message, SECOC_BUSY);
+    } else if (!waiting->counted) {
+        secoc_reject(node, message, reasons[waiting->kind - 1U]);
+    } else {
+        /* A trailer has failed against it, which was its rejection. */
     }
     if (SECOC_WITH_COMPANION && (waiting->kind == (uint8_t)SECOC_LONE_PAYLOAD)) {
         node->streams[message->stream].paired = false;
@@ -66,7 +70,7 @@ secoc_waiting *secoc_wait(secoc_node *node, const secoc_message *message, uint32
         secoc_give_up_waiting(node, least_needed(node));
     }
     secoc_waiting *waiting = &node->waiting[node->waiting_count];
-    uint32_t now = node->port->now_ms(node->port->context);
+    uint32_t now = node->moment;
     node->waiting_count++;
     node->wait_ms = secoc_min(node->wait_ms, (now - node->now) + SECOC_HOLD_MS);
     waiting->message = message;
@@ -76,6 +80,7 @@ secoc_waiting *secoc_wait(secoc_node *node, const secoc_message *message, uint32
     waiting->flags = frame->flags;
     waiting->length = (uint8_t)frame->length;
     waiting->counted = false;
+    waiting->passed = false;
     waiting->delivered = false;
     secoc_copy(waiting->data, frame->data, frame->length);
     return waiting;

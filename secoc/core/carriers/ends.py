@@ -1,9 +1,11 @@
 """What the sending end and the receiving end of every carrier share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import frame_text, padded
@@ -18,11 +20,12 @@ from secoc.core.status import MessageStatus
 from secoc.core.timers import Timers
 from secoc.core.verifier import Verified, Verifier
 
-# The message; its bare payload, or None if it did not verify; the id; the data as programs see it; flags; now
+# The message; its bare payload, or None if it did not verify; the id; the data as programs see it; flags;
+# when it arrived
 Deliver = Callable[[Secured, Verified | None, int, bytes, int, float], object]
 
-# The id; the payload; flags; now. It returns the reason, if the payload is dropped.
-Carry = Callable[[int, bytes, int, float], str | None]
+# Told of a payload's end: with None once the port has all its frames, or else with the reason
+Done = Callable[[SendError | None], None]
 
 # Whom to give the frame to later; the id; the data; flags; now
 Hold = Callable[[Handler, int, bytes, int, float], None]
@@ -31,12 +34,30 @@ WHY_NO_KEY = {
     "no_key": "this node lacks its key, or has been stopped; see `secoc keys status`",
     "no_sync": "no timekeeper has answered; is one running?",
 }
+_WHY_NOT_TAKEN = {
+    "link_down": "the interface is down; run `secoc doctor`",
+    "bus_off": "the controller is off the bus; check the bit rate, the wiring and the termination",
+    "unfit": "the interface does not take such a frame; run `secoc doctor`",
+    "queue_full": "more urgent frames have filled the transmit queue; send less",
+    "too_old": "the bus did not take it in time; send less, or check that another node acknowledges",
+}
+
+
+def unheeded(error: SendError | None) -> None:
+    pass
+
+
+class Carry(Protocol):
+    def __call__(
+        self, can_id: int, payload: bytes, flags: int, now: float, done: Done = ..., /
+    ) -> str | None:
+        """Returns the reason, if the port has dropped a frame at once."""
 
 
 class Sender(ABC):
     """Sending raises InputError for a wrong length, and SendError if nothing could be secured.
 
-    Otherwise it returns None, or the reason why the port has dropped a frame.
+    Otherwise it tells `done`, now or later. In observe mode, what cannot be secured goes out plain.
     """
 
     def __init__(
@@ -51,19 +72,22 @@ class Sender(ABC):
         self.keying = NO_KEYS
         self.carry: Carry = self.carry_now
         self.diverted = False
-        self.sent = self.impersonated = 0
+        self.observe = message.observe
+        self.sent = self.sent_plain = self.impersonated = 0
         self.unsent: Counter[str] = Counter()
         self._port, self._report, self._on_failure = port, report, on_failure
-        self._lengths = self.codec.lengths
+        self._lengths, self._clock = self.codec.lengths, timers.clock
+        self._sealed_at = -math.inf
         self._attach(timers)
 
     @property
     def busy(self) -> bool:
         return False
 
-    def send(self, can_id: int, data: bytes, flags: int, now: float) -> str | None:
+    def send(self, can_id: int, data: bytes, flags: int, now: float, done: Done = unheeded) -> str | None:
         """What a program gives: a payload, or a whole frame with padding or room for an inline trailer."""
-        return self.carry(can_id, data if len(data) in self._lengths else self._payload_in(data), flags, now)
+        payload = data if len(data) in self._lengths else self._payload_in(data)
+        return self.carry(can_id, payload, flags, now, done)
 
     def resign(self, can_id: int, payload: Verified, flags: int, now: float) -> str | None:
         """Secure another message's payload, which is never cut to fit."""
@@ -73,6 +97,9 @@ class Sender(ABC):
 
     def rekey(self, keying: Keying) -> None:
         self.keying = keying
+
+    def set_mode(self, *, observe: bool) -> None:
+        self.observe = observe
 
     def divert(self, carry: Carry | None) -> None:
         """Give payloads to `carry` in place of the bus, until this is called with None."""
@@ -84,6 +111,7 @@ class Sender(ABC):
             message=self.message.name,
             sent=self.sent,
             not_sent=dict(self.unsent),
+            sent_plain=self.sent_plain,
             own_id=self.impersonated,
         )
 
@@ -104,7 +132,9 @@ class Sender(ABC):
         )
 
     @abstractmethod
-    def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None: ...
+    def carry_now(
+        self, can_id: int, payload: bytes, flags: int, now: float, done: Done = unheeded
+    ) -> str | None: ...
 
     def _attach(self, timers: Timers) -> None:  # noqa: B027
         """For a carrier that has state of its own."""
@@ -132,30 +162,52 @@ class Sender(ABC):
         self._refusal("bad_length", f"it {text}")
         return InputError(f"{message.name} {text}")
 
-    def _seal(self, payload: bytes, can_id: int) -> tuple[bytes, bytes]:
+    def _seal(self, payload: bytes, can_id: int, now: float) -> tuple[bytes, bytes] | None:
+        """None if it is to go out plain."""
+        keying = self.keying
         try:
-            if not self.keying.keys:
-                raise SendError(self.keying.lacking, WHY_NO_KEY[self.keying.lacking])
-            key, freshness = self.keying.keys[0]
+            if not keying.keys:
+                raise SendError(keying.lacking, WHY_NO_KEY[keying.lacking])
+            key, freshness = keying.keys[0]
+            if now - self._sealed_at > keying.unbroken_s and now >= freshness.clock.trusted_until:
+                raise SendError("no_sync", WHY_NO_KEY["no_sync"])  # no receiver would deliver it
             sealed = self.codec.seal(key, payload, freshness.next(), can_id)
-        except SendError as error:
-            raise self._refusal(error.reason, str(error)) from None
         except SecocError as error:
-            self._on_failure(error)
-            raise self._refusal("unavailable", str(error)) from None
-        self.sent += 1
+            if not isinstance(error, SendError):
+                self._on_failure(error)
+            if self.observe:
+                return None
+            raise self._refusal(getattr(error, "reason", "unavailable"), str(error)) from None
+        self.sent, self._sealed_at = self.sent + 1, now
         return sealed
 
-    def _dropped(self, reason: str) -> str:
+    def _send_plain(self, can_id: int, payload: bytes, flags: int, done: Done) -> str | None:
+        """As the DBC draws it."""
+        if self.message.carrier == "inline":
+            payload = (self.codec.header(payload) + payload).ljust(self.message.length, b"\0")
+        if dropped := self._transmit(can_id, payload, flags):
+            self.unsent[dropped] += 1
+        else:
+            self.sent_plain += 1
+        done(not_taken(self.message.name, dropped) if dropped else None)
+        return dropped
+
+    def _handed_over(self, dropped: str | None, done: Done) -> str | None:
         """The port reports its own trouble, so this only corrects the counts."""
-        self.sent -= 1
-        self.unsent[reason] += 1
-        return reason
+        if dropped:
+            self.sent -= 1
+            self.unsent[dropped] += 1
+        done(not_taken(self.message.name, dropped) if dropped else None)
+        return dropped
 
     def _refusal(self, reason: str, text: str) -> SendError:
         self.unsent[reason] += 1
         self._report(Event("not_sent", text, bus=self.message.bus, message=self.message.name, reason=reason))
         return SendError(reason, f"{self.message.name} was not sent: {text}")
+
+
+def not_taken(name: str, reason: str) -> SendError:
+    return SendError(reason, f"{name} was not sent: {_WHY_NOT_TAKEN.get(reason, reason)}")
 
 
 class Receiver(ABC):
@@ -198,6 +250,6 @@ class VerifyingReceiver(Receiver):
     def _attach(self, port: Port, timers: Timers) -> None:
         """For a carrier that has state of its own."""
 
-    def _deliver_unverified(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+    def _deliver_unverified(self, can_id: int, data: bytes, flags: int, arrived: float) -> None:
         self.verifier.unverified += 1
-        self.deliver(self.message, None, can_id, data, flags, now)
+        self.deliver(self.message, None, can_id, data, flags, arrived)

@@ -1,7 +1,7 @@
 """`inline` and `append`: the whole PDU in one frame."""
 
 from dbc.frames import ERROR_PASSIVE, FD_FLAGS, padded
-from secoc.core.carriers.ends import Sender, VerifyingReceiver
+from secoc.core.carriers.ends import Done, Sender, VerifyingReceiver, unheeded
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 from secoc.core.verifier import Verified
@@ -11,11 +11,14 @@ class FrameSender(Sender):
     def _attach(self, timers: Timers) -> None:
         self._frame_bytes = self.message.length if self.message.carrier == "inline" else 0
 
-    def carry_now(self, can_id: int, payload: bytes, flags: int, now: float) -> str | None:
-        payload, trailer = self._seal(payload, can_id)
+    def carry_now(
+        self, can_id: int, payload: bytes, flags: int, now: float, done: Done = unheeded
+    ) -> str | None:
+        if not (sealed := self._seal(payload, can_id, now)):
+            return self._send_plain(can_id, payload, flags, done)
+        payload, trailer = sealed
         pdu = self.codec.header(payload) + payload + trailer
-        dropped = self._transmit(can_id, pdu.ljust(self._frame_bytes, b"\0"), flags)
-        return dropped and self._dropped(dropped)
+        return self._handed_over(self._transmit(can_id, pdu.ljust(self._frame_bytes, b"\0"), flags), done)
 
 
 class FrameReceiver(VerifyingReceiver):
@@ -26,27 +29,28 @@ class FrameReceiver(VerifyingReceiver):
 
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         parts = self._codec.split(data, self._codec.trailer_bytes, self._frame_bytes)
+        arrived = now - self._port.lag_s
         if parts is None:
-            self._refuse_length(can_id, data, flags, now)
+            self._refuse_length(can_id, data, flags, arrived)
             return
         payload, trailer = parts
-        verdict = self.verifier.verify(payload, trailer, can_id)
+        verdict = self.verifier.verify(payload, trailer, can_id, arrived)
         if isinstance(verdict, Verified):
             if self._inline:  # programs get the whole frame, but bytes past the trailer are not under the MAC
                 data = (self._codec.header(verdict) + verdict + trailer).ljust(self._frame_bytes, b"\0")
             else:
                 data = verdict
-            self.deliver(self.message, verdict, can_id, data, flags & self._kept_flags, now)
+            self.deliver(self.message, verdict, can_id, data, flags & self._kept_flags, arrived)
             return
         self.verifier.give_up(verdict, payload, trailer, now, can_id, (can_id, data, flags))
         if self.verifier.observe:
             whole = self._inline or len(data) == padded(self.message.length)
-            self._deliver_unverified(can_id, data if whole else payload, flags & self._kept_flags, now)
+            self._deliver_unverified(can_id, data if whole else payload, flags & self._kept_flags, arrived)
 
-    def _refuse_length(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+    def _refuse_length(self, can_id: int, data: bytes, flags: int, arrived: float) -> None:
         plain_bytes = padded(self.message.length)
         self.verifier.reject(
             "no_trailer" if len(data) == plain_bytes else "bad_length", (can_id, data, flags)
         )
         if self.verifier.observe and len(data) <= plain_bytes:
-            self._deliver_unverified(can_id, data, flags, now)
+            self._deliver_unverified(can_id, data, flags, arrived)

@@ -11,7 +11,8 @@ import isotp
 
 from dbc.message import BLOCK_FRAMES
 from dbc.pacing import Pacing, separation_s, valid_stmin
-from dbc.timings import ISOTP_TIMEOUT_S, SEGMENT_POLL_S
+from dbc.timings import ISOTP_PROBE_S, ISOTP_TIMEOUT_S, SEGMENT_POLL_S
+from secoc.core.parcels import Parcel, ParcelQueue
 from secoc.core.port import Port
 from secoc.core.timers import Timers
 
@@ -57,51 +58,53 @@ class _Logic:
 
 
 class Segmenter:
-    """Sends PDUs one after another. With no flow control, it waits for no receiver, and keeps to `pacing`."""
+    """Sends PDUs one after another. With no flow control, it waits for no receiver, and keeps to `pacing`.
+
+    Once its receiver has let a transfer time out, it waits only `probe_s`, until it hears from it again.
+    """
 
     def __init__(
         self,
         port: Port,
         timers: Timers,
         can_id: int,
-        capacity: int,
-        on_abort: Callable[[], None],
+        queue: ParcelQueue,
         *,
         flow: bool,
         pacing: Pacing,
         timeout_s: float = ISOTP_TIMEOUT_S,
+        probe_s: float = ISOTP_PROBE_S,
         fd_flags: int = 0,
     ) -> None:
         self._port, self._id, self._flow = port, can_id, flow
-        self._timeout_s = timeout_s
-        self._capacity, self._on_abort = capacity, on_abort
+        self._patience_s, self._timeout_s, self._probe_s = timeout_s, timeout_s, probe_s
         self._flags = (fd_flags or port.fd_flags) if port.bus.fd else 0
         self._frame_s = port.full_frame_s(can_id) if port.backlog else 0
-        self._queue: deque[tuple[int, Callable[[], bytes | None]]] = deque()
+        self._queue = queue
+        self._current: Parcel | None = None
         self._timer = timers.timer(self._pump)
         self._separation_s = self._least_separation_s = separation_s(pacing.stmin)
         self._send_after = -math.inf
         self._handed_over_at: float | None = None  # of a frame whose separation starts when it has left
         self.waiting_since: float | None = None  # for flow control
-        self.dropped: str | None = None  # why the port dropped the latest frame, if it did
+        self._dropped: str | None = None  # why the port dropped one of this transfer's frames
         self.busy = False
 
     @cached_property
     def _logic(self) -> _Logic:
         return _Logic(self._port.bus.fd)
 
-    def send(self, can_id: int, make_pdu: Callable[[], bytes | None], now: float) -> bool:
-        """False if the queue is full. A PDU is made when its turn comes, so its freshness is current."""
-        if len(self._queue) >= self._capacity:
+    def send(self, parcel: Parcel, now: float) -> bool:
+        """Its subject is its id. False if the queue is full."""
+        if not self._queue.put(parcel):
             return False
-        self._queue.append((can_id, make_pdu))
         self._pump(now)
         return True
 
     def flow_control(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         if len(data) < 3 or data[0] >> 4 != FLOW_CONTROL:
             return
-        wanted_s = max(separation_s(data[2]), self._least_separation_s)
+        self._patience_s, wanted_s = self._timeout_s, max(separation_s(data[2]), self._least_separation_s)
         if self.waiting_since is None:
             if data[0] == _GO_ON:  # so that a forged one which came first cannot hold up the transfer
                 self._separation_s = min(self._separation_s, wanted_s)
@@ -122,7 +125,13 @@ class Segmenter:
         self._logic.layer.stop_sending()
         self._logic.sent.clear()
         self.waiting_since = self._handed_over_at = None
-        self._on_abort()
+        self._end("no_flow_control")
+        self._queue.drop_superseded(math.inf)
+
+    def _end(self, reason: str | None) -> None:
+        parcel, self._current = self._current, None
+        if parcel:
+            parcel.on_end(reason)
 
     def _pump(self, now: float) -> None:
         self.busy = True
@@ -137,13 +146,17 @@ class Segmenter:
             elif self._separation_s and (frames[0][0] & 0xF0) == _CONSECUTIVE:
                 self._port.departures.expect(self._id)
                 self._send_burst(1, now)
-                self._handed_over_at = None if self.dropped else now
+                self._handed_over_at = None if self._dropped else now
             else:
                 self._send_burst(min(BLOCK_FRAMES, len(frames)), now)
+            if self._dropped:  # the rest would be of no use
+                self._logic.layer.stop_sending()
+                frames.clear()
 
     def _send_burst(self, count: int, now: float) -> None:
         for _ in range(count):
-            self.dropped = self._port.transmit(self._id, self._logic.sent.popleft(), self._flags)
+            dropped = self._port.transmit(self._id, self._logic.sent.popleft(), self._flags)
+            self._dropped = self._dropped or dropped
         self._send_after = now + count * self._frame_s
 
     def _await_departure(self, handed_over_at: float, now: float) -> None:
@@ -162,14 +175,17 @@ class Segmenter:
         if layer.transmitting():
             if self.waiting_since is None:
                 self.waiting_since = now
-            if now < self.waiting_since + self._timeout_s:
-                self._timer.set(self.waiting_since + self._timeout_s)
+            if now < self.waiting_since + self._patience_s:
+                self._timer.set(self.waiting_since + self._patience_s)
                 return False
+            self._patience_s = self._probe_s
             self.abort()
+        self._end(self._dropped)
         while self._queue:
-            self._id, make_pdu = self._queue.popleft()
-            self.dropped = self._handed_over_at = None
-            if pdu := make_pdu():
+            parcel = self._queue.take(now)
+            self._id, self._dropped, self._handed_over_at = parcel.subject, None, None
+            if pdu := parcel.make_pdu():
+                self._current = parcel
                 layer.send(pdu)
                 layer.process()
                 return True

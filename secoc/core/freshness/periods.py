@@ -14,11 +14,13 @@ from secoc.core.freshness import OVERTAKEN_BY, Freshness, SendError
 
 NO_PERIOD = -3  # before the first sync: too far from period 0 to give a candidate
 _REACH = 2
+_SEARCHED_WRAPS = 4
 
 
 class PeriodClock(Protocol):
     period: int
     floor: int
+    trusted_until: float  # by when a later period must have been heard of
 
 
 class Gap(NamedTuple):
@@ -107,6 +109,19 @@ class PeriodCounter(Freshness):
         periods = range(first, self.clock.period - _REACH, self._step)
         ends = sorted({*periods[:1], *periods[-1:]})
         return [value for period in ends for value in self._within(period, self._lowest_unused(period, sent))]
+
+    def search(self, sent: int, verifies: Callable[[int], bool], now: float) -> bool:
+        """Called for a frame that failed. Returns whether it is genuine, but has outrun the bits sent.
+
+        It then counts as used, so that the next one fits. A forger had more chances, so it is not delivered.
+        """
+        for nearest in self.candidates(sent):
+            for wraps in range(1, _SEARCHED_WRAPS + 1):
+                value = nearest + wraps * (self._sent_mask + 1)
+                if self._within(nearest >> self._period_shift, value) and verifies(value):
+                    self.accept(value)
+                    return True
+        return False
 
     def accept(self, value: int) -> None:
         period = value >> self._period_shift

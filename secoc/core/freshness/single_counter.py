@@ -16,6 +16,7 @@ SEARCH_PER_FRAME = 32
 _SEARCH_PER_S = 3200
 _FARTHEST_STEP = 1 << 24
 _LEAD_FRAMES = 8
+_WRAPS_BEHIND = 8  # as far as a receiver stores ahead of a message that comes each millisecond
 
 
 class SingleCounter(Freshness):
@@ -74,14 +75,16 @@ class SingleCounter(Freshness):
         return [value] if max(self._first, self.value - OVERTAKEN_BY) < value < self.value else []
 
     def search(self, sent: int, verifies: Callable[[int], bool], now: float) -> bool:
-        """Called for a frame that failed. Returns whether it is genuine but far ahead."""
+        """Called for a frame that failed. Returns whether it is genuine, but far ahead or just behind."""
         self._lead_frames = max(0, self._lead_frames - 1)
         self._budget = min(4 * SEARCH_PER_FRAME, self._budget + (now - self._budget_at) * _SEARCH_PER_S)
         self._budget_at = now
+        nearest = self._after(self.value, sent)
+        if self.value == self._first and any(map(verifies, self._skipped(nearest))):
+            return True
         if self._budget < SEARCH_PER_FRAME:
             return False
         self._budget -= SEARCH_PER_FRAME
-        nearest = self._after(self.value, sent)
         self._sweep = self._sweep or _sweep()
         for steps in islice(self._sweep, SEARCH_PER_FRAME):
             value = nearest + steps * self._step
@@ -89,6 +92,10 @@ class SingleCounter(Freshness):
                 self._lead, self._lead_frames = value, _LEAD_FRAMES
                 return True
         return False
+
+    def _skipped(self, nearest: int) -> range:
+        """After a power cut a receiver begins ahead of its sender, which may be at any of these."""
+        return range(nearest - self._step, 0, -self._step)[:_WRAPS_BEHIND]
 
     def _after(self, value: int, sent: int) -> int:
         return value + 1 + (sent - value - 1) % self._step

@@ -5,6 +5,7 @@ no earlier sync is followed. The one way back is the trip counter's wrap, where 
 and only once for each key.
 """
 
+import math
 from collections.abc import Callable
 from hmac import compare_digest
 
@@ -15,6 +16,8 @@ from secoc.core.freshness.periods import NO_PERIOD
 
 
 class SyncClock:
+    trusted_until = math.inf  # the standard gives a sync no lifetime
+
     def __init__(
         self,
         sync: StaticSync,
@@ -62,6 +65,8 @@ class SyncClock:
             self._wrapped = 1
             self._reserved = self.reached = self.floor = period
             self._on_wrap()
+        elif self.period == NO_PERIOD and latest - period <= self.sync.reserve_resets:
+            return "resync"  # a power cut has left it ahead of its master
         elif period != self.period:
             return "replay"
         self.period = period

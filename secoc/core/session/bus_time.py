@@ -1,17 +1,19 @@
 """Put one member of a bus's time on its port."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from dbc.errors import SecocError
 from dbc.model import TimeDomain, Vehicle
-from dbc.timings import FAILURE_RETRY_S
+from dbc.timings import FAILURE_RETRY_S, HOLD_S
 from keymgmt.events import Event, Report
 from keymgmt.session.keyring import Keyring
 from keymgmt.session.time.frames import SYNCS, RunId, TimeKind, kind_of
 from keymgmt.session.time.member import Member, Traffic
 from keymgmt.session.time.sleep import SleepOrder
+from secoc.core.moves import Moves
 from secoc.core.port import Port
 from secoc.core.status import TimeStatus
 from secoc.core.timers import Timers
@@ -38,6 +40,7 @@ class BusTime:
         port: Port,
         timers: Timers,
         *,
+        moves: Moves,
         random: Callable[[int], bytes],
         report: Report,
         on_failure: Callable[[SecocError], None],
@@ -54,8 +57,8 @@ class BusTime:
             keyring,
             period_s=vehicle.key_service.sync_period_ms / 1000,
             lifetime_s=vehicle.key_service.rotate_after_s,
-            transmit=lambda frame: port.transmit(own_id, frame, 0),
-            queued=lambda: bool(port.backlog and port.backlog(own_id)),
+            transmit=lambda frame: port.transmit(moves.spoken_on(port.bus, own_id), frame, 0),
+            queued=lambda: bool(port.backlog and port.backlog(moves.spoken_on(port.bus, own_id))),
             traffic=traffic,
             random=random,
             on_dropped=on_dropped,
@@ -65,6 +68,7 @@ class BusTime:
         self.domain, self._ended = domain, False
         self._state: object = None
         self._said = _News()
+        self._unsure_until = -math.inf  # after it has stood still
         self._timer = timers.timer(self._tick)
         self._timer.set(timers.clock())
         for (home, speaker), can_id in port.bus.time_ids.items():
@@ -91,7 +95,12 @@ class BusTime:
     @property
     def is_known(self) -> bool:
         """Whether it has a run to send in, and awaits no answer in a newer one."""
-        return self.runs.sending is not None and not self.member.clock.half_answered
+        clock, runs = self.member.clock, self.runs
+        if self._timers.clock() < self._unsure_until and (
+            clock.unanswered or runs.sending is not runs.followed
+        ):
+            return False
+        return runs.sending is not None and not clock.half_answered
 
     @property
     def taking_over(self) -> bool:
@@ -131,6 +140,22 @@ class BusTime:
         if not self.awake:
             self.member.sleep.need(now)
             self._poke()
+
+    def doubt(self, now: float) -> None:
+        """It has missed frames, and syncs may have been among them."""
+        if self.awake:
+            self.member.clock.doubt(now)
+            self._poke()
+
+    def resume(self, now: float) -> bool:
+        """It has stood still. Returns whether an answer is worth waiting for."""
+        if self._ended or not self.awake or self._said.lost or not self.is_known:
+            return False
+        self.member.clock.ask(now, waking=True)
+        self._unsure_until = now + HOLD_S
+        self._timers.timer(self._tick).set(self._unsure_until)
+        self.hand_out_again()
+        return True
 
     def announce(self, now: float) -> None:
         """Keep the bus awake, or wake it."""
@@ -198,7 +223,7 @@ class BusTime:
         self._settle(now)
 
     def _settle(self, now: float) -> None:
-        state = self.member.awake, self.member.clock.half_answered, self.runs.sending, self.runs.accepted
+        state = self.member.awake, self.is_known, self.runs.sending, self.runs.accepted
         if state != self._state:
             self._state = state
             self._on_change(now)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dbc.message import Secured
 from secoc.core.blockade import Blockade
 from secoc.core.carriers.ends import Receiver, Sender
+from secoc.core.moves import Moves
 from secoc.core.plane import Plane
 from secoc.core.port import Port
 from secoc.core.timers import Timers
@@ -18,3 +19,4 @@ class Ends(NamedTuple):
     timers: Timers
     plane: Plane
     blockade: Blockade
+    moves: Moves

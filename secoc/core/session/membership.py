@@ -1,15 +1,17 @@
 """A node with session keys: its wallet, its agent, and the time of each bus whose messages it uses."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from dbc.errors import SecocError, some
 from dbc.model import Role, TimeDomain, Vehicle
-from dbc.timings import FAILURE_RETRY_S, KEYS_WAIT_S, SERVICE_WAIT_S
+from dbc.timings import FAILURE_RETRY_S, KEYS_WAIT_S, SERVICE_WAIT_S, SETTLING_S
 from dbc.version import version_of
 from keymgmt.events import Event, Report
 from keymgmt.session.agent import Agent, Step
+from keymgmt.session.derivation import moves_subject, sync_subject
 from keymgmt.session.errands import Errands
 from keymgmt.session.needs import needs_of
 from keymgmt.session.reports import Reporter, subject_of
@@ -45,7 +47,8 @@ class Membership:
     ) -> None:
         self._vehicle, self._role, self._node, self._ends = vehicle, role, role.name, ends
         self._random, self._report, self._on_failure = random, report, on_failure
-        self._progress_at = ends.timers.clock()  # its start, or the latest change of its keys
+        self._started_at = self._progress_at = ends.timers.clock()  # the second moves when its keys change
+        self._known_at: dict[str, float] = {}  # when it first had each bus's time
         self.wallet = Wallet(store, role.name, needs_of(role))
         self._channels = KeyChannels(ends.ports, ends.timers, "node", [role.name], self._receive)
         self.agent = Agent(
@@ -59,6 +62,10 @@ class Membership:
             reporter=Reporter(role),
             errands=errands,
         )
+        self._moves_subject = moves_subject(vehicle)
+        if self._moves_subject and not self.wallet.held(self._moves_subject):
+            ends.moves.begin()
+        self._was_observing = self.observing
         self._dropped: set[RunId] = set()
         self._failure = ""
         self.domains = {domain.bus: self._take_part(domain) for domain in role.domains}
@@ -79,22 +86,29 @@ class Membership:
         return {message.layout.data_id: message.label for message in self._vehicle.session_messages}
 
     @property
+    def observing(self) -> bool:
+        return any(receiver.verifier.observe for receiver in self._ends.receivers.values())
+
+    @property
     def ready(self) -> bool:
         """A message that lacks its key is blocked alone, or an update could shut the whole node out."""
         return self.working and all(domain.time.in_step for domain in self.domains.values())
 
-    @property
-    def settled(self) -> bool:
-        """Whether a program that is opening should stop waiting."""
+    def is_settled(self, *, wary: bool = False) -> bool:
+        """Whether a program that is opening should stop waiting. A `wary` one waits for the service too."""
+        now, agent = self._ends.timers.clock(), self.agent
         if not (self.working and any(domain.time.in_step for domain in self.domains.values())):
             return False
-        # No change of keys waits for a node that is not fitted, so its stored ones may be out of date.
-        maybe_outdated = not (self._vehicle.fitted(self._node) or self.agent.served)
-        expected = {need.label for need in self.wallet.lacking()}.difference(self.agent.differences)
-        if self.ready and not (maybe_outdated or expected):
+        if now < max(self._known_at.values(), default=math.inf) + SETTLING_S:
+            return False
+        # No change of keys waits for a node that is not fitted, and a forced one waits for nobody.
+        maybe_outdated = not agent.served and (wary or not self._vehicle.fitted(self._node))
+        is_joining = agent.service_heard and not agent.served and now < self._started_at + 2 * SERVICE_WAIT_S
+        expected = {need.label for need in self.wallet.lacking()}.difference(agent.differences)
+        if self.ready and not (maybe_outdated or is_joining or expected):
             return True
-        wait_s = KEYS_WAIT_S if self.agent.service_heard or not self.ready else SERVICE_WAIT_S
-        return self._ends.timers.clock() >= self._progress_at + wait_s
+        wait_s = KEYS_WAIT_S if agent.service_heard or not self.ready else SERVICE_WAIT_S
+        return now >= self._progress_at + wait_s
 
     @property
     def cause(self) -> str:
@@ -159,6 +173,24 @@ class Membership:
         self.agent.join_again()
         self._retry.set(self._ends.timers.clock())
 
+    def restate_modes(self) -> None:
+        """The service learns of them as the node joins."""
+        if self.observing != self._was_observing:
+            self._was_observing = self.observing
+            self.agent.join_again()
+            self._timer.set(self.agent.next_tick)
+
+    def doubt(self, bus: str, now: float) -> None:
+        """It has missed frames on that bus."""
+        for domain in self.domains.values():
+            if domain.time.domain.members[self._node] == bus:
+                domain.time.doubt(now)
+
+    def resume(self, now: float) -> None:
+        for domain in self.domains.values():
+            if domain.time.resume(now):
+                domain.messages.hold(sending=True)
+
     def keep_asking(self) -> None:
         """A program is waiting for it to be ready, so it must not fall asleep over that."""
         for domain in self.domains.values():
@@ -178,15 +210,24 @@ class Membership:
             domain.time.take_new_keys(now, stopped=self.stopped)
             self._hand_out(bus, now)
         self._ends.blockade.review(self.wallet.held)
+        if self._moves_subject and self.wallet.held(self._moves_subject):
+            self._ends.moves.clear()
         self._ends.plane.commit()  # before the store is written, which may take long
 
     def drop_runs(self, now: float) -> None:
-        for domain in self.domains.values():
-            domain.time.start_afresh(now)
+        """A revoked ECU had no say in the time of a bus whose sync key stays."""
+        for bus, domain in self.domains.items():
+            if not self.wallet.held(sync_subject(bus)):
+                domain.time.start_afresh(now)
 
     def _take_part(self, domain: TimeDomain) -> _Domain:
         messages = WorkingKeys(
-            self._node, domain.bus, self._ends, self.wallet.keyring, partial(self._held, domain.bus)
+            self._node,
+            domain.bus,
+            self._ends,
+            self.wallet.keyring,
+            period_s=self._vehicle.key_service.sync_period_ms / 1000,
+            on_held=partial(self._held, domain.bus),
         )
         time = BusTime(
             self._vehicle,
@@ -195,6 +236,7 @@ class Membership:
             self.wallet.keyring,
             self._ends.ports[domain.members[self._node]],
             self._ends.timers,
+            moves=self._ends.moves,
             random=self._random,
             report=self._report,
             on_failure=self._on_failure,
@@ -222,6 +264,9 @@ class Membership:
         if not awake and not self.stopped:
             domain.messages.hold(sending=True)
         elif self.stopped or domain.time.is_known:
+            if bus not in self._known_at:
+                self._known_at[bus] = now
+                domain.messages.lose_place(now, SETTLING_S)
             domain.messages.release(now)
             domain.messages.listen()
         if awake:

@@ -12,7 +12,7 @@ from keymgmt.session.recorded_keys import KeySource
 from secoc.core.freshness.periods import Gap
 from secoc.core.key_channels import KeyChannels
 from secoc.core.keying import Keying
-from secoc.core.port import Port
+from secoc.core.port import Port, each
 from secoc.core.session.ends import Ends
 
 _MOST_WRAPS = 64  # each is one more chance for a forger, until the message's first frame has verified
@@ -44,6 +44,9 @@ def follow_recording(vehicle: Vehicle, source: KeySource, ends: Ends, report: Re
         if not follower.hear_time(home, timekeeper, data, now) and home == port.bus.name:
             port.reject("sync", "bad_mac", (can_id, data, flags))
 
+    def overhear(home: str, timekeeper: str, can_id: int, data: bytes, flags: int, now: float) -> None:
+        follower.hear_time(home, timekeeper, data, now)
+
     follower = Follower(vehicle, source, hand_out, report)
     nodes = [role.name for role in vehicle.session_roles]
     KeyChannels(
@@ -56,6 +59,8 @@ def follow_recording(vehicle: Vehicle, source: KeySource, ends: Ends, report: Re
     for port in ends.ports.values():
         for can_id, speaker in timekeepers_on(vehicle, port.bus.name).items():
             port.listen(can_id, partial(hear, port, *speaker))
+            if (former := port.bus.former_id_of.get(can_id)) is not None:  # a message may have it by now
+                port.listen(former, each([partial(overhear, *speaker), port.handler(former)]))
     return follower
 
 

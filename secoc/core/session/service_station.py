@@ -8,12 +8,14 @@ from dbc.timings import FAILURE_RETRY_S
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, KeyLostError
 from keymgmt.session.channels import Enrol, is_enrolment
+from keymgmt.session.derivation import moves_subject, sync_subject
 from keymgmt.session.history import KeyMade, RunSeen
 from keymgmt.session.issuer import Draw
 from keymgmt.session.service import Service
 from keymgmt.session.status import KeyStatus
 from keymgmt.store import KeyStore
 from secoc.core.key_channels import KeyChannels
+from secoc.core.moves import Moves
 from secoc.core.port import Port
 from secoc.core.session.bus_time import BusTime
 from secoc.core.status import TimeStatus
@@ -42,7 +44,8 @@ class ServiceStation:
     ) -> None:
         self._timers, self._report, self._enrol = timers, report, enrol
         nodes = sorted({node for port in ports.values() for node in port.bus.key_ids})
-        self._channels = KeyChannels(ports, timers, "service", nodes, self._receive)
+        self._moves_subject = moves_subject(vehicle)
+        self._channels = KeyChannels(ports, timers, "service", nodes, self._receive, former=True)
         self.service = Service(
             vehicle,
             store,
@@ -52,6 +55,11 @@ class ServiceStation:
             report=report,
             now=timers.clock(),
         )
+        self._moves = Moves(ports.values(), timers, lambda: None)
+        if self._is_moving:
+            self._moves.begin(spared={can_id for port in ports.values() for can_id in port.listeners})
+        else:
+            self._channels.leave_former_ids()
         self._timer = timers.timer(self._tick)
         self._timer.set(timers.clock())
         self._announced = False
@@ -63,6 +71,7 @@ class ServiceStation:
                 self.service.issuer.keyring,
                 ports[domain.bus],
                 timers,
+                moves=self._moves,
                 random=random,
                 report=report,
                 on_failure=self._failed,
@@ -96,10 +105,16 @@ class ServiceStation:
         self._wake_buses()
 
     def expel(self, node: str) -> None:
-        for time in self.times.values():
-            time.start_afresh(self._timers.clock())
+        """The store has voided the sync key of each bus whose time the node has shared."""
+        for bus, time in self.times.items():
+            if not self.service.issuer.keyring.held(sync_subject(bus)):
+                time.start_afresh(self._timers.clock())
         self.service.expel(node)
         self._wake_buses()
+
+    @property
+    def _is_moving(self) -> bool:
+        return bool(self._moves_subject) and self._moves_subject not in self.service.issuer.cleared
 
     def _wake_buses(self) -> None:
         now = self._timers.clock()
@@ -113,6 +128,9 @@ class ServiceStation:
         except SecocError as error:
             return self._failed(error)
         self._timer.set(self.service.deadline)
+        if self._moves.speaking and not self._is_moving:
+            self._moves.clear()
+            self._channels.leave_former_ids()
         if self.service.changes.complete and not self._announced:
             self._announced = True
             self._report(Event("service_started", f"{len(self.service.issuer.needs.messages)} message keys"))

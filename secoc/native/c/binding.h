@@ -50,6 +50,7 @@ PyObject *bell(PumpObject *self, PyObject *unused);
 PyObject *take(PumpObject *self, PyObject *arguments);
 PyObject *unmute(PumpObject *self, PyObject *unused);
 PyObject *collect(PumpObject *self, PyObject *unused);
+PyObject *vitals(PumpObject *self, PyObject *arguments);
 PyObject *suspect(PumpObject *self, PyObject *arguments);
 
 /* load_ends.c */

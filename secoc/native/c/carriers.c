@@ -21,17 +21,31 @@ static Outcome transmit(Pump *pump, const End *end, Frame *frame, uint32_t lengt
     return route_out(pump, end->link, frame, account);
 }
 
+/* In observe mode, what cannot be secured goes out as the DBC draws it. */
+static Outcome send_plain(Pump *pump, const End *end, const Frame *payload, uint32_t route)
+{
+    uint32_t start = end->carrier == SECOC_INLINE ? end->layout.header_bytes : 0U;
+    Frame frame = {.can_id = payload->can_id, .flags = payload->flags};
+    secoc_write(frame.data, start, payload->len);
+    memcpy(&frame.data[start], payload->data, payload->len);
+    return transmit(pump, end, &frame, secoc_max(start + payload->len, inline_bytes(end)),
+                    (Account){route, end->row, true});
+}
+
 /* The payload must have one of the message's lengths. */
 Outcome end_send_now(Pump *pump, End *end, const Frame *payload, uint32_t route)
 {
     const secoc_layout *layout = &end->layout;
     secoc_pdu pdu = {layout, payload->data, NULL, payload->len, payload->can_id};
-    Account account = {route, end->row};
+    Account account = {route, end->row, false};
     Frame frame = {.can_id = payload->can_id, .flags = payload->flags};
     Frame companion = {.can_id = end->companion_id, .flags = end->flags};
     uint32_t used = layout->header_bytes + pdu.length;
     bool apart = end->carrier == SECOC_COMPANION;
     Outcome sealed = seal(pump, end, &pdu, apart ? companion.data : &frame.data[used]);
+    if (sealed != CARRIED && end->standing.observe) {
+        return send_plain(pump, end, payload, route);
+    }
     if (sealed != CARRIED) {
         count_fate(pump, account, sealed, 0);
         return sealed;
@@ -42,17 +56,24 @@ Outcome end_send_now(Pump *pump, End *end, const Frame *payload, uint32_t route)
         return transmit(pump, end, &frame, secoc_max(used + layout->trailer_bytes, inline_bytes(end)),
                         account);
     }
-    transmit(pump, end, &frame, used, (Account){NONE, NONE});
+    transmit(pump, end, &frame, used, (Account){NONE, NONE, false});
     return transmit(pump, end, &companion, layout->trailer_bytes, account);
+}
+
+/* After a suspend the pump may wake first, and only Python can ask for the time. */
+static bool may_have_stood_still(const Pump *pump, const End *end)
+{
+    return end->standing.key_count != 0 &&
+           is_adrift(end, end->standing.keys, pump->now, SECOC_STALL_MS / 1000.0);
 }
 
 Outcome end_send(Pump *pump, End *end, const Frame *payload, uint32_t route)
 {
-    if (!end->standing.diverted && end->in_backlog == 0) {
+    if (!end->standing.diverted && end->in_backlog == 0 && !may_have_stood_still(pump, end)) {
         return end_send_now(pump, end, payload, route);
     }
     Outcome outcome = backlog_put(pump, ITEM_SEND, end_number(pump, end), payload) ? CARRIED : QUEUE_FULL;
-    count_fate(pump, (Account){route, NONE}, outcome, pump_clock(pump) - pump->arrived);
+    count_fate(pump, (Account){route, NONE, false}, outcome, pump_clock(pump) - pump->arrived);
     return outcome;
 }
 
@@ -69,7 +90,7 @@ void deliver_unverified(Pump *pump, const End *end, const Frame *shown)
     route_delivery(pump, end, shown, NULL);
 }
 
-static void refuse_length(Pump *pump, const End *end, const Frame *frame)
+static void refuse_length(Pump *pump, End *end, const Frame *frame)
 {
     uint32_t plain = secoc_padded(end->dbc_length);
     reject(pump, end, frame->len == plain ? NO_TRAILER : BAD_LENGTH, frame);

@@ -2,7 +2,8 @@
  * Receive `companion`: the payload in its own frame, and the trailer in a second one, which may come first.
  *
  * A trailer is tried against the last few payloads, newest first, and a match consumes only that one. A
- * failed trailer evicts nothing.
+ * failed trailer evicts nothing. In a burst, a controller that sends by id lets many payloads overtake the
+ * first trailer, so one of the tries goes to the oldest.
  */
 #include "pump.h"
 
@@ -17,25 +18,54 @@ static secoc_pdu pdu_of(const End *end, const Half *payload, const uint8_t *trai
     return (secoc_pdu){&end->layout, payload->frame.data, trailer, payload->frame.len, payload->frame.can_id};
 }
 
-static Outcome try_pair(Pump *pump, End *end, const Half *payload, const uint8_t *trailer)
-{
-    secoc_pdu pdu = pdu_of(end, payload, trailer);
-    Outcome verdict = secoc_pdu_linked(&pdu) ? verify(pump, end, &pdu) : BAD_LINK;
-    if (verdict == CARRIED) {
-        end->halves->paired = true;
-        if (!payload->delivered) {
-            route_delivery(pump, end, &payload->frame, &pdu);
-        }
-    }
-    return verdict;
-}
-
 static void release(Pump *pump, const End *end, Half *payload)
 {
     if (!payload->delivered) {
         payload->delivered = true;
+        pump->arrived = payload->arrived;
         deliver_unverified(pump, end, &payload->frame);
     }
+}
+
+static void pass_those_before(Pump *pump, const End *end, const Half *matched)
+{
+    Halves *halves = end->halves;
+    for (uint32_t at = 0; at < halves->count && &halves->payloads[at] != matched; at++) {
+        halves->payloads[at].passed = true;
+        if (end->standing.observe) { /* an older value must not follow a newer one */
+            release(pump, end, &halves->payloads[at]);
+        }
+    }
+}
+
+static Outcome try_pair(Pump *pump, End *end, const Half *payload, const uint8_t *trailer)
+{
+    secoc_pdu pdu = pdu_of(end, payload, trailer);
+    double arrived = pump->arrived;
+    pump->arrived = payload->arrived;
+    Outcome verdict = secoc_pdu_linked(&pdu) ? verify(pump, end, &pdu) : BAD_LINK;
+    if (verdict == CARRIED) {
+        end->halves->paired = true;
+        pass_those_before(pump, end, payload);
+        pump->arrived = payload->arrived;
+        if (!payload->delivered) {
+            route_delivery(pump, end, &payload->frame, &pdu);
+        }
+    }
+    pump->arrived = arrived;
+    return verdict;
+}
+
+/* Which payload a trailer is tried against in this turn. */
+static uint32_t likeliest(const Halves *halves, uint32_t turn)
+{
+    for (uint32_t at = 0; turn == SECOC_COMPANION_TRIES - 1U && at + SECOC_COMPANION_TRIES < halves->count;
+         at++) {
+        if (!halves->payloads[at].passed) {
+            return at;
+        }
+    }
+    return halves->count - 1U - turn;
 }
 
 static void remove_payload(Halves *halves, uint32_t at)
@@ -44,7 +74,7 @@ static void remove_payload(Halves *halves, uint32_t at)
     memmove(&halves->payloads[at], &halves->payloads[at + 1U], (halves->count - at) * sizeof(Half));
 }
 
-static void give_up_oldest(Pump *pump, const End *end)
+static void give_up_oldest(Pump *pump, End *end)
 {
     Halves *halves = end->halves;
     if (!halves->payloads[0].counted) {
@@ -59,7 +89,7 @@ static void give_up_oldest(Pump *pump, const End *end)
     remove_payload(halves, 0);
 }
 
-static void drop_early(Pump *pump, const End *end)
+static void drop_early(Pump *pump, End *end)
 {
     if (end->halves->has_early) {
         end->halves->has_early = false;
@@ -87,7 +117,8 @@ static void receive_payload(Pump *pump, End *end, const Frame *frame, bool may_w
         return;
     }
     Half payload = {.frame = {.can_id = frame->can_id, .len = (uint8_t)pdu.length, .flags = frame->flags},
-                    .until = pump->now + WAIT_S};
+                    .until = pump->now + WAIT_S,
+                    .arrived = pump->arrived};
     memcpy(payload.frame.data, pdu.payload, pdu.length);
     if (halves->has_early && try_pair(pump, end, &payload, halves->early.frame.data) == CARRIED) {
         halves->has_early = false;
@@ -114,13 +145,14 @@ static void receive_trailer(Pump *pump, End *end, const Frame *frame, bool may_w
         reject(pump, end, BAD_LENGTH, frame);
         return;
     }
-    for (uint32_t place = halves->count; place > 0; place--) {
-        Outcome verdict = try_pair(pump, end, &halves->payloads[place - 1U], frame->data);
+    for (uint32_t turn = 0; turn < secoc_min(halves->count, SECOC_COMPANION_TRIES); turn++) {
+        uint32_t at = likeliest(halves, turn);
+        Outcome verdict = try_pair(pump, end, &halves->payloads[at], frame->data);
         if (verdict == CARRIED) {
-            remove_payload(halves, place - 1U);
+            remove_payload(halves, at);
             return;
         }
-        with_newest = place == halves->count ? verdict : with_newest;
+        with_newest = turn == 0 ? verdict : with_newest;
     }
     if (halves->count != 0 && may_wait && backlog_defer(pump, end, frame)) {
         return;
@@ -150,7 +182,7 @@ void companion_receive(Pump *pump, End *end, const Frame *frame, bool may_wait)
     }
 }
 
-static void expire(Pump *pump, const End *end)
+static void expire(Pump *pump, End *end)
 {
     const Halves *halves = end->halves;
     double reached = backlog_reached(pump, end);

@@ -39,7 +39,7 @@ void count_fate(Pump *pump, Account account, Outcome outcome, double latency_s)
 {
     pump->last_outcome = outcome;
     if (account.sender != NONE) {
-        count(pump, account.sender, outcome);
+        count(pump, account.sender, account.plain && outcome == CARRIED ? UNVERIFIED : outcome);
     }
     if (account.route == NONE) {
         return;

@@ -63,7 +63,7 @@ PyObject *transmit(PumpObject *self, PyObject *arguments)
         return NULL;
     }
     begin_call(self->pump, &call, call.subject);
-    route_out(self->pump, call.subject, &call.frame, (Account){NONE, NONE});
+    route_out(self->pump, call.subject, &call.frame, (Account){NONE, NONE, false});
     return finish_call(self->pump);
 }
 
@@ -182,6 +182,18 @@ PyObject *collect(PumpObject *self, PyObject *unused)
         }
     }
     return counts;
+}
+
+PyObject *vitals(PumpObject *self, PyObject *arguments)
+{
+    unsigned int number;
+    if (!PyArg_ParseTuple(arguments, "I", &number) || !expect(number < self->pump->end_count, "end")) {
+        return NULL;
+    }
+    pump_lock(self->pump);
+    double verified_at = self->pump->ends[number].carried_at, failed_at = self->pump->ends[number].failed_at;
+    pump_unlock(self->pump);
+    return Py_BuildValue("dd", verified_at, failed_at);
 }
 
 PyObject *suspect(PumpObject *self, PyObject *arguments)

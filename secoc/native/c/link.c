@@ -7,9 +7,11 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
+#include <time.h>
 
 #define RETRY_S 0.001 /* the kernel gives no sign when ENOBUFS is over */
 #define HUB_OVERFLOW (CAN_ERR_FLAG | 0x08000000U)
+#define HUB_TIMESTAMP (CAN_ERR_FLAG | 0x04000000U)
 #define STATES 0x7CU /* in the controller's byte of an error frame: warning, passive and active */
 #define NEVER_WAIT (MSG_DONTWAIT | MSG_NOSIGNAL)
 
@@ -73,17 +75,27 @@ static void lose(Pump *pump, uint32_t number, int cause)
 
 /* ---- Reading. Each function returns how many frames it has read, or -1 with errno set. ---- */
 
-static int read_socketcan(const Link *link, Frame *frames)
+static int read_socketcan(const Link *link, Frame *frames, double *times)
 {
     struct iovec parts[BATCH_FRAMES];
     struct mmsghdr headers[BATCH_FRAMES];
+    _Alignas(struct cmsghdr) char stamps[BATCH_FRAMES][CMSG_SPACE(2 * sizeof(long))];
     for (uint32_t at = 0; at < BATCH_FRAMES; at++) {
         parts[at] = (struct iovec){&frames[at], CANFD_MTU};
-        headers[at].msg_hdr = (struct msghdr){.msg_iov = &parts[at], .msg_iovlen = 1};
+        headers[at].msg_hdr = (struct msghdr){.msg_iov = &parts[at],
+                                              .msg_iovlen = 1,
+                                              .msg_control = stamps[at],
+                                              .msg_controllen = sizeof stamps[at]};
     }
     int read = recvmmsg(link->socket, headers, BATCH_FRAMES, MSG_DONTWAIT, NULL);
     for (int at = 0; at < read; at++) {
         frames[at].flags = headers[at].msg_len == CANFD_MTU ? (uint8_t)(frames[at].flags | FLAG_FD) : 0U;
+        if (headers[at].msg_hdr.msg_controllen != 0) {
+            long stamp[2]; /* seconds and microseconds, in the old form of SO_TIMESTAMP that the link has set
+                            */
+            memcpy(stamp, &stamps[at][CMSG_LEN(0)], sizeof stamp);
+            times[at] = (double)stamp[0] + 1e-6 * (double)stamp[1];
+        }
     }
     return read;
 }
@@ -120,9 +132,14 @@ static void take_error_frame(Pump *pump, uint32_t number, const Frame *frame)
     }
 }
 
-static void take_in(Pump *pump, uint32_t number, const Frame *frame)
+/* `timestamp` and `wall_time` count as CLOCK_REALTIME does. The first is 0 if it is not known. */
+static void take_in(Pump *pump, uint32_t number, const Frame *frame, double timestamp, double wall_time)
 {
     Link *link = &pump->links[number];
+    if (link->softcan && frame->can_id == HUB_TIMESTAMP) {
+        link->hub_time = 1e-9 * (4294967296.0 * secoc_read(frame->data, 4) + secoc_read(&frame->data[4], 4));
+        return;
+    }
     if (link->softcan && frame->can_id == HUB_OVERFLOW) {
         pump->rows[number][OVERFLOWS] += secoc_read(&frame->data[4], 4);
         pump->backlog.news = true;
@@ -133,7 +150,7 @@ static void take_in(Pump *pump, uint32_t number, const Frame *frame)
     }
     count(pump, number, CARRIED);
     pump->source = number;
-    pump->arrived = pump->now;
+    pump->arrived = pump->now - (timestamp > 0 && timestamp < wall_time ? wall_time - timestamp : 0);
     pump->chain.count = 0;
     if ((frame->can_id & CAN_ERR_FLAG) != 0) {
         take_error_frame(pump, number, frame);
@@ -149,15 +166,19 @@ void link_read(Pump *pump, uint32_t number)
 {
     Link *link = &pump->links[number];
     Frame frames[BATCH_FRAMES];
+    double times[BATCH_FRAMES] = {0};
+    struct timespec wall;
     if (link->socket < 0) {
         return;
     }
-    int read = link->softcan ? read_softcan(link, frames) : read_socketcan(link, frames);
+    int read = link->softcan ? read_softcan(link, frames) : read_socketcan(link, frames, times);
     if (read < 0 && errno != EAGAIN && errno != EINTR) {
         lose(pump, number, errno);
     }
+    clock_gettime(CLOCK_REALTIME, &wall);
+    double wall_time = (double)wall.tv_sec + 1e-9 * (double)wall.tv_nsec;
     for (int at = 0; at < read; at++) {
-        take_in(pump, number, &frames[at]);
+        take_in(pump, number, &frames[at], link->softcan ? link->hub_time : times[at], wall_time);
     }
 }
 

@@ -1,6 +1,8 @@
 /* Take ends, keys and periods from Python. All is prepared first, and the lock is held only for a swap. */
 #include "binding.h"
 
+#include <math.h>
+
 static void free_clock(PyObject *capsule)
 {
     free(PyCapsule_GetPointer(capsule, CLOCK_CAPSULE));
@@ -82,6 +84,7 @@ PyObject *describe_end(PumpObject *self, PyObject *arguments)
         return NULL;
     }
     End end = {.layout = read_layout(shape), .row = pump->link_count + number, .standing.lacking = NO_KEY};
+    end.carried_at = end.failed_at = -INFINITY;
     end.link = index_field(shape, "link", pump->link_count);
     end.carrier = (uint8_t)number_field(shape, "carrier", SECOC_COMPANION);
     end.companion_id = optional_field(shape, "companion_id", NONE);
@@ -136,6 +139,7 @@ static void read_change(Change *change, PyObject *record, const Pump *pump)
     expect(PyErr_Occurred() || pump->ends[change->end].layout.mac_bits != 0, "end");
     change->standing.lacking = number_field(record, "lacking", UNAVAILABLE);
     expect(change->standing.lacking >= NO_KEY, "reason");
+    change->standing.unbroken_s = real_field(record, "unbroken_s");
     change->standing.observe = flag_field(record, "observe");
     change->standing.listening = flag_field(record, "listening");
     change->standing.diverted = flag_field(record, "diverted");
@@ -153,8 +157,8 @@ typedef struct {
 static void read_tick(Tick *tick, PyObject *record)
 {
     PyObject *capsule;
-    if (!PyErr_Occurred() &&
-        PyArg_ParseTuple(record, "OII", &capsule, &tick->time.period, &tick->time.floor)) {
+    if (!PyErr_Occurred() && PyArg_ParseTuple(record, "OIId", &capsule, &tick->time.period, &tick->time.floor,
+                                              &tick->time.trusted_until)) {
         tick->clock = PyCapsule_GetPointer(capsule, CLOCK_CAPSULE);
     }
 }

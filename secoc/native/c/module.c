@@ -104,6 +104,7 @@ static PyMethodDef methods[] = {
     {"bell", (PyCFunction)bell, METH_NOARGS, NULL},
     {"take", (PyCFunction)take, METH_VARARGS, NULL},
     {"unmute", (PyCFunction)unmute, METH_NOARGS, NULL},
+    {"vitals", (PyCFunction)vitals, METH_VARARGS, NULL},
     {"suspect", (PyCFunction)suspect, METH_VARARGS, NULL},
     {"collect", (PyCFunction)collect, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -95,14 +95,14 @@ void pump_unlock(Pump *pump)
     pthread_mutex_unlock(&pump->lock);
 }
 
-/* The clock of Python's `time.monotonic`. Without its thread, the pump has the time that it was told. */
+/* The clock of `secoc.runtime.clock`. Without its thread, the pump has the time that it was told. */
 double pump_clock(const Pump *pump)
 {
     struct timespec now;
     if (!pump->running) {
         return pump->now;
     }
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(CLOCK_BOOTTIME, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 

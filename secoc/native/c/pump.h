@@ -18,7 +18,7 @@
 #define DEFERRED_ITEMS 256U /* beyond these, a frame that fails is not tried again */
 #define CHAIN_VISITS 64U
 #define CHAIN_FRAMES 256U
-#define COMPANION_PAYLOADS 4U
+#define COMPANION_PAYLOADS 32U
 #define REMEMBERED_PDUS 128U
 #define SEGMENT_CAPACITY 2400U /* four transfers of 4,095 bytes */
 #define TRANSFER_PATTERNS 4U
@@ -57,6 +57,7 @@ typedef enum {
     OTHER_MESSAGE,
     OTHER_DESTINATION,
     OWN_ID,
+    RESYNC,
     LATENCY_NS,
     FIRST_BUCKET,
     COLUMNS = FIRST_BUCKET + LATENCY_BUCKETS
@@ -68,6 +69,7 @@ typedef uint64_t Row[COLUMNS];
 typedef struct {
     uint32_t route;
     uint32_t sender;
+    bool plain; /* its sender is in observe mode, and could not secure it */
 } Account;
 
 /* ---- Ends: the sender or the receiver of one message ---- */
@@ -75,6 +77,7 @@ typedef struct {
 typedef struct {
     uint32_t period;
     uint32_t floor;
+    double trusted_until;
 } Clock;
 
 /* It lives as long as Python's handle to it, whatever becomes of keys and tables. */
@@ -96,7 +99,8 @@ typedef struct {
 typedef struct {
     Key *keys; /* the likeliest first */
     uint32_t key_count;
-    Outcome lacking; /* while it has none */
+    Outcome lacking;   /* while it has none */
+    double unbroken_s; /* once its time is in doubt, the message goes on only with shorter gaps */
     bool observe;
     bool listening; /* what passes by before a node's first keys is not a rejection */
     bool diverted;  /* its frames go to Python, which holds them until the time is known */
@@ -106,16 +110,18 @@ typedef struct {
 typedef struct {
     Frame frame;
     double until;
+    double arrived;
     bool counted; /* a trailer has failed against it, which was its rejection */
+    bool passed;  /* a later payload has found its trailer */
     bool delivered;
 } Half;
 
 typedef struct {
-    Half payloads[COMPANION_PAYLOADS]; /* the oldest first */
     uint32_t count;
     Half early; /* a trailer that no payload was waiting for */
     bool has_early;
-    bool paired; /* in observe mode, payloads wait only while trailers are coming */
+    bool paired;                       /* in observe mode, payloads wait only while trailers are coming */
+    Half payloads[COMPANION_PAYLOADS]; /* the oldest first */
 } Halves;
 
 typedef struct {
@@ -129,6 +135,8 @@ typedef struct {
     uint32_t row;
     uint32_t in_backlog; /* while any of its frames wait there, later ones must too */
     Standing standing;
+    double carried_at; /* when it last sealed a PDU, or when the last one that verified had arrived */
+    double failed_at;
     Halves *halves;
     Outcome suspected_of;
     uint32_t accepted;
@@ -281,6 +289,7 @@ typedef struct {
     bool bus_off;
     bool has_driver; /* which Python asks, so a frame that arrives proves nothing */
     uint32_t in_backlog;
+    double hub_time; /* softcan: when the frames that follow came */
     Outbox outbox;
     uint32_t batched;
     Account accounts[BATCH_FRAMES];
@@ -414,10 +423,11 @@ void chain_finish(Pump *pump);
 void verifier_begin(Pump *pump);
 bool key_open(Key *key, const uint8_t *value, Counter *counter);
 void standing_free(Standing *standing);
+bool is_adrift(const End *end, const Key *key, double at, double unbroken_s);
 Outcome seal(Pump *pump, End *end, const secoc_pdu *pdu, uint8_t *trailer);
 Outcome verify(Pump *pump, End *end, const secoc_pdu *pdu);
 void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict, const Frame *frame);
-void reject(Pump *pump, const End *end, Outcome reason, const Frame *frame);
+void reject(Pump *pump, End *end, Outcome reason, const Frame *frame);
 
 /* carriers.c and companion.c */
 Outcome end_send(Pump *pump, End *end, const Frame *payload, uint32_t route);

@@ -95,7 +95,7 @@ static Outcome relay(Pump *pump, const Hop *hop, Frame *frame)
     }
     frame->flags = fd ? frame->flags : 0U;
     pad(frame, secoc_padded(frame->len));
-    return route_out(pump, hop->target, frame, (Account){hop->row, NONE});
+    return route_out(pump, hop->target, frame, (Account){hop->row, NONE, false});
 }
 
 /* A plain frame may have padding, or room for an inline trailer. A verified payload is never cut to fit. */
@@ -105,7 +105,7 @@ static Outcome secure(Pump *pump, const Hop *hop, Frame *frame)
     if (frame->len < end->layout.least_length || frame->len > end->layout.length) {
         bool whole = frame->len == end->dbc_length || frame->len == secoc_padded(end->dbc_length);
         if (!whole || (hop->resigns && hop->pad_to == 0)) {
-            count_fate(pump, (Account){hop->row, end->row}, BAD_LENGTH, 0);
+            count_fate(pump, (Account){hop->row, end->row, false}, BAD_LENGTH, 0);
             return BAD_LENGTH;
         }
         uint32_t start = end->carrier == SECOC_INLINE ? end->layout.header_bytes : 0U;
@@ -158,6 +158,8 @@ static void leave(Pump *pump, const Hop *hop, const Frame *frame)
         if (!backlog_put(pump, ITEM_HOP, hop->subject, frame)) {
             drop(pump, hop, QUEUE_FULL);
         }
+    } else if (pump->now - pump->arrived > SECOC_STALE_MS / 1000.0) { /* it would look fresh over there */
+        drop(pump, hop, TOO_OLD);
     } else if (hop->destination != NONE && (frame->can_id & J1939_DESTINATION) != hop->destination) {
         drop(pump, hop, OTHER_DESTINATION);
     } else if (hop->rate_hz > 0) {

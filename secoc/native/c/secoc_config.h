@@ -8,6 +8,7 @@
 #define SECOC_WITH_COMPANION true
 #define SECOC_WITH_J1939 true
 #define SECOC_WITH_FORMER_IDS false
+#define SECOC_WITH_MOVED_IDS false
 
 #define SECOC_FRAME_BYTES 64U
 #define SECOC_WAITING_BYTES 64U

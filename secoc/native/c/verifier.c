@@ -47,6 +47,12 @@ void standing_free(Standing *standing)
     standing->key_count = 0;
 }
 
+/* Whether the key's time is in doubt, and the message has had a longer gap. */
+bool is_adrift(const End *end, const Key *key, double at, double unbroken_s)
+{
+    return at - end->carried_at > unbroken_s && at >= key->counter->clock->trusted_until;
+}
+
 /* Write the trailer under the sender's next freshness value. */
 Outcome seal(Pump *pump, End *end, const secoc_pdu *pdu, uint8_t *trailer)
 {
@@ -54,12 +60,16 @@ Outcome seal(Pump *pump, End *end, const secoc_pdu *pdu, uint8_t *trailer)
         return end->standing.lacking;
     }
     Key *key = &end->standing.keys[0];
+    if (is_adrift(end, key, pump->now, end->standing.unbroken_s)) { /* no receiver would deliver it */
+        return NO_SYNC;
+    }
     if (!secoc_freshness_next(&key->counter->last, key->counter->clock->period)) {
         return COUNTER_SPENT;
     }
     secoc_crypto *crypto = use(pump, key);
     secoc_mac_begin_with(crypto, &key->cmac);
     secoc_pdu_seal(pdu, crypto, &key->counter->last, trailer);
+    end->carried_at = pump->now;
     return crypto->failed ? UNAVAILABLE : CARRIED;
 }
 
@@ -83,12 +93,18 @@ static uint32_t fingerprint(const secoc_pdu *pdu)
     return hash | 1U;
 }
 
-static void accept(End *end, Counter *counter, secoc_freshness value, const secoc_pdu *pdu)
+static void use_up(Counter *counter, secoc_freshness value)
 {
     if (value.period != counter->last.period) {
         counter->before = counter->last;
     }
     counter->last = value;
+}
+
+static void accept(Pump *pump, End *end, const secoc_pdu *pdu)
+{
+    count(pump, end->row, CARRIED);
+    end->carried_at = pump->arrived;
     end->recent[end->accepted++ % REMEMBERED_PDUS] = fingerprint(pdu);
 }
 
@@ -116,12 +132,14 @@ Outcome verify(Pump *pump, End *end, const secoc_pdu *pdu)
         Key *key = &end->standing.keys[number];
         secoc_window window = window_of(key->counter, pdu);
         secoc_freshness candidates[SECOC_CANDIDATES];
-        uint32_t candidate_count = secoc_freshness_candidates(&window, candidates);
+        /* Someone may have held it back, along with the syncs. */
+        bool doubted = is_adrift(end, key, pump->arrived, end->standing.unbroken_s);
+        uint32_t candidate_count = doubted ? 0U : secoc_freshness_candidates(&window, candidates);
         for (uint32_t at = 0; at < candidate_count; at++) {
             if (secoc_pdu_opens(pdu, use(pump, key), &key->cmac, &candidates[at]) ||
                 opens_after_gap(pump, key, pdu, window.sent_mask, &candidates[at])) {
-                accept(end, key->counter, candidates[at], pdu);
-                count(pump, end->row, CARRIED);
+                use_up(key->counter, candidates[at]);
+                accept(pump, end, pdu);
                 return CARRIED;
             }
             if (pump->crypto.failed) {
@@ -171,25 +189,45 @@ static bool is_late(Pump *pump, End *end, const secoc_pdu *pdu)
     return false;
 }
 
+/* A genuine PDU that has outrun the bits sent counts as used, so that the next one fits. */
+static bool finds_place(Pump *pump, End *end, const secoc_pdu *pdu)
+{
+    bool may_have_missed = pump->now >= end->carried_at + SECOC_LEAST_GAP_MS / 1000.0;
+    for (uint32_t number = 0; may_have_missed && number < end->standing.key_count; number++) {
+        Key *key = &end->standing.keys[number];
+        secoc_window window = window_of(key->counter, pdu);
+        secoc_freshness value;
+        if (secoc_pdu_search(pdu, use(pump, key), &key->cmac, &window, &value)) {
+            use_up(key->counter, value);
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Count the rejection of a PDU that will not be tried again. */
 void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict, const Frame *frame)
 {
     if (verdict == BAD_MAC && was_accepted(end, pdu)) {
         verdict = REPLAY;
+    } else if (verdict == BAD_MAC && pump->arrived >= end->standing.keys[0].counter->clock->trusted_until) {
+        verdict = NO_SYNC;
     } else if (verdict == BAD_MAC && was_overtaken(pump, end, pdu)) {
         verdict = REORDERED;
     } else if (verdict == BAD_MAC && is_late(pump, end, pdu)) {
         verdict = LATE;
+    } else if (verdict == BAD_MAC && finds_place(pump, end, pdu)) {
+        verdict = RESYNC;
     }
     reject(pump, end, verdict, frame);
 }
 
-void reject(Pump *pump, const End *end, Outcome reason, const Frame *frame)
+void reject(Pump *pump, End *end, Outcome reason, const Frame *frame)
 {
+    end->failed_at = pump->now;
     if (end->standing.listening) {
-        End *place = &pump->ends[end_number(pump, end)];
-        place->suspect = *frame;
-        place->suspected_of = reason;
+        end->suspect = *frame;
+        end->suspected_of = reason;
         count(pump, end->row, reason);
     }
 }

@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class ServiceRun:
     revocations: int
     active: int = 0
     issued: int = 0
+    trusted_until: float = math.inf
     last_period: int | None = None  # of the newest run; set once this one is handed over
     keys: dict[Group | None, list[GroupKey]] = field(default_factory=dict)  # oldest first; None: the sync key
     dropped: dict[Group | None, int] = field(default_factory=dict)

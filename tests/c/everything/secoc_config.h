@@ -8,6 +8,8 @@
 #define SECOC_WITH_COMPANION true
 #define SECOC_WITH_J1939 true
 #define SECOC_WITH_FORMER_IDS true
+#define SECOC_WITH_MOVED_IDS true
+#define SECOC_OBSERVING true
 
 #define SECOC_FRAME_BYTES 64U
 #define SECOC_WAITING_BYTES 48U

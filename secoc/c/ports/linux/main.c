@@ -35,6 +35,7 @@ static const char *const results[] = {
 static const char *const events[SECOC_EVENTS] = {
     [SECOC_EVENT_NOT_SENT] = "not sent",
     [SECOC_EVENT_REORDERED] = "rejected: reordered",
+    [SECOC_EVENT_RESYNC] = "rejected: resync",
     [SECOC_EVENT_BAD_LINK] = "rejected: bad_link",
     [SECOC_EVENT_BAD_MAC] = "rejected: bad_mac",
     [SECOC_EVENT_REPLAY] = "rejected: replay",
