@@ -2,7 +2,7 @@
  *
  * Rules (keymgmt/session/time/ and secoc/core/freshness/periods.py):
  * - A run is new whenever a timekeeper begins one. It is never resumed, or continued by another.
- * - A node's first floor in a run is the current period, and any later one is the next.
+ * - A node's first floor in a run is up to two below the period, and any later one is the next.
  *   A retry of its latest nonce gets the same floor again.
  * - A node takes a run only from an answer to its open nonce. A restart voids that nonce,
  *   and so does dropping any run.
@@ -85,7 +85,7 @@ inline forget(n) {
 inline answer() {
     if
     :: R.asked == OPEN_NONCE
-    :: R.asked == NOBODY -> R.given = R.period
+    :: R.asked == NOBODY -> R.given = 0
 #ifdef LATER_FLOOR_IS_CURRENT
     :: R.asked == OTHER_NONCE -> R.given = R.period
 #else
@@ -94,7 +94,10 @@ inline answer() {
     fi;
     R.asked = OPEN_NONCE;
     R.told_period = R.period;
-    R.told_floor = MAX(R.given, R.period)
+    if
+    :: R.told_floor = MAX(R.given, R.period)
+    :: R.given == 0 -> R.told_floor = MAX(1, R.period - 2)
+    fi
 }
 
 inline take() {

@@ -105,6 +105,12 @@ def test_sleep(tutorial, spawn):
     assert said.splitlines() == ["asleep: True", "asleep: False"]
 
 
+def test_failures(tutorial, spawn):
+    spawn("keyserver", tutorial / "vehicle", *QUIET).expect("started:")
+    (program,) = blocks("failures.md", "python")
+    assert "falling back" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
 def test_the_gateway_and_the_proxy(tutorial, spawn, open_bus):
     cli("plan", "sample/chassis.dbc", "sample/body.dbc", "-o", "two-buses")
     cli("provision", "two-buses")
