@@ -36,7 +36,9 @@ def measure(tables, folder):
     kept = [f"-Wl,-u,{name}" for name in ("memory", *(f"secoc_{call}" for call in CALLS))]
     linking = "-Wl,--gc-sections,-e,secoc_start", "--specs=nano.specs", "-nostartfiles"
     run(*GCC, *linking, *kept, *sorted(folder.glob("*.o")), "-o", folder / "node.elf")
-    flash, data, ram = map(int, run("arm-none-eabi-size", folder / "node.elf").splitlines()[1].split()[:3])
+    flash, data = map(int, run("arm-none-eabi-size", folder / "node.elf").splitlines()[1].split()[:2])
+    # The summary would count the linker's padding too.
+    ram = int(re.search(r"^\.bss +(\d+)", run("arm-none-eabi-size", "-A", folder / "node.elf"), re.M)[1])
     assert data == 0
     sections = re.findall(
         r"^\.rodata\.(\w+) +(\d+)", run("arm-none-eabi-size", "-A", folder / "secoc_node.o"), re.M

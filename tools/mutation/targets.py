@@ -16,7 +16,7 @@ def each_of(folder, names, tests):
     return {f"{folder}/{name}.py": tests for name in names.split()}
 
 
-CARRIERS = tests_in("secoc", "carriers", "senders")
+CARRIERS = tests_in("secoc", "carriers", "senders") + tests_in("protocol", "gaps")
 STATIC = tests_in(
     "secoc", "stored_counters", "edited_counters", "single_counter", "static_sync", "other_makers"
 )
@@ -27,7 +27,9 @@ TIME = tests_in("protocol", "runs", "clock", "timekeeper", "member")
 TIME_ON_THE_BENCH = tests_in("protocol", "time", "sleep")
 KEYS = tests_in("protocol", "wallet", "agent", "issuer", "peers", "service")
 KEYS_ON_THE_BENCH = tests_in("protocol", "joins", "changes", "updates", "senders")
-MEMBERSHIP = tests_in("protocol", "membership", "joins", "time", "sleep", "pacing", "reports")
+MEMBERSHIP = tests_in(
+    "protocol", "membership", "joins", "time", "sleep", "pacing", "reports", "gaps", "moved_ids"
+)
 TARGETS = {
     "secoc/core/pdu.py": tests_in("secoc", "pdu", "pdu_parts", "other_makers"),
     "secoc/core/freshness/periods.py": tests_in("secoc", "periods", "other_makers"),
@@ -39,7 +41,7 @@ TARGETS = {
         "station reception ids blockade",
         [
             *tests_in("secoc", "station", "recordings", "j1939", "blockade"),
-            *tests_in("protocol", "reports"),
+            *tests_in("protocol", "reports", "moved_ids"),
             *tests_in("native", "pump"),
             *STATIC,
             *CARRIERS,
