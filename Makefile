@@ -46,7 +46,7 @@ test-controllers: $(VENV)/.test bytecode
 
 test-oldest: bytecode
 	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/pip install -q -e '.[test]' python-can==4.6.0 can-isotp==2.0.6 cantools==44.0.0
+	$(VENV)-oldest/bin/pip install -q -e '.[test]' python-can==4.6.0 can-isotp==2.0.6 cantools==44.0.0 tomlkit==0.15.1
 	$(VENV)-oldest/bin/pytest -q -n 3 --dist worksteal tests/dbc tests/secoc tests/gateway tests/secoc_tools
 
 test-install: $(VENV)/.base

@@ -1,11 +1,14 @@
 """Build the native data plane where that is possible. The rest of the build is in pyproject.toml."""
 
 import os
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
 
 FRAME_LAYER = [f"secoc/c/src/{name}.c" for name in ("bytes", "crypto", "freshness", "pdu")]
+# Free-threaded Python has no stable ABI, so there the wheel is for that version alone.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 pump = Extension(
     "secoc.native._pump",
@@ -15,11 +18,11 @@ pump = Extension(
     define_macros=[("_GNU_SOURCE", "1")],
     extra_compile_args=["-std=c11", "-fvisibility=hidden"],
     libraries=["crypto", "pthread"],
-    py_limited_api=True,
+    py_limited_api=STABLE_ABI,
     optional=True,  # with no compiler, or no headers of Python and OpenSSL, the Python plane does the work
 )
 
 if os.environ.get("SECOC_PURE_PYTHON"):  # for a wheel that suits any CPU
     setup()
 else:
-    setup(ext_modules=[pump], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+    setup(ext_modules=[pump], options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {})

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dbc.container import Container
 from dbc.errors import InputError, readable, suggest
 from dbc.frames import EXTENDED, ID_MASK
 
@@ -29,8 +30,12 @@ class Repair(NamedTuple):
     kind: str
     text: str
 
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
     def __str__(self) -> str:
-        return f"{self.file}{f':{self.line}' if self.line else ''}: {self.text}"
+        return f"{self.where}: {self.text}"
 
 
 @dataclass(slots=True)
@@ -52,6 +57,7 @@ class Signal:
     selector: str | None = None
     selected_by: list[int] | None = None
     comment: str = ""
+    start_value: float = 0  # raw
 
     @property
     def byte_span(self) -> range:
@@ -114,6 +120,16 @@ class Definition:
     signals: dict[str, Signal] = field(default_factory=dict)
     security: dict[str, Any] = field(default_factory=dict)
     annotations: list[Annotation] = field(default_factory=list)
+    container: Container | None = None
+    varies: bool = False  # it is a container that is as long as what it holds each time
+    within: str = ""  # the container that holds it
+    alias: str = ""  # there, the name of its payload's PDU
+    unsupported: str = ""  # what the file says of its security, and secoc cannot do
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether its file secures it."""
+        return bool(self.security.get("secured") or self.unsupported)
 
     @cached_property
     def codec(self) -> cantools.Message:
@@ -142,9 +158,21 @@ class Definition:
             raw = {signal.name: 0 for signal in self.codec.signals} | {
                 name: self._raw(name, value) for name, value in values.items()
             }
+            for name in values:
+                self._check_selected(self.signals[name], raw)
             return self.codec.encode(raw, scaling=False, strict=False)
         except Exception as error:
             raise InputError(f"cannot encode {self.name}: {error}") from None
+
+    def _check_selected(self, wanted: Signal, raw: Mapping[str, Any]) -> None:
+        signal = wanted
+        for _ in self.signals:  # a loose DBC may have selectors that select each other
+            if not (signal.selected_by and (selector := self.signals.get(signal.selector or ""))):
+                return
+            if (value := raw.get(selector.name)) not in signal.selected_by:
+                right = " or ".join(map(str, signal.selected_by[:5]))
+                raise ValueError(f"{selector.name}={value} does not carry {wanted.name}; that takes {right}")
+            signal = selector
 
     def _raw(self, name: str, value: Any) -> Any:
         signal = self.signals[name]
@@ -178,6 +206,10 @@ class Database:
     marked_fd: bool = False
     addresses: Mapping[str, int] = field(default_factory=dict)  # J1939, by node
     annotations: tuple[Annotation, ...] = ()
+    sync: Mapping[str, Any] = field(default_factory=dict)  # under the keys of a bus's `sync` table
+    reserved_ids: frozenset[int] = frozenset()  # for network management
+    other_files: tuple[Path, ...] = ()
+    unread: tuple[Repair, ...] = ()  # what bears on security, and belongs to none of its messages
 
     @cached_property
     def j1939(self) -> bool:
@@ -188,3 +220,5 @@ class Location(NamedTuple):
     path: Path
     cluster: str | None = None  # in an ARXML file
     encoding: str | None = None  # of a DBC
+    others: tuple[Path, ...] = ()  # the further files of an ARXML model
+    as_before_format_3: bool = False

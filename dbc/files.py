@@ -16,7 +16,14 @@ _ADVICE = {
 }
 
 
-def read_text(path: Path, limit: int, encoding: str = "utf-8-sig", errors: str = "replace") -> str:
+def read_text(
+    path: Path,
+    limit: int,
+    encoding: str = "utf-8-sig",
+    errors: str = "replace",
+    *,
+    if_binary: str = "save it as UTF-8 text",
+) -> str:
     """With any line ending. Bytes that do not decode become U+FFFD, for the caller to judge."""
     try:
         with path.open(encoding=encoding, errors=errors) as file:
@@ -30,7 +37,7 @@ def read_text(path: Path, limit: int, encoding: str = "utf-8-sig", errors: str =
     if len(text) > limit:
         raise InputError(f"{path}: larger than the limit of {limit:,} bytes; is it the right file?")
     if "\0" in text:
-        raise InputError(f"{path}: binary or UTF-16; save it as UTF-8 text")
+        raise InputError(f"{path}: binary or UTF-16; {if_binary}")
     if not text.strip():
         raise InputError(f"{path}: the file is empty; restore it, or name another")
     return text

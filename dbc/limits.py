@@ -3,14 +3,15 @@
 from dbc.algorithms import Algorithm
 
 MAX_DATABASE_BYTES = 16 << 20
-MAX_ARXML_BYTES = 32 << 20
-MAX_ARXML_TAGS = 1_000_000
+MAX_ARXML_BYTES = 64 << 20  # in all the files of a bus
+MAX_ARXML_TAGS = 3_000_000
+MAX_ARXML_DEPTH = 200
 MAX_TOML_BYTES = 4 << 20
 MAX_TOML_MARKS = 500_000  # of = . [ and {, each of which can cost a table
 MAX_SECRET_BYTES = 4096
 MAX_STORE_BYTES = 64 << 20
 MAX_LOG_LINE_CHARS = 140_000  # the longest PDU, in hex
-MAX_BLF_BLOCK_BYTES = 16 << 20  # Vector's tools write 128 KiB
+MAX_LOG_BLOCK_BYTES = 16 << 20  # Vector's tools write 128 KiB
 MAX_BUSES = 64
 MAX_MESSAGES = 10_000  # per bus
 MAX_SIGNALS = 200_000  # in a vehicle

@@ -15,7 +15,7 @@ from dbc.message import Message, Secured
 def meaning_of(definition: Definition) -> str:
     used = 0
     for signal in definition.signals.values():
-        used |= _bits(signal, definition.length)
+        used |= bits_of(signal, definition.length)
     return f"{used.to_bytes(definition.length, 'little').hex()}:{_digest(definition, used)}"
 
 
@@ -68,7 +68,7 @@ def _reads_alike(sent: Signal, read: Signal, shift: int) -> bool:
 
 
 def _digest(definition: Definition, used: int) -> str:
-    signals = (each for each in definition.signals.values() if _bits(each, definition.length) & used)
+    signals = (each for each in definition.signals.values() if bits_of(each, definition.length) & used)
     return hashlib.sha256("\n".join(sorted(map(_described, signals))).encode()).hexdigest()[:8]
 
 
@@ -81,7 +81,7 @@ def _described(signal: Signal) -> str:
     return ascii((signal.name, position, value, labels, selection))
 
 
-def _bits(signal: Signal, length: int) -> int:
+def bits_of(signal: Signal, length: int) -> int:
     """As a mask in the DBC's numbering, without any that lie beyond the message."""
     flip = 7 if signal.big_endian else 0  # it then runs down through each byte
     first = signal.start ^ flip

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from dbc import transport
+from dbc.container import Container
 from dbc.database import Definition
 from dbc.errors import InputError, folded, some
 from dbc.frames import (
@@ -82,6 +83,20 @@ class Message:
         """Whether it travels in J1939's transport protocol."""
         return self.by_pgn and self.length > 8 and not self.fd
 
+    @property
+    def container(self) -> Container | None:
+        return self.definition.container
+
+    @property
+    def within(self) -> str:
+        """The name of its container, whose id it has. Empty if it has frames of its own."""
+        return self.definition.within
+
+    @property
+    def as_member(self) -> Message | None:
+        """Itself, if its id alone does not name it."""
+        return self if self.within else None
+
     @cached_property
     def label(self) -> str:
         return f"{self.bus}/{self.name}"
@@ -96,7 +111,12 @@ class Message:
         """The ids under which it is listed. `Bus.listed` maps other J1939 destinations to these."""
         if self.by_pgn:
             return [(self.id & ~J1939_PRIORITY) | (level << 26) for level in range(8)]
-        return [self.id]
+        return [] if self.within else [self.id]
+
+    @property
+    def frame_ids(self) -> list[int]:
+        """Those under which its sender sends."""
+        return self.ids
 
     def encode(self, signals: Mapping[str, Any]) -> bytes:
         if lost := [name for name in self.overwritten_signals if name in signals]:
@@ -117,6 +137,8 @@ class Message:
 
     def frames(self) -> list[tuple[int, int, int]]:
         """The id, length and flags of each frame that one transmission takes."""
+        if self.within:
+            return []
         if self.by_pgn and self.length > 8 and not self.fd:
             return [(can_id, 8, 0) for can_id in transport.frame_ids(self.id, self.length)]
         if self.length > (64 if self.fd else 8):
@@ -178,8 +200,19 @@ class Secured(Message):
 
     @property
     def frame_ids(self) -> list[int]:
-        """Those under which its sender sends."""
         return self.ids if self.companion_id is None else [*self.ids, self.companion_id]
+
+    @cached_property
+    def hides_its_length(self) -> bool:
+        """Whether its length varies, and CAN FD's padding would pass for a part of it."""
+        layout = self.layout
+        first = layout.length if self.carrier == "companion" else layout.pdu_bytes
+        return layout.dynamic and not (layout.header_bytes or self.within or self.segmented) and first > 8
+
+    @cached_property
+    def signs_padding(self) -> bool:
+        """A container's list of PDUs ends at the first zeros, so padding does it no harm."""
+        return self.hides_its_length and self.carrier == "companion"
 
     @property
     def block_frames(self) -> int:
@@ -187,6 +220,8 @@ class Secured(Message):
 
     def frames(self) -> list[tuple[int, int, int]]:
         layout = self.layout
+        if self.within:
+            return []
         if self.by_transport:
             return [(can_id, 8, 0) for can_id in transport.frame_ids(self.id, layout.pdu_bytes)]
         if self.carrier == "isotp":

@@ -70,7 +70,7 @@ class Bus:
     data_bitrate: int | None
     messages: Mapping[str, Message]
     nodes: frozenset[str]
-    dbc: Path = field(default=Path(), compare=False)
+    files: tuple[Path, ...] = field(default=(), compare=False)  # that describe it
     where: str = field(default="", compare=False)
     sync: StaticSync | None = None
     key_sync_id: int | None = None
@@ -83,6 +83,7 @@ class Bus:
     min_mac_bits: int = SAFE_MAC_BITS
     max_pdu_bytes: int = 4095
     id_ranges: tuple[range, ...] = ()  # where our own ids may lie
+    reserved_ids: frozenset[int] = frozenset()  # for network management
     former_ids: frozenset[int] = frozenset()  # which security used in an earlier version
     # Those of the version before, which serve until the update is finished
     former_key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)
@@ -109,6 +110,28 @@ class Bus:
     @cached_property
     def secured(self) -> list[Secured]:
         return [message for message in self.messages.values() if isinstance(message, Secured)]
+
+    @cached_property
+    def containers(self) -> dict[Message, list[Message]]:
+        """Each with the PDUs that it holds."""
+        return {
+            message: [self.messages[slot.name] for slot in message.container.slots]
+            for message in self.messages.values()
+            if message.container
+        }
+
+    @cached_property
+    def guarded(self) -> frozenset[Message]:
+        """The containers that no program may get as they come, since they hold secured or blocked PDUs."""
+        return frozenset(
+            container
+            for container, members in self.containers.items()
+            if any(isinstance(member, Secured) or member.blocked for member in members)
+        )
+
+    def in_place_of(self, message: Message) -> Message | None:
+        """What this bus has where another version of it has that message."""
+        return self.messages.get(message.name) if message.within else self.message_at(message.id)
 
     @cached_property
     def on_former_ids(self) -> list[Message]:
@@ -168,7 +191,9 @@ class Bus:
             can_id: message
             for message in self.messages.values()
             for can_id in message.ids
-            if isinstance(message, Secured) or not (message.blocked and can_id in self.security_ids)
+            if isinstance(message, Secured)
+            or message.container
+            or not (message.blocked and can_id in self.security_ids)
         }
 
     @cached_property
@@ -189,6 +214,8 @@ class Bus:
                 yield message.companion_id, f"the companion of {message.name}"
             if message.flow_control_id is not None:
                 yield message.flow_control_id, f"the flow control of {message.name}"
+        for container in (each for each in self.guarded if not isinstance(each, Secured)):
+            yield from ((can_id, container.name) for can_id in container.ids)
         if self.sync:
             yield self.sync.id, "the sync"
         if self.key_sync_id is not None:
@@ -266,10 +293,12 @@ class Role(NamedTuple):
             raise InputError(f"{self.name} is not on the bus {bus!r}{hint}")
         found = [each.messages[name] for each in buses if name in each.messages]
         if not found:
-            names = {known for each in buses for known in each.messages}
+            messages = [message for each in buses for message in each.messages.values()]
+            names = {m.definition.alias: m.name for m in messages if m.definition.alias}
+            names |= {message.name: message.name for message in messages}
             if (known := spelled(name, names)) is None:
                 raise InputError(f"{self.name} knows no message {name!r}{suggest(name, names)}")
-            return self.message(known, bus)
+            return self.message(names[known], bus)
         found = [message for message in found if self.name in message.senders] or found
         if len(found) > 1:
             raise InputError(f"{name} is on {' and '.join(message.bus for message in found)}; name the bus")

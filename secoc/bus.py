@@ -198,9 +198,10 @@ class SecureBus(can.BusABC):
         arrived: float,
     ) -> None:
         if bus == self._bus:
-            if self._watch and status == "unsecured":
+            if self._watch:
                 self._watch.note_plain(message, arrived)
-            self._frames.put(((can_id, data, flags), clock.wall_time_of(arrived), True))
+            if not (message and message.within):
+                self._frames.put(((can_id, data, flags), clock.wall_time_of(arrived), True))
 
     def _check_process(self) -> None:
         if self._live.loop.is_forked:

@@ -69,7 +69,8 @@ class Cyclic:
 
     def _send(self) -> bool:
         if self._running:
-            self._live.send(self._message.bus, self._message.id, self._data, self._message.flags)
+            message = self._message
+            self._live.send(message.bus, message.id, self._data, message.flags, message.as_member)
         return self._running
 
 
@@ -167,7 +168,7 @@ class Node:
         deadline = time.monotonic() + _SEND_PATIENCE_S
         while True:
             try:
-                return await asyncio.wrap_future(live.hand_over(message.bus, frame))
+                return await asyncio.wrap_future(live.hand_over(message.bus, frame, member=message.as_member))
             except SendError as error:
                 if error.reason != "queue_full" or time.monotonic() > deadline:
                     raise
@@ -221,9 +222,8 @@ class Node:
         status: Any,
         arrived: float,
     ) -> None:
-        if message:
-            if status == "unsecured":
-                self._watch.note_plain(message, arrived)
+        self._watch.note_plain(message, arrived)
+        if message and not message.container:
             number, extended, timestamp = (
                 can_id & ID_MASK,
                 bool(can_id & EXTENDED),

@@ -122,8 +122,8 @@ def flipped(frame, bit=0):
     return can_id, (int.from_bytes(data) ^ 1 << 8 * len(data) - 1 - bit).to_bytes(len(data)), flags
 
 
-def frame(can_id, data):
-    return can.Message(arbitration_id=can_id, data=data, is_extended_id=can_id > 0x7FF)
+def frame(can_id, data, fd=False):
+    return can.Message(arbitration_id=can_id, data=data, is_extended_id=can_id > 0x7FF, is_fd=fd)
 
 
 def arrives(sender, receiver, sent, can_id=None):

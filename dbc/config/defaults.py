@@ -14,6 +14,9 @@ class Defaults(NamedTuple):
     """These are the newest format's."""
 
     long_macs: bool = True  # an open length under session keys is the bus's `min_mac_bits` at least
+    reads_whole_arxml: bool = True  # and not only what cantools finds there
+    spares_reserved_ids: bool = True  # of network management
+    spare_addresses: range = range(155, 127, -1)  # J1939 assigns none of these
     knows_j1939: bool = True  # a DBC's J1939 messages get J1939's matching, carrier and ids
     other_sources: Literal["deliver", "refuse"] = "refuse"
     reads_bitrate: bool = True  # from the DBC
@@ -23,9 +26,11 @@ class Defaults(NamedTuple):
     has_timekeepers: bool = True
 
 
+_OF_FORMAT_2 = Defaults(
+    long_macs=False, reads_whole_arxml=False, spares_reserved_ids=False, spare_addresses=range(247, 127, -1)
+)
 OF_FORMAT = {
-    1: Defaults(
-        long_macs=False,
+    1: _OF_FORMAT_2._replace(
         knows_j1939=False,
         other_sources="deliver",
         reads_bitrate=False,
@@ -33,7 +38,7 @@ OF_FORMAT = {
         accept_weak_source=True,
         has_timekeepers=False,
     ),
-    2: Defaults(long_macs=False),
+    2: _OF_FORMAT_2,
     3: Defaults(),
 }
 

@@ -26,6 +26,7 @@ _TOO_DEEP = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:[\w-]++[ \t]*+\.[ \t]*+){{{
 _TOO_LONG = re.compile(r"\b0[xob]\w{1000}")
 _MAX_PROBLEMS = 1000
 _MAX_SUGGESTIONS = 20  # each compares a name with every known one
+_BAD_TEXT = "is empty, or has a control character"
 _INVALID: Any = object()
 
 
@@ -70,7 +71,7 @@ class Source:
         try:
             return None if cleaned is _INVALID else msgspec.convert(cleaned, schema.Document)
         except msgspec.ValidationError as error:  # a table's name
-            self.report((), str(error))
+            self.report((), f"the name of a table {_BAD_TEXT}" if "regex" in str(error) else str(error))
             return None
 
     def report(self, at: Place, text: str, severity: Severity = "error") -> None:
@@ -165,6 +166,9 @@ class Source:
             msgspec.convert(value, field.type)
         except msgspec.ValidationError as error:
             why = str(error).replace(" | null", "").replace("`", "").replace("object", "table")
+            if "regex" in why:
+                why = "it is not as `plan` wrote it" if at[-1] == "meaning" else f"a name in it {_BAD_TEXT}"
+                why = "the name is empty; give one" if value == "" else why
             if isinstance(info, inspect.LiteralType):
                 why = f"{value!r} is not known{suggest(str(value), map(str, info.values))}"
             self.report(at, f"{at[-1]}: {why}")

@@ -51,6 +51,10 @@ class Draft:
     origin: Draft | None = None  # where a forwarded message was secured
     forwarded_to: int = 0
     legacy_receivers: tuple[str, ...] = ()  # which `receivers` leaves out, if it is secured
+    is_spoken_for: bool = False  # a container by its secured PDUs, or a PDU by its container
+    is_unsupported: bool = (
+        False  # the file secures it in a way that secoc lacks, and the user has not decided
+    )
     on_j1939: bool = False
     source_address: int | None = None  # J1939: it is matched by its PGN from this address
 
@@ -85,8 +89,12 @@ class Draft:
         header, link = keys.get("header_bytes", 0), keys.get("link_bits", 0)
         length = keys.get("length_bytes", self.definition.length)
         shortest = (keys.get("mac_bits", least) + keys.get("freshness_bits", 8) + link + 7) // 8
+        # Ours to lay out: a header tells a short container from CAN FD's padding.
+        wants_header = (
+            self.definition.varies and fd and not ({"header_bytes"} & keys.keys() or self.definition.security)
+        )
         spare = {
-            "append": room - header - length,
+            "append": room - header - wants_header - length,
             "companion": room if header + length <= room else 0,
             "isotp": 64,
             "j1939": 64,
@@ -94,6 +102,7 @@ class Draft:
         carrier = keys.get("carrier", "companion" if self.legacy_receivers else "") or next(
             name for name in spare if spare[name] >= min(shortest, 64)
         )
+        header += wants_header and carrier == "append"
         if carrier == "isotp" and "carrier" not in keys and self.on_j1939:
             carrier = "j1939"
         bits = spare.get(carrier, 4) * 8 - link  # an inline trailer is 4 bytes unless the file says more
@@ -115,7 +124,7 @@ class Draft:
             freshness_full_bits=full_bits or keys.get("freshness_full_bits", 64),
             algorithm=algorithm,
             header_bytes=header,
-            dynamic=keys.get("dynamic_length", varies),
+            dynamic=keys.get("dynamic_length", varies or (self.definition.varies and carrier != "inline")),
             area_offset=keys.get("area_offset_bytes", 0),
             area_length=keys.get("area_length_bytes"),
             link_position=keys.get("link_position_bits", 0),

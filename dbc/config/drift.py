@@ -11,6 +11,8 @@ from dbc.model import Vehicle
 _CHANGED = "its signals have changed since the file was planned; run `secoc plan --from`"
 _NEW = "it has joined the DBC since the file was planned; run `secoc plan --from`"
 
+_UNSUPPORTED = "set its `profile` and widths yourself, or `secured = false`"
+
 
 def drifted(source: Source, document: schema.Document, resolved: Resolver) -> dict[Draft, str]:
     """Each message that no node may send or deliver, and why."""
@@ -21,6 +23,8 @@ def drifted(source: Source, document: schema.Document, resolved: Resolver) -> di
                 blocked[draft] = _CHANGED
         if defaults.lists_every_message(document.format, document.buses[bus], source.text):
             blocked |= dict.fromkeys(undecided(resolved, bus), _NEW)
+        for draft in (each for each in drafts.values() if each.is_unsupported):
+            blocked[draft] = f"{draft.definition.unsupported}; {_UNSUPPORTED}"
     return blocked
 
 
@@ -49,4 +53,5 @@ def undecided(resolved: Resolver, bus: str) -> list[Draft]:
     if not any(draft.secured for draft in drafts):
         return []
     routed = {draft for route in resolved.routes for pair in route.pairs for draft in pair}
-    return [draft for draft in drafts if "secured" not in draft.keys and draft not in routed]
+    open_ones = (draft for draft in drafts if "secured" not in draft.keys and not draft.is_unsupported)
+    return [draft for draft in open_ones if draft not in routed and not draft.is_spoken_for]

@@ -19,7 +19,6 @@ _DIAGNOSTICS = range(0x700, 0x800)  # UDS and OBD ids seldom appear in a DBC, so
 _OBD = range(0x7DF, 0x7F0)
 _J1939_PROPRIETARY = EXTENDED | 0x00FF_0000  # the PGNs of proprietary B
 _J1939_TIME_PRIORITY, _J1939_LAST_PRIORITY = 2, 7
-_J1939_SELF_CONFIGURED = range(247, 127, -1)  # the addresses that no fixed function has
 
 
 class NoFreeIdError(InputError):
@@ -38,8 +37,9 @@ class IdSpace:
         addresses: Mapping[str, int] | None = None,
         foreign: Iterable[int] = (),
         ranges: Sequence[range] = (),
+        spare_addresses: Iterable[int] = (),
     ) -> None:
-        self._taken = set(taken)
+        self._taken, self._spare_addresses = set(taken), spare_addresses
         self._addresses = None if addresses is None else dict(addresses)
         self._reserved = {j1939_pgn(can_id) for can_id in foreign if can_id & EXTENDED}
         self._ranges = sorted(ranges, key=lambda ids: priority(ids.start))
@@ -81,7 +81,7 @@ class IdSpace:
                 *self._addresses.values(),
                 *(can_id & 0xFF for can_id in self._taken if can_id & EXTENDED),
             }
-            spare = (address for address in _J1939_SELF_CONFIGURED if address not in used)
+            spare = (address for address in self._spare_addresses if address not in used)
             self._addresses[node] = next(spare, J1939_NO_ADDRESS)
         return self._addresses[node]
 

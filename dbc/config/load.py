@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from dbc.config import rules, schema
+from dbc.config.defaults import OF_FORMAT
 from dbc.config.document import Source
 from dbc.config.drafts import PROFILES, Draft
 from dbc.config.drift import drifted, report_drift
@@ -20,7 +21,7 @@ from dbc.config.time_domains import with_time
 from dbc.database import Database, Location
 from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
 from dbc.files import read_text
-from dbc.formats.databases import read_databases
+from dbc.formats.databases import is_arxml, read_databases
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
 from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
 from dbc.meaning import misread_across
@@ -57,8 +58,9 @@ def build_vehicle(
 ) -> Vehicle:
     if document is None:
         raise VehicleError(source.problems)
+    earlier = not OF_FORMAT[document.format].reads_whole_arxml
     files = {
-        name: Location(beside(source.path, bus.dbc), bus.cluster, bus.encoding)
+        name: location_of(source.path, bus)._replace(as_before_format_3=earlier)
         for name, bus in document.buses.items()
     }
     vehicle = _Builder(source, document, databases or read_databases(files)).vehicle()
@@ -68,6 +70,13 @@ def build_vehicle(
     if any(problem.severity == "error" for problem in problems):
         raise VehicleError(problems)
     return replace(vehicle, problems=tuple(problems))
+
+
+def location_of(vehicle: Path, bus: schema.BusTable) -> Location:
+    first, *others = (beside(vehicle, file) for file in ([bus.dbc] if isinstance(bus.dbc, str) else bus.dbc))
+    if others and not all(map(is_arxml, (first, *others))):
+        raise InputError(f"{vehicle}: a bus has one DBC, or else only ARXML files; correct its `dbc`")
+    return Location(first, bus.cluster, bus.encoding, tuple(others))
 
 
 class _Builder:
@@ -109,6 +118,10 @@ class _Builder:
                 dict.fromkeys(r for database in self._databases.values() for r in database.repairs)
             ),
         )
+        for unread in dict.fromkeys(
+            each for database in self._databases.values() for each in database.unread
+        ):
+            self._source.problems.append(Problem("finding", unread.where, unread.text))
         report_drift(self._source, resolved, vehicle, frozenset(document.retired_data_ids))
         if not self._defaults.has_timekeepers:
             return vehicle
@@ -138,11 +151,18 @@ class _Builder:
             return IdSpace(self._taken_ids(bus), ranges=ranges)
         others = [with_flag(frame.id) for frame in self._document.buses[bus].other_traffic]
         foreign = [*map(_id, drafts), *others]
-        return IdSpace(self._taken_ids(bus), self._resolved.addresses[bus], foreign, ranges)
+        return IdSpace(
+            self._taken_ids(bus),
+            self._resolved.addresses[bus],
+            foreign,
+            ranges,
+            self._defaults.spare_addresses,
+        )
 
     def _taken_ids(self, bus: str) -> set[int]:
         table, drafts = self._document.buses[bus], self._resolved.drafts[bus].values()
-        written = [table.key_sync_id, table.sync.id, *(frame.id for frame in table.other_traffic)]
+        written = [table.key_sync_id, table.sync.id, self._databases[bus].sync.get("id")]
+        written += [frame.id for frame in table.other_traffic]
         written += [
             can_id for ids in (*table.key_ids.values(), *table.former_key_ids.values()) for can_id in ids
         ]
@@ -152,6 +172,8 @@ class _Builder:
         for route in self._resolved.routes:
             if bus in (route.source, route.target) and (pattern := _pattern(route.table)):
                 taken |= {n for n in range(MAX_STANDARD_ID + 1) if (n & pattern[1]) == pattern[0]}
+        if self._defaults.spares_reserved_ids:
+            taken |= self._databases[bus].reserved_ids
         return taken | {_id(draft) for draft in drafts}
 
     def _sync(self, bus: str) -> StaticSync | None:
@@ -160,7 +182,10 @@ class _Builder:
         if first is None:
             return None
         keys = {"key": first.keys.get("key", "")} | PROFILES[first.profile]["sync"]
-        keys |= schema.given(self._document.buses[bus].sync, schema.SyncTable)
+        keys |= {
+            **self._databases[bus].sync,
+            **schema.given(self._document.buses[bus].sync, schema.SyncTable),
+        }
         keys["master"] = self._resolved.secoc_node(keys.get("master"), ("buses", bus, "sync", "master"))
         keys["id"] = (
             self._given_id(keys["id"]) if "id" in keys else self._spaces[bus].urgent(keys["master"] or "")
@@ -330,7 +355,8 @@ class _Builder:
             legacy_nodes=resolved.legacy
             & {*nodes, *(n for d in resolved.drafts[name].values() for n in d.legacy_receivers)},
             former_key_ids=former_key_ids,
-            dbc=self._databases[name].path,
+            files=(self._databases[name].path, *self._databases[name].other_files),
+            reserved_ids=self._databases[name].reserved_ids,
             where=self._source.where(("buses", name)),
             sync=sync,
             key_sync_id=key_sync_id,
@@ -380,7 +406,11 @@ class _Builder:
     def _under_one_id(self, route: RouteDraft, value: int, mask: int) -> list[tuple[Message, Message]]:
         """The messages that a pattern joins, except diagnostics, whose bytes each DBC names its own way."""
         near, far = (
-            {_id(draft): self._messages[draft] for draft in self._resolved.drafts[bus].values()}
+            {
+                _id(d): self._messages[d]
+                for d in self._resolved.drafts[bus].values()
+                if not d.definition.within
+            }
             for bus in (route.source, route.target)
         )
         pairs = ((near[can_id], far[can_id]) for can_id in near if can_id in far and (can_id & mask) == value)

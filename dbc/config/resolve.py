@@ -27,7 +27,7 @@ _OWN_TO_A_BUS = {
     "brs",
 }
 _SENDER_KEYS = {"sender", "senders"}
-_LENT = ("fd", "marked_fd", "brs", "j1939", "marked_j1939", "signals")
+_LENT = ("fd", "marked_fd", "brs", "j1939", "marked_j1939", "signals", "varies")
 _TIMING = {"cycle_ms", "timeout_ms"}
 
 
@@ -58,7 +58,7 @@ class _Definitions:
 
 class Resolver:
     def __init__(self, source: Source, document: schema.Document, databases: Mapping[str, Database]) -> None:
-        self._source, self._document = source, document
+        self._source, self._document, self.databases = source, document, databases
         self.defaults = OF_FORMAT[document.format]
         self._nodes = {node for database in databases.values() for node in database.nodes}
         self._nodes |= document.nodes.keys()
@@ -186,17 +186,30 @@ class Resolver:
                 listed[name] = keys
         defaults = schema.given(table, schema.MessageKeys)
         plain = {self._message(name, bus, ("buses", bus, "plain")) for name in table.plain}
+        # A bus's `secured = true` secures a container as a whole, unless the file secures PDUs in it.
+        guarded = {each.within for each in definitions.values() if each.is_marked}
+        unasked = {key: value for key, value in defaults.items() if key != "secured"}
         drafts = {}
         for name, definition in definitions.items():
+            is_spoken_for = bool(definition.within) or name in guarded
             own = (
                 {"secured": True} | schema.given(listed[name], schema.MessageTable) if name in listed else {}
             )
             opted_out = {"secured": False} if name in plain else {}
-            settings: dict[str, Any] = definition.security | defaults | opted_out | own
+            settings: dict[str, Any] = (
+                definition.security
+                | (unasked if is_spoken_for and table.secured else defaults)
+                | opted_out
+                | own
+            )
             at = ("buses", bus, "messages", name)
             receivers = self._node_list(settings.get("receivers", definition.receivers), (*at, "receivers"))
             secured = settings.get("secured", False)
             drafts[name] = draft = Draft(bus, definition, at, settings, own, secured, [], receivers)
+            draft.is_spoken_for = is_spoken_for
+            draft.is_unsupported = bool(definition.unsupported) and not (
+                "profile" in own or (opted_out | own).get("secured") is False
+            )
             draft.on_j1939 = self.defaults.knows_j1939 and definition.j1939
             draft.senders = self._senders(draft, own if own.keys() & _SENDER_KEYS else defaults)
         return drafts

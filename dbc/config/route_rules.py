@@ -76,6 +76,9 @@ def _route_errors(vehicle: Vehicle, route: Route) -> Iterator[str]:
 def _pair_errors(
     vehicle: Vehicle, route: Route, near: Message, far: Message, heard: set[Secured]
 ) -> Iterator[str]:
+    if any(end in vehicle.buses[end.bus].guarded for end in (near, far)):
+        yield "it is a container that holds secured PDUs; route those by their names"
+        return
     ends = isinstance(near, Secured), isinstance(far, Secured)
     if ends != _ENDS[route.action]:
         here, there = ("secured" if end else "not secured" for end in ends)
@@ -188,11 +191,15 @@ def _dead_ends(vehicle: Vehicle) -> Iterator[Problem]:
                 )
 
 
+def _place(message: Message) -> tuple[str, int, int]:
+    return message.label if message.within else message.bus, message.id, _EXACT
+
+
 def _loops(vehicle: Vehicle) -> Iterator[Problem]:
     hops = []
     for number, route in enumerate(vehicle.routes):
         for near, far in route.pairs:
-            hops.append(_Hop(number, near.name, (near.bus, near.id, _EXACT), (far.bus, far.id, _EXACT)))
+            hops.append(_Hop(number, near.name, _place(near), _place(far)))
         if route.pattern:
             label = f"id {id_text(route.pattern[0])}"
             hops.append(_Hop(number, label, (route.source, *route.pattern), (route.target, *route.pattern)))

@@ -90,6 +90,11 @@ def _layout_errors(message: Secured, bus: Bus) -> Iterator[str]:
 
 def _carrier_errors(message: Secured, bus: Bus) -> Iterator[str]:
     layout = message.layout
+    if message.within:
+        yield from _misfits(message, bus)
+        return
+    if message.container and message.carrier not in ("append", "companion"):
+        yield 'a container takes carrier = "append" or "companion"'
     if message.by_transport:
         shortest = layout.pdu_bytes - layout.length + min(layout.lengths, default=0)
         if not message.by_pgn:
@@ -111,15 +116,27 @@ def _carrier_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield f"{message.carrier} needs a frame of {longest} bytes, too long for this bus; choose {advice}"
     if message.carrier == "inline" and (layout.dynamic or layout.pdu_bytes > message.length):
         yield f"an inline PDU has a fixed length, within the DBC's {message.length} bytes"
-    first = layout.length if message.carrier == "companion" else layout.pdu_bytes
-    if layout.dynamic and not layout.header_bytes and first > 8:
+    ends_by_itself = message.definition.varies and (message.container or message.signs_padding)
+    if message.hides_its_length and not ends_by_itself:
         yield "CAN FD padding hides a dynamic length; set header_bytes"
+
+
+def _misfits(message: Secured, bus: Bus) -> Iterator[str]:
+    container, layout = bus.messages[message.within].container, message.layout
+    assert container
+    room = container.slot_of[message.name].length
+    size = message.length if message.carrier == "inline" else layout.pdu_bytes
+    if message.carrier not in ("inline", "append"):
+        yield f'it lies in {message.within}, so it takes carrier = "inline" or "append"'
+    elif layout.pdu_bytes > room or (not container.header_bytes and (size != room or layout.dynamic)):
+        advice = f"secure {message.within} as a whole, or make room in the ARXML"
+        yield f"with its trailer it has {layout.pdu_bytes} bytes, and its place there {room}; {advice}"
 
 
 def _legacy_errors(message: Secured) -> Iterator[str]:
     layout = message.layout
     is_unchanged = message.carrier == "companion" and not (layout.header_bytes or layout.algorithm.encrypts)
-    if message.legacy_receivers and not is_unchanged:
+    if message.legacy_receivers and not (is_unchanged or message.within):
         advice = 'use carrier = "companion" with no header and no gcm, or run `secoc plan --from`'
         yield f"the legacy {some(message.legacy_receivers)} would hear a changed frame; {advice}"
 
@@ -179,7 +196,9 @@ def _weaknesses(message: Secured) -> Iterator[Problem]:
 
 
 def _bus_problems(bus: Bus) -> Iterator[Problem]:
-    plain = [m for m in bus.messages.values() if not (isinstance(m, Secured) or m.blocked)]
+    plain = [
+        m for m in bus.messages.values() if not (isinstance(m, Secured) or m.blocked or m in bus.guarded)
+    ]
     # A DBC drawn for SecOC defines the sync and the companions as messages of its own.
     drawn = {m.companion_id for m in bus.secured if m.definition.security or m.key} | {
         bus.sync and bus.sync.id
@@ -197,6 +216,9 @@ def _bus_problems(bus: Bus) -> Iterator[Problem]:
         yield Problem("error", bus.where, f"{text}; change one")
     if strays := [id_text(each) for each in sorted(bus.own_ids) if not lies_within(each, bus.id_ranges)]:
         text = f"on {bus.name}, these ids of secoc lie outside id_ranges: {some(strays)}"
+        yield Problem("finding", bus.where, f"{text}; `secoc plan --from` moves them")
+    if strays := [id_text(each) for each in sorted(bus.own_ids & bus.reserved_ids)]:
+        text = f"on {bus.name}, these ids of secoc lie in the range of network management: {some(strays)}"
         yield Problem("finding", bus.where, f"{text}; `secoc plan --from` moves them")
     addressed = {m.id & ~m.free_bits: m for m in bus.secured if m.free_bits & J1939_DESTINATION}
     for message in plain:

@@ -21,6 +21,7 @@ from dbc.limits import (
 FORMAT = 3  # the newest
 MAX_TIMEKEEPERS = 2
 MAX_ID_RANGES = 64
+MAX_FILES = 1000  # of one ARXML model
 USUAL_MAX_LOAD_PERCENT = 70
 USUAL_BITRATE, USUAL_DATA_BITRATE = 500_000, 2_000_000
 
@@ -108,7 +109,7 @@ class OtherTraffic(Struct, frozen=True, kw_only=True):
 
 
 class BusTable(MessageKeys, frozen=True, kw_only=True):
-    dbc: File
+    dbc: File | Annotated[tuple[File, ...], Meta(min_length=1, max_length=MAX_FILES)]
     cluster: Name | None = None
     interface: Name = "softcan"
     channel: Name | int | None = None

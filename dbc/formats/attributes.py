@@ -8,12 +8,12 @@ import difflib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dbc.database import Definition
 from dbc.formats.statements import Statement, unquote
-from dbc.frames import EXTENDED, J1939_NO_ADDRESS
+from dbc.frames import EXTENDED, J1939_NO_ADDRESS, with_flag
 from dbc.limits import MAX_BITRATE, MIN_BITRATE
 from dbc.services import DIAGNOSTICS, NETWORK_MANAGEMENT
 
@@ -26,7 +26,11 @@ _WIDTHS = {  # attribute: vehicle.toml's key, largest value
     "scp_freshnessvaluetxlength": ("freshness_bits", 512),
     "secoc_payloadlength": ("length_bytes", 0xFFFF),  # written by export-dbc, where padding hides it
 }
-_SECURITY = {"sc_message", "sc_verification", "scp_freshnessvalueid", *_WIDTHS}
+_SECURITY = {"sc_message", "sc_verification", "secoc_settings", *_WIDTHS}
+_UNUSED = "scp_freshnessvalueid"
+# A first id and a count, as Vector's tools give them for each kind of network management
+_MANAGEMENT_RANGES = [(f"{kind}baseaddress", f"{kind}messagecount") for kind in ("nmasr", "nm", "nmh")]
+_USUAL_MANAGEMENT_IDS, _MOST_MANAGEMENT_IDS = 64, 0x10000
 _ANSWERS = {"no": False, "0": False, "false": False, "yes": True, "1": True, "true": True}
 _J1939_PROTOCOLS = ("j1939", "iso11783", "iso 11783", "isobus")
 _SERVICES = {
@@ -60,7 +64,11 @@ class Attributes:
                 self._of_network["bs_"] = statement._replace(fields={"name": "BS_", "value": fields["rate"]})
             return
         name = fields["name"].strip().lower()
-        if name not in _SECURITY and name.startswith("sc") and (like := _resembles(name)):
+        if (
+            name not in _SECURITY
+            and name.startswith("sc")
+            and (like := _resembles(name)) not in (None, _UNUSED)
+        ):
             self._error(statement.line, f"unknown attribute {fields['name']!r}; did you mean {like}?")
         elif "labels" in fields:
             self._labels[name] = re.findall(r'"([^"]*)"', fields["labels"])
@@ -108,12 +116,24 @@ class Attributes:
             "bitrate": self._bitrate(rate),
             "data_bitrate": self._bitrate(values.get("baudratecanfd")),
             "marked_fd": "fd" in self._network_text("bustype"),
+            "reserved_ids": frozenset(self._management_ids(values)),
             "addresses": {
                 node: int(address)
                 for node, address in addresses.items()
                 if address is not None and address < J1939_NO_ADDRESS
             },
         }
+
+    def own_settings(self, message: Definition | None) -> str:
+        """What `export-dbc` has written for a message, or for the bus's sync."""
+        found = self._values[message].get("secoc_settings") if message else self._of_network.get("secoc_sync")
+        return self._text(found) if found else ""
+
+    def _management_ids(self, values: Mapping[str, Statement]) -> Iterator[int]:
+        for base, count in _MANAGEMENT_RANGES:
+            if first := int((base in values and self._number(values[base])) or 0):
+                number = int((count in values and self._number(values[count])) or _USUAL_MANAGEMENT_IDS)
+                yield from map(with_flag, range(first, first + min(number, _MOST_MANAGEMENT_IDS)))
 
     def node_name(self, short: str) -> str:
         return self._long_nodes.get(short, short)
@@ -154,6 +174,8 @@ class Attributes:
                 self._verification[message].append(statement)
             elif self._text(self._values[message].setdefault(name, statement)) != self._text(statement):
                 self._error(line, f"{fields['name']} is set twice on {message.name}; remove one")
+        elif name == _UNUSED:
+            pass
         elif name.startswith(("sc_", "scp_")):
             self._repair(line, "attribute", f"{fields['name']} is not an attribute that secoc reads")
         elif number and not message:
@@ -162,6 +184,10 @@ class Attributes:
             self._values[message][name] = statement
         elif not (number or fields["node"] or fields.get("variable")):
             self._of_network[name] = statement
+        elif name == "gensigstartvalue" and message and fields.get("signal") in message.signals:
+            message.signals[fields["signal"]].start_value = (
+                _as_number(self._text(statement), least=-math.inf) or 0
+            )
         elif name == "nmstationaddress":
             self._addresses[fields["node"]] = statement
         elif (long_name := self._text(statement)).isidentifier():
@@ -209,16 +235,16 @@ class Attributes:
             self._error(statement.line, f"{statement.fields['name']} {text}, not {self._text(statement)!r}")
 
 
-def _as_number(text: str) -> float | None:
+def _as_number(text: str, least: float = 0) -> float | None:
     try:
         number = float.fromhex(text) if text.lower().startswith("0x") else float(text)
     except (ValueError, OverflowError):
         return None
-    return number if math.isfinite(number) and number >= 0 else None
+    return number if math.isfinite(number) and number >= least else None
 
 
 def _resembles(name: str) -> str | None:
-    return next(iter(difflib.get_close_matches(name[:100], _SECURITY, n=1, cutoff=0.88)), None)
+    return next(iter(difflib.get_close_matches(name[:100], {*_SECURITY, _UNUSED}, n=1, cutoff=0.88)), None)
 
 
 def _rename_signal(message: Definition, short: str, long_name: str) -> None:

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from dbc.database import Annotation, Definition, Signal
+from dbc.formats import own_settings
+from dbc.formats.drawing import frames_of
 from dbc.formats.statements import quoted
-from dbc.frames import EXTENDED, padded
+from dbc.frames import EXTENDED
 from dbc.limits import MAX_BITRATE
 from dbc.message import Message, Secured
-from dbc.model import SERVICE, Bus, Vehicle
+from dbc.model import Bus, Vehicle
 
 _NO_NODE = "Vector__XXX"
 _FRAME_FORMATS = ["StandardCAN", "ExtendedCAN", "reserved", "J1939PG", *["reserved"] * 10]
@@ -24,10 +25,13 @@ _ATTRIBUTES = {  # name: type, default
     "SCP_FreshnessValueLength": ("INT 0 512", "0"),
     "SCP_FreshnessValueTxLength": ("INT 0 512", "0"),
     "SecOC_PayloadLength": ("INT 0 65535", "0"),
+    "SecOC_Settings": ("STRING", '""'),
 }
+_SAID = {"data_id", "mac_bits", "freshness_bits", "freshness_full_bits", "length_bytes", "brs"}  # by those
+_START = "GenSigStartValue"
 # We write these ourselves, and long names in full.
 _REPLACED = {
-    *map(str.lower, (*_ATTRIBUTES, "Baudrate", "BaudrateCANFD")),
+    *map(str.lower, (*_ATTRIBUTES, "Baudrate", "BaudrateCANFD", "SecOC_Sync")),
     *(f"system{kind}longsymbol" for kind in ("node", "message", "signal")),
 }
 _ORDER = [
@@ -46,7 +50,8 @@ def export_dbc(vehicle: Vehicle, bus: Bus) -> bytes:
 
 
 def _statements(vehicle: Vehicle, bus: Bus) -> list[str]:
-    frames = {frame.id: frame for frame in _frames(vehicle, bus)}  # a companion replaces its drawing
+    drawn = frames_of(vehicle, bus)
+    frames = {each.frame.id: each.frame for each in drawn}
     nodes = {node for frame in frames.values() for node in frame.senders + frame.receivers} | bus.nodes
     nodes.update(
         node for frame in frames.values() for each in frame.signals.values() for node in each.receivers
@@ -66,8 +71,16 @@ def _statements(vehicle: Vehicle, bus: Bus) -> list[str]:
     for name, rate in {"Baudrate": bus.bitrate, "BaudrateCANFD": bus.data_bitrate}.items():
         if rate:
             rest += [f'BA_DEF_ "{name}" INT 0 {MAX_BITRATE};', f'BA_ "{name}" {rate};']
+    if bus.sync:
+        rest += [
+            'BA_DEF_ "SecOC_Sync" STRING;',
+            f'BA_ "SecOC_Sync" "{own_settings.sync_text(bus.sync, _word)}";',
+        ]
+    signals = (signal for frame in frames.values() for signal in frame.signals.values())
+    if lacks_starts := _START.lower() not in map(str.lower, defined) and any(s.start_value for s in signals):
+        rest.append(f'BA_DEF_ SG_ "{_START}" FLOAT 0 0;')
     names: set[str] = set()
-    for frame in frames.values():
+    for frame, message, _ in drawn:
         sender = _word(frame.senders[0]) if frame.senders else _NO_NODE
         body += ["", f"BO_ {frame.id} {_unique(frame.name, names)}: {frame.length} {sender}"]
         signal_names: set[str] = set()
@@ -75,7 +88,9 @@ def _statements(vehicle: Vehicle, bus: Bus) -> list[str]:
         for signal in frame.signals.values():
             body.append(_signal_line(signal, words[signal.name], frame))
             rest += _signal_details(signal, words, frame)
-        rest += _frame_details(frame)
+            if lacks_starts and signal.start_value:
+                rest.append(f'BA_ "{_START}" SG_ {frame.id} {words[signal.name]} {signal.start_value};')
+        rest += _frame_details(frame, _security(bus, message))
         rest += [
             _about(frame, each, words)
             for each in frame.annotations
@@ -86,7 +101,27 @@ def _statements(vehicle: Vehicle, bus: Bus) -> list[str]:
     return [*body[:7], *tables, *body[7:], "", *rest[len(tables) :], ""]
 
 
-def _frame_details(frame: Definition) -> Iterator[str]:
+def _security(bus: Bus, message: Message | None) -> dict[str, object]:
+    """To other tools, SC_Message means that the trailer is in the message's own frame."""
+    if message is None:
+        return {"SecOC_Settings": f'"{own_settings.OWN_FRAME}"'}
+    attributes: dict[str, object] = {}
+    said = _SAID
+    if isinstance(message, Secured):
+        layout = message.layout
+        attributes = {
+            "SC_Message": int(message.carrier in ("inline", "append")),
+            "SCP_DataId": layout.data_id & 0xFFFF,
+            "SCP_AuthInfoTxLength": layout.mac_bits,
+            "SCP_FreshnessValueLength": layout.freshness_full_bits,
+            "SCP_FreshnessValueTxLength": layout.freshness_bits,
+            "SecOC_PayloadLength": layout.length,
+        }
+        said = _SAID - {"data_id"} if layout.data_id >> 16 else _SAID
+    return attributes | {"SecOC_Settings": f'"{own_settings.text_for(bus, message, said, _word)}"'}
+
+
+def _frame_details(frame: Definition, security: dict[str, object]) -> Iterator[str]:
     if len(frame.senders) > 1:
         yield f"BO_TX_BU_ {frame.id} : {','.join(map(_word, frame.senders))};"
     if frame.comment:
@@ -97,9 +132,7 @@ def _frame_details(frame: Definition) -> Iterator[str]:
     }
     if not frame.brs:
         attributes["CANFD_BRS"] = 0
-    yield from (
-        f'BA_ "{name}" BO_ {frame.id} {value};' for name, value in (attributes | frame.security).items()
-    )
+    yield from (f'BA_ "{name}" BO_ {frame.id} {value};' for name, value in (attributes | security).items())
 
 
 def _frame_format(frame: Definition) -> str:
@@ -116,102 +149,6 @@ def _about(frame: Definition, annotation: Annotation, words: dict[str, str]) -> 
     subject = f"SG_ {frame.id} {signals}" if signals else f"{'' if annotation.node else 'BO_ '}{frame.id}"
     node = f" {_word(annotation.node)}" if annotation.node else ""
     return f"{annotation.head}{node} {subject} {annotation.tail};"
-
-
-def _frames(vehicle: Vehicle, bus: Bus) -> Iterator[Definition]:
-    for message in bus.messages.values():
-        if not isinstance(message, Secured):
-            yield _as_sent(message, message.id, message.length, message.definition.signals)
-    for message in bus.secured:
-        yield from _secured_frames(message)
-    if (sync := bus.sync) and not any(message.id == sync.id for message in bus.messages.values()):
-        fields = _fields(0, Trip=sync.trip_bits, Reset=sync.reset_bits, Authenticator=sync.mac_bits)
-        frame = Definition("SecOC_Sync", sync.id, padded(sync.length), fd=sync.length > 8, signals=fields)
-        yield replace(frame, senders=(sync.master,) if sync.master else (), cycle_ms=sync.period_ms)
-    service = (vehicle.key_service.node or "",)
-    for (home, speaker), can_id in bus.time_ids.items():
-        senders = service if speaker == SERVICE else (speaker,)
-        yield Definition(
-            f"SecOC_Time_{home}_{speaker}", can_id, 8, senders=senders, signals=_fields(0, Kind=4, Body=60)
-        )
-    if bus.key_sync_id is not None and not bus.time_ids:
-        fields = _fields(0, Generation=4, Period=12, Authenticator=48)
-        cycle_ms = vehicle.key_service.sync_period_ms
-        yield Definition(
-            "SecOC_KeySync", bus.key_sync_id, 8, senders=service, signals=fields, cycle_ms=cycle_ms
-        )
-    for node, (up, down) in bus.key_ids.items():
-        for name, can_id, senders in ((f"KeysFrom_{node}", up, (node,)), (f"KeysTo_{node}", down, service)):
-            yield Definition(
-                f"SecOC_{name}", can_id, 64 if bus.fd else 8, fd=bus.fd, senders=senders, comment="ISO-TP"
-            )
-
-
-def _secured_frames(message: Secured) -> Iterator[Definition]:
-    layout, name = message.layout, message.name
-    widths = {f"{name}_Freshness": layout.freshness_bits, f"{name}_Authenticator": layout.mac_bits}
-    widths[f"{name}_MsgLink"] = layout.link_bits
-    signals: dict[str, Signal] = {}
-    if message.carrier != "isotp" and not layout.algorithm.encrypts:
-        shift = 0 if message.carrier == "inline" else 8 * layout.header_bytes
-        fitting = (s for s in message.definition.signals.values() if s.byte_span.stop <= message.length)
-        signals = {signal.name: replace(signal, start=signal.start + shift) for signal in fitting}
-    start = layout.header_bytes + layout.length
-    drawn = any(signal.byte_span.stop > start for signal in signals.values())
-    if message.carrier in ("inline", "append") and not (layout.dynamic or drawn):
-        signals |= _fields(8 * start, **widths)
-    if layout.header_bytes and message.carrier in ("append", "companion"):
-        signals |= _fields(0, **{f"{name}_Length": 8 * layout.header_bytes})
-    length = {"inline": message.length, "j1939": layout.pdu_bytes}.get(
-        message.carrier, message.frames()[0][1]
-    )
-    frame = _as_sent(message, message.id, length, signals)
-    frame.fd = bool(message.frames()[0][2])
-    frame.comment = f"{frame.comment} Secured: {layout.algorithm}, {message.carrier}.".strip()
-    frame.security = {
-        "SC_Message": 1,
-        "SCP_DataId": layout.data_id,
-        "SCP_AuthInfoTxLength": layout.mac_bits,
-        "SCP_FreshnessValueLength": layout.freshness_full_bits,
-        "SCP_FreshnessValueTxLength": layout.freshness_bits,
-        "SecOC_PayloadLength": layout.length,
-    }
-    yield frame
-    if message.companion_id is not None:
-        trailer = _as_sent(message, message.companion_id, layout.trailer_bytes, _fields(0, **widths))
-        yield replace(trailer, name=f"{name}_Trailer", annotations=[], comment=f"The trailer of {name}.")
-    if message.flow_control_id is not None:
-        yield Definition(f"{name}_FlowControl", message.flow_control_id, 8, fd=message.bus_is_fd)
-
-
-def _as_sent(message: Message, can_id: int, length: int, signals: dict[str, Signal]) -> Definition:
-    """A signal keeps its own receivers, unless the vehicle's file has named others for the message."""
-    as_drawn = set(message.receivers) == set(message.definition.receivers) - {message.sender}
-    kept = message.definition.signals if as_drawn else {}
-    signals = {n: s if n in kept else replace(s, receivers=message.receivers) for n, s in signals.items()}
-    return replace(
-        message.definition,
-        id=can_id,
-        length=length if message.by_transport else padded(length),
-        fd=message.fd or (length > 8 and not message.by_transport),
-        brs=message.brs,
-        senders=message.senders,
-        receivers=message.receivers,
-        cycle_ms=message.cycle_ms,
-        signals=signals,
-        security={},
-    )
-
-
-def _fields(position: int, /, **widths: int) -> dict[str, Signal]:
-    """Big-endian fields end to end. Most tools stop at 64 bits, so a longer one is split."""
-    signals = {}
-    for name, bits in widths.items():
-        for part, done in enumerate(range(0, bits, 64)):
-            label = f"{name}{part + 1}" if part else name
-            signals[label] = Signal(label, (position + done) ^ 7, min(64, bits - done), big_endian=True)
-        position += bits
-    return signals
 
 
 def _signal_line(signal: Signal, word: str, frame: Definition) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from dbc.database import Database, Definition, Repair, Signal
 from dbc.errors import InputError, Problem, VehicleError, check_limit, readable
 from dbc.files import read_text
+from dbc.formats import own_settings
 from dbc.formats.annotations import Annotations
 from dbc.formats.attributes import SECURITY_NAME, Attributes
 from dbc.formats.statements import Statement, integer, real, statements, unquote
@@ -30,7 +31,8 @@ _MAX_SELECTED_VALUES = 1024
 
 
 def read_dbc(path: Path, encoding: str | None = None) -> Database:
-    text = read_text(path, MAX_DATABASE_BYTES, encoding or "utf-8", errors="surrogateescape")
+    advice = "secoc reads DBC and ARXML files, as UTF-8 text; is it a DBC file?"
+    text = read_text(path, MAX_DATABASE_BYTES, encoding or "utf-8", "surrogateescape", if_binary=advice)
     return parse_dbc(path, text.removeprefix("\ufeff"), encoding or "UTF-8")
 
 
@@ -95,11 +97,16 @@ class _Reader:
             while message.name in by_name:
                 message.name += f"_{id_text(message.id)}"
                 self._repair(message.line, "name", f"the name is taken; this one is {message.name}")
-            by_name[message.name] = message
+            own, where = attributes.own_settings(message), f"{self._path}:{message.line}"
+            for each in own_settings.restore(message, own, where) if own else [message]:
+                if by_name.setdefault(each.name, each) is not each:
+                    self._error(message.line, f"{message.name} holds a PDU with the name of {each.name}")
+                self._nodes |= dict.fromkeys(each.senders + each.receivers if each.within else ())
         if self._problems:
             raise VehicleError(self._problems)
         nodes = tuple(attributes.node_name(node) for node in self._nodes)
         network = attributes.network()
+        network["sync"] = own_settings.read_sync(attributes.own_settings(None), str(self._path))
         others = tuple(each._replace(node=attributes.node_name(each.node)) for each in annotations.others)
         return Database(
             self._path, by_name, nodes, tuple(sorted(self._repairs)), annotations=others, **network

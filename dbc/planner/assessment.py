@@ -43,7 +43,7 @@ def assess(vehicle: Vehicle, measured: Sequence[cpu.Profile] = ()) -> dict[str, 
     return {
         "vehicle": str(vehicle.path),
         "ok": all(problem.severity == "warning" for problem in problems),
-        "messages": sum(len(bus.messages) for bus in vehicle.buses.values()),
+        "messages": sum(len(bus["messages"]) for bus in buses.values()),
         "secured": len(vehicle.secured),
         "repairs": [repair._asdict() for repair in vehicle.repairs],
         "problems": [problem._asdict() for problem in problems],
@@ -78,7 +78,13 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
         for key in {m.key for m in bus.secured}
     }
     rows = []
-    for number, message in enumerate(bus.messages.values()):
+    numbers = {message.name: n for n, message in enumerate(m for m in bus.messages.values() if not m.within)}
+    for message in bus.messages.values():
+        if message.within and not (
+            isinstance(message, Secured) or bus.messages[message.within] in bus.guarded
+        ):
+            continue  # its container's row says all
+        number = numbers[message.within or message.name]
         stream = after[number]
         row = {
             "name": message.name,
@@ -95,6 +101,13 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
             "response_ms": _rounded(1000 * times[number]),
             "response_guaranteed": max(priority(frame[0]) for frame in stream.frames) < first_unrated,
         }
+        if message.within:  # its container's row has the load
+            row |= {
+                "container": message.within,
+                "frames": 0,
+                "load_before_percent": 0,
+                "load_after_percent": 0,
+            }
         rows.append(row | _strength(vehicle, bus, message, holders) if isinstance(message, Secured) else row)
     return {
         "timekeepers": [t for d in vehicle.domains if d.bus == bus.name for t in d.timekeepers[:-1]],
@@ -115,7 +128,7 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
 
 
 def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, list[str]]) -> dict[str, Any]:
-    layout, stream = message.layout, message_stream(message)
+    layout, stream = message.layout, message_stream(bus.messages[message.within or message.name])
     chances, guess_s = _CANDIDATES.get(message.scheme, MAX_PLUGIN_CANDIDATES), stream.seconds(bus)
     if message.carrier == "companion":  # a forger sends only trailers, each tried against several payloads
         chances, guess_s = chances * COMPANION_TRIES, frame_seconds(bus, *stream.frames[-1])

@@ -27,7 +27,12 @@ class Chooser:
         self._bus, self._least_bits = bus, bus.min_mac_bits
         names = set(open_names)
         messages = [message for message in bus.secured if message.name in names]
-        taken = {*bus.security_ids, *bus.former_ids, *(m.id for m in bus.messages.values())}
+        taken = {
+            *bus.security_ids,
+            *bus.former_ids,
+            *bus.reserved_ids,
+            *(m.id for m in bus.messages.values()),
+        }
         taken |= {with_flag(frame.id) for frame in bus.other_traffic}
         self._ids = IdSpace(taken - {message.flow_control_id for message in messages}, ranges=bus.id_ranges)
         self._options = {message.name: list(self._formats(message)) for message in messages}
@@ -113,7 +118,9 @@ class _Budget:
     def fits(self, chosen: Mapping[str, Message], left_out: Collection[str] = ()) -> bool:
         bus, plain = self._bus, set(left_out)
         messages = {**bus.messages, **chosen}.items()
-        traffic: list[Stream] = [message_stream(each, secured=name not in plain) for name, each in messages]
+        traffic: list[Stream] = [
+            message_stream(each, secured=name not in plain) for name, each in messages if not each.within
+        ]
         traffic += self._background
         within_limit = total_load_percent(bus, traffic) <= bus.max_load_percent
         return within_limit and self._late_anyway.issuperset(late(bus, traffic))
@@ -123,8 +130,8 @@ def is_ours_to_format(message: Secured) -> bool:
     """Whether it is one of the plain kind that `plan` lays out, and no other maker has a say in it."""
     layout = message.layout
     is_unusual = layout.dynamic or layout.header_bytes or layout.link_bits or layout.algorithm.needs_nonce
-    is_fixed = message.scheme != SESSION and (
-        message.carrier == "inline" or bool(message.definition.security)
+    is_fixed = bool(message.within) or (
+        message.scheme != SESSION and (message.carrier == "inline" or message.definition.is_marked)
     )
     return not (is_unusual or is_fixed or message.forwarded or message.by_transport)
 

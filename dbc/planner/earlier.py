@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from dbc.config.document import Source
-from dbc.config.load import build_vehicle, vehicle_file
+from dbc.config.load import build_vehicle, location_of, vehicle_file
 from dbc.database import Location
 from dbc.errors import InputError, VehicleError, folded, spelled
 from dbc.files import read_text
 from dbc.formats.databases import read_database
 from dbc.limits import MAX_TOML_BYTES
-from dbc.model import Vehicle, beside
+from dbc.model import Vehicle
 
 
 class Earlier:
@@ -29,7 +29,7 @@ class Earlier:
                 f"{self.path}: format 1 cannot be updated one ECU at a time; run `secoc upgrade`"
             )
         self.document = document
-        self.files = {name: beside(self.path, bus.dbc) for name, bus in document.buses.items()}
+        self.locations = {name: location_of(self.path, bus) for name, bus in document.buses.items()}
         self.given: set[str] = set()  # the buses for which a DBC was given
         self.vehicle: Vehicle | None = None
         with suppress(InputError):
@@ -40,7 +40,7 @@ class Earlier:
     ) -> tuple[dict[str, Location], dict[str, str]]:
         """Every bus's file and channel. A given DBC replaces its forerunner, or else is a new bus."""
         buses = self.document.buses
-        located = {name: Location(self.files[name], bus.cluster, bus.encoding) for name, bus in buses.items()}
+        located = dict(self.locations)
         all_channels = {
             name: name if bus.channel is None else str(bus.channel) for name, bus in buses.items()
         }
@@ -71,7 +71,7 @@ class Earlier:
         by_file = (
             bus
             for bus in buses
-            if folded(self.files[bus].name) == folded(location.path.name)
+            if folded(self.locations[bus].path.name) == folded(location.path.name)
             and tables[bus].cluster in (None, location.cluster)
         )
         return (
@@ -80,7 +80,7 @@ class Earlier:
 
     def _alike(self, location: Location, buses: list[str]) -> str | None:
         """A bus of which the DBC has at least half of the listed messages."""
-        names = set(map(folded, read_database(*location).messages))
+        names = set(map(folded, read_database(location).messages))
 
         def share(bus: str) -> float:
             listed = self.document.buses[bus].messages

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from dbc.database import Definition
+from dbc.database import Database, Definition
 from dbc.errors import check_limit
 from dbc.frames import (
     BIT_RATE_SWITCH,
@@ -15,6 +15,7 @@ from dbc.frames import (
     J1939_PRIORITY,
     REMOTE,
     j1939_free_bits,
+    j1939_pgn,
     padded,
 )
 from dbc.limits import MAX_MESSAGES
@@ -47,8 +48,17 @@ class Observed:
         throughout = frames > 2 and self.seconds <= span_s + 2 * gap_s  # and not in a burst
         return max(0.01, float(f"{1000 * (gap_s if throughout else self.seconds / frames):.4g}"))
 
+    def from_other_addresses(self, database: Database) -> list[str]:
+        """The messages that are not marked as J1939, though the log shows that they are."""
+        known = {each.id for each in database.messages.values()}
+        pgns = {j1939_pgn(can_id) for can_id in self.lengths.keys() - known if can_id & EXTENDED}
+        unseen = (d for d in database.messages.values() if d.id & EXTENDED and d.id not in self.lengths)
+        return [each.name for each in unseen if not each.j1939 and j1939_pgn(each.id) in pgns]
+
     def ids_of(self, definition: Definition, *, any_destination: bool) -> list[int]:
         """For J1939, the ids of the one source address that sends its PGN most."""
+        if definition.within:
+            return []
         if not definition.j1939:
             return [definition.id] if definition.id in self.lengths else []
         free_bits = j1939_free_bits(definition.id) if any_destination else J1939_PRIORITY
@@ -79,7 +89,9 @@ def measured(
     longest = max(lengths, default=definition.length)
     if definition.j1939 and longest > (64 if "data_bitrate" in bus else 8):
         keys["carrier"] = "j1939"
-    if lengths - {definition.length, padded(definition.length)} and not definition.security.get("secured"):
+    if lengths - {definition.length, padded(definition.length)} and not (
+        definition.is_marked or definition.container
+    ):
         notes.append(f"The DBC gives {definition.length} bytes, the log {sorted(lengths)}.")
         keys["length_bytes"] = longest
         if len(lengths) > 1 and "carrier" not in keys:

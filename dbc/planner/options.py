@@ -6,10 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from dbc.config import schema
+from dbc.config.defaults import OF_FORMAT
 from dbc.config.drafts import Draft
 from dbc.config.resolve import Resolver
+from dbc.database import Database, Definition
 from dbc.errors import folded, spelled
+from dbc.formats.databases import is_arxml
 from dbc.frames import with_flag
+from dbc.model import Vehicle
 from dbc.planner.editing import Editor
 from dbc.planner.observed import Observed
 from dbc.planner.request import PlanRequest
@@ -45,6 +49,33 @@ def set_bus_options(editor: Editor, request: PlanRequest, bus: str, table: schem
         if editor.get(("buses", bus, key)) != value:
             editor.set(("buses", bus, key), value)
             yield key
+
+
+def read_anew(earlier: Vehicle | None, databases: Mapping[str, Database]) -> Iterator[str]:
+    """The buses in whose ARXML the earlier format has found less, or other things, than the newest does."""
+    if earlier is None or OF_FORMAT[earlier.format].reads_whole_arxml:
+        return
+    for name, bus in earlier.buses.items():
+        if is_arxml(bus.files[0]):
+            before = [
+                _reading(m.definition) for m in bus.messages.values() if m.name in databases[name].messages
+            ]
+            if sorted(before) != sorted(map(_reading, databases[name].messages.values())):
+                yield name
+
+
+def _reading(definition: Definition) -> str:
+    ends = definition.senders, definition.receivers
+    return repr(
+        (
+            definition.name,
+            definition.id,
+            definition.fd,
+            ends,
+            sorted(definition.security.items()),
+            definition.unsupported,
+        )
+    )
 
 
 def with_earlier_stacks(request: PlanRequest, earlier: schema.Document) -> PlanRequest:

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -30,14 +30,19 @@ from dbc.planner.toml_text import Hex, toml_text
 from dbc.planner.wiring import wiring
 from dbc.services import service_by_name, service_of
 
-UNCHOSEN = {"carrier": "isotp", "mac_bits": 64, "freshness_bits": 16}  # a format that fits any message
-UNCHOSEN_COMPANION = {
+UNCHOSEN: dict[str, Any] = {
+    "carrier": "isotp",
+    "mac_bits": 64,
+    "freshness_bits": 16,
+}  # a format that fits any message
+UNCHOSEN_COMPANION: dict[str, Any] = {
     "carrier": "companion",
     "mac_bits": 56,
     "freshness_bits": 8,
 }  # and one that fits any frame
 _GATEWAY_NAME = re.compile(r"gateway.*|.{0,2}gw[my]?", re.IGNORECASE)
 _MAC_SIGNAL = re.compile(r"(.*_)?(authenticator|authinfo|c?mac)", re.IGNORECASE)
+_MARK_J1939 = "give it the attribute ProtocolType, or set each one's source_address"
 _WHY = {
     "append": "The trailer fits after the payload.",
     "companion": "The frame stays as it is, and the trailer follows in a second one.",
@@ -55,7 +60,7 @@ class Plan:
         self._request = request
         self.notes: dict[tuple[str | int, ...], list[str]] = defaultdict(list)
         self.open_names: dict[str, list[str]] = defaultdict(list)
-        self._data_ids: set[int] = set()
+        self._data_ids: set[tuple[str | None, int]] = set()  # each with the key that the file names
         self._drawn: list[str] = []
         self._wiring_remarks: list[str] = []
         self._left_out: dict[Definition, str] = {}  # and which service each is
@@ -106,6 +111,12 @@ class Plan:
                 + some(names, 8)
             )
         remarks += candidates_to_leave_out([message.definition for message in self.vehicle.secured])
+        for name, database in self._request.databases.items():
+            if names := self._request.observed.get(name, Observed()).from_other_addresses(database):
+                remarks.append(
+                    f"the log has the PGNs of {some(names)} only from other addresses, which stay unsecured, "
+                    f"since {database.path.name} is not marked as J1939; {_MARK_J1939}"
+                )
         for bus in (bus for bus in self.vehicle.buses.values() if self._is_j1939(bus.name)):
             nodes = sorted({*bus.key_ids, self._hub} - {*bus.addresses, *PLACEHOLDERS.values()})
             if nodes and bus.key_ids:
@@ -122,11 +133,11 @@ class Plan:
 
     def _select(self) -> set[Definition]:
         request, selected = self._request, set()
-        for definition in request.definitions:
+        for definition, members in self._candidates():
             marked = definition.security.get("secured")
-            if request.leaves_out(definition) or not (
-                marked or not request.secure or request.asks_for(definition)
-            ):
+            is_asked_for = any(map(request.asks_for, (definition, *members)))
+            is_wanted = marked or is_asked_for or (marked is None and not request.secure)
+            if request.leaves_out(definition) or not is_wanted:
                 continue
             service = service_of(definition)
             if service and not (marked or request.names(definition)):
@@ -136,6 +147,16 @@ class Plan:
             else:
                 selected.add(definition)
         return selected
+
+    def _candidates(self) -> Iterator[tuple[Definition, list[Definition]]]:
+        """Each with the PDUs that it holds. A container is secured whole, unless its file secures those."""
+        for database in self._request.databases.values():
+            for definition in database.messages.values():
+                slots = definition.container.slots if definition.container else ()
+                members = [database.messages[slot.name] for slot in slots]
+                is_spoken_for = definition.within or any(member.is_marked for member in members)
+                if not definition.unsupported and (definition.is_marked or not is_spoken_for):
+                    yield definition, members
 
     def _can_be_secured(self, definition: Definition) -> bool:
         request = self._request
@@ -175,7 +196,7 @@ class Plan:
             document["gateway"] = {"node": self._hub}
         document["nodes"] = {self._hub: {}} if several or not request.static else {}
         document["nodes"] |= {node: {"stack": "legacy"} for node in request.legacy_among(request.stack_of)}
-        routed = {(route["to"], name) for route in routes for name in route["messages"]}
+        routed = {(route["to"], name): route["action"] for route in routes for name in route["messages"]}
         document["buses"] = {name: self._bus(name, routed) for name in request.databases}
         document["nodes"] |= {PLACEHOLDERS[what]: {"fitted": False} for what in self._placeholders}
         for what in self._placeholders:
@@ -184,12 +205,12 @@ class Plan:
             del document["nodes"]
         document["routes"] = routes
 
-    def _bus(self, name: str, routed: set[tuple[str, str]]) -> dict[str, Any]:
+    def _bus(self, name: str, routed: dict[tuple[str, str], str]) -> dict[str, Any]:
         request = self._request
         database, observed = request.databases[name], request.observed.get(name, Observed())
         definitions = database.messages.values()
-        table: dict[str, Any] = {"dbc": path_from(request.path.parent, database.path)}
         location = request.locations.get(name, Location(database.path))
+        table: dict[str, Any] = {"dbc": files_from(request.path.parent, location)}
         table |= {key: value for key in ("cluster", "encoding") if (value := getattr(location, key))}
         wired, remarks = wiring(name, database, observed, request)
         table |= {"interface": "softcan", "channel": request.channels[name]} | wired
@@ -218,10 +239,9 @@ class Plan:
             if definition in self._left_out:
                 notes.append(f"Left unsecured as {self._left_out[definition]}.")
             if definition in self._selected:
-                messages[definition.name] = (
-                    self._secure(name, definition, (name, definition.name) in routed, keys) | keys
-                )
-            else:
+                action, fd = routed.get((name, definition.name)), "data_bitrate" in table
+                messages[definition.name] = self._secure(name, definition, action, keys, fd=fd) | keys
+            elif not definition.unsupported or request.leaves_out(definition):
                 keys.pop("carrier", None)
                 messages[definition.name] = {"secured": False} | keys
         if strangers := sorted(observed.lengths.keys() - known):
@@ -237,17 +257,20 @@ class Plan:
         return table | {"key_ids": {}, "messages": messages}
 
     def _secure(
-        self, bus: str, definition: Definition, routed: bool, logged: dict[str, Any]
+        self, bus: str, definition: Definition, routed: str | None, logged: dict[str, Any], *, fd: bool
     ) -> dict[str, Any]:
         at = ("buses", bus, "messages", definition.name)
         notes, given = self.notes[at], definition.security
-        notes.insert(0, f"{id_text(definition.id)}, {definition.length} bytes.")
+        place = f"In {definition.within}" if definition.within else id_text(definition.id)
+        notes.insert(0, f"{place}, {definition.length} bytes.")
+        if routed == "forward":
+            return {"receivers": list(definition.receivers)}
         data_id = given.get("data_id")
-        if data_id is None or data_id in self._data_ids:
+        if data_id is None or (given.get("key"), data_id) in self._data_ids:
             if data_id is not None:
                 notes.append(f"The DBC's data id {data_id} is used twice.")
             data_id = next(self._free_data_ids)
-        self._data_ids.add(data_id)
+        self._data_ids.add((given.get("key"), data_id))
         keys: dict[str, Any] = {"data_id": data_id}
         senders = (self._hub,) if routed else definition.senders
         if len(senders) > 1 and (self._request.static or given.get("secured")):
@@ -264,12 +287,20 @@ class Plan:
             self.notes[(*at, what)].append("PLACEHOLDER")
         trailer = (given.get("mac_bits", MIN_CMAC_BITS) + given.get("freshness_bits", 8) + 7) // 8
         is_overheard = bool(self._request.legacy_among(definition.receivers))
-        if given.get("secured") and trailer <= definition.length <= 64 and not is_overheard:
+        is_usable = definition.within or given.get("carrier") == "companion" or not is_overheard
+        fits = given.get("carrier") != "inline" or trailer <= definition.length <= 64
+        if given.get("secured") and is_usable and fits:
             notes.append("The DBC marks it as secured, so it keeps that layout, under a static key.")
-            return keys | {
-                "profile": "autosar-2" if given.get("freshness_full_bits") == 0 else "autosar-1",
-                "key": "vehicle",
-            }
+            usual = "autosar-2" if given.get("freshness_full_bits") == 0 else "autosar-1"
+            return keys | {"profile": given.get("profile", usual), "key": given.get("key", "vehicle")}
+        if definition.varies:
+            notes[0] += " It is a container, which is as long as what it holds."
+            widths = UNCHOSEN if fd else UNCHOSEN_COMPANION
+            mac_bits = max(widths["mac_bits"], self._request.min_mac_bits or 0)
+            return keys | {"mac_bits": mac_bits, "freshness_bits": widths["freshness_bits"]}
+        if definition.container:  # it cannot be segmented, even while its format is open
+            self.open_names[bus].append(definition.name)
+            return keys | UNCHOSEN_COMPANION
         keys |= UNCHOSEN | {"mac_bits": max(AIM_BITS, self._request.min_mac_bits or 0)}
         if is_overheard:
             keys |= UNCHOSEN_COMPANION
@@ -349,7 +380,7 @@ class Plan:
                 ]
             table["messages"] = table.pop("messages")
             for message in bus.secured:
-                table["messages"][message.name] |= second_ids(message)
+                table["messages"][message.name] |= second_ids(message) | _varying(message)
                 table["messages"][message.name]["meaning"] = meaning_of(message.definition)
 
 
@@ -375,6 +406,12 @@ def format_keys(message: Secured) -> dict[str, Any]:
     return {"carrier": message.carrier, "mac_bits": layout.mac_bits, "freshness_bits": layout.freshness_bits}
 
 
+def _varying(message: Secured) -> dict[str, Any]:
+    if not message.definition.varies or message.definition.is_marked:
+        return {}
+    return {"carrier": message.carrier, "header_bytes": message.layout.header_bytes, "dynamic_length": True}
+
+
 def second_ids(message: Secured) -> dict[str, Hex]:
     ids = {"companion_id": message.companion_id, "flow_control_id": message.flow_control_id}
     return {key: Hex.of_frame(can_id) for key, can_id in ids.items() if can_id is not None}
@@ -388,7 +425,13 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, Hex) else value
 
 
-def path_from(folder: Path, file: Path) -> str:
+def files_from(folder: Path, location: Location) -> str | list[str]:
+    """As a bus's `dbc`."""
+    files = [_path_from(folder, file) for file in (location.path, *location.others)]
+    return files if location.others else files[0]
+
+
+def _path_from(folder: Path, file: Path) -> str:
     """Relative if the two are neighbours, and so likely to move together."""
     folder, file = folder.resolve(), file.resolve()
     near = len(folder.parts) > 2 and file.is_relative_to(folder.parent)

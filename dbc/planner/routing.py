@@ -21,8 +21,11 @@ class Proposal(NamedTuple):
 def propose(databases: Mapping[str, Database], secured: Container[Definition], gateway: str) -> Proposal:
     copies: dict[str, dict[str, Definition]] = defaultdict(dict)
     for bus, database in databases.items():
+        # A container crosses whole, unless it holds secured PDUs.
+        opened = {each.within for each in database.messages.values() if each.within and each.is_marked}
         for definition in database.messages.values():
-            if definition.length <= 64:
+            is_a_unit = definition.within in opened if definition.within else definition.name not in opened
+            if definition.length <= 64 and is_a_unit and not definition.unsupported:
                 copies[definition.name][bus] = definition
     homes = Counter(
         (bus, d.senders[:1]) for found in copies.values() if len(found) == 1 for bus, d in found.items()
@@ -37,6 +40,8 @@ def propose(databases: Mapping[str, Database], secured: Container[Definition], g
             near, far = found[source], found[target]
             if difference := _difference(near, far):
                 refusals[target, name] = f"{name} is not routed from {source} to {target}: {difference}"
+            elif near in secured and far in secured and _is_one_pdu(near, far):
+                routes[source, target, "forward"].append(name)
             else:
                 routes[source, target, ACTIONS[near in secured, far in secured]].append(name)
     tables = [
@@ -51,6 +56,12 @@ def announce(routes: Iterable[Mapping[str, Any]]) -> list[str]:
         f"routes {', '.join(route['messages'])} from {route['from']} to {route['to']} ({route['action']})"
         for route in routes
     ]
+
+
+def _is_one_pdu(near: Definition, far: Definition) -> bool:
+    """Whether the files secure it alike on both buses, so that it keeps its trailer from end to end."""
+    ours, theirs = ({k: v for k, v in each.security.items() if k != "companion_id"} for each in (near, far))
+    return near.is_marked and "data_id" in ours and ours == theirs and ours.get("profile") != "autosar-3"
 
 
 def _difference(near: Definition, far: Definition) -> str:

@@ -52,16 +52,26 @@ def message_stream(message: Message, *, secured: bool = True) -> Stream:
     return Stream(
         message.name,
         tuple(frames),
-        message.cycle_ms and message.cycle_ms / 1000,
+        message.cycle_ms and message.cycle_ms / 1000 / _frames_per_cycle(message),
         segmented,
         pauses_s=pauses_s,
     )
 
 
 def streams(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> list[Stream]:
-    return [message_stream(m, secured=secured) for m in bus.messages.values()] + list(
-        background(vehicle, bus, secured=secured)
-    )
+    framed = (message for message in bus.messages.values() if not message.within)
+    return [
+        *(message_stream(each, secured=secured) for each in framed),
+        *background(vehicle, bus, secured=secured),
+    ]
+
+
+def _frames_per_cycle(message: Message) -> float:
+    """A container's cycle is that of its fastest PDU, and its other PDUs may take frames too."""
+    container, drawn_ms = message.container, message.definition.cycle_ms
+    if container and drawn_ms and message.cycle_ms == drawn_ms:
+        return max(container.frames_per_s * drawn_ms / 1000, 1)
+    return 1
 
 
 def background(vehicle: Vehicle, bus: Bus, *, secured: bool = True) -> Iterator[Stream]:

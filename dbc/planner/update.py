@@ -5,12 +5,15 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from dbc.config import schema
 from dbc.config.drafts import Draft
 from dbc.config.drift import undecided
+from dbc.config.load import location_of
 from dbc.config.resolve import Resolver
+from dbc.database import Location
 from dbc.errors import InputError, folded, some, spelled
 from dbc.meaning import meaning_of, still_means
 from dbc.model import PLACEHOLDERS, Vehicle
@@ -20,7 +23,7 @@ from dbc.planner.editing import Editor
 from dbc.planner.formats import Formats
 from dbc.planner.former_ids import given_up
 from dbc.planner.pinning import free_taken_ids, pin
-from dbc.planner.plan import UNCHOSEN, UNCHOSEN_COMPANION, Plan, candidates_to_leave_out, path_from
+from dbc.planner.plan import UNCHOSEN, UNCHOSEN_COMPANION, Plan, candidates_to_leave_out, files_from
 from dbc.planner.request import PlanRequest
 from dbc.planner.revision import Revision, drafts_of
 from dbc.planner.toml_text import Hex, toml_text
@@ -42,6 +45,7 @@ class Update:
         unchanged = self._file.editor.text
         if earlier.vehicle:
             pin(self._file.editor, earlier.vehicle, meanings_of=self._replaced)
+        self._file.note("read in full", list(options.read_anew(earlier.vehicle, request.databases)))
         self._remove_what_is_gone()
         restacked = options.set_stacks(self._file, request)
         self._used = {
@@ -87,17 +91,19 @@ class Update:
         editor = Editor(self._request.path, self._earlier.text)
         folder = self._request.path.parent
         for bus, table in self._earlier.document.buses.items():
-            file = self._request.databases[bus].path
-            if (folder / table.dbc).resolve() != file.resolve():
-                editor.set(("buses", bus, "dbc"), path_from(folder, file))
+            location = self._request.locations[bus]
+            if _files(location_of(self._request.path, table)) != _files(location):
+                editor.set(("buses", bus, "dbc"), files_from(folder, location))
+            if location.cluster not in (None, table.cluster):
+                editor.set(("buses", bus, "cluster"), location.cluster)
             if (encoding := self._request.locations[bus].encoding) != table.encoding:
                 editor.set(("buses", bus, "encoding"), encoding)
         return editor
 
     def _replaced_buses(self) -> list[str]:
         """Those whose earlier DBC is still there to compare with."""
-        files, databases = self._earlier.files, self._request.databases
-        return [bus for bus in files if files[bus].resolve() != databases[bus].path.resolve()]
+        earlier, given = self._earlier.locations, self._request.locations
+        return [bus for bus in earlier if _files(earlier[bus]) != _files(given[bus])]
 
     def _remove_what_is_gone(self) -> None:
         document = self._earlier.document
@@ -178,7 +184,9 @@ class Update:
         fresh = self._fresh
         for bus, names in new.items():
             drafted = fresh.document["buses"][bus]
-            messages = {name: self._drafted(fresh, bus, name) for name in names}
+            messages = {
+                name: self._drafted(fresh, bus, name) for name in names if name in drafted["messages"]
+            }
             if messages:
                 table = {} if bus in earlier.buses else _without(drafted, _GIVEN_OUT)
                 text = toml_text(
@@ -267,7 +275,7 @@ class Update:
         request, others = self._request, []
         for draft in self._file.drafts():
             name, drafted = draft.definition.name, self._fresh.document["buses"][draft.bus]["messages"]
-            if draft.secured and request.leaves_out(draft.definition):
+            if (draft.secured or draft.is_unsupported) and request.leaves_out(draft.definition):
                 options.unsecure(self._file.editor, draft)
                 self._retire(draft.keys.get("data_id"))
                 self._file.note("no longer secured", [_label(draft)])
@@ -315,7 +323,13 @@ class Update:
             return [name for name in names if name not in before.buses[bus].messages]
         # `plan` lists every message, so in a file from `plan` any other is new.
         planned = any(keys.meaning for keys in self._earlier.document.buses[bus].messages.values())
-        return [draft.definition.name for draft in undecided(resolved, bus)] if planned else []
+        drafts = resolved.drafts[bus].values()
+        marked = [
+            draft
+            for draft in drafts
+            if draft.definition.security.get("secured") and draft.secured and not draft.own
+        ]
+        return [draft.definition.name for draft in (*undecided(resolved, bus), *marked)] if planned else []
 
     def _drafted(self, fresh: Plan, bus: str, name: str) -> dict[str, Any]:
         keys = _without(fresh.document["buses"][bus]["messages"][name], _GIVEN_OUT)
@@ -343,6 +357,10 @@ class Update:
     def _retire(self, data_id: int | None) -> None:
         if data_id is not None and data_id not in self._retired:
             self._retired.append(data_id)
+
+
+def _files(location: Location) -> list[Path]:
+    return [path.resolve() for path in (location.path, *location.others)]
 
 
 def _label(draft: Draft) -> str:

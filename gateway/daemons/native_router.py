@@ -8,7 +8,7 @@ from dbc.frames import EXTENDED, ID_MASK, REMOTE
 from gateway.routing.router import LATENCY_BUCKETS_S, Router, Tally
 from gateway.routing.table import Hop, HopName, Table
 from gateway.status import RouteStatus
-from secoc.core.port import Handler
+from secoc.core.port import Handler, each
 from secoc.core.station import Station
 from secoc.native import records
 from secoc.native.ends import NativeReceiver, NativeSender
@@ -72,13 +72,17 @@ class NativeRouter(Router):
                 middle=bus in table.middles,
                 taken={message for hop in table.hops if hop.route.target == bus for message in hop.taken},
             )
+        self._tap_containers(table, station)
+        for bus, port in station.ports.items():
+            if port.bus.containers:  # Python unpacks those, and so must offer them to the patterns
+                port.fallback = each([self._compile(hop, station) for hop in table.patterns.get(bus, ())])
         return draft
 
     def _record(self, hop: Hop, station: Station) -> records.PumpHop:
         row, route = self._rows[hop.name], hop.route
         kind, subject = HopKind.RELAY, 0
-        if hop.secures:
-            sender = station.senders[hop.secures]
+        if hop.secures or (hop.far and hop.far.within):
+            sender = hop.secures and station.senders[hop.secures]
             if not isinstance(sender, NativeSender):
                 subject = next(self._subjects)
                 self._python_hops[subject] = self._compile(hop, station)

@@ -56,7 +56,11 @@ def _routes(role: Role, bus: Bus, plain: Bus) -> list[Route]:
             patterns.append((can_id, EXTENDED | ID_MASK))
     for copy in plain.messages.values():
         message = bus.messages[copy.name]
-        unsecured = not isinstance(message, Secured) and message.id not in bus.security_ids
+        if message in bus.guarded or (message.within and bus.messages[message.within] not in bus.guarded):
+            continue  # a container crosses whole, unless it holds secured PDUs
+        unsecured = not isinstance(message, Secured) and (
+            bool(message.within) or message.id not in bus.security_ids
+        )
         if unsecured and any((message.id & mask) == value for value, mask in patterns):
             continue  # the patterns below carry it
         # A DBC often names no sender for these, or one for all ECUs.

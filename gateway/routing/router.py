@@ -92,6 +92,13 @@ class Router:
             }
             on_sent = partial(self._chain.take_up, port) if bus in table.middles else None
             port.tap(taps, _on_arrival(port, compiled(table.patterns.get(bus, ()))), on_sent)
+        self._tap_containers(table, station)
+
+    def _tap_containers(self, table: Table, station: Station) -> None:
+        for member, port in station.containers.ports.items():
+            hops = table.frames.get(member.label, {}).get(member.id, ())
+            leave = each([self._compile(hop, station) for hop in hops])
+            port.tap({member.id: _on_arrival(port, leave)} if hops else {}, ignore, None)
 
     def _keep_tallies(self, table: Table) -> None:
         self._tallies = {hop.name: self._tallies.get(hop.name) or Tally() for hop in table.hops}
@@ -206,7 +213,11 @@ def _on_arrival(port: Port, leave: Handler) -> Handler:
 def _emitter(hop: Hop, station: Station) -> Emit:
     """Give data the id, length and frame format that the far DBC has for it, and send it."""
     port, far = station.ports[hop.route.target], hop.far
-    send: Emit = _relay(port, far.flags if far else 0)
+    send: Emit = (
+        _into(station.port_of(far), far.length)
+        if far and far.within
+        else _relay(port, far.flags if far else 0)
+    )
     if hop.route.pattern:
         return _under_own_name(hop, port.bus, send)
     if hop.secures:
@@ -233,6 +244,15 @@ def _under_own_name(hop: Hop, bus: Bus, send: Emit) -> Emit:
         return "other_message" if foreign else send(can_id, data, flags, now)
 
     return checked if hop.could_be_misread_on(bus) else send
+
+
+def _into(port: Port, length: int) -> Emit:
+    """A PDU in a container has none of the padding that it had in a frame."""
+
+    def pack(can_id: int, data: bytes, flags: int, now: float) -> str | None:
+        return port.transmit(can_id, data[:length] if len(data) == padded(length) else data, flags)
+
+    return pack
 
 
 def _relay(port: Port, far_flags: int) -> Emit:

@@ -68,7 +68,7 @@ class Table:
     """Whatever it does not list is dropped."""
 
     payloads: Mapping[Secured, Sequence[Hop]]  # for what the gateway's receivers deliver
-    frames: Mapping[str, Mapping[int, Sequence[Hop]]]  # by bus and listed id
+    frames: Mapping[str, Mapping[int, Sequence[Hop]]]  # by bus, or a contained PDU's label, and listed id
     patterns: Mapping[str, Sequence[Hop]]  # by bus, for ids that security has no use for
     middles: frozenset[str]  # the buses where one route takes up what another has sent
     hops: Sequence[Hop]  # all of them, in the order of the file
@@ -106,6 +106,8 @@ def build_table(routes: Sequence[Route], blocked: Container[Message] = ()) -> Ta
                 assert isinstance(near, Secured)
                 payloads[near].append(hop)
                 continue
+            if near.within:
+                frames[near.label][near.id].append(hop)
             for can_id in near.ids:
                 frames[route.source][can_id].append(hop)
             if isinstance(near, Secured) and isinstance(far, Secured) and near.companion_id is not None:

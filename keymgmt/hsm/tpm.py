@@ -1,4 +1,7 @@
-"""Stored keys inside a TPM 2.0. The key store holds a blob that only this TPM can load."""
+"""Stored keys inside a TPM 2.0. The key store holds a blob that only this TPM can load.
+
+A TPM that does no AES-CBC for programs seals each key instead, and the key is then used in memory.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,16 @@ from dbc.errors import InputError, suggest
 from keymgmt.hsm import Key, Use
 from keymgmt.hsm.modes import BLOCK_BYTES, ModesKey
 from keymgmt.hsm.openssl import OpensslHsm
-from keymgmt.hsm.tpm_commands import PERSISTENT_HANDLES, Tpm
+from keymgmt.hsm.tpm_commands import PERSISTENT_HANDLES, NotInThisTpmError, Tpm
 
 DEFAULT_DEVICE = "/dev/tpmrm0"
+SEALED = "sealed:"
 
 _OPTIONS = ("device", "parent")
+_WHY_NO_DA = (
+    "so a few power cuts would lock this ECU out; make a parent with `tpm2_createprimary -a "
+    "'fixedtpm|fixedparent|sensitivedataorigin|userwithauth|restricted|decrypt|noda'`"
+)
 
 
 class TpmHsm(OpensslHsm):
@@ -43,17 +51,28 @@ class TpmHsm(OpensslHsm):
 
     def store(self, material: bytes, use: Use) -> str:
         with Tpm(self.device) as tpm:
-            record = tpm.create(self._parent or tpm.create_primary(), material).hex()
-        self.load(record, use).cmac(b"")  # some TPMs take an AES key, and have no command to use it
+            if self._parent and not tpm.outlasts_power_cuts(self._parent):
+                raise InputError(f"the TPM's key {self._parent:#x} lacks noDA, {_WHY_NO_DA}")
+        try:
+            with Tpm(self.device) as tpm:
+                record = tpm.create_aes(self._parent or tpm.aes_primary(), material).hex()
+            self.load(record, use).cmac(b"")  # some TPMs take an AES key, and have no command to use it
+        except NotInThisTpmError:
+            with Tpm(self.device) as tpm:
+                record = SEALED + tpm.seal(self._parent or tpm.ecc_primary(), material).hex()
         return record
 
     def load(self, record: str, use: Use) -> Key:
-        return ModesKey(self, partial(self._loaded, bytes.fromhex(record)))
+        if not record.startswith(SEALED):
+            return ModesKey(self, partial(self._loaded, bytes.fromhex(record)))
+        with Tpm(self.device) as tpm:
+            sealed = tpm.load(self._parent or tpm.ecc_primary(), bytes.fromhex(record.removeprefix(SEALED)))
+            return self.import_key(tpm.unseal(sealed), use)
 
     @contextmanager
     def _loaded(self, blob: bytes) -> Iterator[_TpmAes]:
         with Tpm(self.device) as tpm:
-            yield _TpmAes(tpm, tpm.load(self._parent or tpm.create_primary(), blob))
+            yield _TpmAes(tpm, tpm.load(self._parent or tpm.aes_primary(), blob))
 
 
 class _TpmAes(NamedTuple):

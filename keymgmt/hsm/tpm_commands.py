@@ -1,4 +1,4 @@
-"""The six TPM 2.0 commands that an AES key needs. Part 3 of the TCG's specification has their layouts."""
+"""The few TPM 2.0 commands that keys need. Part 3 of the TCG's specification has their layouts."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ class _Command(IntEnum):
     CREATE_PRIMARY = 0x131
     CREATE = 0x153
     LOAD = 0x157
+    UNSEAL = 0x15E
     FLUSH_CONTEXT = 0x165
+    READ_PUBLIC = 0x173
     GET_RANDOM = 0x17B
     ENCRYPT_DECRYPT_2 = 0x193
 
@@ -30,27 +32,42 @@ _HEADER = struct.Struct(">HII")  # tag, size, and the command or response code
 _NO_SESSIONS, _SESSIONS = 0x8001, 0x8002
 _OWNER = 0x4000_0001
 _EMPTY_PASSWORD = struct.pack(">IIHBH", 9, 0x4000_0009, 0, 0, 0)
-_AES, _SHA256, _SYMCIPHER, _CBC, _CFB = 0x06, 0x0B, 0x25, 0x42, 0x43
+_AES, _KEYED_HASH, _SHA256, _NULL, _ECC, _SYMCIPHER, _CBC, _CFB = (
+    0x06,
+    0x08,
+    0x0B,
+    0x10,
+    0x23,
+    0x25,
+    0x42,
+    0x43,
+)
+_P256 = 3
 
 _FIXED_TPM, _FIXED_PARENT, _MADE_INSIDE, _USER_WITH_AUTH = 1 << 1, 1 << 4, 1 << 5, 1 << 6
 _NO_LOCKOUT = 1 << 10  # without it, every power cut counts as a wrong password
 _RESTRICTED, _DECRYPT, _ENCRYPT = 1 << 16, 1 << 17, 1 << 18
-_ANY_KEY = _FIXED_TPM | _FIXED_PARENT | _USER_WITH_AUTH | _NO_LOCKOUT | _DECRYPT
+_ANY_OBJECT = _FIXED_TPM | _FIXED_PARENT | _USER_WITH_AUTH | _NO_LOCKOUT
+_PARENT = _ANY_OBJECT | _DECRYPT | _MADE_INSIDE | _RESTRICTED
 
 _RESPONSE_BYTES = 4096
 _PATIENCE_S = 30.0
 _RETRY_S = 0.02
 _TRY_AGAIN = (0x908, 0x90A, 0x922)  # yielded, testing itself, busy
 _NAMES_A_PARAMETER, _WITHOUT_PARAMETER = 0x080, 0x0BF
-_NO_AES = "it does no AES for programs; many TPMs have TPM2_EncryptDecrypt2 switched off"
+# It objects to the attributes, a value, the key's size, the mode, the type, the cipher or the command.
+_LACKING = (0x082, 0x084, 0x087, 0x089, 0x08A, 0x096, 0x120, 0x143)
 _CAUSES = {
-    0x08A: _NO_AES,
     0x08B: "it has no key at the handle `parent`",
     0x09F: "another TPM or `parent` made this key, or the TPM was cleared; run `secoc keys replace`",
     0x0A2: "its owner has a password; set the option `parent` to a persistent storage key",
-    0x143: _NO_AES,
     0x902: "it has no room for a key; use /dev/tpmrm0, which shares it between programs",
+    0x921: "it is locked out, as power cuts do to a `parent` without noDA; run `tpm2_dictionarylockout -c`",
 }
+
+
+class NotInThisTpmError(HsmError):
+    """It lacks an algorithm or a command."""
 
 
 class Tpm:
@@ -76,14 +93,36 @@ class Tpm:
                 self._run(_Command.FLUSH_CONTEXT, None, handle.to_bytes(4))
         os.close(self._descriptor)
 
-    def create_primary(self) -> int:
+    def aes_primary(self) -> int:
         """The same key each time, from the owner's seed. An AES one is quick to make."""
-        template = _template(b"", _ANY_KEY | _MADE_INSIDE | _RESTRICTED, _CFB)
+        template = _template(b"", _SYMCIPHER, _PARENT, _aes(_CFB) + _sized(b""))
         return self._keep(self._run(_Command.CREATE_PRIMARY, _OWNER, template))
 
-    def create(self, parent: int, material: bytes) -> bytes:
-        """The private and the public part of an AES key, as `load` takes them."""
-        answer = self._run(_Command.CREATE, parent, _template(material, _ANY_KEY | _ENCRYPT, _CBC))
+    def ecc_primary(self) -> int:
+        """The kind of parent that every TPM has."""
+        details = _aes(_CFB) + struct.pack(">HHH", _NULL, _P256, _NULL) + 2 * _sized(b"")
+        return self._keep(self._run(_Command.CREATE_PRIMARY, _OWNER, _template(b"", _ECC, _PARENT, details)))
+
+    def outlasts_power_cuts(self, key: int) -> bool:
+        public, _ = _split(self._run(_Command.READ_PUBLIC, None, key.to_bytes(4)))
+        return bool(int.from_bytes(public[4:8]) & _NO_LOCKOUT)
+
+    def create_aes(self, parent: int, material: bytes) -> bytes:
+        attributes = _ANY_OBJECT | _DECRYPT | _ENCRYPT
+        return self._create(parent, _template(material, _SYMCIPHER, attributes, _aes(_CBC) + _sized(b"")))
+
+    def seal(self, parent: int, material: bytes) -> bytes:
+        return self._create(
+            parent, _template(material, _KEYED_HASH, _ANY_OBJECT, _NULL.to_bytes(2) + _sized(b""))
+        )
+
+    def unseal(self, sealed: int) -> bytes:
+        material, _ = _split(self._run(_Command.UNSEAL, sealed, b"")[4:])
+        return material
+
+    def _create(self, parent: int, template: bytes) -> bytes:
+        """The object's private and public part, as `load` takes them."""
+        answer = self._run(_Command.CREATE, parent, template)
         private, rest = _split(answer[4:])
         public, _ = _split(rest)
         return _sized(private) + _sized(public)
@@ -124,9 +163,11 @@ class Tpm:
             code, answer = self._exchange(request)
         if code:
             code &= 0xFFFF  # the kernel marks its own answers above that
-            cause = _CAUSES.get(code & _WITHOUT_PARAMETER if code & _NAMES_A_PARAMETER else code)
-            cause = cause or f"`tpm2_rc_decode {code:#x}` says why"
-            raise HsmError(f"TPM {self._device} refused {command.name}: {cause}")
+            bare = code & _WITHOUT_PARAMETER if code & _NAMES_A_PARAMETER else code
+            cause = _CAUSES.get(bare) or f"`tpm2_rc_decode {code:#x}` says why"
+            raise (NotInThisTpmError if bare in _LACKING else HsmError)(
+                f"TPM {self._device} refused {command.name}: {cause}"
+            )
         return answer
 
     def _exchange(self, request: bytes) -> tuple[int, bytes]:
@@ -147,11 +188,14 @@ def _connect(path: Path) -> int:
         return connection.detach()
 
 
-def _template(material: bytes, attributes: int, mode: int) -> bytes:
-    no_password = no_policy = no_unique_part = no_outside_info = _sized(b"")
+def _aes(mode: int) -> bytes:
+    return struct.pack(">HHH", _AES, 8 * KEY_BYTES, mode)
+
+
+def _template(material: bytes, kind: int, attributes: int, details: bytes) -> bytes:
+    no_password = no_policy = no_outside_info = _sized(b"")
     no_pcrs = bytes(4)
-    public = struct.pack(">HHI", _SYMCIPHER, _SHA256, attributes) + no_policy
-    public += struct.pack(">HHH", _AES, 8 * KEY_BYTES, mode) + no_unique_part
+    public = struct.pack(">HHI", kind, _SHA256, attributes) + no_policy + details
     return _sized(no_password + _sized(material)) + _sized(public) + no_outside_info + no_pcrs
 
 

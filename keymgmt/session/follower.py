@@ -71,11 +71,11 @@ class Follower:
         return beacon is not None
 
     def hear_time(self, bus: str, timekeeper: str, frame: bytes, now: float) -> bool:
-        """Returns False for a sync that fails."""
+        """Returns False for a sync that fails, and for what is no time frame."""
         if frames.kind_of(frame) not in frames.SYNCS:
             if beacon := self._beacon(bus, timekeeper, frame):
                 self._follow(beacon, now)
-            return frames.kind_of(frame) is not None
+            return frames.is_well_formed(frame)
         for run in (followed.run for followed in self._runs[bus]):
             if (period := self._source.read_sync(run.id, run.period, frame)) is not None:
                 run.period = period

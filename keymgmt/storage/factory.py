@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import unicodedata
@@ -35,6 +36,9 @@ _MAX_FOLDER_NAME_BYTES = 255
 _worker_vehicle: Vehicle
 
 
+_TITLE = re.compile(r"(?i)(vehicle[ _-]?)?(vin|fin|id|serial|chassis)s?([ _-]?(number|no\.?))?|vehicles?")
+
+
 def clean_id(text: str, where: str) -> str:
     vehicle_id = unicodedata.normalize("NFC", text.strip())
     if not vehicle_id or not vehicle_id.isprintable() or "\ufffd" in vehicle_id:
@@ -45,17 +49,25 @@ def clean_id(text: str, where: str) -> str:
 
 
 def read_ids(path: Path) -> list[str]:
-    """One on each line."""
+    """One on each line, as a spreadsheet saves one column too."""
     lines = read_text(path, 4 * MAX_ID_CHARS * MAX_IDS).split("\n")
     ids: dict[str, tuple[int, str]] = {}
     for number, line in enumerate(lines, 1):
-        if line.strip():
-            vehicle_id = clean_id(line, f"{path}:{number}")
+        cell = _only_cell(line, f"{path}:{number}")
+        if cell and (ids or not _TITLE.fullmatch(cell)):
+            vehicle_id = clean_id(cell, f"{path}:{number}")
             first, _ = ids.setdefault(folded(vehicle_id), (number, vehicle_id))
             if first != number:
                 raise InputError(f"{path}:{number}: {vehicle_id} is on line {first} too; remove one")
             check_limit(path, len(ids), MAX_IDS, "ids")
     return [vehicle_id for _, vehicle_id in ids.values()]
+
+
+def _only_cell(line: str, where: str) -> str:
+    cells = [cell for each in re.split(r"[,;\t]", line) if (cell := each.strip().strip("\"'").strip())]
+    if len(cells) > 1:
+        raise InputError(f"{where}: this line has {len(cells)} columns; save only the one with the ids")
+    return "".join(cells)
 
 
 def with_stores_in(vehicle: Vehicle, folder: Path) -> Vehicle:

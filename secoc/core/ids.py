@@ -17,6 +17,7 @@ class Purpose(Enum):
     TIME = auto()
     KEYS = auto()
     STATIC_SYNC = auto()
+    CONTAINER = auto()  # one that is not secured as a whole
     LOOKALIKE = auto()  # another form of a secured id, since programs often match on the number alone
     UNCLAIMED = auto()  # a message that the files give to no real ECU, and which may be meant for this one
     BLOCKED = auto()  # a plain message that the files cannot vouch for
@@ -39,6 +40,8 @@ def id_table(
     table = dict.fromkeys(bus.security_ids, Meaning(Purpose.FOREIGN))
     table |= _of_the_protocols(role, bus)
     table |= _of_messages(vehicle, role, bus, barred)
+    for container in (each for each in bus.containers if not (isinstance(each, Secured) or each in barred)):
+        table |= dict.fromkeys(container.ids, Meaning(Purpose.CONTAINER, container))
     for message in (each for each in barred if not isinstance(each, Secured)):
         free_ids = (can_id for can_id in message.ids if can_id not in bus.security_ids)
         table |= {
@@ -90,7 +93,7 @@ def _of_messages(vehicle: Vehicle, role: Role, bus: Bus, barred: set[Message]) -
 
 def _lookalikes(bus: Bus) -> Iterator[tuple[int, Meaning]]:
     defined = {message.id for message in bus.messages.values()}
-    for message in bus.secured:
+    for message in (*(each for each in bus.secured if not each.within), *bus.guarded):
         forms = [can_id | REMOTE for can_id in message.frame_ids]
         other_length = message.id ^ EXTENDED
         if (message.id & ID_MASK) <= MAX_STANDARD_ID and other_length not in defined:

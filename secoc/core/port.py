@@ -2,14 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 from dbc.frames import EXTENDED, ID_MASK, frame_text, j1939_pgn, worst_case_bits
+from dbc.message import Message
 from dbc.model import Bus
 from keymgmt.events import Event, Report
 
 Frame = tuple[int, bytes, int]  # id, data, flags
 Handler = Callable[[int, bytes, int, float], object]  # id, data, flags, now
 Transmit = Callable[[int, bytes, int], str | None]  # id, data, flags; the reason, if it is dropped at once
+Verdict = Literal["verified", "unverified", "unsecured"]
+# A container's PDU that has no MAC of its own, or the container with only the PDUs that a program may use;
+# its data, flags and verdict; and when it arrived
+OnUnpacked = Callable[[Message, bytes, int, Verdict, float], None]
 
 
 def ignore(can_id: int, data: bytes, flags: int, now: float) -> None:
@@ -57,6 +63,7 @@ class Port:
         self.departures = Departures()
         self.handlers: dict[int, Handler] = {}
         self.fallback: Handler = ignore  # for the ids that security has no use for
+        self.on_unpacked: OnUnpacked = lambda *_: None
         self.by_pgn: dict[int, Handler] = {}  # J1939: these come before taps and the fallback
         self.rejected: Counter[str] = Counter()  # sync and key traffic
         self.listeners: dict[int, Handler] = {}

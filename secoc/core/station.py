@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping
 from functools import partial
 
 from dbc.errors import SecocError
-from dbc.message import MULTIPLE, Secured
+from dbc.message import MULTIPLE, Message, Secured
 from dbc.model import Role, Vehicle
 from dbc.timings import SETTLING_S
 from keymgmt.events import Event, Report
@@ -18,6 +18,7 @@ from keymgmt.store import KeyStore
 from secoc.core.blockade import Blockade
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.carriers.transport import TransportSender
+from secoc.core.containers import Containers
 from secoc.core.counters import CounterStore
 from secoc.core.ids import IdTable, Meaning, Purpose, id_table
 from secoc.core.j1939.guard import Guard
@@ -81,16 +82,26 @@ class Station:
                 master = not passive and port.bus.sync is not None and port.bus.sync.master == role.name
                 self.static.attach(port, partial(self._restart_counters, port.bus.name), master=master)
         passive = passive or role.name in vehicle.key_service.monitors
+        self.containers = Containers(dict(ports), timers, deliver)
         self.senders: dict[Secured, Sender] = {
-            m: plane.sender(m, ports[m.bus], timers, report, self._failed)
+            m: plane.sender(m, self.port_of(m), timers, report, self._failed)
             for m in role.sends
             if m not in self.blockade
         }
         self.receivers: dict[Secured, Receiver] = {
-            m: plane.receiver(m, ports[m.bus], timers, report, self._failed, deliver=deliver, passive=passive)
+            m: plane.receiver(
+                m,
+                self.port_of(m),
+                timers,
+                report,
+                self._failed,
+                deliver=self.containers.delivery_of(m),
+                passive=passive,
+            )
             for m in role.receives
             if m not in self.blockade
         }
+        self.containers.connect(self.senders, self.receivers.keys())
         self.not_received: list[Secured] = []  # it has heard these, and the files give them to no real ECU
         self.ids: dict[str, IdTable] = {name: {} for name in ports}
         self._on_new_ids: Callable[[], None] = lambda: None
@@ -121,6 +132,9 @@ class Station:
                 errands=errands,
             )
 
+    def port_of(self, message: Message) -> Port:
+        return self.containers.ports.get(message) or self.ports[message.bus]
+
     def watch_ids(self, on_change: Callable[[], None]) -> None:
         """For a router, which must tap the ports again. It takes the place of any earlier one."""
         self._on_new_ids = on_change
@@ -132,7 +146,7 @@ class Station:
     @property
     def busy(self) -> bool:
         """Whether a transfer is under way."""
-        if self.membership and self.membership.busy:
+        if self.containers.busy or (self.membership and self.membership.busy):
             return True
         return any(sender.busy for sender in self.senders.values())
 
@@ -195,6 +209,8 @@ class Station:
                 return self.senders[message].hear_own_id
             case Purpose.LOOKALIKE, Secured() as message if message in self.receivers:
                 return self.receivers[message].hear_lookalike
+            case Purpose.CONTAINER, Message() as container:
+                return self.containers.unpackers[container].hear
             case Purpose.UNCLAIMED, Secured() as message:
                 return partial(self._hear_unclaimed, message)
         return ignore

@@ -85,6 +85,8 @@ def _cause(message: Secured, backend: str) -> str:
         return f"its algorithm is {message.layout.algorithm}"
     if message.carrier not in CARRIERS:
         return f"its carrier is {message.carrier}"
+    if message.within or message.definition.varies or message.container:
+        return "it is a container, or lies in one"
     if message.length > _FRAME_BYTES:
         return "its DBC makes it longer than a frame"
     if backend != _BACKEND:

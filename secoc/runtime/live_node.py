@@ -35,7 +35,8 @@ from secoc.runtime.loop import Loop
 from secoc.runtime.outbox import Outbox
 from secoc.runtime.sending import repeat, send_and_follow, send_frame
 
-# The bus, the message, its id, data, flags and status, and when it arrived by `clock.now`
+# The bus, the message, its id, data, flags and status, and when it arrived by `clock.now`. A container
+# comes both as a frame and as its PDUs.
 Deliver = Callable[[str, Message | None, int, bytes, int, str, float], None]
 
 JOIN_TIMEOUT_S = 10.0
@@ -149,16 +150,18 @@ class LiveNode:
         for listener in self.listeners:
             listener.report(event)
 
-    def send(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
+    def send(self, bus: str, can_id: int, data: bytes, flags: int, member: Message | None = None) -> None:
         """On the driver's thread. A secured id is secured, and any other goes out as it is."""
-        send_frame(self.station, self.attachments[bus], can_id, data, flags)
+        send_frame(self.station, self.attachments[bus], (can_id, data, flags), member)
 
-    def hand_over(self, bus: str, frame: Frame, patience_s: float = 0.0) -> Future[None]:
+    def hand_over(
+        self, bus: str, frame: Frame, patience_s: float = 0.0, member: Message | None = None
+    ) -> Future[None]:
         """From any thread. It is done once the frame has left. `patience_s` is for a busy bus."""
         attachment = self.attachments[bus]
         assert isinstance(attachment, Attachment)  # only a gateway or a proxy has another kind
         return self.loop.begin(
-            partial(send_and_follow, self.station, attachment, frame, patience_s=patience_s)
+            partial(send_and_follow, self.station, attachment, frame, member, patience_s=patience_s)
         )
 
     def state_of(self, name: str, bus: str | None) -> MessageState:
@@ -231,6 +234,7 @@ class LiveNode:
         outbox = Outbox(bus, limits.queue_frames, limits.max_age_ms / 1000) if routing else Outbox(bus)
         attachment = Attachment(self.loop, bus, outbox, self.report, patient=routing)
         attachment.port.fallback = partial(self._deliver_plain, attachment.port)
+        attachment.port.on_unpacked = self._deliver_unpacked
         return attachment
 
     def _deliver(
@@ -239,6 +243,12 @@ class LiveNode:
         status = "unverified" if payload is None else "verified"
         for listener in self.listeners:
             listener.deliver(message.bus, message, can_id, bytes(data), flags, status, arrived)
+
+    def _deliver_unpacked(
+        self, message: Message, data: bytes, flags: int, status: str, arrived: float
+    ) -> None:
+        for listener in self.listeners:
+            listener.deliver(message.bus, message, message.id, data, flags, status, arrived)
 
     def _deliver_plain(self, port: Port, can_id: int, data: bytes, flags: int, now: float) -> None:
         bus, arrived = port.bus, now - port.lag_s

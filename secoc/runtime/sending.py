@@ -18,9 +18,13 @@ from secoc.runtime.loop import Finish, Loop
 
 
 def send_frame(
-    station: Station, connection: Connection, can_id: int, data: bytes, flags: int, done: Done = unheeded
+    station: Station, connection: Connection, frame: Frame, member: Message | None, done: Done = unheeded
 ) -> None:
-    """Secure a frame that has a secured id, and send any other as it is. Call it on the loop's thread."""
+    """Secure a frame that has a secured id, and send any other as it is. Call it on the loop's thread.
+
+    With `member`, the frame's data is only that PDU of the container which has its id.
+    """
+    can_id, data, flags = frame
     bus = connection.port.bus
     if can_id & ERROR:
         raise InputError("only a controller sends error frames")
@@ -28,6 +32,8 @@ def send_frame(
     message = bus.message_at(can_id)
     if message:
         check_unblocked(station, message)
+    if message and (member or message in bus.guarded):
+        return station.containers.send(member or message, data, clock.now(), done)
     segmented = isinstance(message, Secured) and message.segmented
     if flags and not (bus.fd or segmented):
         raise InputError(f"{bus.name} is no CAN FD bus; send a classic frame, or set data_bitrate")
@@ -57,7 +63,13 @@ def send_frame(
 
 
 def send_and_follow(
-    station: Station, attachment: Attachment, frame: Frame, finish: Finish, *, patience_s: float
+    station: Station,
+    attachment: Attachment,
+    frame: Frame,
+    member: Message | None,
+    finish: Finish,
+    *,
+    patience_s: float,
 ) -> None:
     """`finish` is called once the interface has taken all its frames, or with the reason why not."""
     mark = attachment.outbox.mark()
@@ -71,7 +83,7 @@ def send_and_follow(
         else:
             attachment.follow(mark, on_end, patience_s)
 
-    send_frame(station, attachment, *frame, done)
+    send_frame(station, attachment, frame, member, done)
 
 
 def check_unblocked(station: Station, message: Message) -> None:

@@ -12,7 +12,8 @@ from dbc.errors import InputError, SecocError, printable
 from dbc.files import cannot, describe
 
 _MODULES = {
-    "planning": ("plan", "check", "export-dbc"),
+    "planning": ("plan", "check"),
+    "exports": ("export-dbc", "export-arxml"),
     "versions": ("diff", "upgrade"),
     "factory": ("provision",),
     "keys": ("keys", "enrol"),

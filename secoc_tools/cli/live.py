@@ -102,7 +102,7 @@ def dump(
                 for line in lines.take(1024):
                     if isinstance(line, Event):
                         note(line)
-                    elif only in (None, line[1]) and count != 0:
+                    elif only in (None, line[1]) and count != 0 and _is_shown(line[2], signals or as_json):
                         say(_dump_line(vehicle, signals, as_json, *line))
                         count = count and count - 1
         rows = live.loop.call(live.status).result()["messages"]
@@ -118,6 +118,11 @@ def _until_the_reader_leaves() -> Iterator[None]:
         yield
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _is_shown(message: Message | None, by_name: bool) -> bool:
+    """A container as its frame, or else as its PDUs."""
+    return not (message and (message.container if by_name else message.within))
 
 
 def _dump_line(
@@ -170,13 +175,15 @@ def send(
       secoc send vehicle/vehicle.toml --node Cruise 080#E8030100
       secoc send vehicle/vehicle.toml --node Cruise BrakeRequest Deceleration=1 Mode=Comfort
     """
-    name, parsed = _frame_to_send(vehicle.role(node), bus and bus_named(vehicle, bus).name, frame, values)
+    role, bus = vehicle.role(node), bus and bus_named(vehicle, bus).name
+    name, parsed = _frame_to_send(role, bus, frame, values)
+    member = None if "#" in frame else role.message(frame, bus).as_member
     with _running(vehicle, node, _DEAF, timeout, wary=True) as live:
         live.loop.call(partial(_check_keys_are_current, live)).result()
         deadline = time.monotonic() + timeout
         while count:
             try:
-                live.hand_over(name, parsed).result()
+                live.hand_over(name, parsed, member=member).result()
                 count, deadline = count - 1, time.monotonic() + timeout
                 time.sleep(every if count else 0)
             except SendError as error:

@@ -289,6 +289,8 @@ def _print_explanation(result: dict[str, Any]) -> None:
         if "mac_input" in candidate:
             rows.append(("MAC input", candidate["mac_input"]))
     rows += [(name, result[name]) for name in ("verdict", "cause") if name in result]
+    if len(pdus := result.get("pdus", {})) > 1:
+        rows.append(("its frame", ", ".join(f"{name} {verdict}" for name, verdict in pdus.items())))
     if (chance := result.get("chance_of_coincidence", 0)) > 1e-3:
         rows.append(("caution", f"a coincidence is {chance:.1%} likely; confirm it with a second frame"))
     say("\n".join(f"{label:10} {text}" for label, text in rows))

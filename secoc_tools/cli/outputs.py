@@ -13,6 +13,8 @@ from keymgmt.storage.folder import COUNTER_FILE, STORE_FILE, hsm_settings
 
 BACKUP, DATABASE, DRIVE_KEYS, IMAGE = "a backup", "a DBC", "a file of drive keys", "a store image"
 
+ARXML = "an ARXML file"
+
 _OUTPUT_OPTIONS = ("output", "html")
 _INPUTS = "secoc.inputs"
 _HEAD_BYTES = 4096
@@ -24,7 +26,7 @@ _KINDS = {
     IMAGE: re.compile(rb"SEKS|(:\w+\s+)?:\w{8}53454B53"),
     "a private key": re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY"),
 }
-_KIND_OF_SUFFIX = {".dbc": DATABASE, ".arxml": "an ARXML file", ".toml": "a vehicle's file"}
+_KIND_OF_SUFFIX = {".dbc": DATABASE, ".arxml": ARXML, ".toml": "a vehicle's file"}
 
 
 def check_output(path: Path, vehicle: Vehicle | None, *, may_replace: str = "") -> str | None:
@@ -81,7 +83,8 @@ def _files_in_use(vehicle: Vehicle | None) -> Iterator[tuple[Path, str]]:
     if vehicle is None:
         return
     yield vehicle.path, "the vehicle's file"
-    yield from ((bus.dbc, "a source DBC, which is never rewritten") for bus in vehicle.buses.values())
+    sources = (file for bus in vehicle.buses.values() for file in bus.files)
+    yield from ((file, "a source DBC, which is never rewritten") for file in sources)
     settings = [hsm_settings(vehicle, owner) for owner in (SERVICE, *vehicle.roles)]
     names = [name for each in settings for name in (each.passphrase_file, *each.options.values())]
     if enrolment := vehicle.key_service.enrolment:

@@ -1,8 +1,7 @@
-"""plan, check, export-dbc"""
+"""plan, check"""
 
 import re
 import shlex
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,17 +9,15 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, get_args
-from urllib.parse import quote
 
 import click
 
 from dbc.config import schema
 from dbc.config.load import load_vehicle
 from dbc.database import Database, Location, Repair
-from dbc.errors import InputError, Problem, VehicleError, check_limit, printable, spelled, suggest
+from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
 from dbc.files import write_bytes
-from dbc.formats.databases import locations_in, read_databases
-from dbc.formats.export import export_dbc as exported
+from dbc.formats.databases import is_arxml, locations_in, read_databases
 from dbc.frames import j1939_pgn
 from dbc.limits import MAX_BITRATE, MAX_BUSES, MIN_BITRATE, MIN_CMAC_BITS, SAFE_MAC_BITS
 from dbc.model import Vehicle
@@ -37,15 +34,13 @@ from keymgmt.storage.export import owners_at_hand
 from secoc_tools.cli.common import (
     FILE,
     Number,
-    bus_named,
     finish,
     json_option,
     note,
     print_json,
     say,
-    stored_vehicle_argument,
 )
-from secoc_tools.cli.outputs import DATABASE, check_output, note_input
+from secoc_tools.cli.outputs import check_output, note_input
 from secoc_tools.recording.formats.records import LogSource
 from secoc_tools.recording.logs import bus_of, ids_by_name
 from secoc_tools.recording.transfers import TransferReader
@@ -157,7 +152,8 @@ def plan(
       secoc plan can0=chassis.dbc can1=body.dbc --log drive.log -o vehicle
       secoc plan new/chassis.dbc -o next --from vehicle
     """
-    check_limit("plan", len(dbcs), MAX_BUSES, "buses")
+    check_limit("plan", sum(not is_arxml(each) for each in dbcs), MAX_BUSES, "buses")
+    check_limit("plan", len(dbcs), schema.MAX_FILES, "files")
     for name in ("bitrate", "data_bitrate", "interface", "max_load_percent", "min_mac_bits"):
         if click.get_current_context().get_parameter_source(name) == click.core.ParameterSource.DEFAULT:
             options[name] = None  # so that the DBC's or the earlier file's comes first
@@ -248,63 +244,38 @@ def check(vehicle: Path, html: Path | None, processors: Sequence[str], as_json: 
     finish(report["ok"])
 
 
-@click.command("export-dbc")
-@stored_vehicle_argument
-@click.option("-o", "--output", type=FILE, default="-", help="A .dbc file, or a folder for a file per bus.")
-@click.option("--bus", help="Only this bus.")
-def export_dbc(vehicle: Vehicle, output: Path, bus: str | None) -> None:
-    """Write the secured bus as a DBC, for cantools, SavvyCAN or CANoe.
-
-    \b
-    Example:
-      secoc export-dbc vehicle/vehicle.toml --bus chassis -o chassis_secured.dbc
-    """
-    buses = [bus_named(vehicle, bus)] if bus else list(vehicle.buses.values())
-    single = str(output) == "-" or output.suffix.lower() == ".dbc"
-    if single and len(buses) > 1:
-        raise InputError(
-            f"one DBC holds one bus; give a folder, or --bus with one of {', '.join(vehicle.buses)}"
-        )
-    paths = {output if single else output / f"{quote(each.name, safe='')}.dbc": each for each in buses}
-    for path in paths:
-        check_output(path, vehicle, may_replace=DATABASE)
-    for path, each in paths.items():
-        content = exported(vehicle, each)
-        if str(path) == "-":
-            click.echo(
-                printable(content.decode(errors="replace").replace("\r", ""))
-                if sys.stdout.isatty()
-                else content,
-                nl=False,
-            )
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_bytes(path, content)
-            say(f"Wrote {path}")
-
-
 def _name_buses(
     arguments: Sequence[Path], encoding: str | None
 ) -> tuple[dict[str, Location], dict[str, str]]:
     """Each bus's file and channel, by a name made from the file's, or with several clusters from theirs."""
     locations: dict[str, Location] = {}
     channels = {}
-    for argument in arguments:
-        channel, _, rest = str(argument).partition("=")
-        channel, file = (channel, Path(rest)) if rest and not argument.exists() else ("", argument)
-        found = locations_in(file, encoding)
+    for channel, files in _by_channel(arguments):
+        found, file = locations_in(files, encoding), files[0]
         if channel and len(found) > 1:
             raise InputError(
                 f"{file} has several buses; leave out {channel}=, and set their channels afterwards"
             )
         for location in found:
-            stem = location.cluster if location.cluster and len(found) > 1 else file.stem
+            is_one_of_several = sum(each.path == location.path for each in found) > 1
+            stem = location.cluster if location.cluster and is_one_of_several else location.path.stem
+            stem = stem.rpartition("/")[2]
             stem = "".join(c if c.isprintable() else "_" for c in stem).strip().replace(" ", "_")[:190]
             names = (f"{stem or 'bus'}_{n}" if n > 1 else stem or "bus" for n in count(1))
             name = next(name for name in names if name not in locations)
             locations[name], channels[name] = location, channel or name
     check_limit("plan", len(locations), MAX_BUSES, "buses")
     return locations, channels
+
+
+def _by_channel(arguments: Sequence[Path]) -> list[tuple[str, list[Path]]]:
+    """ARXML files are read together, unless they are given different channels."""
+    groups: dict[object, tuple[str, list[Path]]] = {}
+    for number, argument in enumerate(arguments):
+        channel, _, rest = str(argument).partition("=")
+        channel, file = (channel, Path(rest)) if rest and not argument.exists() else ("", argument)
+        groups.setdefault(channel if is_arxml(file) else number, (channel, []))[1].append(file)
+    return list(groups.values())
 
 
 def _observe(path: Path, channels: dict[str, str], databases: dict[str, Database]) -> dict[str, Observed]:

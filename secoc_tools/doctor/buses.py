@@ -17,6 +17,7 @@ _NET = Path("/sys/class/net")
 _RECEIVE_BUFFER = Path("/proc/sys/net/core/rmem_max")
 _QUEUE_FRAMES = range(10, 129)
 _FD_MTU = 72
+_NO_RESTART = ("gs_usb",)  # drivers that refuse `restart-ms`
 
 
 def examine_bus(bus: Bus) -> Iterator[Finding]:
@@ -50,9 +51,14 @@ def _socketcan(bus: Bus) -> Iterator[Finding]:
             yield Finding("problem", subject, text, f"ip -details link show dev {name}")
         return
     ip = f"sudo ip link set dev {name}"
-    can_restart = (_NET / bus.channel / "device").exists()  # slcan has no device, and cannot
-    settings = f"mtu {_FD_MTU}" if interface.virtual else _controller_settings(bus, can_restart=can_restart)
-    set_up = f"{ip} down && {ip} {settings} && {ip} up"
+    device = _NET / bus.channel / "device"  # slcan has none
+    can_restart = device.exists() and (device / "driver").resolve().name not in _NO_RESTART
+    settings = (
+        f"mtu {_FD_MTU}" if interface.virtual else _controller_settings(bus, has_device=device.exists())
+    )
+    # A driver that refuses one setting must not leave the bus down.
+    restart = f"{ip} type can restart-ms 100; " if can_restart else ""
+    set_up = f"{ip} down && {ip} {settings}; {restart}{ip} up"
     if problem := _problem(bus, interface):
         only_down = interface.virtual and not (bus.fd and interface.mtu < _FD_MTU)
         yield Finding("problem", subject, f"{bus.channel} {problem}", f"{ip} up" if only_down else set_up)
@@ -71,11 +77,11 @@ def _socketcan(bus: Bus) -> Iterator[Finding]:
         yield Finding("warning", subject, text, f"{ip} txqueuelen 16")
 
 
-def _controller_settings(bus: Bus, *, can_restart: bool) -> str:
+def _controller_settings(bus: Bus, *, has_device: bool) -> str:
     settings = f"type can bitrate {bus.bitrate}"
     if bus.fd:
         settings += f" dbitrate {bus.data_bitrate} fd on"
-    return f"{settings} listen-only off restart-ms 100" if can_restart else settings
+    return f"{settings} listen-only off" if has_device else settings
 
 
 def _problem(bus: Bus, interface: Interface) -> str:

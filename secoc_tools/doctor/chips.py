@@ -10,7 +10,7 @@ from dbc.errors import SecocError
 from dbc.model import SERVICE, Vehicle
 from keymgmt.hsm import KEY_BYTES, Hsm, Use
 from keymgmt.hsm.backends import CHIPS, open_hsm
-from keymgmt.hsm.tpm import DEFAULT_DEVICE
+from keymgmt.hsm.tpm import DEFAULT_DEVICE, SEALED
 from keymgmt.storage.folder import hsm_settings
 from secoc_tools.doctor.finding import Finding
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from keymgmt.hsm.pkcs11_abilities import Abilities
 
 _IN_MEMORY = "device and static keys stay inside, and the storage key and session keys are in memory"
+_SEALING = "does no AES-CBC; it seals the keys on disk, and all of them are in memory while the node runs"
 _MECHANISMS = {
     "cmac": "CMAC",
     "key_wrap": "key wrap",
@@ -42,8 +43,9 @@ def examine_chips(vehicle: Vehicle, owner: str) -> Iterator[Finding]:
     try:
         with closing(open_hsm(backend, settings.options, vehicle.path.parent)) as hsm:
             if backend == "tpm":
-                hsm.store(os.urandom(KEY_BYTES), Use.MAC)  # the TPM itself keeps nothing of it
-                yield Finding("ok", subject, f"a TPM 2.0 that does AES; {_IN_MEMORY}")
+                record = hsm.store(os.urandom(KEY_BYTES), Use.MAC)  # the TPM itself keeps nothing of it
+                how = _SEALING if record.startswith(SEALED) else f"does AES; {_IN_MEMORY}"
+                yield Finding("ok", subject, f"a TPM 2.0 that {how}")
             else:
                 yield from _token(vehicle, owner, _abilities(hsm), mend)
     except SecocError as error:

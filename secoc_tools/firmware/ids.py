@@ -30,6 +30,7 @@ def id_lists(tables: Tables, bus: Bus) -> list[IdList]:
         can_id: _use(tables, bus, can_id, meaning, numbers)
         for can_id, meaning in table.items()
         if not can_id & REMOTE  # the library refuses those by itself
+        and (meaning.purpose is not Purpose.CONTAINER or meaning.message in bus.guarded)
     }
     secured_pgns = {j1939_pgn(message.id) for message in bus.secured if message.guards_its_pgn}
     for message in bus.messages.values():

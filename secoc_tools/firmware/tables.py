@@ -170,6 +170,8 @@ def _unsupported(messages: list[Secured]) -> Iterator[str]:
 
 
 def _lack(message: Secured) -> str | None:
+    if message.within or message.hides_its_length:
+        return "secured PDUs in containers, and no container without a length header"
     if not message.has_session_key:
         return "static keys or profiles; give the message session keys"
     if message.layout.algorithm is not Algorithm.CMAC:

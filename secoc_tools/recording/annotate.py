@@ -38,6 +38,7 @@ class AnnotatedVerification(Verification):
         self._undecided: dict[Secured, deque[_Noted]] = defaultdict(deque)
         self._in_hand: _Noted | None = None
         self._transfers: dict[LoggedTransfer, str] = {}
+        self._verdicts: list[str] = []  # on the PDUs of the container in hand
         self._outer_report = report
         super().__init__(vehicle, keys, None, self._note_control)
 
@@ -52,11 +53,14 @@ class AnnotatedVerification(Verification):
         message = model.message_at(can_id) or next(
             (m for m in model.secured if m.companion_id == can_id), None
         )
+        self._verdicts.clear()
         if isinstance(message, Secured):
             self._undecided[message].append(noted)
         else:
             noted.comment = "error frame" if can_id & ERROR else model.security_use(can_id) or "unsecured"
         super()._receive(bus, can_id, data, flags)
+        if self._verdicts:
+            noted.comment = "; ".join(self._verdicts)
         self._in_hand = None
         self._write_out(keep=_WAITING_FRAMES)
 
@@ -78,6 +82,8 @@ class AnnotatedVerification(Verification):
     ) -> None:
         if payload is None:  # in observe mode, and its rejection says why
             return
+        if message.within:
+            return self._verdicts.append(f"{message.name} verified")
         undecided = self._undecided[message]
         frames = list(undecided)
         if message.carrier == "companion":
@@ -102,6 +108,8 @@ class AnnotatedVerification(Verification):
         assert event.bus and event.message
         message = self.ports[event.bus].bus.messages[event.message]
         assert isinstance(message, Secured)
+        if message.within:
+            return self._verdicts.append(f"{message.name} rejected: {event.reason}")
         frames = self._frames_of(message, event)
         if self._in_hand and not frames and not event.frame:
             frames = [self._in_hand]

@@ -34,6 +34,7 @@ class _Attempt:
 
 class _Witness(Verifier):
     attempts: list[_Attempt]
+    reasons: list[str | None]
 
     def verify(self, payload: bytes, trailer: bytes, can_id: int, arrived: float) -> Verdict:
         sent, _ = self.codec.read_trailer(trailer)
@@ -54,17 +55,33 @@ def explain(
     if port.bus.sync and can_id == port.bus.sync.id:
         return _explain_sync(check, bus, frames)
     can_id = _announced_id(frames) if transport.is_transport(can_id) else can_id
-    message = next((m for m in port.bus.secured if port.bus.listed(can_id) in (*m.ids, m.companion_id)), None)
-    if message is None:
+    listed = port.bus.listed(can_id)
+    messages = [
+        m for m in port.bus.secured if listed in (*m.ids, m.companion_id) or (m.within and m.id == listed)
+    ]
+    if not messages:
         raise InputError(
             f"{id_text(can_id)} is not the id of a secured message on {bus}; check the id and --bus"
         )
-    receiver, reasons = check.station.receivers[message], []
+    witnesses = [_witness(check, message, last) for message in messages]
+    for frame in frames:
+        port.receive(*frame, check.time.now)
+    heard = [witness for witness in witnesses if witness.attempts or witness.reasons]
+    if not heard and messages[0].within:
+        raise InputError(f"this frame of {messages[0].within} holds no secured PDU")
+    results = [_conclusion(check, witness) for witness in heard or witnesses]
+    failed = (result for result in results if result["verdict"] != "verified")
+    verdicts = {result["message"]: result["verdict"] for result in results}
+    return next(failed, results[0]) | ({"pdus": verdicts} if any(m.within for m in messages) else {})
+
+
+def _witness(check: Verification, message: Secured, last: int | None) -> _Witness:
+    receiver, reasons = check.station.receivers[message], list[str | None]()
     witness = _Witness(
         message, lambda: check.time.now, lambda event: reasons.append(event.reason), lambda error: None
     )
     assert isinstance(receiver, VerifyingReceiver)
-    witness.attempts, witness.recent = [], receiver.verifier.recent
+    witness.attempts, witness.reasons, witness.recent = [], reasons, receiver.verifier.recent
     witness.rekey(receiver.verifier.keying)
     receiver.verifier = witness
     if last is not None:
@@ -74,9 +91,12 @@ def explain(
                 raise InputError("--last does not end in its period's flag; give a candidate as it is shown")
         for _, freshness in witness.keying.keys:
             freshness.accept(last)
-    for frame in frames:
-        port.receive(*frame, check.time.now)
-    layout = message.layout
+    return witness
+
+
+def _conclusion(check: Verification, witness: _Witness) -> dict[str, Any]:
+    message, reasons = witness.message, witness.reasons
+    layout, bus = message.layout, message.bus
     result: dict[str, Any] = {"message": message.name, "bus": bus, "carrier": message.carrier}
     result |= {"algorithm": layout.algorithm, "data_id": layout.data_id}
     if not witness.attempts and not reasons:
@@ -86,6 +106,7 @@ def explain(
         )
     if not witness.attempts:
         shapes = [f"{size} bytes on {id_text(each)}" for each, size, _ in message.frames()[:2]]
+        shapes = shapes or [f"{layout.pdu_bytes} bytes in {message.within}"]
         plain = "it looks unsecured: " if reasons[-1] == "no_trailer" else ""
         return result | {"verdict": reasons[-1], "cause": f"{plain}it must have {', then '.join(shapes)}"}
     attempt = next((a for a in witness.attempts if a.verified), witness.attempts[0])

@@ -14,7 +14,7 @@ from dbc.errors import InputError, printable, spelled, suggest
 from dbc.files import cannot, replacing
 from dbc.frames import ERROR_PASSIVE, FD_FLAGS, fault
 from dbc.limits import MAX_MESSAGES
-from secoc_tools.recording.formats import asc, candump, tables, trc
+from secoc_tools.recording.formats import asc, candump, captures, mf4, tables, trc
 from secoc_tools.recording.formats.records import (
     BadRecord,
     CutOff,
@@ -29,12 +29,14 @@ from secoc_tools.recording.formats.skimming import Skimmer, SkimmerError, skimme
 
 _CANDUMP = ("", ".log", ".txt", ".candump")
 _READERS = {**dict.fromkeys(_CANDUMP, candump.read), ".asc": asc.read, ".csv": tables.read, ".trc": trc.read}
+_BINARY_READERS = {".mf4": mf4.read, **dict.fromkeys((".pcap", ".pcapng", ".cap"), captures.read)}
 _WRITERS: dict[str, Callable[[IO[str], LogSource], asc.AscWriter | tables.CsvWriter | trc.TrcWriter]] = {
     ".asc": asc.AscWriter,
     ".csv": tables.CsvWriter,
     ".trc": trc.TrcWriter,
 }
-_ROTATED = re.compile(r"(?:\.[0-9]+|-[0-9-]{8,})+$")  # as in drive.log.1 and drive.log-20260302
+# As in drive.log.1, drive.log-20260302 and tcpdump's drive.pcap1
+_ROTATED = re.compile(r"(?:\.[0-9]+|-[0-9-]{8,}|(?<=\.pcap)[0-9]+)+$")
 _PROGRESS_BYTES = 1 << 20
 
 
@@ -130,6 +132,8 @@ class LogReader:
         if suffix in _READERS:
             self._lines = Lines(cast(Any, raw), encoding="utf-8-sig", errors="replace")
             return _READERS[suffix](self._lines, self.source)
+        if suffix in _BINARY_READERS:
+            return _BINARY_READERS[suffix](raw)
         from secoc_tools.recording.formats import binary  # only here, since it loads python-can
 
         return binary.read_blf(raw) if suffix == ".blf" else binary.read_other(self.path, suffix)

@@ -10,7 +10,7 @@ from typing import Any
 
 from dbc.errors import InputError, SecocError
 from dbc.frames import ERROR, id_text, padded
-from dbc.message import Secured
+from dbc.message import Message, Secured
 from dbc.model import Role, Vehicle
 from keymgmt.records import Holdings
 from keymgmt.session.issuer import Issuer
@@ -65,7 +65,11 @@ class Protection:
             try:
                 if log.transfer:
                     self._retell(bus, log.transfer)
-                elif isinstance(message := vehicle.buses[bus].message_at(can_id), Secured):
+                elif (message := vehicle.buses[bus].message_at(can_id)) and message in vehicle.buses[
+                    bus
+                ].guarded:
+                    self._send_container(message, data)
+                elif isinstance(message, Secured):
                     self._send(message, can_id, data, flags)
                 elif (sync := vehicle.buses[bus].sync) and can_id == sync.id:
                     self._adopt_sync(bus, data)
@@ -106,7 +110,7 @@ class Protection:
     def _listen(self, ports: dict[str, Port]) -> None:
         """Stations hear only what they must answer or follow."""
         for name, port in ports.items():
-            unheard = {
+            unheard = {each.id for each in port.bus.containers} | {
                 i for m in port.bus.secured if m.flow_control_id is None for i in (*m.ids, m.companion_id)
             }
             for can_id, handler in port.handlers.items():
@@ -168,12 +172,35 @@ class Protection:
         self._start_sync(message.bus)
         if message.forwarded:  # secured by its origin's sender, and recorded on this bus
             origin = next(each for each in self._senders if each.origin == message.origin)
+            if origin.within:
+                pdu = self._senders[origin].sealed_pdu(data, self._time.now)
+                self._counts["protected"] += 1
+                return self._record(message.bus, can_id, pdu.ljust(padded(len(pdu)), b"\0"), message.flags)
             self._forwarding = origin, message, can_id
             message, can_id = origin, origin.id
         self._senders[message].send(can_id, data, flags, self._time.now)
         self._forwarding = None
         self._counts["protected"] += 1
         self._dispatch(self._time.now)
+
+    def _send_container(self, message: Message, data: bytes) -> None:
+        """Its PDUs may have their senders in several stations."""
+        assert message.container
+        container, bus, sealed = message.container, self._vehicle.buses[message.bus], []
+        if not container.is_whole(data):
+            raise InputError(f"this frame of {message.name} ends in the middle of a PDU")
+        self._start_sync(message.bus)
+        for place, pdu in container.split(data):
+            member = bus.messages.get(container.slot_at[place].name) if place in container.slot_at else None
+            if isinstance(member, Secured):
+                origin = next(each for each in self._senders if each.origin == member.origin)
+                pdu = self._senders[origin].sealed_pdu(pdu, self._time.now)
+            self._counts["protected" if isinstance(member, Secured) else "unsecured"] += 1
+            sealed.append((place, pdu))
+        data = container.join(sealed)
+        if isinstance(message, Secured):
+            return self._send(message, message.id, data, message.flags)
+        self._record(bus.name, message.id, data.ljust(padded(len(data)), b"\0"), message.flags)
 
     def _retell(self, bus: str, transfer: LoggedTransfer) -> None:
         """The secured transfer takes the plain one's times. One with packets missing stays as it is."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from dbc.errors import InputError
 from dbc.frames import ERROR, padded
-from dbc.message import Secured
+from dbc.message import Message, Secured
 from dbc.model import Role, Vehicle
 from dbc.timings import COMPANION_WAIT_S, ISOTP_TIMEOUT_S
 from keymgmt.events import Event, Report
@@ -65,7 +65,7 @@ class Verification:
             self.follower = follow_recording(vehicle, keys.session(), self.station.ends, self._judge)
         self._keys, self._old_keys = keys, OldKeys(self.station)
         for name, port in self.ports.items():
-            port.fallback = partial(self._pass, name)
+            port.fallback, port.on_unpacked = partial(self._pass, name), self._pass_unpacked
 
     def look_ahead(self, log: LogReader) -> None:
         """Read the first beacons early, so that the frames before them can be checked too."""
@@ -122,8 +122,8 @@ class Verification:
     def _deliver(
         self, message: Secured, payload: Verified | None, can_id: int, data: bytes, flags: int, now: float
     ) -> None:
-        if self._write:
-            if len(data) > 8 and not message.layout.dynamic:
+        if self._write and not message.within:
+            if len(data) > 8 and not (message.layout.dynamic and not message.container):
                 data = data.ljust(padded(len(data)), b"\0")
             self._record(message.bus, can_id, data, flags)
 
@@ -145,6 +145,12 @@ class Verification:
     def _pass(self, bus: str, can_id: int, data: bytes, flags: int, now: float) -> None:
         self._unsecured += not can_id & ERROR
         self._record(bus, can_id, data, flags)
+
+    def _pass_unpacked(self, message: Message, data: bytes, flags: int, verdict: str, arrived: float) -> None:
+        if message.container:
+            self._record(message.bus, message.id, data, flags)
+        elif verdict == "unsecured" and self.ports[message.bus].bus.security_use(message.id):
+            self._unsecured += 1  # in any other container, its whole frame counts
 
     def _record(self, bus: str, can_id: int, data: bytes, flags: int) -> None:
         if self._write:

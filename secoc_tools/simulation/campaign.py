@@ -179,7 +179,7 @@ def _sleep_and_wake(world: World) -> None:
 
 
 def _has_one_sender(world: World, message: Message) -> bool:
-    later = world.next_version.buses[message.bus].message_at(message.id) or message
+    later = world.next_version.buses[message.bus].in_place_of(message) or message
     return len({*message.senders, *later.senders}) == 1
 
 
@@ -231,7 +231,7 @@ def _agreed(world: World, receiver: str, message: Message) -> bool:
         return isinstance(other, Secured) and other.layout == message.layout
 
     versions = [world.service.files, *([world.vehicle] if world.first_version_kept else [])]
-    known = (version.buses[message.bus].message_at(message.id) for version in versions)
+    known = (version.buses[message.bus].in_place_of(message) for version in versions)
     at_service = any(other and has_it(other) and receiver in other.receivers for other in known)
     return at_service and has_it(world.nodes[message.sender].own(message))
 

@@ -171,7 +171,7 @@ class NodeHost(Host):
     def own(self, message: Message) -> Message:
         """What its files have in that message's place."""
         messages = self.files.buses[message.bus].messages
-        return messages.get(message.name) or self.files.buses[message.bus].message_at(message.id) or message
+        return messages.get(message.name) or self.files.buses[message.bus].in_place_of(message) or message
 
     def stop(self) -> None:
         super().stop()
@@ -184,7 +184,7 @@ class NodeHost(Host):
                 if isinstance(message, Secured):
                     station.senders[message].send(message.id, data, message.flags, self.stage.schedule.now)
                 else:
-                    station.ports[message.bus].transmit(message.id, data, message.flags)
+                    station.port_of(message).transmit(message.id, data, message.flags)
 
         self.run(send, self.machine)
 
@@ -229,6 +229,13 @@ class NodeHost(Host):
     def _transmit(self, controller: Controller, can_id: int, data: bytes, flags: int) -> None:
         super()._transmit(controller, can_id, data, flags)
         message = controller.port.bus.message_at(can_id) if self.router else None
+        if message and message.container and not isinstance(message, Secured):
+            for place, pdu in message.container.split(data):
+                slot = message.container.slot_at.get(place)
+                member = controller.port.bus.messages[slot.name] if slot else None
+                if member and not isinstance(member, Secured) and self.stage.observer.is_routed(member):
+                    self.stage.observer.arrived(self.name, member, pdu)
+            message = message if self.stage.observer.is_routed(message) else None
         if message and not isinstance(message, Secured) and not controller.port.bus.security_use(can_id):
             self.stage.observer.arrived(self.name, message, data)
 

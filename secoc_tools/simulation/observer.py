@@ -82,6 +82,9 @@ class Observer:
         if message.has_session_key and age_s > self._oldest_s:
             self.violated(12, f"{node} delivered a {message.name} that was {age_s:.1f} s old")
 
+    def is_routed(self, message: Message) -> bool:
+        return message in self._routed_from
+
     def offered(self, message: Message, payload: bytes) -> None:
         """A program has handed this over."""
         self._offered[message].add(payload)

@@ -87,7 +87,7 @@ class World(Stage):
     def sources(self) -> list[Message]:
         """What programs send: secured messages, and plain ones that a route takes."""
         pairs = [pair for route in self.vehicle.routes for pair in route.pairs]
-        routed = {far for _, far in pairs}
+        routed = {far for _, far in pairs}.union(*(bus.guarded for bus in self.vehicle.buses.values()))
         messages = dict.fromkeys([*self.vehicle.secured, *(near for near, _ in pairs)])
         return [message for message in messages if message.sender in self.nodes and message not in routed]
 
@@ -120,7 +120,7 @@ class World(Stage):
 
     def _next_senders(self, message: Message) -> list[NodeHost]:
         """Several senders take turns. An earlier run of one sends too."""
-        later = self.next_version.buses[message.bus].message_at(message.id) or message
+        later = self.next_version.buses[message.bus].in_place_of(message) or message
         names = [name for name in dict.fromkeys(message.senders + later.senders) if name in self.nodes]
         self._turns[message.label] += 1
         name = names[(self._turns[message.label] - 1) % len(names)]

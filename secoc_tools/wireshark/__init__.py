@@ -5,7 +5,7 @@ from importlib.resources import files
 from typing import Any
 
 from dbc.frames import j1939_pgn
-from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Secured
+from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Message, Secured
 from dbc.model import Bus, Vehicle
 from keymgmt.session.reports import REASONS
 
@@ -49,6 +49,9 @@ def _ids(vehicle: Vehicle, bus: Bus) -> Iterator[tuple[int, Value]]:
             yield message.companion_id, facts | {"kind": "companion"}
         if message.flow_control_id is not None:
             yield message.flow_control_id, facts | {"kind": "segment"}
+    for container in (each for each in bus.containers if not isinstance(each, Secured)):
+        facts = {"kind": "container", "message": container.name, "holds": _held(bus, container)}
+        yield from ((can_id, facts) for can_id in container.ids)
     if sync := bus.sync:
         widths = {"trip_bits": sync.trip_bits, "reset_bits": sync.reset_bits, "mac_bits": sync.mac_bits}
         yield sync.id, {"kind": "static sync", **widths}
@@ -59,6 +62,18 @@ def _ids(vehicle: Vehicle, bus: Bus) -> Iterator[tuple[int, Value]]:
     for node, ids in bus.key_ids.items():
         for can_id, direction in zip(ids, ("to the service", "to the node"), strict=True):
             yield can_id, {"kind": "key", "node": node, "direction": direction}
+
+
+def _held(bus: Bus, message: Message) -> Value:
+    assert message.container
+    container = message.container
+    slots = {
+        number: (_message(bus, member) if isinstance(member, Secured) else {"message": member.name})
+        | {"place": slot.place, "room": slot.length}
+        | ({} if slot.update_bit is None else {"update_bit": slot.update_bit})
+        for number, (slot, member) in enumerate(zip(container.slots, bus.containers[message], strict=True), 1)
+    }
+    return {"header_bytes": container.header_bytes, "byte_order": container.byte_order, "slots": slots}
 
 
 def _first_kind(message: Secured) -> str:
@@ -79,6 +94,8 @@ def _message(bus: Bus, message: Secured) -> dict[str, Value]:
         "flag_bits": flag_bits.get(message.scheme, 0),
         "mac_bits": layout.mac_bits,
         "link_bits": layout.link_bits,
+        "dynamic": int(layout.dynamic),
+        **({"holds": _held(bus, message)} if message.container else {}),
     }
 
 

@@ -147,9 +147,48 @@ local function add_trailer(tree, data, entry, byte)
   end
 end
 
+local pdu
+
+local function add_held(tree, data, slot)
+  local part = tree:add(secoc, data(), slot.message)
+  part:add(fields.message, slot.message):set_generated()
+  if slot.data_id then
+    pdu(part, data, slot)
+  else
+    part:add(fields.payload, data())
+  end
+end
+
+-- The PDUs of a container. Returns where those with headers end.
+local function unpack_container(tree, data, holds)
+  local header, at = holds.header_bytes, 0
+  local id_bytes, read = header == 4 and 3 or 4, holds.byte_order == "big" and "uint" or "le_uint"
+  for _, slot in ipairs(header == 0 and holds.slots or {}) do
+    local bit = slot.update_bit and slot.update_bit + 7 - 2 * (slot.update_bit % 8)
+    local is_there = not bit or (bit < 8 * data:len() and read_bits(data, bit, 1) == 1)
+    if is_there and has(tree, data, slot.place + slot.room) then
+      add_held(tree, data(slot.place, slot.room):tvb(), slot)
+    end
+  end
+  while header > 0 and at + header <= data:len() do
+    local id, size = data(at, id_bytes), data(at + id_bytes, header - id_bytes)
+    id, size = id[read](id), size[read](size)
+    if id == 0 or at + header + size > data:len() then
+      break
+    end
+    for _, slot in ipairs(holds.slots) do
+      if slot.place == id and size > 0 then
+        add_held(tree, data(at + header, size):tvb(), slot)
+      end
+    end
+    at = at + header + size
+  end
+  return at
+end
+
 -- Returns where the payload ends, or nil.
-local function add_payload(tree, data, entry)
-  local length = entry.length
+local function add_payload(tree, data, entry, trailer_bytes)
+  local length = entry.dynamic == 1 and math.max(data:len() - trailer_bytes, 0) or entry.length
   if entry.header_bytes > 0 and has(tree, data, entry.header_bytes) then
     length = data(0, entry.header_bytes):uint()
     tree:add(fields.length, data(0, entry.header_bytes))
@@ -157,14 +196,18 @@ local function add_payload(tree, data, entry)
   if not has(tree, data, entry.header_bytes + length) then
     return nil
   end
-  if length > 0 then
+  if length > 0 and entry.holds then
+    local used = unpack_container(tree, data(entry.header_bytes, length):tvb(), entry.holds)
+    local is_padded = entry.dynamic == 1 and entry.header_bytes == 0 and used < length
+    length = is_padded and data(used, length - used):bytes():tohex():find("[^0]") and used or length
+  elseif length > 0 then
     tree:add(fields.payload, data(entry.header_bytes, length))
   end
   return entry.header_bytes + length
 end
 
-local function pdu(tree, data, entry)
-  local trailer_at = add_payload(tree, data, entry)
+function pdu(tree, data, entry)
+  local trailer_at = add_payload(tree, data, entry, entry.trailer_bytes)
   if trailer_at then
     add_trailer(tree, data, entry, trailer_at)
   end
@@ -341,7 +384,8 @@ end
 
 local READERS = {
   pdu = pdu,
-  payload = function(tree, data, entry) add_payload(tree, data, entry) return "payload" end,
+  payload = function(tree, data, entry) add_payload(tree, data, entry, 0) return "payload" end,
+  container = function(tree, data, entry) unpack_container(tree, data, entry.holds) return "container" end,
   companion = function(tree, data, entry) add_trailer(tree, data, entry, 0) return "trailer" end,
   segment = segment,
   key = segment,

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dbc.config.load import SAMPLE_TRUCK
+from dbc.database import Location
 from dbc.errors import InputError, VehicleError
 from dbc.formats.databases import read_database
 from dbc.formats.reader import parse_dbc
@@ -43,7 +44,7 @@ def meaning(database):
 )
 def test_files_as_people_save_them(tmp_path, saved):
     (tmp_path / "x.dbc").write_bytes(saved.encode())
-    assert meaning(read_database(tmp_path / "x.dbc")) == meaning(parse(CLEAN))
+    assert meaning(read_database(Location(tmp_path / "x.dbc"))) == meaning(parse(CLEAN))
 
 
 @pytest.mark.parametrize(
@@ -150,13 +151,13 @@ def test_what_would_lose_a_message_or_its_security_is_an_error(line):
 def test_unusable_files_are_named(tmp_path, content, cause):
     (tmp_path / "x.dbc").write_bytes(content)
     with pytest.raises(InputError, match=f"x.dbc: .*{cause}"):
-        read_database(tmp_path / "x.dbc")
+        read_database(Location(tmp_path / "x.dbc"))
 
 
 def test_too_many_arxml_tags(tmp_path):
-    (tmp_path / "x.arxml").write_text("<a/>" * 1_000_001)
+    (tmp_path / "x.arxml").write_text("<a/>" * 3_000_001)
     with pytest.raises(InputError, match="1,000,000 tags"):
-        read_database(tmp_path / "x.arxml")
+        read_database(Location(tmp_path / "x.arxml"))
 
 
 def test_too_many_messages():
@@ -198,7 +199,7 @@ def test_mangled_text_gives_a_database_or_a_message(data):
 )
 def test_we_read_what_cantools_reads(corpus, name):
     path = corpus / "dbc" / f"{name}.dbc"
-    ours, compared = read_database(path).messages, 0
+    ours, compared = read_database(Location(path)).messages, 0
     for theirs in cantools.database.load_file(path, strict=False).messages:
         mine, data = ours[theirs.name], bytes(1) + bytes(range(101, 100 + theirs.length))
         assert mine.id & ~EXTENDED == theirs.frame_id

@@ -5,11 +5,14 @@ import os
 import re
 import shutil
 import socket
+import socketserver
+import struct
 import subprocess
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -106,11 +109,40 @@ def swtpm(program, spawn):
             tpm = spawn(
                 *arguments.split(), "--flags", "not-need-init,startup-clear", command=(program("swtpm"),)
             )
-            until(device.exists)
+            until(partial(is_listening, device))
             yield {"device": str(device)}
             tpm.kill()
 
     return start
+
+
+def is_listening(device):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(device)) == 0
+
+
+@contextmanager
+def without_cbc(options, command, refusal):
+    """In front of the emulator, it refuses that command wherever it names AES-CBC."""
+
+    class Filter(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.socket(socket.AF_UNIX) as tpm:
+                tpm.connect(options["device"])
+                while request := self.request.recv(4096):
+                    names_cbc = command == 0x193 or bytes.fromhex("000600800042") in request
+                    if int.from_bytes(request[6:10]) == command and names_cbc:
+                        self.request.send(struct.pack(">HII", 0x8001, 10, refusal))
+                    else:
+                        tpm.send(request)
+                        self.request.send(tpm.recv(4096))
+
+    with socketserver.UnixStreamServer(options["device"] + "2", Filter) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield {"device": server.server_address}
+        finally:
+            server.shutdown()
 
 
 def on_tpm(table, options):
@@ -151,7 +183,10 @@ class TestTpm:
         with swtpm() as options, tempfile.TemporaryDirectory() as folder:
             tcti = {"TPM2TOOLS_TCTI": f"cmd:{program('socat')} - UNIX-CONNECT:{options['device']}"}
             for command in (
-                "createprimary -G ecc -c srk",
+                "createprimary -G ecc -c weak",
+                "evictcontrol -c weak 0x81000002",
+                "flushcontext -t",
+                "createprimary -G ecc -c srk -a fixedtpm|fixedparent|sensitivedataorigin|userwithauth|restricted|decrypt|noda",
                 "evictcontrol -c srk 0x81000001",
                 "flushcontext -t",
                 "changeauth -c o secret",
@@ -166,6 +201,25 @@ class TestTpm:
             with pytest.raises(HsmError, match="owner has a password"):
                 open_hsm("tpm", options).store(KEY, Use.MAC)
             keymgmt.check_backend(open_hsm("tpm", options | {"parent": 0x81000001}))
+            with pytest.raises(SecocError, match="lacks noDA"):
+                open_hsm("tpm", options | {"parent": 0x81000002}).store(KEY, Use.MAC)
+
+    @pytest.mark.parametrize(("command", "refusal"), [(0x193, 0x143), (0x193, 0x3C9), (0x153, 0x2C9)])
+    def test_one_without_aes_cbc_seals_its_keys(self, swtpm, tmp_path, command, refusal):
+        expected = open_hsm("cryptography").import_key(KEY, Use.MAC).cmac(b"text")
+        with swtpm(tmp_path) as options, without_cbc(options, command, refusal) as options:
+            keymgmt.check_backend(open_hsm("tpm", options))
+            record = open_hsm("tpm", options).store(KEY, Use.MAC)
+            truck = write_truck(tmp_path / "truck")
+            truck.write_text(truck.read_text() + on_tpm("nodes.Brake.hsm", options))
+            cli("provision", truck)
+            assert "in memory while the node runs" in json.dumps(cli_json("doctor", truck, status=None))
+        assert KEY.hex() not in record
+        for _ in range(4):
+            with swtpm(tmp_path) as options:
+                assert open_hsm("tpm", options).load(record, Use.MAC).cmac(b"text") == expected
+        with swtpm() as options, pytest.raises(HsmError, match="another TPM"):
+            open_hsm("tpm", options).load(record, Use.MAC)
 
     def test_a_node_is_provisioned_starts_alone_joins_and_is_revoked(self, swtpm, tmp_path, spawn):
         (state := tmp_path / "tpm").mkdir()

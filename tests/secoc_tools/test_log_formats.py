@@ -2,7 +2,6 @@
 
 import gzip
 import struct
-import subprocess
 import sys
 import zlib
 
@@ -311,15 +310,13 @@ with can.Logger(sys.argv[2]) as logger:
 
 
 @pytest.mark.slow
-def test_mf4_with_its_extra(secured, tmp_path, spawn):
+def test_mf4_with_its_extra(secured, tmp_path, spawn, monkeypatch):
     path, lines = secured
     (tmp_path / "s.log").write_text("".join(lines))
-    install = ["-m", "pip", "install", "-q", "--no-compile", "--target", tmp_path / "site", "asammdf"]
-    subprocess.run([sys.executable, *install], check=True, capture_output=True)
-    extra = {"PYTHONPATH": str(tmp_path / "site")}
+    assert spawn(tmp_path / "s.log", tmp_path / "s.mf4", command=(sys.executable, "-c", MF4)).wait() == 0
     assert (
-        spawn(tmp_path / "s.log", tmp_path / "s.mf4", command=(sys.executable, "-c", MF4), env=extra).wait()
-        == 0
+        "3 verified, 0 rejected" in cli("verify", path, tmp_path / "s.mf4", "-o", tmp_path / "p.log").stdout
     )
-    assert spawn("verify", path, tmp_path / "s.mf4", env=extra).expect("3 verified, 0 rejected").wait() == 0
+    assert (tmp_path / "p.log").read_text().count(" can0 ") == 3
+    monkeypatch.setitem(sys.modules, "asammdf", None)
     assert "[mf4]" in cli("verify", path, tmp_path / "s.mf4", status=2).stderr

@@ -62,6 +62,10 @@ def kind_of(frame: bytes) -> int | None:
     return frame[0] >> 4 if len(frame) == FRAME_BYTES or frame == AWAKE else None
 
 
+def is_well_formed(frame: bytes) -> bool:
+    return frame == AWAKE or kind_of(frame) in {*TimeKind} - {TimeKind.AWAKE}
+
+
 def request_frames(nonce: bytes, *, waking: bool) -> tuple[bytes, bytes]:
     head, tail = divmod(int.from_bytes(nonce), 1 << _BODY_BITS)
     return _frame(TimeKind.REQUEST_HEAD, head), _frame(

@@ -2,7 +2,7 @@
 
 from secoc.core.carriers.companion import CompanionReceiver, CompanionSender
 from secoc.core.carriers.ends import Deliver, Receiver, Sender, VerifyingReceiver
-from secoc.core.carriers.frame import FrameReceiver, FrameSender
+from secoc.core.carriers.frame import ContainerReceiver, FrameReceiver, FrameSender
 from secoc.core.carriers.isotp import SegmentedReceiver, SegmentedSender, SegmentListener
 from secoc.core.carriers.transport import TransportReceiver, TransportSender
 from secoc.core.port import Port
@@ -27,4 +27,7 @@ def make_receiver(
         "isotp": segmented,
         "j1939": TransportReceiver,
     }
-    return kinds.get(verifier.message.carrier, FrameReceiver)(verifier, port, timers, deliver)
+    message = verifier.message
+    if message.container and message.hides_its_length:
+        kinds["append"] = ContainerReceiver
+    return kinds.get(message.carrier, FrameReceiver)(verifier, port, timers, deliver)

@@ -86,14 +86,23 @@ class Sender(ABC):
 
     def send(self, can_id: int, data: bytes, flags: int, now: float, done: Done = unheeded) -> str | None:
         """What a program gives: a payload, or a whole frame with padding or room for an inline trailer."""
+        if self.message.signs_padding and padded(len(data)) in self._lengths:
+            data = data.ljust(padded(len(data)), b"\0")
         payload = data if len(data) in self._lengths else self._payload_in(data)
         return self.carry(can_id, payload, flags, now, done)
+
+    def sealed_pdu(self, data: bytes, now: float) -> bytes:
+        """For a caller that puts it into a container by itself."""
+        payload = data if len(data) in self._lengths else self._payload_in(data)
+        payload, trailer = self._seal(payload, self.message.id, now) or (payload, b"")
+        pdu = self.codec.header(payload) + payload + trailer
+        return pdu.ljust(self.message.length, b"\0") if self.message.carrier == "inline" else pdu
 
     def resign(self, can_id: int, payload: Verified, flags: int, now: float) -> str | None:
         """Secure another message's payload, which is never cut to fit."""
         if len(payload) not in self._lengths:
             raise self._wrong_length(payload)
-        return self.carry(can_id, payload, flags, now)
+        return self.send(can_id, payload, flags, now)
 
     def rekey(self, keying: Keying) -> None:
         self.keying = keying
@@ -140,7 +149,7 @@ class Sender(ABC):
         """For a carrier that has state of its own."""
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
-        length = padded(len(data))
+        length = len(data) if self.message.within else padded(len(data))
         return self._port.transmit(can_id, data.ljust(length, b"\0"), flags or self._flags_for(length))
 
     def _flags_for(self, length: int) -> int:
@@ -231,7 +240,7 @@ class Receiver(ABC):
         self.verifier.reject("wrong_frame_type", (can_id, data, flags))
 
     def _handlers(self) -> dict[int, Handler]:
-        return dict.fromkeys(self.message.frame_ids, self._receive)
+        return dict.fromkeys(self.message.frame_ids or [self.message.id], self._receive)
 
     @abstractmethod
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None: ...

@@ -1,5 +1,7 @@
 """`inline` and `append`: the whole PDU in one frame."""
 
+from itertools import takewhile
+
 from dbc.frames import ERROR_PASSIVE, FD_FLAGS, padded
 from secoc.core.carriers.ends import Done, Sender, VerifyingReceiver, unheeded
 from secoc.core.port import Port
@@ -29,6 +31,11 @@ class FrameReceiver(VerifyingReceiver):
 
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
         parts = self._codec.split(data, self._codec.trailer_bytes, self._frame_bytes)
+        self._judge(parts, can_id, data, flags, now)
+
+    def _judge(
+        self, parts: tuple[bytes, bytes] | None, can_id: int, data: bytes, flags: int, now: float
+    ) -> None:
         arrived = now - self._port.lag_s
         if parts is None:
             self._refuse_length(can_id, data, flags, arrived)
@@ -54,3 +61,27 @@ class FrameReceiver(VerifyingReceiver):
         )
         if self.verifier.observe and len(data) <= plain_bytes:
             self._deliver_unverified(can_id, data, flags, arrived)
+
+
+class ContainerReceiver(FrameReceiver):
+    """For a container with no length header, whose trailer is followed by CAN FD's padding.
+
+    Its PDUs' own headers show where they end. But a sender may also fill it up with zeros before the trailer.
+    """
+
+    def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        container, size = self.message.container, self._codec.trailer_bytes
+        assert container
+        longest = max(len(data) - size, 0)
+        known = takewhile(lambda piece: piece[0] in container.slot_at, container.split(data[:longest]))
+        end = container.size_of(known)
+        is_padded = end < longest and padded(end + size) == len(data) and len(set(data[end + size :])) == 1
+        if is_padded and not any(data[end:longest]):  # it could be either
+            arrived = now - self._port.lag_s
+            verdict = self.verifier.verify(data[:longest], data[longest:], can_id, arrived)
+            if isinstance(verdict, Verified):
+                self.deliver(self.message, verdict, can_id, verdict, flags & self._kept_flags, arrived)
+                return
+        end = end if is_padded else longest
+        fits = end in self._codec.lengths and len(data) >= size
+        self._judge((data[:end], data[end : end + size]) if fits else None, can_id, data, flags, now)

@@ -9,6 +9,7 @@ from dbc.model import Vehicle
 from keymgmt.events import Report
 from keymgmt.session.follower import Followed, Follower
 from keymgmt.session.recorded_keys import KeySource
+from keymgmt.session.time.frames import is_well_formed
 from secoc.core.freshness.periods import Gap
 from secoc.core.key_channels import KeyChannels
 from secoc.core.keying import Keying
@@ -57,11 +58,18 @@ def follow_recording(vehicle: Vehicle, source: KeySource, ends: Ends, report: Re
         lambda node, _, message, now: source.hear_message(node, message, hand_out),
     )
     for port in ends.ports.values():
+        for can_id in port.bus.time_ids.values():
+            port.listen(can_id, partial(_hear_request, port))
         for can_id, speaker in timekeepers_on(vehicle, port.bus.name).items():
             port.listen(can_id, partial(hear, port, *speaker))
             if (former := port.bus.former_id_of.get(can_id)) is not None:  # a message may have it by now
                 port.listen(former, each([partial(overhear, *speaker), port.handler(former)]))
     return follower
+
+
+def _hear_request(port: Port, can_id: int, data: bytes, flags: int, now: float) -> None:
+    if not is_well_formed(data):  # another device uses the id
+        port.reject("sync", "bad_mac", (can_id, data, flags))
 
 
 def timekeepers_on(vehicle: Vehicle, bus: str) -> dict[int, tuple[str, str]]:

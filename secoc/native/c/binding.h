@@ -3,7 +3,10 @@
 #define SECOC_BINDING_H
 
 #define PY_SSIZE_T_CLEAN
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED /* which has no stable ABI; importing the pump there turns the GIL on */
 #define Py_LIMITED_API 0x030B0000
+#endif
 #include <Python.h>
 
 #include "pump.h"

@@ -1,17 +1,17 @@
-"""BLF, MF4 and whatever else python-can reads. A BLF's blocks are checked before python-can sees them."""
+"""BLF, and whatever else python-can reads. A BLF's blocks are checked before python-can sees them."""
 
 import io
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
 import can
 
 from dbc.frames import ERROR, FD_FLAGS
-from dbc.limits import MAX_BLF_BLOCK_BYTES
+from dbc.limits import MAX_LOG_BLOCK_BYTES
 from secoc.links.messages import to_frame, to_message
 from secoc_tools.recording.formats import records
 from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, LogSource, Record
@@ -20,26 +20,38 @@ _FILE_HEAD = struct.Struct("<4sL8xQ")  # signature, the header's size, the file'
 # The signature, the header's size and version, and the object's size and type
 _OBJECT_HEAD = struct.Struct("<4sHHLL")
 _BLOCK_HEAD = struct.Struct("<H6xL4x")  # compression, size without it
+_OBJECT_TIME = struct.Struct("<16xL4xq")  # its unit, and its offset from the file's start
+_TEN_MICROSECONDS = 1
 _BLOCK, _STORED, _DEFLATED = 10, 0, 2
 _LEAST_HEAD_BYTES, _LEAST_OBJECT_BYTES = 72, 32
 # By type: how long its body is at least, and where that has the direction
 _FRAME_OBJECTS = {1: (16, 2), 86: (16, 2), 100: (84, 2), 101: (40, 34), 73: (32, None)}
 _REQUEST = 2
+_SUFFIXES = ".log, .asc, .blf, .csv, .trc, .mf4 or .pcap"
 _DAMAGED = "the file is damaged after this frame"
 
 
 def read_blf(file: IO[bytes]) -> Iterator[Record]:
     head = file.read(_FILE_HEAD.size).ljust(_FILE_HEAD.size, b"\0")
     signature, head_bytes, file_bytes = _FILE_HEAD.unpack(head)
-    if signature != b"LOGG" or not _LEAST_HEAD_BYTES <= head_bytes <= MAX_BLF_BLOCK_BYTES:
+    if signature != b"LOGG" or not _LEAST_HEAD_BYTES <= head_bytes <= MAX_LOG_BLOCK_BYTES:
         raise BadRecord("it does not begin as a BLF file does")
     head += file.read(head_bytes - len(head))
-    for objects in _whole_objects(_blocks(file, file_bytes - head_bytes)):
+    for entries in _frame_objects(_blocks(file, file_bytes - head_bytes)):
+        objects = b"".join(entries)
         size = _OBJECT_HEAD.size + _BLOCK_HEAD.size + len(objects)
         block = _OBJECT_HEAD.pack(b"LOBJ", _OBJECT_HEAD.size, 1, size, _BLOCK) + _BLOCK_HEAD.pack(
             _STORED, len(objects)
         )
-        yield from _records(can.BLFReader(io.BytesIO(head + block + objects)))
+        reader = can.BLFReader(io.BytesIO(head + block + objects))
+        yield from _records(map(partial(_dated, reader.start_timestamp), reader, entries))
+
+
+def _dated(began_s: float, message: can.Message, entry: bytes) -> can.Message:
+    """python-can takes an offset as unsigned, but frames from before a trigger have negative ones."""
+    unit, offset = _OBJECT_TIME.unpack_from(entry)
+    message.timestamp = began_s + offset / (1e5 if unit == _TEN_MICROSECONDS else 1e9)
+    return message
 
 
 def _blocks(file: IO[bytes], promised_bytes: int) -> Iterator[bytes]:
@@ -69,7 +81,7 @@ def _unpacked(block: bytes) -> bytes:
         raise BadRecord(f"a block is compressed by the unknown method {method}")
     try:
         data = (
-            packed if method == _STORED else zlib.decompressobj().decompress(packed, MAX_BLF_BLOCK_BYTES + 1)
+            packed if method == _STORED else zlib.decompressobj().decompress(packed, MAX_LOG_BLOCK_BYTES + 1)
         )
     except zlib.error:
         raise BadRecord(_DAMAGED) from None
@@ -77,22 +89,22 @@ def _unpacked(block: bytes) -> bytes:
     return data
 
 
-def _whole_objects(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def _frame_objects(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
     """An object may reach from one block into the next, and up to three zeros follow it."""
     rest = b""
     for block in blocks:
         rest, end, objects = rest + block, 0, []
         while (start := rest.find(b"LOBJ", end, end + 8)) >= 0 and start + _OBJECT_HEAD.size <= len(rest):
-            _, _, version, size, _ = _OBJECT_HEAD.unpack_from(rest, start)
+            _, _, version, size, kind = _OBJECT_HEAD.unpack_from(rest, start)
             if size < _OBJECT_HEAD.size or version not in (1, 2):
                 raise BadRecord(_DAMAGED)
             _check_size(size)
             if start + size > len(rest):
                 break
             end = start + size
-            if not _is_request(rest[start:end]):
+            if kind in _FRAME_OBJECTS and not _is_request(rest[start:end]):
                 objects.append(rest[start:end])
-        yield b"".join(objects)
+        yield objects
         rest = rest[end:]
         if start < 0 and len(rest) >= 8:
             raise BadRecord(_DAMAGED)
@@ -110,21 +122,17 @@ def _is_request(entry: bytes) -> bool:
 
 
 def _check_size(size: int) -> None:
-    if size > MAX_BLF_BLOCK_BYTES:
-        raise BadRecord(f"a block is larger than the limit of {MAX_BLF_BLOCK_BYTES:,} bytes")
+    if size > MAX_LOG_BLOCK_BYTES:
+        raise BadRecord(f"a block is larger than the limit of {MAX_LOG_BLOCK_BYTES:,} bytes")
 
 
 def read_other(path: Path, suffix: str) -> Iterator[Record]:
-    if suffix == ".mf4" and not find_spec("asammdf"):
-        raise BadRecord("reading MF4 takes an extra; install secoc with `pip install '.[mf4]'`")
     try:
         yield from _records(can.LogReader(path))
     except BadRecord:
         raise
     except Exception:  # each reader has errors of its own, and none that a user could act on
-        raise BadRecord(
-            f"it is damaged, or {suffix} names no format of logs; use .log, .asc, .blf, .csv, .trc or .mf4"
-        ) from None
+        raise BadRecord(f"it is damaged, or {suffix} names no format of logs; use {_SUFFIXES}") from None
 
 
 def _records(messages: Iterable[can.Message]) -> Iterator[Record]:
