@@ -209,11 +209,6 @@ class Secured(Message):
         first = layout.length if self.carrier == "companion" else layout.pdu_bytes
         return layout.dynamic and not (layout.header_bytes or self.within or self.segmented) and first > 8
 
-    @cached_property
-    def signs_padding(self) -> bool:
-        """A container's list of PDUs ends at the first zeros, so padding does it no harm."""
-        return self.hides_its_length and self.carrier == "companion"
-
     @property
     def block_frames(self) -> int:
         return self.pacing.block_frames or BLOCK_FRAMES

@@ -116,7 +116,7 @@ def _carrier_errors(message: Secured, bus: Bus) -> Iterator[str]:
         yield f"{message.carrier} needs a frame of {longest} bytes, too long for this bus; choose {advice}"
     if message.carrier == "inline" and (layout.dynamic or layout.pdu_bytes > message.length):
         yield f"an inline PDU has a fixed length, within the DBC's {message.length} bytes"
-    ends_by_itself = message.definition.varies and (message.container or message.signs_padding)
+    ends_by_itself = message.definition.varies and (message.container or message.carrier == "companion")
     if message.hides_its_length and not ends_by_itself:
         yield "CAN FD padding hides a dynamic length; set header_bytes"
 

@@ -64,7 +64,7 @@ def _node_lines(status: ServiceStatus) -> list[str]:
 
 def _observer_lines(status: ServiceStatus) -> list[str]:
     lines = []
-    for node in status["observing"]:
+    for node in status.get("observing", ()):
         failed = {
             row["message"] or "of others": row["count"] for row in status["unverified"] if row["node"] == node
         }

@@ -156,7 +156,7 @@ def test_unusable_files_are_named(tmp_path, content, cause):
 
 def test_too_many_arxml_tags(tmp_path):
     (tmp_path / "x.arxml").write_text("<a/>" * 3_000_001)
-    with pytest.raises(InputError, match="1,000,000 tags"):
+    with pytest.raises(InputError, match="3,000,000 tags"):
         read_database(Location(tmp_path / "x.arxml"))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from dbc.config.load import load_vehicle
-from dbc.errors import InputError, VehicleError
+from dbc.errors import VehicleError
 from dbc.frames import EXTENDED, priority
 from tests.support import STATIC, cli, cli_json, message, write_vehicle
 
@@ -142,8 +142,9 @@ def test_corpus_arxml_files(corpus, tmp_path):
     assert secured.layout.freshness_bits == 6
     assert "MAC of 10 bits" in cli("check", path, status=1).stdout
     path.write_text(path.read_text().replace("system-4.2", "ARXMLSecuredPDUTest"))
-    with pytest.raises(InputError, match="no CAN frame.*secPdu has no DATA-ID"):
-        load_vehicle(path)
+    assert "secPdu is not verified: it has no DATA-ID" in " ".join(
+        cli("check", path, status=1).stdout.split()
+    )
 
 
 def route(source, target, action, what):

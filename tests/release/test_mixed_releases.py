@@ -1,6 +1,7 @@
 """The released commit's programs and ours, in one running vehicle."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -38,7 +39,8 @@ def test_a_vehicle_of_mixed_releases_joins_talks_rotates_and_revokes(released, s
     }
     for receiver in receivers.values():
         receiver.expect("Listening")
-    assert start("senders", "keys", "rotate", vehicle, "--force").wait() == 0
+    rotation = start("senders", "keys", "rotate", vehicle, "--force")
+    assert rotation.wait() == 0, rotation.err
     for sender, name, listeners in FLOWS:
         sending = start("senders", "send", vehicle, "--node", sender, name, "Value=7", "-n", 9999)
         for listener in listeners:
@@ -66,10 +68,20 @@ def test_its_files_have_the_same_ids_and_layouts_here(released, spawn, corpus, t
     by_the_release("export-dbc", vehicle, "-o", tmp_path / "theirs")
     cli("export-dbc", vehicle, "-o", tmp_path / "ours")
     theirs, ours = (
-        {f.name: f.read_bytes() for f in (tmp_path / each).iterdir()} for each in ("theirs", "ours")
+        {f.name: frames_in(f) for f in (tmp_path / each).iterdir()} for each in ("theirs", "ours")
     )
     assert theirs
     assert ours == theirs
+
+
+def frames_in(dbc):
+    """Without what says that a frame is secured, and who sends flow control, which have changed."""
+    text = re.sub(r"(_FlowControl: 8) \w+", r"\1", dbc.read_text("cp1252"))
+    return [
+        line
+        for line in text.splitlines()
+        if not re.search("SC_Message|SecOC_Settings|SecOC_Sync|(Trip|Reset|Authenticator) :", line)
+    ]
 
 
 def test_each_verifies_what_the_other_protects(released, spawn, tmp_path):

@@ -90,9 +90,9 @@ def test_key_and_time_frames_are_proprietary_pgns_from_their_senders_addresses(t
     assert all(can_id & EXTENDED and j1939_pgn(can_id) & 0xFF00 == 0xFF00 for can_id in ours)
     assert 0xFFFF not in map(j1939_pgn, ours)  # which the DBC uses
     assert len({can_id & 0x3FF_FFFF for can_id in ours}) == len(ours)
-    for node, address in {"A": 3, "B": 33, "C": 34, "@service": 247}.items():
+    for node, address in {"A": 3, "B": 33, "C": 34, "@service": 155}.items():
         assert bus.time_ids["t", node] & 0xFF == address
-    assert [can_id & 0xFF for can_id in bus.key_ids["B"]] == [33, 247]
+    assert [can_id & 0xFF for can_id in bus.key_ids["B"]] == [33, 155]
 
 
 @pytest.mark.parametrize("frame", ["0CF00455#0000000000000000", "1CECFF55#20120003FFCAFE00"])

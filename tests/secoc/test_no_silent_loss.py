@@ -1,5 +1,6 @@
 """A program can believe `send`, and a frame's timestamp. These use only what a release has too."""
 
+import os
 import shutil
 import signal
 import sys
@@ -90,6 +91,7 @@ def test_a_proxy_that_was_stopped_passes_on_nothing_stale(garage, spawn, open_bu
     proxy.expect("started")
     arrives(cruise, plain, REQUEST)
     proxy.popen.send_signal(signal.SIGSTOP)
+    os.waitpid(proxy.popen.pid, os.WUNTRACED)
     cruise.send(frame(0x100, b"old!"))
     time.sleep(1.2)
     proxy.popen.send_signal(signal.SIGCONT)

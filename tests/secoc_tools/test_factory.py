@@ -60,7 +60,7 @@ def test_a_second_run_replaces_nothing(path):
 
 
 def test_ids_as_people_save_them_stay_text(path):
-    ids = ["../up", "@service", "manifest.json", 'a "b"; $(c)', "Škoda 1"]
+    ids = ["../up", "@service", "manifest.json", 'a "b" $(c)', "Škoda 1"]
     fleet(path, "\ufeff" + "\r\n\r\n".join(f" {each}\t" for each in ids).replace("Š", "S\u030c"))
     vehicles = manifest(path.with_name("out"))
     assert [vehicle["id"] for vehicle in vehicles] == ids

@@ -16,7 +16,7 @@ def each_of(folder, names, tests):
     return {f"{folder}/{name}.py": tests for name in names.split()}
 
 
-CARRIERS = tests_in("secoc", "carriers", "senders") + tests_in("protocol", "gaps")
+CARRIERS = tests_in("secoc", "carriers", "senders", "containers") + tests_in("protocol", "gaps")
 STATIC = tests_in(
     "secoc", "stored_counters", "edited_counters", "single_counter", "static_sync", "other_makers"
 )
@@ -50,6 +50,7 @@ TARGETS = {
     ),
     **each_of("secoc/core/carriers", "ends frame companion isotp", CARRIERS),
     "secoc/core/key_channels.py": tests_in("secoc", "key_transfers"),
+    **dict.fromkeys(("dbc/container.py", "secoc/core/containers.py"), tests_in("secoc", "containers")),
     **each_of("secoc/core/session", "membership working_keys bus_time", MEMBERSHIP),
     **each_of("gateway/routing", "router table", ROUTING),
     "dbc/config/route_rules.py": tests_in("dbc", "route_rules"),

@@ -9,7 +9,7 @@ from dbc.database import Database, Definition, Repair
 from dbc.errors import InputError, check_limit
 from dbc.formats import own_settings
 from dbc.formats.arxml.carriers import Frame, carriage, join_companions, join_long_pgns, join_segments
-from dbc.formats.arxml.ends import Ends, Ports
+from dbc.formats.arxml.ends import Parties, Ports
 from dbc.formats.arxml.model import Model, Unreadable
 from dbc.formats.arxml.pdus import Content, Pdus, shifted
 from dbc.formats.arxml.signals import MAX_BIT
@@ -104,7 +104,7 @@ class ClusterReader:
             text = f"the frame of {model.name(triggering)} is left out, and so is not secured: {error}"
             return self._note_unread(error.element, text)
         content.ends = (
-            self._ports.of_frame(triggering).or_else(content.ends).plus(Ends((), content.ends.receivers))
+            self._ports.of_frame(triggering).or_else(content.ends).plus(Parties((), content.ends.receivers))
         )
         self._add(Frame(triggering, definition, content))
 

@@ -10,20 +10,22 @@ from dbc.formats.arxml.model import Model
 Directed = tuple[str, str]  # IN or OUT, and a node
 
 
-class Ends(NamedTuple):
+class Parties(NamedTuple):
     senders: tuple[str, ...] = ()
     receivers: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, found: Iterable[Directed]) -> "Ends":
+    def of(cls, found: Iterable[Directed]) -> "Parties":
         found = dict.fromkeys(found)
         return cls(*(tuple(node for way, node in found if way == wanted) for wanted in ("OUT", "IN")))
 
-    def or_else(self, other: "Ends") -> "Ends":
-        return Ends(self.senders or other.senders, self.receivers or other.receivers)
+    def or_else(self, other: "Parties") -> "Parties":
+        return Parties(self.senders or other.senders, self.receivers or other.receivers)
 
-    def plus(self, other: "Ends") -> "Ends":
-        return Ends(*(tuple(dict.fromkeys(ours + theirs)) for ours, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "Parties") -> "Parties":
+        return Parties(
+            *(tuple(dict.fromkeys(ours + theirs)) for ours, theirs in zip(self, other, strict=True))
+        )
 
 
 class Ports:
@@ -57,17 +59,17 @@ class Ports:
             path = path.rpartition("/")[0]
         return self._ecus.get(path)
 
-    def of_frame(self, triggering: Element) -> Ends:
-        return Ends.of(self._directed(triggering, "FRAME-PORT-REFS/*"))
+    def of_frame(self, triggering: Element) -> Parties:
+        return Parties.of(self._directed(triggering, "FRAME-PORT-REFS/*"))
 
-    def of_pdu(self, pdu: Element) -> Ends:
+    def of_pdu(self, pdu: Element) -> Parties:
         triggerings = self.triggerings.get(pdu, ())
-        ported = Ends.of(each for at in triggerings for each in self._directed(at, "I-PDU-PORT-REFS/*"))
-        grouped = Ends.of(self._grouped.get(pdu, ()))
-        return ported.or_else(grouped).plus(Ends((), grouped.receivers))
+        ported = Parties.of(each for at in triggerings for each in self._directed(at, "I-PDU-PORT-REFS/*"))
+        grouped = Parties.of(self._grouped.get(pdu, ()))
+        return ported.or_else(grouped).plus(Parties((), grouped.receivers))
 
-    def of_signal(self, signal: Element) -> Ends:
-        return Ends.of(self._of_signals.get(signal, ()))
+    def of_signal(self, signal: Element) -> Parties:
+        return Parties.of(self._of_signals.get(signal, ()))
 
     def _directed(self, element: Element, route: str) -> Iterator[Directed]:
         for reference in self._model.all(element, route):

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from dbc.container import LONG_HEADER, NO_HEADER, SHORT_HEADER, Container, Slot
 from dbc.database import Signal
-from dbc.formats.arxml.ends import Ends, Ports
+from dbc.formats.arxml.ends import Parties, Ports
 from dbc.formats.arxml.model import Model, Unreadable
 from dbc.formats.arxml.security import key_of, security_of
 from dbc.formats.arxml.signals import BIG_ENDIAN, MAX_BIT, Note, Signals
@@ -35,7 +35,7 @@ class Content:
     element: Element
     name: str
     length: int
-    ends: Ends = field(default_factory=Ends)
+    ends: Parties = field(default_factory=Parties)
     signals: list[Signal] = field(default_factory=list)
     cycle_ms: float | None = None
     service: str = ""
@@ -133,7 +133,7 @@ class Pdus:
         for element, signal in self._signals.of(pdu):
             ends = self._ports.of_signal(element)
             content.signals.append(replace(signal, receivers=ends.receivers))
-            content.ends = content.ends.or_else(ends).plus(Ends((), ends.receivers))
+            content.ends = content.ends.or_else(ends).plus(Parties((), ends.receivers))
         self._signals_left -= len(content.signals)
         periods = [period for route in _TIMINGS if (period := model.number(pdu, route) or 0) > 0]
         content.cycle_ms = max(round(1000 * min(periods), 6), 0.01) if periods else None
@@ -148,7 +148,7 @@ class Pdus:
             raise Unreadable(pdu, "it has no PAYLOAD-REF")
         inner = self.at(reference, depth)
         content = replace(inner, element=pdu, name=outer.name, payload=inner.element)
-        content.ends = outer.ends.or_else(inner.ends).plus(Ends((), inner.ends.receivers))
+        content.ends = outer.ends.or_else(inner.ends).plus(Parties((), inner.ends.receivers))
         content.varies |= any(
             model.is_set(pdu, f) for f in ("HAS-DYNAMIC-LENGTH", "DYNAMIC-RUNTIME-LENGTH-HANDLING")
         )
@@ -275,8 +275,8 @@ def shifted(signals: Iterable[Signal], offset_bytes: int) -> list[Signal]:
 
 def _holding(content: Content, parts: list[Content]) -> Content:
     content.cycle_ms = min((part.cycle_ms for part in parts if part.cycle_ms), default=None)
-    inner = Ends()
+    inner = Parties()
     for part in parts:
         inner = inner.plus(part.ends)
-    content.ends = content.ends.or_else(inner).plus(Ends((), inner.receivers))
+    content.ends = content.ends.or_else(inner).plus(Parties((), inner.receivers))
     return content

@@ -86,8 +86,8 @@ class Sender(ABC):
 
     def send(self, can_id: int, data: bytes, flags: int, now: float, done: Done = unheeded) -> str | None:
         """What a program gives: a payload, or a whole frame with padding or room for an inline trailer."""
-        if self.message.signs_padding and padded(len(data)) in self._lengths:
-            data = data.ljust(padded(len(data)), b"\0")
+        if self.message.hides_its_length:
+            data = self._delimited(data)
         payload = data if len(data) in self._lengths else self._payload_in(data)
         return self.carry(can_id, payload, flags, now, done)
 
@@ -154,6 +154,13 @@ class Sender(ABC):
 
     def _flags_for(self, length: int) -> int:
         return self.message.fd_flags if length > 8 else 0
+
+    def _delimited(self, data: bytes) -> bytes:
+        """A container, such that a receiver can tell where it ends."""
+        container = self.message.container
+        if container and self.message.carrier == "append":
+            return container.join(container.split(data)) if container.is_whole(data) else data
+        return data.ljust(padded(len(data)), b"\0")
 
     def _payload_in(self, frame: bytes) -> bytes:
         message, layout = self.message, self.message.layout

@@ -1,6 +1,6 @@
 """`inline` and `append`: the whole PDU in one frame."""
 
-from itertools import takewhile
+from itertools import accumulate
 
 from dbc.frames import ERROR_PASSIVE, FD_FLAGS, padded
 from secoc.core.carriers.ends import Done, Sender, VerifyingReceiver, unheeded
@@ -73,15 +73,14 @@ class ContainerReceiver(FrameReceiver):
         container, size = self.message.container, self._codec.trailer_bytes
         assert container
         longest = max(len(data) - size, 0)
-        known = takewhile(lambda piece: piece[0] in container.slot_at, container.split(data[:longest]))
-        end = container.size_of(known)
-        is_padded = end < longest and padded(end + size) == len(data) and len(set(data[end + size :])) == 1
-        if is_padded and not any(data[end:longest]):  # it could be either
+        ends = accumulate(container.size_of([piece]) for piece in container.split(data[:longest]))
+        padded_ones = (n for n in ends if padded(n + size) == len(data) and len(set(data[n + size :])) == 1)
+        end = next(padded_ones, longest)
+        if end < longest and not any(data[end:longest]):  # it could be either
             arrived = now - self._port.lag_s
             verdict = self.verifier.verify(data[:longest], data[longest:], can_id, arrived)
             if isinstance(verdict, Verified):
                 self.deliver(self.message, verdict, can_id, verdict, flags & self._kept_flags, arrived)
                 return
-        end = end if is_padded else longest
         fits = end in self._codec.lengths and len(data) >= size
         self._judge((data[:end], data[end : end + size]) if fits else None, can_id, data, flags, now)
