@@ -9,7 +9,7 @@
 #include "board.h"
 #include "secoc_aes.h"
 #include "secoc_node.h"
-#include "trace.h" /* FRAMES, `store`, `time_frames` and `data_frames` */
+#include "trace.h" /* the message that it sends, `store`, `time_frames` and `data_frames` */
 
 #define SYSTICK ((volatile uint32_t *)0xE000E010U)
 #define INSTRUCTIONS_A_TICK 40U
@@ -21,7 +21,7 @@ typedef struct {
 static secoc_aes aes;
 static secoc_memory memory;
 static secoc_memory saved;
-static block_words results[2U * FRAMES + 64U];
+static block_words results[2U * FRAMES + 8U];
 static block_words *result = results;
 
 void systick_handler(void)
@@ -86,7 +86,7 @@ static void print(uint32_t number)
 
 static void send(uint32_t number)
 {
-    (void)secoc_send(&memory.node, SECOC_MESSAGE_Out, store, SECOC_LENGTH_Out);
+    (void)secoc_send(&memory.node, SENT_MESSAGE, store, SENT_BYTES);
 }
 
 static void receive(uint32_t number)
@@ -116,7 +116,7 @@ static void measure(void (*work)(uint32_t), secoc_event success)
 {
     port.use_key = secoc_aes_use_key;
     port.cipher = secoc_aes_cipher;
-    work(0U); /* which derives the key */
+    work(0U);
     saved = memory;
     port.cipher = keeping_cipher;
     print(instructions_of(work));
@@ -127,6 +127,12 @@ static void measure(void (*work)(uint32_t), secoc_event success)
     print(secoc_count(&memory.node, success));
 }
 
+static void do_what_is_due(void)
+{
+    while (secoc_poll(&memory.node) == 0U) {
+    }
+}
+
 int main(void)
 {
     board_open_serial();
@@ -134,10 +140,10 @@ int main(void)
     SYSTICK[0] = 5U;
     (void)secoc_start(&memory, &port);
     for (size_t at = 0U; at < (sizeof time_frames / sizeof time_frames[0]); at++) {
-        (void)secoc_poll(&memory.node);
+        do_what_is_due();
         (void)secoc_receive(&memory.node, &time_frames[at]);
     }
-    (void)secoc_poll(&memory.node);
+    do_what_is_due();
     measure(send, SECOC_EVENT_SENT);
     measure(receive, SECOC_EVENT_VERIFIED);
     measure(poll, SECOC_EVENT_VERIFIED);

@@ -50,6 +50,7 @@ class StaticSync:
     mac_bits: int
     trip_wrap_window: int
     reserve_resets: int
+    sleeps: bool = False  # the master falls silent with the bus
 
     @property
     def counters(self) -> Counters:

@@ -61,6 +61,7 @@ LONGEST_PAGE_RETRY_S = 4.0
 BUSY_CHANNEL_RETRY_S = 0.1
 PROBE_SPACING_S = 10.0
 STORE_RETRY_S = 4.0  # how often a node that could not store its keys is made to try again
+STORING_POLL_S = 0.1  # how often a node that is still storing them is asked
 JOINING_S = 5.0  # after the service's start, by when every running node has joined
 VOLATILE_WAIT_S = 2.0  # at each step in the change of a key that is never stored
 OLD_KEY_GRACE_S = 1.0  # for what the sender had queued under the old key
@@ -74,5 +75,10 @@ STALE_S = 1.0  # what has waited so long is not routed, and gives way to a newer
 SEGMENT_POLL_S = 0.001  # how often a sender looks whether its last block has left
 KEY_TRANSFER_STALLED_S = 0.05
 KEY_TRANSFER_TIMEOUT_S = 30.0  # far above ISO-TP's, for a starved CPU; a new message does not wait for it
+
+# A C node
+SAVE_DELAY_S = 5.0  # it stores a change after so long, if the service never says that it has no more
+FLASH_RETRY_S = 1.0
+RELEASE_PAUSE_S = 0.002  # between a few held sends and the next few
 
 FAILURE_RETRY_S = 0.1  # after the HSM, the disk or the pool has failed

@@ -2,7 +2,8 @@
 
 Each step is in the service's store before any node hears of it, and the next step waits until every
 holder has stored this one. So after a power cut at any moment, each sender's key is one that its
-receivers have. GMAC and GCM keys are in memory only, and wait for nobody for long.
+receivers have. All messages take a step together, so that a node writes its store once for each. GMAC and
+GCM keys are in memory only, and wait for nobody for long.
 """
 
 import math
@@ -139,9 +140,13 @@ class Changes:
             for node in self._issuer.holders(subject)
             if subject not in ledger.keys or not held_by(ledger.keys[subject], node)
         }
-        retired = {}
+        retired, busy_steps = {}, self._busy_steps()
+        if busy_steps:  # such a node may stop answering
+            self.deadline = now + VOLATILE_WAIT_S / 8
         for subject, state in self._changing():
-            if subject not in changes and (following := self._next_step(subject, state, stale, now)):
+            if subject in changes or (state.switched in busy_steps and subject not in self._needs.volatile):
+                continue
+            if following := self._next_step(subject, state, stale, now):
                 changes[subject] = following
                 if state.current and not following.next and subject not in self._needs.volatile:
                     retired[subject] = ledger.retiring(subject, [state.current])
@@ -158,6 +163,15 @@ class Changes:
         if not complete:
             self._wait_for_pool(now)
         return bool(changes) or complete != was_complete
+
+    def _busy_steps(self) -> set[bool]:
+        """Whether keys are switched, for each step that a node which answers and stores is still taking."""
+        return {
+            state.switched
+            for subject, state in self._changing()
+            if subject not in self._needs.volatile
+            and any(self._peers[node].can_store for node in self._awaited(subject, state))
+        }
 
     def _waits_for_all(self, subject: str) -> bool:
         return subject not in self._forced and subject not in self._needs.volatile
@@ -248,7 +262,7 @@ class Changes:
         session = self._peers[node].session
         if session is None or session.inventory is None or state.next is None:
             return False
-        if session.unstored and subject not in self._needs.volatile:
+        if (session.unstored or session.storing) and subject not in self._needs.volatile:
             return False
         item = session.inventory.get(subject_code(subject))
         if item is None:  # its own files lack the message, and only a stored key is given all the same

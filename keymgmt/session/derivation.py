@@ -45,6 +45,10 @@ def pair_subject(bus: str, timekeeper: str) -> str:
     return f"pair/{bus}/{timekeeper}"
 
 
+def static_subject(name: str) -> str:
+    return f"static/{name}"
+
+
 def storage_subject(node: str) -> str:
     return f"storage/{node}"
 

@@ -51,9 +51,10 @@ class Order(IntEnum):
 
 class ReplyFlags(IntFlag):
     UNSTORED = 1  # the node holds keys that it could not store
-    REFUSED = 2  # it has not taken this page's keys, since it holds only what it has stored
+    REFUSED = 2  # it has had no room for this page's keys
     OBSERVING = 4  # it receives some message in observe mode
     ENFORCING = 8  # it receives none so; a node of version 0.2 sets neither
+    STORING = 16  # beside UNSTORED: it only needs time, and an empty KEYS page tells it to begin
 
 
 CHALLENGE = struct.Struct(">8s8s8s")  # the nonce's start, the service's epoch, cookie

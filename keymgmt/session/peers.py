@@ -43,7 +43,8 @@ class Session:
     page: Page | None = None  # that is under way
     inventory: Inventory | None = None  # None until it is known whole
     listed: Inventory = field(default_factory=dict)
-    unstored: bool = False
+    unstored: bool = False  # it cannot store all that it holds
+    storing: bool = False  # it can, and has not yet
     refused: bool = False  # the latest page
     generation: int = 0
     told_differences: bool = False
@@ -123,12 +124,16 @@ class Peer:
         assert self.session
         self.session.page, self.tries, self.send_at = page, 0, now
 
+    def send_empty_page(self, now: float) -> None:
+        assert self.session
+        self.start_page(Page(Order.KEYS, b"", self.session.generation, lambda _: None), now)
+
     def probe(self, now: float) -> None:
         """Send an empty page, which shows whether the life that has the session is still running."""
         session = self.session
         if session and session.page is None and not session.unstored and now >= self._probe_after:
             self._probe_after = now + PROBE_SPACING_S
-            self.start_page(Page(Order.KEYS, b"", session.generation, lambda _: None), now)
+            self.send_empty_page(now)
 
     def hear_reply(self, route: int, message: bytes) -> bool:
         session = self.session
@@ -150,7 +155,9 @@ class Peer:
         tells_mode = flags & (ReplyFlags.OBSERVING | ReplyFlags.ENFORCING)
         self.observing = bool(flags & ReplyFlags.OBSERVING) if tells_mode else None
         session.pages, session.page = number + 1, None
-        session.unstored, self.route = bool(flags & (ReplyFlags.UNSTORED | ReplyFlags.REFUSED)), route
+        session.storing = bool(flags & ReplyFlags.STORING) and not session.refused
+        session.unstored = bool(flags & (ReplyFlags.UNSTORED | ReplyFlags.REFUSED)) and not session.storing
+        self.route = route
         return True
 
     def repeat(self, now: float) -> float:

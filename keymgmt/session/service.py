@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from dbc.errors import InputError, SecocError, some
 from dbc.model import SERVICE, Vehicle
-from dbc.timings import STORE_RETRY_S
+from dbc.timings import STORE_RETRY_S, STORING_POLL_S
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError
 from keymgmt.records import Testimony
@@ -20,7 +20,7 @@ from keymgmt.session.issuer import Draw, Issuer
 from keymgmt.session.messages import Kind, Order, Reason
 from keymgmt.session.needs import Files
 from keymgmt.session.pages import Pages
-from keymgmt.session.peers import Page, Peer
+from keymgmt.session.peers import Peer
 from keymgmt.session.report_desk import ReportDesk
 from keymgmt.session.reports import has_report_length
 from keymgmt.session.status import KeyStatus, UpdateStatus
@@ -233,12 +233,13 @@ class Service:
             if page and not (session.refused and page.order == Order.KEYS):
                 peer.start_page(page, now)
             else:
-                peer.reviewed, peer.send_at = True, now + STORE_RETRY_S
-        if session.page is None and session.unstored and awake:
+                peer.reviewed = True
+                peer.send_at = now + (STORING_POLL_S if session.storing else STORE_RETRY_S)
+        if session.page is None and (session.storing or (session.unstored and awake)):
             if now < peer.send_at:
                 return peer.send_at
             peer.reviewed = False
-            peer.start_page(Page(Order.KEYS, b"", session.generation, lambda _: None), now)
+            peer.send_empty_page(now)
         # A forced rotation must find out that a node is off, even if the bus falls asleep over that.
         insists = awake or not peer.tries or (self.changes.forcing and not peer.gone)
         return peer.repeat(now) if session.page and insists else math.inf
@@ -249,7 +250,7 @@ class Service:
             session
             and peer.reviewed
             and session.page is None
-            and not session.unstored
+            and not (session.unstored or session.storing)
             and self.changes.complete
         )
 

@@ -13,8 +13,9 @@ from keymgmt.records import Holdings, Ledger
 from keymgmt.session.issuer import Issuer
 from keymgmt.session.needs import Files
 from keymgmt.session.owners import check_owners
+from keymgmt.storage import envelope
 from keymgmt.storage.first_keys import draw_directly
-from keymgmt.storage.folder import has_store, open_store, store_folder
+from keymgmt.storage.folder import COUNTER_FILE, has_store, open_store, store_folder
 from keymgmt.storage.provision import same_device
 from keymgmt.store import KeyStore
 
@@ -25,12 +26,17 @@ def store_to_export(vehicle: Vehicle, node: str) -> Iterator[KeyStore]:
     with open_store(vehicle, node, "read") as stored:
         store = stored.in_memory()
         check_owners(vehicle, store.holdings.owners)
-        if has_store(vehicle, SERVICE):
+        if vehicle.role(node).has_session_keys and has_store(vehicle, SERVICE):
             with open_store(vehicle, SERVICE, "read") as service:
                 _check_in_force(vehicle, service, store, node)
                 if service.contents.ledger is not UNSET and _is_behind(store.holdings, service.ledger):
                     store.set_holdings(_present_holdings(vehicle, service, node))
         yield store
+
+
+def counters_of(vehicle: Vehicle, node: str) -> dict[str, int]:
+    """Of its static keys, as far as it has run as a Python program."""
+    return envelope.read(store_folder(vehicle, node) / COUNTER_FILE, dict[str, int])
 
 
 def owners_at_hand(vehicle: Vehicle) -> dict[str, str]:

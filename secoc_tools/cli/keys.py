@@ -11,9 +11,8 @@ from dbc.model import SERVICE, Vehicle
 from gateway.daemons import operator
 from gateway.daemons.control import BrokenFile, Request, ask
 from gateway.status import ServiceStatus
-from keymgmt.session.needs import needs_of
 from keymgmt.storage import image
-from keymgmt.storage.export import store_to_export
+from keymgmt.storage.export import counters_of, store_to_export
 from keymgmt.storage.secret_files import read_key
 from keymgmt.storage.static_keys import import_static
 from secoc_tools.cli import backups
@@ -78,8 +77,15 @@ def _number(text: str | int) -> int:
 )
 @click.option("--address", type=_number, default=0, metavar="N", help="Intel HEX: where the first bank lies.")
 @click.option("--without-device-key", is_flag=True, help="A SHE or an HSM holds it; see `secoc she update`.")
+@click.option("--without-key", "in_chip", multiple=True, metavar="NAME", help="The same for a static key.")
 def export(
-    vehicle: Vehicle, node: str, output: Path, bank_bytes: int | None, address: int, without_device_key: bool
+    vehicle: Vehicle,
+    node: str,
+    output: Path,
+    bank_bytes: int | None,
+    address: int,
+    without_device_key: bool,
+    in_chip: tuple[str, ...],
 ) -> None:
     """Write a node's store as the flash image that a C node reads. The image is secret.
 
@@ -88,15 +94,23 @@ def export(
       secoc keys export vehicle/vehicle.toml Brake -o brake.hex --address 0x3E000
     """
     role = vehicle.role(node)
-    if not role.has_session_keys:
-        raise InputError(f"{role.name} has no messages with session keys, so it needs no store")
+    if not (role.has_session_keys or role.static_keys):
+        raise InputError(f"{role.name} has no secured messages, so it needs no store")
+    for name in in_chip:
+        vehicle.check_static_key(name)
     replaces_an_image = check_output(output, vehicle, may_replace=IMAGE)
     with store_to_export(vehicle, role.name) as store:
-        if replaces_an_image:
+        kept = (
             image.check_replaceable(output, role.name, store.holdings.revocations)
-        banks = image.export(store, len(needs_of(role)), bank_bytes, with_device_key=not without_device_key)
+            if replaces_an_image
+            else b""
+        )
+        counters = counters_of(vehicle, role.name) if role.static_keys else {}
+        banks = image.export(
+            store, role, counters, bank_bytes, with_device_key=not without_device_key, in_chip=in_chip
+        )
     as_hex = output.suffix.lower() in (".hex", ".ihex")
-    write_bytes(output, image.as_intel_hex(banks, address) if as_hex else banks, 0o600)
+    write_bytes(output, image.as_intel_hex(banks, address) if as_hex else banks + kept, 0o600)
     hide_secret(output, vehicle)
     say(f"Wrote two banks of {len(banks) // 2:,} bytes to {output}. It is secret, and for one ECU only.")
 

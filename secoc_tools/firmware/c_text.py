@@ -75,6 +75,13 @@ def initialiser(declaration: str, rows: Iterable[str]) -> str:
     return "\n".join([f"{declaration} = {{", *(f"{row}," for row in rows), "};\n"])
 
 
+def array(declaration: str, items: list[Value]) -> str:
+    """Numbers fill their lines, and anything else has lines of its own."""
+    if all(isinstance(item, int) for item in items):
+        return initialiser(declaration, [row(", ".join(map(value, items)))])
+    return initialiser(declaration, map(row, items))
+
+
 def row(item: Value) -> str:
     """Lines break between fields. A string is never broken."""
     text = value(item)

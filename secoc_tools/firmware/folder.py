@@ -2,14 +2,12 @@
 
 from pathlib import Path
 
-import secoc
 from dbc.errors import InputError, SecocError, some
 from dbc.files import cannot, write_bytes
-from secoc_tools.firmware.headers import config_header, node_header
+from secoc_tools.firmware.headers import LIBRARY, config_header, node_header
 from secoc_tools.firmware.source import node_source
 from secoc_tools.firmware.tables import Tables
 
-LIBRARY = Path(secoc.__file__).with_name("c")
 _MARK = "secoc_node.h"
 
 

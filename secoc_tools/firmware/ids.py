@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from dbc import transport
-from dbc.frames import EXTENDED, J1939_PRIORITY, REMOTE, j1939_pgn
-from dbc.message import Message
+from dbc.frames import EXTENDED, ID_MASK, J1939_PRIORITY, MAX_STANDARD_ID, REMOTE, j1939_pgn
+from dbc.message import Message, Secured
 from dbc.model import Bus
 from keymgmt.session.derivation import clearance_prefix
 from secoc.core.ids import Meaning, Purpose, id_table, moved_ids
@@ -20,6 +20,37 @@ class IdUse(NamedTuple):
 IdList = dict[int, IdUse]
 
 _PLAIN, _FOREIGN = IdUse("PLAIN"), IdUse("FOREIGN")
+_HASH_FACTOR = 0x9E37_79B1
+_BARRED_BYTES = 2 * (MAX_STANDARD_ID + 1) // 8
+_ID_BYTES = 8
+
+
+def buckets_of(uses: IdList) -> list[list[int]]:
+    """The ids as the library hashes them, about one to a bucket."""
+    buckets: list[list[int]] = [[] for _ in range(1 << (len(uses) * 2 // 3).bit_length())]
+    for can_id in sorted(uses):
+        buckets[(can_id * _HASH_FACTOR % 2**32 >> 16) % len(buckets)].append(can_id)
+    return buckets
+
+
+def set_barred_apart(uses: IdList) -> tuple[IdList, bytes]:
+    """Most ids of a large bus are other nodes' or lookalikes. One bit says as much of those up to 0x7FF."""
+
+    def is_implied(can_id: int, use: IdUse) -> bool:
+        twin = uses.get(can_id ^ EXTENDED, _FOREIGN)
+        implied = (
+            [IdUse("LOOKALIKE", twin.number)]
+            if twin.name in ("MESSAGE", "QUICK")
+            else [_FOREIGN, IdUse("LOOKALIKE")]
+        )
+        return (can_id & ID_MASK) <= MAX_STANDARD_ID and use in implied
+
+    barred = {can_id for can_id, use in uses.items() if is_implied(can_id, use)}
+    if _ID_BYTES * len(barred) <= _BARRED_BYTES:
+        return uses, b""
+    bits = sum(1 << ((each & ID_MASK) + bool(each & EXTENDED) * (MAX_STANDARD_ID + 1)) for each in barred)
+    listed = {can_id: use for can_id, use in uses.items() if can_id not in barred}
+    return listed, bits.to_bytes(_BARRED_BYTES, "little")
 
 
 def id_lists(tables: Tables, bus: Bus) -> list[IdList]:
@@ -57,11 +88,18 @@ def id_lists(tables: Tables, bus: Bus) -> list[IdList]:
 def _use(tables: Tables, bus: Bus, can_id: int, meaning: Meaning, numbers: dict[Message, int]) -> IdUse:
     match meaning:
         case Purpose.RECEIVED | Purpose.OWN | Purpose.SHARED, Message() as message:
-            return IdUse("MESSAGE", numbers[message])
+            is_quick = (
+                meaning.purpose is Purpose.RECEIVED
+                and isinstance(message, Secured)
+                and tables.is_quick(message)
+            )
+            return IdUse("QUICK" if is_quick else "MESSAGE", numbers[message])
         case Purpose.LOOKALIKE, Message() as message:
             return IdUse("LOOKALIKE", numbers.get(message))
         case Purpose.BLOCKED, _:
             return IdUse("FORMER", clearance_prefix(bus.name))
+        case Purpose.STATIC_SYNC, _:
+            return IdUse("STATIC_SYNC", list(tables.static.synced).index(bus.name))
         case Purpose.TIME, _:
             time_ids = (*bus.time_ids.items(), *bus.former_time_ids.items())
             home, speaker = next(key for key, each in time_ids if each == can_id)

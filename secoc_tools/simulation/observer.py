@@ -62,12 +62,15 @@ class Observer:
                 {"invariant": invariant, "time_s": round(self._schedule.now, 6), "text": text}
             )
 
-    def sealed(self, message: Secured, key: Key, payload: bytes, freshness: int, revoked_in: float) -> None:
+    def sealed(
+        self, message: Secured, key: Key | None, payload: bytes, freshness: int, revoked_in: float
+    ) -> None:
+        """A sender whose key cannot be seen gives none."""
         pdu = _pdu(message, payload)
         self._void_from[pdu] = max(revoked_in, self._void_from.get(pdu, 0))
         self._sealed[pdu] += 1
         self._sealed_at[pdu] = self._schedule.now
-        if message.layout.algorithm.needs_nonce or (message.key and message.scheme != NONE):
+        if key and (message.layout.algorithm.needs_nonce or (message.key and message.scheme != NONE)):
             nonce = (key.export(), message.layout.data_id, freshness)
             if nonce in self._nonces:
                 self.violated(3, f"{message.name} used freshness {freshness:#x} twice under one key")

@@ -60,8 +60,9 @@ class Controller:
         self.wire, self.name, self.hear = wire, name, hear
         self.outbox = Outbox(wire.bus, capacity=4096)
         self.mailboxes = 0  # with none, the outbox's own order counts
-        self._loaded: list[Frame] = []
+        self.loaded: list[Frame] = []  # in its mailboxes
         self.port = Port(wire.bus, self.transmit, report, self.outbox.backlog)
+        self.one_of_an_id = False  # in its mailboxes, as drivers do to keep frames in order
         self.hostile = self.removed = False
         self.off = False  # bus-off
         self.heal()
@@ -70,7 +71,7 @@ class Controller:
     def recover(self) -> None:
         """From bus-off. What was queued before goes out now, unless it is too old."""
         self.off = False
-        if self.outbox or self._loaded:
+        if self.outbox or self.loaded:
             self.wire.offer(self)
 
     def heal(self) -> None:
@@ -86,23 +87,25 @@ class Controller:
             self.wire.offer(self)
 
     def next_frame(self, now: float) -> Frame | None:
-        while len(self._loaded) < self.mailboxes and (frame := self.outbox.peek(now)):
-            self._loaded.append(frame)
+        while len(self.loaded) < self.mailboxes and (frame := self.outbox.peek(now)):
+            if self.one_of_an_id and any(each[0] == frame[0] for each in self.loaded):
+                break
+            self.loaded.append(frame)
             self.outbox.pop(now)
         return (
-            min(self._loaded, key=lambda frame: priority(frame[0])) if self._loaded else self.outbox.peek(now)
+            min(self.loaded, key=lambda frame: priority(frame[0])) if self.loaded else self.outbox.peek(now)
         )
 
     def take(self, frame: Frame, now: float) -> None:
         """The next frame has won the bus."""
-        if self._loaded:
-            self._loaded.remove(frame)
+        if self.loaded:
+            self.loaded.remove(frame)
         else:
             self.outbox.pop(now)
 
     def abort(self) -> None:
         """As a driver does at bus-off."""
-        self._loaded.clear()
+        self.loaded.clear()
 
     def remove(self) -> None:
         self.removed = True

@@ -111,12 +111,16 @@ class World(Stage):
         return slowest
 
     def send(self, message: Message) -> None:
+        for host in self._next_senders(message):
+            host.send(host.own(message), self.next_payload(message))
+
+    def next_payload(self, message: Message) -> bytes:
         length = message.layout.length if isinstance(message, Secured) else message.length
         offset = message.layout.area_offset if isinstance(message, Secured) else 0
-        for host in self._next_senders(message):
-            self._sent[message.label] += 1
-            payload = bytes(offset) + self._sent[message.label].to_bytes(4, "little")
-            host.send(host.own(message), payload.ljust(length, b"\x5a")[:length])
+        self._sent[message.label] += 1
+        return (bytes(offset) + self._sent[message.label].to_bytes(4, "little")).ljust(length, b"\x5a")[
+            :length
+        ]
 
     def _next_senders(self, message: Message) -> list[NodeHost]:
         """Several senders take turns. An earlier run of one sends too."""

@@ -1,7 +1,7 @@
 """The types and constants of "secoc.h", for ctypes."""
 
 import re
-from ctypes import CFUNCTYPE, Structure, c_bool, c_int, c_uint8, c_uint16, c_uint32, c_void_p
+from ctypes import CFUNCTYPE, Structure, c_bool, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_void_p
 from ctypes import POINTER as Pointer
 from enum import IntEnum, IntFlag
 
@@ -18,6 +18,7 @@ def _enum(name, prefix):
 Result = _enum("secoc_result", "SECOC_")
 CEvent = _enum("secoc_event", "SECOC_EVENT_")
 State = _enum("secoc_state", "SECOC_STATE_")
+Controller = _enum("secoc_controller", "SECOC_CONTROLLER_")
 Handle = _enum("secoc_key_handle", "SECOC_KEY_")
 Status = IntFlag("Status", {n: int(v, 16) for n, v in re.findall(r"SECOC_STATUS_(\w+) (0x\w\w)", _HEADER)})
 FOREVER = 0xFFFF_FFFF
@@ -51,4 +52,9 @@ class CPort(Structure):
         ("report", CFUNCTYPE(None, c_void_p, c_int, c_uint32)),
         ("pending", CFUNCTYPE(c_bool, c_void_p, c_uint32, c_uint32)),
         ("state_changed", CFUNCTYPE(None, c_void_p, c_uint32, c_int)),
+        ("read", CFUNCTYPE(c_bool, c_void_p, c_uint32, c_uint32, c_void_p)),
+        ("busy", CFUNCTYPE(c_bool, c_void_p)),
+        ("counter_bytes", c_uint32),
+        ("mac", CFUNCTYPE(c_bool, c_void_p, c_uint32, c_void_p, c_size_t, c_void_p)),
+        ("aes_budget", c_uint32),
     )

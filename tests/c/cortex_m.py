@@ -8,7 +8,19 @@ from secoc_tools.firmware.folder import write_folder
 from tests.c.build import WARNINGS, run
 
 GCC = ["arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mthumb", "-Os", "-ffunction-sections", "-fdata-sections"]
-CALLS = ["start", "poll", "receive", "send", "send_frame", "sleep", "wake", "status", "count"]
+CALLS = [
+    "start",
+    "poll",
+    "receive",
+    "send",
+    "send_frame",
+    "sleep",
+    "wake",
+    "status",
+    "count",
+    "message_state",
+]
+CALLS += ["allow_erases", "note_controller"]
 
 
 class Size(NamedTuple):

@@ -10,8 +10,8 @@
 #include <string.h>
 
 #include "frame_text.h"
-#include "node.h"
 #include "secoc_node.h"
+#include "storage.h"
 #include "store.h" /* `flashed`, the first bank */
 
 #define BANK_BYTES 2048U
@@ -31,8 +31,7 @@ enum {
 };
 
 static secoc_memory memory;
-static uint8_t first_bank[BANK_BYTES], second_bank[BANK_BYTES];
-static uint8_t *const banks[] = {first_bank, second_bank};
+static uint8_t banks[4][BANK_BYTES];
 static const uint8_t *input, *input_end;
 static uint32_t clock_ms, calls_to_fault;
 static unsigned long events[SECOC_EVENTS];
@@ -86,8 +85,15 @@ static bool erase(void *context, uint32_t bank)
 
 static bool write_row(void *context, uint32_t bank, uint32_t offset, const uint8_t *row)
 {
-    assert(banks[bank] != memory.node.store);
+    assert(((bank > 1U) || (bank == memory.node.saving.banks.spare)) && (offset < BANK_BYTES));
     memcpy(&banks[bank][offset], row, SECOC_ROW_BYTES);
+    return works();
+}
+
+static bool read_row(void *context, uint32_t bank, uint32_t offset, uint8_t *row)
+{
+    assert(offset < BANK_BYTES);
+    memcpy(row, &banks[bank][offset], SECOC_ROW_BYTES);
     return works();
 }
 
@@ -102,7 +108,9 @@ static const secoc_port port = {.use_key = use_key,
                                 .now_ms = now_ms,
                                 .transmit = transmit,
                                 .starts = 1U,
-                                .banks = {first_bank, second_bank},
+                                .read = read_row,
+                                .counter_bytes = BANK_BYTES,
+                                .aes_budget = 10000U,
                                 .bank_bytes = BANK_BYTES,
                                 .erase = erase,
                                 .write = write_row,
@@ -134,8 +142,9 @@ static void use_frame(uint32_t operation)
 {
     const secoc_tables *tables = memory.node.tables;
     secoc_frame frame = {.bus = (uint8_t)(take(1U) % SECOC_BUSES)};
-    const uint16_t *starts = tables->buses[frame.bus].starts;
-    uint32_t listed = starts[0] + (take(1U) % (uint32_t)(starts[SECOC_ID_LISTS] - starts[0]));
+    const secoc_id_list *lists = tables->buses[frame.bus].lists;
+    uint32_t first = lists[0].starts[0];
+    uint32_t listed = first + (take(1U) % (lists[SECOC_ID_LISTS].starts[0] - first));
     frame.id = tables->ids[listed].id ^ ((operation == ANY_ID) ? take(4U) : 0U);
     frame.length = (uint16_t)take(1U);
     uint8_t *data = take_data(frame.length);
@@ -172,11 +181,16 @@ static void receive_key_message(void)
 /* With a CRC that fits, and a restart. */
 static void damage_store(void)
 {
-    uint8_t *bank = banks[take(1U) % 2U];
+    uint32_t number = take(1U) % 4U;
+    uint8_t *bank = banks[number];
     uint32_t offset = take(2U) % BANK_BYTES;
+    uint8_t *row = &bank[(number > 1U) ? (offset - (offset % SECOC_ROW_BYTES)) : 0U];
     bank[offset] = (uint8_t)take(1U);
-    if ((secoc_store_rows(bank) - 1U) < (BANK_BYTES / SECOC_ROW_BYTES)) {
-        secoc_write(&bank[SECOC_SEAL_CRC], 4U, secoc_store_crc(bank, bank));
+    uint32_t later_rows = (number > 1U) ? 0U : (secoc_read(&bank[SECOC_SEAL_ROWS], 2U) - 1U);
+    if (later_rows < (BANK_BYTES / SECOC_ROW_BYTES)) {
+        uint32_t crc = secoc_crc(0U, row, SECOC_ROW_CRC);
+        secoc_write(&row[SECOC_ROW_CRC], 4U,
+                    secoc_crc(crc, &bank[SECOC_ROW_BYTES], later_rows * SECOC_ROW_BYTES));
     }
     (void)secoc_start(&memory, &port);
 }
@@ -211,12 +225,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     input_end = &data[size];
     clock_ms = UINT32_MAX - 1000U;
     calls_to_fault = 0U;
-    (void)erase(NULL, 0U);
-    (void)erase(NULL, 1U);
-    memcpy(first_bank, flashed, sizeof flashed);
+    memset(banks, 0xFF, sizeof banks);
+    memcpy(banks[0], flashed, sizeof flashed);
     (void)secoc_start(&memory, &port);
     while (input < input_end) {
-        (void)secoc_poll(&memory.node);
+        for (uint32_t polls = 0U; (polls < 40U) && (secoc_poll(&memory.node) == 0U); polls++) {
+        }
         uint32_t operation = take(1U) % OPERATIONS;
         if (operation <= SEND_FRAME) {
             use_frame(operation);
@@ -225,7 +239,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         } else if (operation == WAIT) {
             clock_ms += 1U << (take(1U) % 23U);
         } else if (operation == ORDER) {
-            (((take(1U) % 2U) != 0U) ? secoc_wake : secoc_sleep)(&memory.node);
+            uint32_t order = take(1U);
+            (((order % 2U) != 0U) ? secoc_wake : secoc_sleep)(&memory.node);
+            secoc_allow_erases(&memory.node, order < 128U);
+            secoc_note_controller(&memory.node, 0U, (secoc_controller)((order / 2U) % 3U));
         } else if (operation == FAULT) {
             calls_to_fault = take(1U);
         } else if (operation == DAMAGE) {

@@ -87,12 +87,13 @@ class Machine(CNode):
 class CHost(NodeHost):
     """It is flashed anew whenever the simulator has changed its store."""
 
-    def __init__(self, stage, role, *, has_trng=True, has_she=False, joining=True, plant=None):
+    def __init__(self, stage, role, *, has_trng=True, has_she=False, joining=True, plant=None, aes_budget=0):
         super().__init__(stage, role)
-        self.flash = Flash(stage.schedule.random)
+        self.flash = Flash(stage.schedule.random, image.default_bank_bytes(len(needs_of(role))))
         self.has_trng, self.has_she, self.joining = has_trng, has_she, joining
-        self.without = set() if has_trng else {"random"}  # of the port's functions
-        self.keys_used, self.plain = set(), []
+        unused = {"random": has_trng, "mac": has_she, "read": role.static_keys, "busy": False}
+        self.without = {name for name, is_there in unused.items() if not is_there}  # of the port's functions
+        self.keys_used, self.plain, self.aes_budget = set(), [], aes_budget
         self.takes_frames, self._plant = True, plant
         self._flashed = self._aes = self._tables = None
         self.starts, self._hsm_resets, self._kept_time = 0, 0, False
@@ -100,7 +101,12 @@ class CHost(NodeHost):
     def run(self, work, *arguments):
         super().run(self._work_and_poll, work, arguments)
 
+    @property
+    def blocks(self):
+        return self.machine.blocks if self.machine else 0
+
     def stop(self):
+        self.flash.power_off()
         if self.machine and self._flashed is self.hardware.keys.contents:
             self._read_flash()
         super().stop()
@@ -127,6 +133,7 @@ class CHost(NodeHost):
         machine = Machine(
             load(self._tables, self._plant), self._tables, self.flash, self, self.without, self.starts
         )
+        machine.port.aes_budget = self.aes_budget
         self.result = machine.start()
         return machine
 
@@ -138,15 +145,17 @@ class CHost(NodeHost):
 
     def _work_and_poll(self, work, arguments):
         work(*arguments)
-        for _ in range(10):
+        for _ in range(1000):
             if wait_ms := self.machine.poll():
                 break
         assert wait_ms, "it always has something to do"
-        keeps_time = self.machine.has(Status.KEEPING_TIME)
-        self.events["keeping_time"] += keeps_time and not self._kept_time
-        self._kept_time = keeps_time
+        self._note_status(self.machine.has(Status.KEEPING_TIME))
         now_ms = math.floor(1000 * self.stage.schedule.now + 1e-6)
         self._alarm.set(math.inf if wait_ms == FOREVER else (now_ms + wait_ms) / 1000)
+
+    def _note_status(self, keeps_time):
+        self.events["keeping_time"] += keeps_time and not self._kept_time
+        self._kept_time = keeps_time
 
     def _state(self):
         return self.machine.state(), self.flash.operations
@@ -156,9 +165,12 @@ class CHost(NodeHost):
 
     def _write_flash(self):
         store, seed = self.hardware.keys, self.stage.schedule.random.randbytes(16)
-        self._she = self._device_key() if self.has_she else None
+        device = self._device_key() if self.role.has_session_keys else None
+        self._she = device if self.has_she else None
+        in_chip = sorted(self.role.static_keys)[:1] if self.has_she else ()
+        fixed = image.fixed_rows(store, self.role, self.hardware.counters.values, in_chip)
         self.flash.load(
-            image.pack_bank(self.name, store.holdings, None if self._she else self._device_key(), seed)
+            image.pack_bank(self.name, store.holdings, None if self._she else device, seed, fixed)
         )
         self._flashed = store.contents
 
@@ -195,6 +207,9 @@ class CHost(NodeHost):
     def cipher(self, block):
         return None if self.hardware.hsm_failing else self._aes.update(block)
 
+    def mac(self, name, data):
+        return None if self.hardware.hsm_failing else self.hardware.keys.static(name).cmac(data)
+
     def now_ms(self):
         return math.floor(1000 * self.stage.schedule.now + 1e-6) - _WRAPS_AFTER_MS
 
@@ -224,7 +239,7 @@ class CHost(NodeHost):
         observer, layout = self.stage.observer, message.layout
         payload = data[layout.header_bytes :][: layout.length] if message.carrier == "inline" else data
         observer.received(self.name, self.ledger, message, payload if verified else None)
-        if verified:
+        if verified and message.has_session_key:
             observer.timely(self.name, message, payload)
             observer.believed(self.name, self._flashed.holdings.revocations, message, payload)
 
@@ -237,22 +252,3 @@ class CHost(NodeHost):
             self._report(Event("rejected", bus=message.bus, message=message.name, reason=event.name.lower()))
         elif event not in (CEvent.SENT, CEvent.SENT_PLAIN, CEvent.VERIFIED):
             self._report(Event(_KINDS.get(event, event.name.lower())))
-
-
-def some_in_c(random, share, plant=None):
-    """For a World: about this share of the nodes that can be in C are, on chips of every kind."""
-    chosen = {}
-
-    def make_host(stage, role):
-        if role.name not in chosen:
-            chosen[role.name] = [random.random() < chance for chance in (share, 0.5, 0.5)]
-        in_c, has_trng, has_she = chosen[role.name]
-        routes = role.name == stage.vehicle.gateway.node
-        is_cmac = all(
-            each.has_session_key and each.layout.algorithm == "cmac" for each in (*role.sends, *role.receives)
-        )
-        if in_c and is_cmac and role.has_session_keys and not routes:
-            return CHost(stage, role, has_trng=has_trng, has_she=has_she, plant=plant)
-        return NodeHost(stage, role)
-
-    return make_host

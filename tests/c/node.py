@@ -2,12 +2,20 @@
 
 import ctypes
 from ctypes import byref, c_size_t, string_at
+from functools import cache
+from operator import sub
 
+from secoc_tools.firmware.bounds import FLASH_READS, bounds
 from tests.c.binding import CEvent, CFrame, CPort, Handle, Result, State, Status
+
+_bounds = cache(bounds)
 
 
 class CNode:
-    """An exception in the port fails that call and every later one, and is raised when the library returns."""
+    """An exception in the port fails that call and every later one, and is raised when the library returns.
+
+    Every call must keep to the bounds that `generate` prints.
+    """
 
     def __init__(self, library, tables, flash, platform, without=(), starts=0):
         self.tables, self.flash, self._platform = tables, flash, platform
@@ -15,7 +23,11 @@ class CNode:
         size = c_size_t.in_dll(self.library, "probe_memory_bytes").value
         self.memory = ctypes.create_string_buffer(b"\xa5" * size, size)
         self._raised, self.changes = None, []
-        self.port = CPort(starts=starts, bank_bytes=flash.bank_bytes)
+        self.blocks = self.longest_call = 0  # of AES, with two for loading a key
+        most = _bounds(tables)
+        self._bounds = {"secoc_poll": most.poll, "secoc_receive": most.receive}
+        self._bounds |= dict.fromkeys(("secoc_send", "secoc_send_frame"), most.send)
+        self.port = CPort(starts=starts, bank_bytes=flash.bank_bytes, counter_bytes=flash.counter_bytes)
         self.port.banks[:] = [ctypes.addressof(bank) for bank in flash.banks]
         for name, kind in CPort._fields_:
             if hasattr(self, f"_{name}") and name not in without:
@@ -26,6 +38,9 @@ class CNode:
 
     def poll(self):
         return self.call("secoc_poll") & 0xFFFF_FFFF
+
+    def allow_erases(self, allowed):
+        self.call("secoc_allow_erases", allowed)
 
     def receive(self, can_id, data, flags=0, bus=0):
         """Returns whether it is a plain frame."""
@@ -57,9 +72,19 @@ class CNode:
         return state[: self.call("probe_state", state)]
 
     def call(self, function, *arguments):
+        flash, before = self.flash, (self.blocks, self.flash.reads, self.flash.operations)
         result = getattr(self.library, function)(self.memory, *arguments)
         if self._raised:
             raise self._raised
+        if function in self._bounds:
+            blocks, reads, operations = map(sub, (self.blocks, flash.reads, flash.operations), before)
+            self.longest_call = max(self.longest_call, blocks)
+            assert blocks <= self._bounds[function] or self.port.aes_budget, function
+            assert (
+                (reads <= FLASH_READS and operations <= 1)
+                if function == "secoc_poll"
+                else reads == operations == 0
+            )
         return result
 
     def _call_with_frame(self, function, can_id, data, flags, bus):
@@ -77,11 +102,25 @@ class CNode:
         return call
 
     def _use_key(self, handle, value, decrypt):
+        self.blocks += 2 * (handle != Handle.NONE)
         return self._platform.use_key(Handle(handle), value and string_at(value, 16), decrypt)
 
     def _cipher(self, block):
         assert block % 4 == 0
+        self.blocks += 1
         return self._fill(block, self._platform.cipher(string_at(block, 16)))
+
+    def _mac(self, key, data, length, tag):
+        self.blocks += 2 + -(-length // 16)
+        return self._fill(tag, self._platform.mac(self.tables.static.keys[key], string_at(data, length)))
+
+    def _read(self, bank, offset, row):
+        value = self.flash.read_row(bank, offset)
+        ctypes.memmove(row, value or b"\xff" * 64, 64)
+        return value is not None
+
+    def _busy(self):
+        return self.flash.busy()
 
     def _random(self, block):
         return self._fill(block, self._platform.random(16))

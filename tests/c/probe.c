@@ -17,6 +17,10 @@ size_t probe_state(const secoc_node *node, uint8_t *state)
         (void)memcpy(&state[size], node->times[at].runs, sizeof node->times[at].runs);
         size += sizeof node->times[at].runs;
     }
+    for (uint32_t at = 0U; at < node->tables->static_count; at++) {
+        (void)memcpy(&state[size], &node->counters[at].value, sizeof node->counters[at].value);
+        size += sizeof node->counters[at].value;
+    }
     return size;
 }
 

@@ -28,17 +28,12 @@ CORPUS = [
 @pytest.mark.parametrize("name", CORPUS)
 def test_every_node_of_the_corpus_compiles(corpus, tmp_path, name):
     cli("plan", corpus / name, "-o", tmp_path, status=None)
-    # The ARXML fixes one message's profile. A C node has none, so give it session keys, as `generate` advises.
-    plan = tmp_path / "vehicle.toml"
-    plan.write_text(
-        plan.read_text().replace('profile = "autosar-1"\nkey = "vehicle"\n', 'carrier = "append"\n')
-    )
     vehicle, configs = load_vehicle(tmp_path), set()
     for role in vehicle.roles.values():
         files = node_files(Tables(vehicle, role))
         for file, text in files.items():
             (tmp_path / file).write_text(text)
-        config = files["secoc_config.h"].partition("*/")[2].partition("#ifndef SECOC_WAITING")[0]
+        config = files["secoc_config.h"].partition("*/")[2]
         sources = [] if config in configs else ["-fsyntax-only", *SOURCES]
         run("gcc", *WARNINGS, "-I.", "-I", LIBRARY / "include", "-c", "secoc_node.c", *sources, cwd=tmp_path)
         configs.add(config)

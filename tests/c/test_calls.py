@@ -75,9 +75,16 @@ class TestSend:
         assert b.flows()
 
     @pytest.mark.parametrize(("number", "data"), [(A_DOOR, b"open"), (A_LONG, bytes(100))])
-    def test_before_the_first_time_it_is_refused_and_not_held(self, bench, number, data):
+    def test_the_first_after_power_up_is_held(self, bench, number, data):
+        b = bench("TB")
+        b.start("A", seconds=0)
+        assert send(b, number, data, seconds=0.2) == Result.OK
+        assert counts(b["B"]) == {"VERIFIED": 1}
+
+    def test_if_no_time_comes_of_that_the_next_is_refused(self, bench):
         b = bench("AB")
-        assert send(b, number, data) == Result.NO_TIME
+        assert [send(b, A_DOOR, b"open", seconds=0.3) for _ in range(2)] == [Result.OK, Result.NO_TIME]
+        assert counts(b["A"]) == {"NOT_SENT": 2}
         assert not b["A"].machine.has(Status.SENDING)
 
     @pytest.mark.parametrize(("number", "data"), [(A_DOOR, b"open"), (A_LONG, bytes(100))])
@@ -189,13 +196,14 @@ class TestReceive:
         b.wait(0.2)
         assert counts(b["C"]) == {"VERIFIED": 1}
 
-    def test_a_program_that_sends_too_much_loses_the_oldest(self, bench):
-        b = bench()
+    def test_of_held_sends_the_newest_value_goes(self, bench):
+        b, delivered = bench(), []
+        b["B"].deliver = lambda secured, verified, can_id, data, flags: delivered.append(data)
         b.wait(20)
-        for _ in range(10):
-            b.send(seconds=0)
+        for value in b"0123":
+            send(b, A_DOOR, bytes([value]) * 4, seconds=0)
         b.wait(0.2)
-        assert counts(b["A"]) == {"SENT": 8, "NOT_SENT": 2}
+        assert (delivered, counts(b["A"])) == ([b"3333"], {"SENT": 1, "NOT_SENT": 3})
 
 
 def test_a_call_from_inside_the_port_does_nothing(bench):

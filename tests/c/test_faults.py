@@ -9,8 +9,8 @@ from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from secoc_tools.simulation.campaign import simulate
 from secoc_tools.simulation.faults import _SESSION_WEIGHTS, _WEIGHTS
 from secoc_tools.simulation.injector import TRICKS
-from tests.c.host import some_in_c
-from tests.support import FIRMWARE
+from tests.c.chip import some_in_c
+from tests.support import FIRMWARE, ROOT
 
 pytestmark = pytest.mark.c
 
@@ -27,6 +27,13 @@ def test_every_promise_holds(first):
     assert faults.keys() == {*_WEIGHTS, *_SESSION_WEIGHTS, *TRICKS}
 
 
+@pytest.mark.parametrize("first", range(0, 12, 6))
+def test_with_static_keys_too(first):
+    path = ROOT / "tests" / "vehicles" / "mixed.toml"
+    results = [campaign(path, seed, share=0.8) for seed in range(first, first + 6)]
+    assert [(each["seed"], each["violations"]) for each in results if each["violations"]] == []
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_on_the_sample_truck_too(seed):
     result = campaign(SAMPLE_TRUCK, seed, share=1)
@@ -38,11 +45,11 @@ def test_on_the_sample_truck_too(seed):
     ("plant", "promise"),
     [
         (("pdu.c", "secoc_equal(expected, pdu->trailer, size) &&", ""), 1),
-        (("verifier.c", "accept(stream, &stream->last[run->slot], candidates[at]);", "(void)accept;"), 2),
+        (("session_pdus.c", "accept(stream, &stream->last[run->slot], &candidates[at]);", ""), 2),
         (("runs.c", "run->floor = floor;", "run->floor = 0U;"), 2),
         (
             (
-                "verifier.c",
+                "session_pdus.c",
                 "if (secoc_pdu_opens(&arrival->pdu, &node->crypto, key,",
                 "stream->last[run->slot] = candidates[at]; if (secoc_pdu_opens(&arrival->pdu, &node->crypto, key,",
             ),

@@ -2,6 +2,7 @@
 
 import ctypes
 import shutil
+import struct
 import sys
 from itertools import count
 from random import Random
@@ -114,16 +115,25 @@ def counter(tmp_path_factory):
     return ctypes.CDLL(str(folder / "counter.so"))
 
 
-def test_no_start_has_the_number_of_an_earlier_one_wherever_the_power_fails(counter):
-    flash, random, numbers = ctypes.create_string_buffer(b"\xff" * 64, 64), Random(1), []
+@pytest.mark.parametrize("has_ecc", [True, False])
+def test_no_start_has_the_number_of_an_earlier_one_wherever_the_power_fails(counter, has_ecc):
+    flash, random, numbers = ctypes.create_string_buffer(b"\xff" * 256, 256), Random(1), []
+    ctypes.c_bool.in_dll(counter, "has_ecc").value = has_ecc
     for _ in range(20_000):
         cut_at = random.choice((0, 0, 1, 2))
         counter.plan_cut(cut_at, random.choice((0, -1, random.getrandbits(31), 1 << random.randrange(31))))
-        number = counter.secoc_count_start(ctypes.byref(Starts(ctypes.addressof(flash), 32)))
+        number = counter.secoc_count_start(ctypes.byref(Starts(ctypes.addressof(flash), 128)))
         assert number or cut_at
         numbers += [number] if number else []
     assert numbers == sorted(set(numbers))
     assert len(numbers) > 10_000
+
+
+def test_it_goes_on_from_the_records_of_8_bytes_that_earlier_firmware_has_left(counter):
+    records = b"".join(struct.pack("=2i", number, ~number) for number in range(1, 7))
+    flash = ctypes.create_string_buffer(records.ljust(256, b"\xff"), 256)
+    counter.plan_cut(0, 0)
+    assert counter.secoc_count_start(ctypes.byref(Starts(ctypes.addressof(flash), 128))) == 7
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ class TestStore:
         b.stop("S")
         b.restart("B", seconds=0)
         _, revocations, _, keys = after = flash.read()
-        assert after == before or (revocations == 1 and (1).to_bytes(6) not in keys)
+        assert after == before or (
+            revocations == 1 and keys.get((1).to_bytes(6)) != before[3][(1).to_bytes(6)]
+        )
         assert b["B"].result == Result.OK
         assert b"\xff" * 4096 in [bank.raw for bank in flash.banks]
         b.start("S", seconds=3)
@@ -71,7 +73,8 @@ class TestStore:
         ("offset", "value", "sealed"),
         [
             (0, b"X", True),
-            (4, b"\0\2", True),
+            (4, b"\0\3", True),
+            (64 + 58, b"\0\x70", True),
             (6, b"\0\1", True),
             (6, b"\xff\xff", False),
             (12, b"\1", False),
@@ -134,18 +137,16 @@ class TestStore:
         assert b.status("S")["cannot_start_alone"] == ["B"]
         assert b["B"].flash.operations == operations
 
-    def test_a_revocation_that_cannot_be_stored_bars_every_key_until_it_is(self, bench):
+    def test_a_revocation_holds_at_once_and_traffic_does_not_wait_for_the_flash(self, bench):
         b = bench(ALL)
         b["B"].hardware.disk_full = True
         b.revoke("A")
         b.drive(1, "Lock")
-        assert not b.flows("Door")
-        assert not b.flows("Lock")
-        assert b["B"].result == Result.NO_KEY
+        assert (b.flows("Door"), b.flows("Lock")) == (False, True)
+        assert (b.stored("B").revocations, b.status("S")["cannot_start_alone"]) == (0, ["B"])
         b["B"].hardware.disk_full = False
         b.drive(5, "Lock")
-        assert b.flows("Lock")
-        assert not b.flows("Door")
+        assert (b.stored("B").revocations, b.status("S")["cannot_start_alone"]) == (1, [])
 
 
 class TestService:
@@ -311,8 +312,8 @@ def test_a_count_of_rejections_stops_at_its_highest(bench):
 
 class TestMemory:
     def clear_keys(self, host):
-        """Those that it has used, and that are still in its RAM."""
-        return {each for each in host.keys_used if each in host.machine.memory.raw}
+        """Those that it has used, and that are still in its RAM. The device key is there with the store."""
+        return {each for each in host.keys_used - set(host._device_key()) if each in host.machine.memory.raw}
 
     def test_a_rotation_leaves_no_old_key(self, bench):
         b = bench(ALL)

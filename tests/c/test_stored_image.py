@@ -1,6 +1,5 @@
 """The promise: a store image that was once flashed must open in every release."""
 
-import re
 import subprocess
 
 import pytest
@@ -26,8 +25,6 @@ def test_an_image_of_format_1_opens(tmp_path, open_bus):
 
 def test_one_with_a_revocation_and_two_buses_does_too(tmp_path, open_bus):
     path = unpacked(tmp_path, "drive-0.2")
-    file = path / "vehicle.toml"  # a C node has no static keys, and these have no other real receiver
-    file.write_text(re.sub(r"(key = \"\w+\")", r'\1, receivers = ["Brake"]', file.read_text()))
     cli("generate", path, "--node", "Gateway", "-o", tmp_path / "c")
     run("make", "-C", tmp_path / "c", "CFLAGS=-O0")
     engine = open_bus("front", path, "Engine")

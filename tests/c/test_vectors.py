@@ -26,15 +26,15 @@ RFC_4493_TAGS = {
 }
 
 
-@pytest.fixture(scope="module", params=["openssl", "mbedtls"])
+@pytest.fixture(scope="module", params=["openssl", "mbedtls", "psa"])
 def modes(request, tmp_path_factory):
     """Calls a function of modes.c, and returns its 16 bytes, or None."""
     path = tmp_path_factory.mktemp("modes") / "modes.so"
-    aes = (
-        mbedtls_aes(LIBRARY)
-        if request.param == "mbedtls"
-        else [LIBRARY / "ports" / "aes_openssl.c", "-lcrypto"]
-    )
+    aes = {
+        "openssl": lambda: [LIBRARY / "ports" / "aes_openssl.c", "-lcrypto"],
+        "mbedtls": lambda: mbedtls_aes(LIBRARY),
+        "psa": lambda: ["-DSECOC_PSA", LIBRARY / "ports" / "aes_psa.c", "-lmbedcrypto"],
+    }[request.param]()
     folders = [
         f"-I{each}" for each in (HERE / "everything", *(LIBRARY / n for n in ("include", "src", "ports")))
     ]
@@ -52,6 +52,10 @@ def modes(request, tmp_path_factory):
 @pytest.mark.parametrize(("length", "tag"), RFC_4493_TAGS.items())
 def test_cmac_on_rfc_4493(modes, length, tag):
     assert modes("cmac", bytes.fromhex(RFC_4493_KEY), bytes.fromhex(RFC_4493_TEXT)[:length]).hex() == tag
+    if length:
+        assert (
+            modes("pdu_cmac", bytes.fromhex(RFC_4493_KEY), bytes.fromhex(RFC_4493_TEXT)[:length]).hex() == tag
+        )
 
 
 def test_unwrap_on_rfc_3394(modes):

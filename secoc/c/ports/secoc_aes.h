@@ -1,4 +1,7 @@
-/* AES in software, for a port's `use_key` and `cipher`: from OpenSSL, or from Mbed TLS with SECOC_MBEDTLS. */
+/*
+ * AES for a port's `use_key` and `cipher`. It is OpenSSL's; with SECOC_MBEDTLS that of Mbed TLS 2 or 3; and
+ * with SECOC_PSA that of the PSA Crypto API, as in Mbed TLS 4. Compile the aes_ file of the same name.
+ */
 #ifndef SECOC_AES_H
 #define SECOC_AES_H
 
@@ -6,6 +9,8 @@
 
 #ifdef SECOC_MBEDTLS
 #include <mbedtls/aes.h>
+#elif defined(SECOC_PSA)
+#include <psa/crypto.h>
 #else
 #include <openssl/evp.h>
 #endif
@@ -18,6 +23,10 @@ extern "C" {
 typedef struct {
 #ifdef SECOC_MBEDTLS
     mbedtls_aes_context schedule;
+    bool decrypts;
+#elif defined(SECOC_PSA)
+    psa_cipher_operation_t schedule;
+    psa_key_id_t key;
     bool decrypts;
 #else
     EVP_CIPHER_CTX *schedule;

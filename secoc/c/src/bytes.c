@@ -10,15 +10,22 @@ void secoc_wipe(void *memory, size_t size)
     }
 }
 
+/* By words, of which the last may overlap the one before. The two places are apart, or the same. */
 void secoc_copy(uint8_t *to, const uint8_t *from, uint32_t size)
 {
-    if (size != 0U) { /* at -Os, a loop that tests at its end is quicker */
-        uint32_t at = 0U;
-        do {
-            to[at] = from[at];
-            at++;
-        } while (at != size);
+    uint32_t left = size;
+    if (size < 4U) {
+        while (left != 0U) {
+            left--;
+            to[left] = from[left];
+        }
+        return;
     }
+    while (left > 4U) {
+        left -= 4U;
+        secoc_store_little(&to[left], secoc_load_little(&from[left]));
+    }
+    secoc_store_little(to, secoc_load_little(from));
 }
 
 /* The bits around the target keep their values. It is small, and not quick. */
@@ -33,12 +40,18 @@ void secoc_copy_bits(uint8_t *to, uint32_t to_bit, const uint8_t *from, uint32_t
     }
 }
 
-/* It takes the same time wherever they differ, since no compiler may skip a volatile read. */
-bool secoc_equal(const volatile uint8_t *one, const volatile uint8_t *other, uint32_t size)
+/* It takes the same time wherever they differ, since no compiler may skip a volatile write. */
+bool secoc_equal(const uint8_t *one, const uint8_t *other, uint32_t size)
 {
-    uint32_t difference = 0U;
-    for (uint32_t at = 0U; at < size; at++) {
-        difference |= (uint32_t)one[at] ^ other[at];
+    volatile uint32_t difference = 0U;
+    uint32_t left = size;
+    while (left >= 4U) {
+        left -= 4U;
+        difference |= secoc_load_little(&one[left]) ^ secoc_load_little(&other[left]);
+    }
+    while (left != 0U) {
+        left--;
+        difference |= (uint32_t)one[left] ^ other[left];
     }
     return difference == 0U;
 }
@@ -59,6 +72,17 @@ void secoc_write(uint8_t *bytes, uint32_t size, uint32_t number)
         bytes[end - 1U] = (uint8_t)rest;
         rest >>= 8U;
     }
+}
+
+/* On a 32-bit CPU, a call is shorter than the shift itself. */
+uint64_t secoc_shift_left(uint64_t number, uint32_t bits)
+{
+    return number << bits;
+}
+
+uint64_t secoc_shift_right(uint64_t number, uint32_t bits)
+{
+    return number >> bits;
 }
 
 /* The shortest frame that holds so many bytes. CAN FD has 0 to 8, 12, 16, 20, 24, 32, 48 and 64. */

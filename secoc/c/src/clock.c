@@ -7,7 +7,7 @@
  * - Every member can make a sync, so one that leaps ahead only makes it ask. If it finds itself ahead of a
  *   beacon, it shows its period to the timekeeper, which ends the run if it never began that period.
  */
-#include "node.h"
+#include "session.h"
 
 #define MAX_DOUBLINGS 6U
 #define DOUBTS_AT_ONCE 4U
@@ -70,6 +70,7 @@ static void try_request(secoc_time *time)
         time->request = (uint8_t)SECOC_REQUEST_SENT;
         time->tries = 0U;
         time->best = NO_STANDING;
+        secoc_wipe(time->answers, sizeof time->answers);
         for (uint32_t slot = 0U; slot < SECOC_RUNS; slot++) {
             time->runs[slot].answered = false;
         }
@@ -156,27 +157,45 @@ static void echo_if_ahead(secoc_time *time, const secoc_moment *beacon)
 
 static void hear_beacon(secoc_time *time, uint32_t timekeeper, const uint8_t *tail)
 {
-    uint8_t expected[SECOC_TIME_FRAME_BYTES];
+    secoc_moment *known = &time->beacons[timekeeper];
     secoc_moment beacon = {{0U}, (uint8_t)timekeeper, tail[0] >> SECOC_KIND_BITS, secoc_read(&tail[1], 4U)};
     secoc_copy_bits(beacon.random, 0U, time->heads[timekeeper], SECOC_KIND_BITS, SECOC_BODY_BITS);
     beacon.random[7] |= tail[0] & 0xFU;
-    if (secoc_beacon_tail(time, &beacon, expected) && secoc_equal(expected, tail, sizeof expected)) {
-        time->beacons[timekeeper] = beacon;
-        echo_if_ahead(time, &beacon);
-        secoc_notice_beacon(time, &beacon);
+    /* One comes before each answer, and anyone could repeat it, so a repeat is worth no AES. */
+    if (!secoc_same_run(known, &beacon) || (known->kind != beacon.kind) || (known->period != beacon.period)) {
+        uint8_t expected[SECOC_TIME_FRAME_BYTES];
+        if (!secoc_beacon_tail(time, &beacon, expected) || !secoc_equal(expected, tail, sizeof expected)) {
+            return;
+        }
+        *known = beacon;
+        secoc_wipe(time->answers, sizeof time->answers);
     }
+    echo_if_ahead(time, known);
+    secoc_notice_beacon(time, known);
 }
 
 static void hear_answer(secoc_time *time, const secoc_moment *beacon, const uint8_t *frame)
 {
-    uint8_t expected[SECOC_TIME_FRAME_BYTES];
     uint32_t bits = secoc_min(frame[0] & 0xFU, SECOC_FIRST_FLOOR);
-    uint32_t floor = (bits == SECOC_FIRST_FLOOR) ? secoc_less(beacon->period, bits) : (beacon->period + bits);
-    expected[0] = (uint8_t)(((uint32_t)SECOC_ANSWER << SECOC_KIND_BITS) | bits);
-    if (secoc_has_nonce(time) && (beacon->kind != 0U) && (beacon->period < UINT32_MAX) &&
-        secoc_answer_frame(time, beacon, time->domain->own_place, time->nonce, expected) &&
-        secoc_equal(expected, frame, sizeof expected)) {
-        secoc_take_answer(time, beacon, floor);
+    uint8_t *expected = time->answers[bits];
+    if (!secoc_has_nonce(time) || (beacon->kind == 0U) || (beacon->period == UINT32_MAX)) {
+        return;
+    }
+    if (time->answerer != beacon->timekeeper) {
+        time->answerer = beacon->timekeeper;
+        secoc_wipe(time->answers, sizeof time->answers);
+    }
+    if (expected[0] == 0U) {
+        expected[0] = (uint8_t)(((uint32_t)SECOC_ANSWER << SECOC_KIND_BITS) | bits);
+        if (!secoc_answer_frame(time, beacon, time->domain->own_place, time->nonce, expected)) {
+            expected[0] = 0U;
+            return;
+        }
+    }
+    if (secoc_equal(expected, frame, SECOC_TIME_FRAME_BYTES)) {
+        secoc_take_answer(time, beacon,
+                          (bits == SECOC_FIRST_FLOOR) ? secoc_less(beacon->period, bits)
+                                                      : (beacon->period + bits));
     }
 }
 
@@ -238,7 +257,8 @@ void secoc_clock_poll(secoc_time *time)
     if (!secoc_unanswered(time) && !secoc_hears_syncs(time)) {
         secoc_ask(time, false);
     }
-    if (secoc_unanswered(time) && (time->timers[SECOC_TIME_RETRY] == 0U)) {
+    bool is_on_its_way = secoc_has_nonce(time) && secoc_time_frames_wait(time);
+    if (secoc_unanswered(time) && (time->timers[SECOC_TIME_RETRY] == 0U) && !is_on_its_way) {
         try_request(time);
     }
 }

@@ -5,7 +5,7 @@
  * timekeeper stays up a second longer than a node, so that nobody sends in a period that it has already given
  * up.
  */
-#include "node.h"
+#include "session.h"
 
 #define AWAKE_BYTE ((uint32_t)SECOC_AWAKE << SECOC_KIND_BITS)
 
@@ -32,6 +32,15 @@ void secoc_member_rouse(secoc_time *time)
     if (!time->awake) {
         hear_awake(time);
         secoc_ask(time, true);
+    }
+}
+
+/* As in a sleep of the ECU. It holds its messages until it has asked for the time. */
+void secoc_member_stand_still(secoc_time *time)
+{
+    if (time->awake && !time->holding && secoc_hears_syncs(time)) {
+        time->stood_still = true;
+        time->holding = true;
     }
 }
 
@@ -109,7 +118,7 @@ static void fall_asleep(secoc_time *time)
     secoc_distrust_runs(time);
     time->doubting = false;
     time->holding = true;
-    time->has_slept = true;
+    time->holds_sends = true;
 }
 
 void secoc_member_poll(secoc_time *time)
@@ -148,6 +157,7 @@ void secoc_member_poll(secoc_time *time)
             time->timers[SECOC_TIME_SETTLING] = SECOC_SETTLING_MS;
         }
         time->holding = false;
+        time->holds_sends = true;
         time->listening = true;
         time->hopeful = true;
     }

@@ -1,22 +1,92 @@
-/* The node layer. Each group of functions is one file's, from the lowest upwards. */
+/* The node layer, whatever its keys. Each group of functions is one file's, from the lowest upwards. */
 #ifndef SECOC_INTERNAL_NODE_H
 #define SECOC_INTERNAL_NODE_H
 
 #include "frames.h"
+#include "secoc_state.h"
+
+/* What the program has ordered. */
+enum {
+    SECOC_BY_TIMER,
+    SECOC_STAY_AWAKE,
+    SECOC_STAY_ASLEEP
+};
+
+SECOC_QUICK bool secoc_is_static(const secoc_message *message)
+{
+    return SECOC_WITH_STATIC && (!SECOC_WITH_SESSION || (message->shape->scheme != (uint8_t)SECOC_SESSION));
+}
+
+SECOC_QUICK bool secoc_is_single(const secoc_message *message)
+{
+    return SECOC_WITH_SINGLE && (message->shape->scheme == (uint8_t)SECOC_SINGLE);
+}
+
+SECOC_QUICK bool secoc_is_observed(const secoc_message *message)
+{
+    return SECOC_WITH_OBSERVE && message->shape->observe;
+}
+
+SECOC_QUICK bool secoc_goes_by(const secoc_message *message, uint32_t carrier, bool is_built_in)
+{
+    return is_built_in && (message->shape->carrier == carrier);
+}
+
+SECOC_QUICK uint32_t secoc_number_of(const secoc_node *node, const secoc_message *message)
+{
+    return (uint32_t)(message - node->tables->messages);
+}
+
+static inline secoc_vitals *secoc_vitals_of(const secoc_node *node, const secoc_message *message)
+{
+    return &node->vitals[secoc_number_of(node, message)];
+}
+
+/* node.c. A call that comes from inside the port cannot enter. */
+void secoc_recover(secoc_node *node);
+
+SECOC_QUICK bool secoc_enter(secoc_node *node)
+{
+    if (node->entered) {
+        return false;
+    }
+    node->entered = true;
+    return true;
+}
+
+SECOC_QUICK void secoc_leave(secoc_node *node)
+{
+    if (node->crypto.failed) {
+        secoc_recover(node);
+    }
+    node->entered = false;
+}
 
 /* port.c */
 void secoc_report(secoc_node *node, secoc_event event, uint32_t subject);
-void secoc_report_on(secoc_node *node, secoc_event event, const secoc_message *message);
-void secoc_deliver(secoc_node *node, const secoc_message *message, const secoc_frame *frame, bool verified);
-bool secoc_transmit(secoc_node *node, const secoc_frame *frame);
+void secoc_deliver_unverified(secoc_node *node, const secoc_message *message, const secoc_frame *frame);
 bool secoc_random(secoc_node *node, uint8_t *to, uint32_t size);
-void secoc_count_down(secoc_node *node, uint32_t *timers, uint32_t count, uint32_t elapsed_ms);
+bool secoc_can_afford(secoc_node *node, uint32_t blocks);
+void secoc_poll_within(secoc_node *node, uint32_t milliseconds);
 void secoc_catch_up(secoc_node *node);
+void secoc_read_clock(secoc_node *node);
+bool secoc_transmit(const secoc_node *node, const secoc_frame *frame);
+
+SECOC_QUICK void secoc_deliver(const secoc_node *node, const secoc_message *message, const secoc_frame *frame)
+{
+    node->port->deliver(node->port->context, secoc_number_of(node, message), frame);
+}
 
 /* Something is due, so the next `secoc_poll` must look. */
-static inline void secoc_poke(secoc_node *node)
+SECOC_QUICK void secoc_poke(secoc_node *node)
 {
     node->wait_ms = 0U;
+}
+
+static inline void secoc_begin_budget(secoc_node *node)
+{
+    node->crypto.spent = 0U;
+    node->budget = secoc_max(node->port->aes_budget, SECOC_LEAST_AES_BUDGET);
 }
 
 /* Call it before setting a timer from outside a poll. */
@@ -26,218 +96,42 @@ static inline void secoc_take_time(secoc_node *node)
     secoc_poke(node);
 }
 
-/* Call it before work on a message. The program may not have polled since the ECU slept. */
-static inline void secoc_read_clock(secoc_node *node)
+/* The program may not have polled since the ECU slept. */
+SECOC_QUICK bool secoc_has_stood_still(const secoc_node *node, uint32_t now)
 {
-    node->moment = node->port->now_ms(node->port->context);
-    if (secoc_less(node->moment - node->now, SECOC_STALL_MS) > node->wait_ms) {
-        secoc_take_time(node);
-    }
+    uint32_t elapsed_ms = now - node->now;
+    return SECOC_WITH_SESSION && (elapsed_ms > SECOC_STALL_MS) &&
+           ((elapsed_ms - SECOC_STALL_MS) > node->wait_ms);
 }
 
-/* After so long with no sync, a run counts as lost. */
-static inline uint32_t secoc_silence_ms(const secoc_node *node)
-{
-    return (node->tables->period_ms * 16U) / 5U;
-}
+/* outbox.c */
+bool secoc_is_queued(const secoc_node *node, uint32_t bus, uint32_t id);
+bool secoc_transmit_soon(secoc_node *node, const secoc_frame *frame);
+void secoc_flush(secoc_node *node);
 
 /* vitals.c */
 void secoc_note_verified(secoc_node *node, const secoc_message *message);
 void secoc_note_failed(secoc_node *node, const secoc_message *message);
 void secoc_vitals_poll(secoc_node *node);
 
-/* store.c and store_change.c. docs/microcontrollers.md gives the format. */
-#define SECOC_SEAL_FORMAT 4U
-#define SECOC_SEAL_ROWS 6U
-#define SECOC_SEAL_SEQUENCE 8U
-#define SECOC_SEAL_CHAIN 12U /* the number of revocations, and the head */
-#define SECOC_SEAL_STORAGE_KEY 32U
-#define SECOC_SEAL_CRC 60U
-#define SECOC_CHAIN_BYTES 20U
-
-#define SECOC_DEVICE_MAC_KEY 64U
-#define SECOC_DEVICE_WRAP_KEY 80U
-#define SECOC_DEVICE_SEED 96U
-#define SECOC_DEVICE_NODE 112U
-#define SECOC_DEVICE_HAS_KEY 120U
-
-#define SECOC_FIRST_KEY_ROW 2U
-#define SECOC_KEYS_IN_ROW 2U
-#define SECOC_KEY_ID_BYTES 4U
-
-/* Where a row has a key's id, which the wrapped key follows. */
-static inline uint32_t secoc_key_offset(uint32_t which)
-{
-    return 8U + (which * (SECOC_KEY_ID_BYTES + SECOC_WRAPPED_BYTES));
-}
-
-/* What a page asks of the store. Whatever is NULL stays as it is. */
-typedef struct {
-    const uint8_t *storage_key;
-    const uint8_t *chain;
-    const uint8_t *entries;
-    uint32_t entries_bytes;
-    const uint8_t *kept_ids; /* every other key is erased */
-    uint32_t kept_bytes;
-} secoc_change;
-
-secoc_result secoc_store_open(secoc_node *node);
-uint32_t secoc_store_rows(const uint8_t *bank);
-uint32_t secoc_store_crc(const uint8_t *seal, const uint8_t *bank);
-int32_t secoc_subject_order(const uint8_t *one, const uint8_t *other);
-const uint8_t *secoc_store_key(const secoc_node *node, const uint8_t *subject, uint32_t which);
-const uint8_t *secoc_store_device_key(const secoc_node *node, uint32_t offset);
-bool secoc_entries_are_sound(const uint8_t *entries, uint32_t size);
-bool secoc_store_change(secoc_node *node, const secoc_change *change);
-
-/* keys.c. What these return is NULL if the store lacks it, and valid until the next use of AES. */
-const uint8_t *secoc_sync_key(secoc_time *time);
-const uint8_t *secoc_pair_key(secoc_time *time, uint32_t timekeeper, uint32_t speaker);
-bool secoc_has_message_key(const secoc_node *node, const secoc_message *message);
-const secoc_key *secoc_derive_working_key(secoc_node *node, const secoc_message *message, uint32_t stream,
-                                          uint32_t choice);
-void secoc_keep_working_key(secoc_node *node, uint32_t stream, uint32_t choice);
-void secoc_forget_keys(secoc_node *node);
-
-/* A working key is chosen by a run, and by which of its message's stored keys it comes from. */
-#define SECOC_KEY_CHOICES (SECOC_RUNS * SECOC_KEYS_IN_ROW)
-
-static inline uint32_t secoc_key_choice(uint32_t slot, uint32_t which)
-{
-    return 1U + (slot * SECOC_KEYS_IN_ROW) + which;
-}
-
-static inline uint32_t secoc_slot_of(uint32_t choice)
-{
-    return (choice - 1U) / SECOC_KEYS_IN_ROW;
-}
-
-/* time_frames.c. Those that write a frame fail for want of a key. */
-enum {
-    SECOC_REQUEST_HEAD = 1,
-    SECOC_REQUEST_TAIL,
-    SECOC_WAKING_TAIL,
-    SECOC_AWAKE,
-    SECOC_BEACON_HEAD,
-    SECOC_BEACON_TAIL,
-    SECOC_RETIRING_TAIL,
-    SECOC_ANSWER,
-    SECOC_SYNC,
-    SECOC_SWITCHED_SYNC
-};
-
-#define SECOC_FIRST_FLOOR 2U /* in an answer: the floor lies so far below the period, since the node is new */
-#define SECOC_KIND_BITS 4U
-#define SECOC_BODY_BITS 60U
-
-void secoc_mac_add_run(const secoc_time *time, const secoc_moment *run);
-bool secoc_beacon_tail(secoc_time *time, const secoc_moment *beacon, uint8_t *frame);
-bool secoc_sync_frame(secoc_time *time, const secoc_moment *sync, uint8_t *frame);
-bool secoc_answer_frame(secoc_time *time, const secoc_moment *beacon, uint32_t speaker, const uint8_t *nonce,
-                        uint8_t *frame);
-bool secoc_read_sync(secoc_time *time, secoc_moment *known, const uint8_t *frame);
-void secoc_send_time_frame(secoc_time *time, const uint8_t *frame, uint16_t length);
-void secoc_send_time_bits(secoc_time *time, uint32_t kind, const uint8_t *bits, uint32_t first_bit);
-bool secoc_same_run(const secoc_moment *one, const secoc_moment *other);
-
-/* runs.c */
-enum {
-    SECOC_NO_REQUEST,
-    SECOC_REQUEST_ANSWERED,
-    SECOC_REQUEST_SENT,
-    SECOC_REQUEST_WANTED /* it has no nonce yet */
-};
-
-static inline bool secoc_unanswered(const secoc_time *time)
-{
-    return time->request >= (uint8_t)SECOC_REQUEST_SENT;
-}
-
-static inline bool secoc_has_nonce(const secoc_time *time)
-{
-    return (time->request == (uint8_t)SECOC_REQUEST_SENT) ||
-           (time->request == (uint8_t)SECOC_REQUEST_ANSWERED);
-}
-
-secoc_run *secoc_find_run(secoc_time *time, const secoc_moment *moment);
-void secoc_take_run(secoc_time *time, const secoc_moment *beacon, uint32_t floor, bool follow);
-void secoc_advance_run(secoc_time *time, secoc_run *run, const secoc_moment *sync);
-void secoc_expire_runs(secoc_time *time);
-void secoc_distrust_runs(secoc_time *time);
-void secoc_drop_runs(secoc_time *time);
-bool secoc_hears_syncs(const secoc_time *time);
-
-/* clock.c. Of two answers to one request, the one with the lower standing is followed. */
-static inline uint8_t secoc_standing(const secoc_moment *beacon)
-{
-    return (uint8_t)((2U * beacon->timekeeper) + ((beacon->kind == (uint8_t)SECOC_RETIRING_TAIL) ? 1U : 0U));
-}
-
-static inline uint32_t secoc_timekeeper_of(uint32_t standing)
-{
-    return standing / 2U;
-}
-
-static inline bool secoc_is_retiring(uint32_t standing)
-{
-    return (standing % 2U) != 0U;
-}
-
-void secoc_ask(secoc_time *time, bool waking);
-void secoc_doubt(secoc_time *time);
-void secoc_notice_beacon(secoc_time *time, const secoc_moment *beacon);
-void secoc_take_answer(secoc_time *time, const secoc_moment *beacon, uint32_t floor);
-bool secoc_clock_hear(secoc_time *time, uint32_t timekeeper, const uint8_t *frame);
-void secoc_clock_poll(secoc_time *time);
-
-/* timekeeper.c */
-static inline bool secoc_keeps_time(const secoc_time *time)
-{
-    return SECOC_WITH_TIMEKEEPER && (time->keeper != NULL);
-}
-
-void secoc_keeper_wait(secoc_time *time);
-bool secoc_keeper_note(secoc_time *time, uint32_t speaker, const uint8_t *nonce);
-void secoc_keeper_hear(secoc_time *time, uint32_t speaker, const uint8_t *frame);
-bool secoc_keeper_overhear(secoc_time *time, const uint8_t *frame);
-void secoc_keeper_poll(secoc_time *time);
-
-/* member.c */
-enum {
-    SECOC_BY_TIMER,
-    SECOC_STAY_AWAKE,
-    SECOC_STAY_ASLEEP
-};
-
-/* Before its first time, a node refuses to send instead, so that its program knows. */
-static inline bool secoc_holds_sending(const secoc_time *time)
-{
-    return time->holding && time->has_slept;
-}
-
-void secoc_member_hear(secoc_time *time, uint32_t speaker, const secoc_frame *frame);
-void secoc_member_need(secoc_time *time);
-void secoc_member_rouse(secoc_time *time);
-void secoc_member_poll(secoc_time *time);
-
 /* verifier.c */
 typedef struct {
     secoc_pdu pdu;
     const secoc_message *message;
     const uint32_t *periods; /* of each run at the first segment, or NULL */
+    secoc_event verdict;     /* under a static key, why it did not verify */
 } secoc_arrival;
 
-static inline secoc_time *secoc_time_of(const secoc_node *node, const secoc_message *message)
-{
-    return &node->times[message->domain];
-}
-
-secoc_result secoc_seal(secoc_node *node, const secoc_message *message, const secoc_pdu *pdu,
-                        uint8_t *trailer);
-bool secoc_verify(secoc_node *node, const secoc_arrival *arrival);
+void secoc_unseal(const secoc_node *node, const secoc_message *message);
+bool secoc_verify(secoc_node *node, secoc_arrival *arrival);
 void secoc_reject_pdu(secoc_node *node, const secoc_arrival *arrival);
-void secoc_count_sending(secoc_node *node, const secoc_message *message, secoc_result result);
 void secoc_reject(secoc_node *node, const secoc_message *message, secoc_event reason);
+
+/* After a PDU has not verified: whether it is genuine, and will be tried again once its counter is stored. */
+SECOC_QUICK bool secoc_is_postponed(const secoc_node *node)
+{
+    return SECOC_WITH_SINGLE && node->postponed;
+}
 
 /* waiting.c */
 enum {
@@ -252,22 +146,29 @@ static inline bool secoc_waits_as(const secoc_waiting *waiting, const secoc_mess
     return (waiting->message == message) && (waiting->kind == kind);
 }
 
+static inline bool secoc_is_held(const secoc_waiting *waiting)
+{
+    return waiting->kind <= (uint8_t)SECOC_HELD_RECEIVED;
+}
+
 secoc_waiting *secoc_wait(secoc_node *node, const secoc_message *message, uint32_t kind,
                           const secoc_frame *frame);
 secoc_frame secoc_waiting_frame(const secoc_waiting *waiting);
+uint32_t secoc_least_needed(const secoc_node *node);
 void secoc_stop_waiting(secoc_node *node, uint32_t place);
+secoc_waiting *secoc_take_out(secoc_node *node, uint32_t place);
+void secoc_wait_again(secoc_node *node, secoc_waiting *waiting);
 void secoc_give_up_waiting(secoc_node *node, uint32_t place);
 void secoc_release_unverified(secoc_node *node, secoc_waiting *waiting);
 
-/* carrier_frame.c, carrier_companion.c and carrier_isotp.c. A payload to send is given as a frame. */
-uint32_t secoc_pack(const secoc_layout *layout, const uint8_t *payload, uint32_t length, uint8_t *pdu);
-secoc_result secoc_frame_send(secoc_node *node, const secoc_message *message, const secoc_frame *payload);
-secoc_result secoc_frame_send_plain(secoc_node *node, const secoc_message *message,
-                                    const secoc_frame *payload);
+/* carrier_frame.c, carrier_companion.c and carrier_isotp.c */
+uint32_t secoc_pack(const secoc_pdu *pdu, uint8_t *to);
+secoc_result secoc_frame_send(secoc_node *node, const secoc_message *message, const secoc_pdu *pdu);
+secoc_result secoc_frame_send_plain(secoc_node *node, const secoc_message *message, const secoc_pdu *pdu);
 void secoc_frame_receive(secoc_node *node, const secoc_message *message, const secoc_frame *frame);
 void secoc_companion_receive(secoc_node *node, const secoc_message *message, const secoc_frame *frame);
-secoc_result secoc_isotp_send(secoc_node *node, const secoc_message *message, const secoc_frame *payload);
-void secoc_isotp_receive(secoc_node *node, uint32_t channel, const secoc_frame *frame);
+secoc_result secoc_isotp_send(secoc_node *node, const secoc_message *message, const secoc_pdu *pdu);
+void secoc_isotp_receive(secoc_node *node, const secoc_message *message, const secoc_frame *frame);
 void secoc_isotp_poll(secoc_node *node, uint32_t channel);
 
 /* segments_in.c and segments_out.c */
@@ -276,7 +177,7 @@ enum {
     SECOC_ARRIVING,
     SECOC_LEAVING,
     SECOC_AWAITING_FLOW,
-    SECOC_AWAITING_TIME /* the buffer holds a whole PDU or payload */
+    SECOC_HELD /* the buffer holds a whole PDU or payload */
 };
 
 enum {
@@ -317,44 +218,29 @@ void secoc_segments_send(secoc_node *node, uint32_t channel, uint32_t id, uint32
 void secoc_segments_hear_flow(secoc_node *node, uint32_t channel, const secoc_frame *frame);
 void secoc_segments_pump(secoc_node *node, uint32_t channel);
 
-/* pages.c and agent.c */
-#define SECOC_REPLY_ROOM 72U /* four items of the inventory */
-
-enum {
-    SECOC_WELCOME = 1,
-    SECOC_LIST,
-    SECOC_REVOKE,
-    SECOC_KEYS,
-    SECOC_DIFFERENCES,
-    SECOC_STOP
-};
-
-typedef struct {
-    const uint8_t *body;
-    uint32_t size;
-    uint8_t order;
-} secoc_page;
-
-bool secoc_carry_out(secoc_node *node, const secoc_page *page);
-uint32_t secoc_answer_page(secoc_node *node, const secoc_page *page, uint8_t *answer);
-bool secoc_stop(secoc_node *node, uint8_t reason);
-void secoc_agent_receive(secoc_node *node, uint32_t channel, const secoc_frame *frame);
-void secoc_agent_poll(secoc_node *node);
-
-/* reports.c */
-void secoc_reports_note(secoc_node *node, secoc_event event, uint32_t subject);
-uint32_t secoc_reports_write(secoc_node *node, uint8_t *body);
-void secoc_reports_receipted(secoc_reports *reports);
-
 /* ids.c */
 const secoc_id *secoc_look_up_moved(const secoc_node *node, uint32_t bus, uint32_t id);
-const secoc_id *secoc_look_up(const secoc_node *node, uint32_t bus, uint32_t id);
-const secoc_id *secoc_look_up_transfer(const secoc_node *node, const secoc_frame *frame);
+secoc_id secoc_look_up(const secoc_node *node, uint32_t bus, uint32_t id);
+secoc_id secoc_look_up_transfer(const secoc_node *node, const secoc_frame *frame);
+bool secoc_is_cleared(const secoc_node *node, const secoc_id *id);
 void secoc_moves_poll(secoc_node *node);
 
+SECOC_QUICK const secoc_id *secoc_find_id(const secoc_id *ids, const secoc_id_list *list, uint32_t id)
+{
+    const uint16_t *bucket = &list->starts[((id * SECOC_HASH_FACTOR) >> 16U) & list->mask];
+    const secoc_id *end = &ids[bucket[1]];
+    for (const secoc_id *entry = &ids[bucket[0]]; entry != end; entry++) {
+        if (entry->id == id) {
+            return entry;
+        }
+    }
+    return NULL;
+}
+
 /* messages.c */
-secoc_result secoc_message_send(secoc_node *node, const secoc_message *message, secoc_frame *payload);
-void secoc_message_receive(secoc_node *node, const secoc_message *message, const secoc_frame *frame);
+bool secoc_is_ready(secoc_node *node, const secoc_message *message, bool sending);
+secoc_result secoc_send_in_turn(secoc_node *node, const secoc_message *message, const secoc_pdu *pdu);
+void secoc_receive_in_turn(secoc_node *node, const secoc_message *message, const secoc_frame *frame);
 void secoc_messages_poll(secoc_node *node);
 
 #endif

@@ -43,93 +43,136 @@ bool secoc_pdu_split(secoc_pdu *pdu, const secoc_frame *frame, uint32_t trailer_
     return true;
 }
 
-/* Only the low 32 bits are read here. Any above them are compared with the rest of the trailer. */
-void secoc_pdu_read_freshness(const secoc_pdu *pdu, secoc_window *window)
+/* The low 32 bits of the freshness that is sent. Any above them are compared with the rest of the trailer. */
+uint32_t secoc_sent_bits(const secoc_pdu *pdu)
 {
     uint32_t bits = pdu->layout->freshness_bits;
-    uint32_t sent = secoc_read(pdu->trailer, bits / 8U);
     uint32_t odd_bits = bits % 8U;
-    sent = (sent << odd_bits) | ((uint32_t)pdu->trailer[bits / 8U] >> (8U - odd_bits));
-    window->sent = sent;
-    window->sent_mask = UINT32_MAX >> secoc_less(32U, bits);
+    return (secoc_read(pdu->trailer, bits / 8U) << odd_bits) |
+           ((uint32_t)pdu->trailer[bits / 8U] >> (8U - odd_bits));
 }
 
-static void write_word(uint8_t *bytes, uint32_t word)
+uint32_t secoc_sent_mask(const secoc_layout *layout)
 {
-    bytes[0] = (uint8_t)(word >> 24U);
-    bytes[1] = (uint8_t)(word >> 16U);
-    bytes[2] = (uint8_t)(word >> 8U);
-    bytes[3] = (uint8_t)word;
+    return (layout->freshness_bits < 32U) ? ~(UINT32_MAX << layout->freshness_bits) : UINT32_MAX;
 }
 
-/* Write the low bits of the freshness and the high bits of the MAC. The last byte keeps its spare bits. */
-static void write_truncated(const secoc_layout *layout, const uint8_t *freshness, const uint8_t *mac,
-                            uint8_t *trailer)
+void secoc_pdu_read_freshness(const secoc_pdu *pdu, secoc_window *window)
 {
-    uint32_t odd_bits = layout->freshness_bits % 8U;
-    uint32_t sent_bytes = layout->freshness_bits / 8U;
-    uint32_t bits = (uint32_t)layout->freshness_bits + layout->mac_bits;
-    uint32_t last = (bits - 1U) / 8U;
-    uint32_t spare = 0x7FU >> ((bits - 1U) % 8U);
-    uint32_t kept = trailer[last] & spare;
-    uint32_t pending = (odd_bits != 0U) ? freshness[(FRESHNESS_BYTES - 1U) - sent_bytes] : 0U;
-    uint32_t at = 0U;
-    while (at < sent_bytes) {
-        pending = (pending << 8U) | freshness[(FRESHNESS_BYTES - sent_bytes) + at];
-        trailer[at] = (uint8_t)(pending >> odd_bits);
-        at++;
-    }
-    while (at <= last) {
-        pending = (pending << 8U) | mac[(at - sent_bytes) % SECOC_BLOCK_BYTES];
-        trailer[at] = (uint8_t)(pending >> odd_bits);
-        at++;
-    }
-    trailer[last] = (uint8_t)((trailer[last] & ~spare) | kept);
+    window->sent = secoc_sent_bits(pdu);
+    window->sent_mask = secoc_sent_mask(pdu->layout);
 }
 
-/* Write the trailer, under the key with which a MAC has just been begun. Its spare bits are left alone. */
-void secoc_pdu_seal(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_freshness *freshness,
-                    uint8_t *trailer)
+/* Returns the size of the MAC input, which it writes. */
+static uint32_t write_input(const secoc_pdu *pdu, const secoc_freshness *freshness, uint8_t *input)
 {
     const secoc_layout *layout = pdu->layout;
-    uint8_t before[3] = {(uint8_t)(layout->data_id >> 8U), (uint8_t)layout->data_id,
-                         (uint8_t)(pdu->id >> 8U)};
-    uint8_t full[FRESHNESS_BYTES];
-    uint32_t area =
-        (layout->area_length != SECOC_TO_THE_END) ? layout->area_length : (pdu->length - layout->area_offset);
-    write_word(full, freshness->period);
-    write_word(&full[4], freshness->low);
-    secoc_mac_add(crypto, before, layout->addressed ? 3U : 2U);
-    secoc_mac_add(crypto, &pdu->payload[layout->area_offset], area);
-    secoc_mac_add(crypto, full, FRESHNESS_BYTES);
-    write_truncated(layout, full, secoc_mac_end(crypto), trailer);
-    if (layout->link_bits != 0U) {
+    const uint8_t *area = pdu->payload;
+    uint32_t area_bytes = pdu->length;
+    uint32_t size = (SECOC_WITH_J1939 && layout->addressed) ? 3U : 2U;
+    secoc_freshness aligned = *freshness;
+    secoc_store_big(input, (pdu->data_id << 16U) | (SECOC_WITH_J1939 ? (pdu->id & 0xFF00U) : 0U));
+    if (SECOC_WITH_RARE_LAYOUTS) {
+        area = &area[layout->area_offset];
+        area_bytes = secoc_min(layout->area_length, area_bytes - layout->area_offset);
+    }
+    secoc_copy(&input[size], area, area_bytes);
+    size += area_bytes;
+    if (SECOC_WITH_STATIC) {
+        uint64_t value = (((uint64_t)aligned.period << 32U) | aligned.low)
+                         << ((64U - layout->full_bits) % 64U);
+        aligned.period = (uint32_t)(value >> 32U);
+        aligned.low = (uint32_t)value;
+    }
+    secoc_store_big(&input[size], aligned.period);
+    secoc_store_big(&input[size + 4U], aligned.low);
+    return size + (SECOC_WITH_STATIC ? ((layout->full_bits + 7U) / 8U) : FRESHNESS_BYTES);
+}
+
+/*
+ * The low bits of the freshness and the high bits of the MAC, with more of the MAC behind them. The freshness
+ * is written just before the MAC, so that with whole bytes nothing has to move.
+ */
+static uint8_t *make_trailer(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
+                             const secoc_freshness *freshness)
+{
+    uint32_t size = write_input(pdu, freshness, (uint8_t *)&crypto->input[SECOC_INPUT_START]);
+    uint8_t *full = &secoc_cmac(crypto, key, size)[-(int32_t)FRESHNESS_BYTES];
+    uint32_t unsent = (8U * FRESHNESS_BYTES) - pdu->layout->freshness_bits;
+    uint8_t *trailer = &full[unsent / 8U];
+    uint32_t shift = unsent % 8U;
+    secoc_store_big(full, freshness->period);
+    secoc_store_big(&full[4], freshness->low);
+    if (SECOC_WITH_ODD_BITS && (shift != 0U)) {
+        uint32_t bits = (uint32_t)pdu->layout->freshness_bits + pdu->layout->mac_bits;
+        for (uint32_t at = 0U; (8U * at) < bits; at += 4U) {
+            uint32_t next = (uint32_t)trailer[at + 4U] >> (8U - shift);
+            secoc_store_big(&trailer[at], (secoc_load_big(&trailer[at]) << shift) | next);
+        }
+    }
+    return trailer;
+}
+
+/* Of the bytes that hold the freshness and the MAC. A link may follow. */
+SECOC_QUICK uint32_t tag_bytes(const secoc_layout *layout)
+{
+    return SECOC_WITH_RARE_LAYOUTS ? (((uint32_t)layout->freshness_bits + layout->mac_bits + 7U) / 8U)
+                                   : layout->trailer_bytes;
+}
+
+/* The bits of the last of those bytes that are past the MAC. */
+SECOC_QUICK uint32_t spare_bits(const secoc_layout *layout)
+{
+    return 0x7FU >> (((uint32_t)layout->freshness_bits + layout->mac_bits + 7U) % 8U);
+}
+
+/* Write the whole trailer. Its spare bits are zeros. */
+void secoc_pdu_seal(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
+                    const secoc_freshness *freshness, uint8_t *trailer)
+{
+    const secoc_layout *layout = pdu->layout;
+    uint32_t size = tag_bytes(layout);
+    secoc_copy(trailer, make_trailer(pdu, crypto, key, freshness), size);
+    if (SECOC_WITH_RARE_LAYOUTS) {
+        trailer[size - 1U] &= (uint8_t)~spare_bits(layout);
+    }
+    if (SECOC_WITH_RARE_LAYOUTS && (layout->link_bits != 0U)) {
+        secoc_wipe(&trailer[size], layout->trailer_bytes - size);
         secoc_copy_bits(trailer, (uint32_t)layout->freshness_bits + layout->mac_bits, pdu->payload,
                         layout->link_position, layout->link_bits);
     }
+}
+
+static uint32_t bit_of(const uint8_t *bytes, uint32_t bit)
+{
+    return ((uint32_t)bytes[bit / 8U] >> (7U - (bit % 8U))) & 1U;
 }
 
 /* Whether a companion's message link fits the payload. With no link, every payload fits. */
 bool secoc_pdu_linked(const secoc_pdu *pdu)
 {
     const secoc_layout *layout = pdu->layout;
-    uint8_t fitting[SECOC_TRAILER_BYTES];
-    secoc_copy(fitting, pdu->trailer, layout->trailer_bytes);
-    secoc_copy_bits(fitting, (uint32_t)layout->freshness_bits + layout->mac_bits, pdu->payload,
-                    layout->link_position, layout->link_bits);
-    return secoc_equal(fitting, pdu->trailer, layout->trailer_bytes);
+    uint32_t start = (uint32_t)layout->freshness_bits + layout->mac_bits;
+    for (uint32_t at = 0U; SECOC_WITH_RARE_LAYOUTS && (at < layout->link_bits); at++) {
+        if (bit_of(pdu->trailer, start + at) != bit_of(pdu->payload, layout->link_position + at)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 /* Whether the trailer is right for this key and this freshness value. */
 bool secoc_pdu_opens(const secoc_pdu *pdu, secoc_crypto *crypto, const secoc_key *key,
                      const secoc_freshness *freshness)
 {
-    uint8_t expected[SECOC_TRAILER_BYTES] = {0U};
-    uint32_t size = pdu->layout->trailer_bytes;
-    expected[size - 1U] = pdu->trailer[size - 1U]; /* for its spare bits */
-    secoc_mac_begin_with(crypto, key);
-    secoc_pdu_seal(pdu, crypto, freshness, expected);
-    return secoc_equal(expected, pdu->trailer, size) && !crypto->failed;
+    uint8_t *expected = make_trailer(pdu, crypto, key, freshness);
+    uint32_t size = tag_bytes(pdu->layout);
+    if (SECOC_WITH_RARE_LAYOUTS) {
+        uint32_t spare = spare_bits(pdu->layout);
+        expected[size - 1U] = (uint8_t)((expected[size - 1U] & ~spare) | (pdu->trailer[size - 1U] & spare));
+    }
+    bool is_linked = !SECOC_WITH_RARE_LAYOUTS || secoc_pdu_linked(pdu);
+    return secoc_equal(expected, pdu->trailer, size) && is_linked && !crypto->failed;
 }
 
 /* Find a value that has outrun the bits sent, as after lost frames. A forger has more chances here. */

@@ -1,5 +1,5 @@
 /* Count what the node has rejected, until the key service has given a receipt for it. */
-#include "node.h"
+#include "session.h"
 
 #define ENTRY_BYTES 10U /* bus | id | reason | count */
 #define REASON_OWN_ID 12U
@@ -32,7 +32,7 @@ void secoc_reports_note(secoc_node *node, secoc_event event, uint32_t subject)
     secoc_reports *reports = &node->agent->reports;
     secoc_tally wanted = {0U, 0U, (uint16_t)subject, (uint8_t)reason_of(event)};
     /* All messages in observe mode share one entry, so that they leave room for attacks on the others. */
-    bool is_observed = (event < SECOC_EVENT_OWN_ID) && node->tables->messages[subject].observe;
+    bool is_observed = (event < SECOC_EVENT_OWN_ID) && secoc_is_observed(&node->tables->messages[subject]);
     if (is_observed) {
         wanted.subject = NO_BUS;
         wanted.reason = REASON_UNVERIFIED;
@@ -74,7 +74,7 @@ uint32_t secoc_reports_write(secoc_node *node, uint8_t *body)
         uint8_t *entry = &body[4U + (at * ENTRY_BYTES)];
         bool of_message = (tally->reason != 0U) && (tally->reason != REASON_UNVERIFIED) &&
                           ((tally->reason <= REASON_OWN_ID) || (tally->reason >= REASON_REORDERED));
-        entry[0] = of_message ? node->tables->messages[tally->subject].bus : (uint8_t)tally->subject;
+        entry[0] = of_message ? node->tables->messages[tally->subject].shape->bus : (uint8_t)tally->subject;
         secoc_write(&entry[1], 4U, of_message ? node->tables->messages[tally->subject].id : 0U);
         entry[5] = tally->reason;
         secoc_write(&entry[6], 4U, tally->sent);

@@ -5,7 +5,7 @@
  * - A run that is held keeps its floor and its counters, and its period only rises.
  * - Dropping any run voids the nonce, or a recorded answer could bring that run back without its counters.
  */
-#include "node.h"
+#include "session.h"
 
 static uint32_t *silence_of(secoc_time *time, const secoc_run *run)
 {
@@ -20,15 +20,16 @@ static void renew(secoc_time *time, const secoc_run *run)
     }
 }
 
-static bool has_begun(const secoc_run *run)
+bool secoc_has_begun(const secoc_run *run)
 {
     return (run != NULL) && run->confirmed && (run->now.period >= run->floor);
 }
 
 static void choose_sending(secoc_time *time)
 {
-    if ((time->sending == NULL) && has_begun(time->followed)) {
+    if ((time->sending == NULL) && secoc_has_begun(time->followed)) {
         time->sending = time->followed;
+        secoc_prepare_anew(time->node);
     }
 }
 
@@ -40,6 +41,20 @@ static void unpin_transfers(secoc_node *node)
     }
 }
 
+static void forget_in_stream(secoc_stream *stream, const secoc_run *run)
+{
+    stream->last[run->slot].period = 0U;
+    stream->last[run->slot].low = 0U;
+    if (stream->keys[0].run == run) {
+        secoc_swap_keys(stream);
+    }
+    for (uint32_t at = 0U; at < SECOC_STREAM_KEYS; at++) {
+        if (stream->keys[at].run == run) {
+            secoc_wipe(&stream->keys[at], sizeof(secoc_working_key));
+        }
+    }
+}
+
 static void drop(secoc_time *time, secoc_run *run)
 {
     secoc_node *node = time->node;
@@ -48,12 +63,10 @@ static void drop(secoc_time *time, secoc_run *run)
     }
     for (uint32_t at = 0U; at < node->tables->message_count; at++) {
         const secoc_message *message = &node->tables->messages[at];
-        uint32_t stream = message->stream - (message->sends ? 1U : 0U);
-        uint32_t end =
-            (secoc_time_of(node, message) == time) ? ((uint32_t)message->stream + message->senders) : 0U;
-        while (stream < end) {
-            secoc_wipe(&node->streams[stream].last[run->slot], sizeof(secoc_freshness));
-            stream++;
+        bool is_in_it = !secoc_is_static(message) && (secoc_time_of(node, message) == time);
+        uint32_t end = is_in_it ? ((uint32_t)message->stream + message->shape->senders) : 0U;
+        for (uint32_t number = message->stream - (message->shape->sends ? 1U : 0U); number < end; number++) {
+            forget_in_stream(&node->streams[number], run);
         }
     }
     secoc_wipe(run, sizeof *run);
@@ -65,8 +78,8 @@ static void drop(secoc_time *time, secoc_run *run)
     }
     time->request = secoc_unanswered(time) ? (uint8_t)SECOC_REQUEST_WANTED : (uint8_t)SECOC_NO_REQUEST;
     unpin_transfers(node);
-    secoc_forget_keys(node);
-    secoc_poke(node);
+    secoc_wipe_traces(node);
+    secoc_prepare_anew(node);
 }
 
 secoc_run *secoc_find_run(secoc_time *time, const secoc_moment *moment)
@@ -107,6 +120,9 @@ void secoc_take_run(secoc_time *time, const secoc_moment *beacon, uint32_t floor
         run->slot = slot;
         run->held = true;
     }
+    if (!run->confirmed || (follow && (time->followed != run))) {
+        secoc_prepare_anew(time->node);
+    }
     run->now.period = secoc_max(run->now.period, beacon->period);
     run->heard_at = time->node->now;
     run->confirmed = true;
@@ -127,9 +143,10 @@ void secoc_advance_run(secoc_time *time, secoc_run *run, const secoc_moment *syn
         renew(time, run);
     }
     bool switches = (sync->kind == (uint8_t)SECOC_SWITCHED_SYNC) && (run == time->followed);
-    if (switches && has_begun(run) && (time->sending != run)) {
+    if (switches && secoc_has_begun(run) && (time->sending != run)) {
         renew(time, time->sending);
         time->sending = run;
+        secoc_prepare_anew(time->node);
     }
     choose_sending(time);
 }

@@ -6,7 +6,10 @@
 #define MAX_WAITS 16U
 #define MAX_SEPARATION_MS 0x7FU
 
-/* Pad and send the first `used` bytes of the node's `out`. */
+/*
+ * Pad and send the first `used` bytes of the node's `out`. Flow control and key messages may wait in the
+ * outbox, or a program that keeps the controller full would shut them out.
+ */
 bool secoc_send_segment(secoc_node *node, const secoc_channel *ends, uint32_t id, uint32_t used)
 {
     uint32_t length = secoc_padded(secoc_max(used, SECOC_CLASSIC_BYTES));
@@ -14,7 +17,10 @@ bool secoc_send_segment(secoc_node *node, const secoc_channel *ends, uint32_t id
     for (uint32_t at = used; at < length; at++) {
         node->out[at] = PADDING;
     }
-    return secoc_transmit(node, &frame);
+    if (ends->sends && (ends->message != SECOC_NO_INDEX)) {
+        return secoc_transmit(node, &frame);
+    }
+    return !(ends->sends && secoc_is_queued(node, ends->bus, id)) && secoc_transmit_soon(node, &frame);
 }
 
 /* Write what comes before the next frame's data. Returns its size. */
@@ -80,8 +86,10 @@ static uint8_t pause_for(uint32_t separation)
 static bool is_pending(const secoc_node *node, uint32_t channel)
 {
     const secoc_port *port = node->port;
-    return (port->pending != NULL) &&
-           port->pending(port->context, node->tables->channels[channel].bus, node->transfers[channel].id);
+    uint32_t bus = node->tables->channels[channel].bus;
+    uint32_t id = node->transfers[channel].id;
+    return secoc_is_queued(node, bus, id) ||
+           ((port->pending != NULL) && port->pending(port->context, bus, id));
 }
 
 void secoc_segments_pump(secoc_node *node, uint32_t channel)

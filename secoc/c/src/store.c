@@ -1,76 +1,78 @@
-/* Read the store where it lies in flash. A bank counts only if its seal, which is written last, is whole. */
-#include "node.h"
+/* Read the store into RAM, and find keys in it. A bank counts only if its seal, which is written last, is
+ * whole. */
+#include "storage.h"
 
 #define MAGIC 0x53454B53U /* "SEKS" */
-#define FORMAT 1U
+#define NEWEST_FORMAT 2U
 
-/* CRC-32 as in zlib, four bits at a time. */
-static uint32_t crc_of(uint32_t start, const uint8_t *data, uint32_t size)
+/* Of a message that the tables lack. It is stored only so that the node can be updated or rolled back. */
+static bool is_spare_key(const secoc_node *node, const uint8_t *row)
 {
-    static const uint32_t table[16] = {0x00000000U, 0x1DB71064U, 0x3B6E20C8U, 0x26D930ACU,
-                                       0x76DC4190U, 0x6B6B51F4U, 0x4DB26158U, 0x5005713CU,
-                                       0xEDB88320U, 0xF00F9344U, 0xD6D6A3E8U, 0xCB61B38CU,
-                                       0x9B64C2B0U, 0x86D3D2D4U, 0xA00AE278U, 0xBDBDF21CU};
-    uint32_t crc = ~start;
-    for (uint32_t at = 0U; at < size; at++) {
-        crc ^= data[at];
-        crc = (crc >> 4U) ^ table[crc & 0xFU];
-        crc = (crc >> 4U) ^ table[crc & 0xFU];
+    bool is_spare = secoc_load_big(row) == 0U;
+    for (uint32_t at = 0U; at < node->tables->message_count; at++) {
+        is_spare = is_spare && (node->tables->messages[at].data_id != secoc_read(&row[4], 2U));
     }
-    return ~crc;
+    return is_spare;
 }
 
-uint32_t secoc_store_rows(const uint8_t *bank)
+/* If RAM is too small for a whole store, spare keys are left out. Returns whether the bank is whole. */
+static bool load(secoc_node *node, uint32_t bank)
 {
-    return secoc_read(&bank[SECOC_SEAL_ROWS], 2U);
-}
-
-/* Of a seal, and of the rows that it seals in that bank. */
-uint32_t secoc_store_crc(const uint8_t *seal, const uint8_t *bank)
-{
-    uint32_t size = (secoc_store_rows(seal) - 1U) * SECOC_ROW_BYTES;
-    return crc_of(crc_of(0U, seal, SECOC_SEAL_CRC), &bank[SECOC_ROW_BYTES], size);
-}
-
-static bool is_whole(const uint8_t *bank, uint32_t bank_bytes)
-{
-    if (bank_bytes < SECOC_ROW_BYTES) {
-        return false;
+    uint8_t *seal = node->store;
+    uint8_t *row = node->flash.seen;
+    bool is_whole = secoc_flash_read(node, bank, 0U, seal) && (secoc_load_big(seal) == MAGIC) &&
+                    ((secoc_read(&seal[SECOC_SEAL_FORMAT], 2U) - 1U) < NEWEST_FORMAT);
+    uint32_t rows = secoc_store_rows(node);
+    uint32_t kept = 1U;
+    uint32_t crc = secoc_crc(0U, seal, SECOC_ROW_CRC);
+    is_whole = is_whole && (rows <= (node->port->bank_bytes / SECOC_ROW_BYTES));
+    for (uint32_t at = 1U; is_whole && (at < rows); at++) {
+        is_whole = secoc_flash_read(node, bank, at * SECOC_ROW_BYTES, row);
+        crc = secoc_crc(crc, row, SECOC_ROW_BYTES);
+        bool is_crowded = (kept + (rows - at)) > node->tables->store_capacity;
+        if (!(SECOC_WITH_SESSION && is_crowded && (at > 1U) && is_spare_key(node, row))) {
+            is_whole = is_whole && (kept < node->tables->store_capacity);
+            secoc_copy(secoc_store_row(node, kept), row, is_whole ? SECOC_ROW_BYTES : 0U);
+            kept++;
+        }
     }
-    uint32_t rows = secoc_store_rows(bank);
-    return (secoc_read(bank, 4U) == MAGIC) && (secoc_read(&bank[SECOC_SEAL_FORMAT], 2U) == FORMAT) &&
-           (rows >= SECOC_FIRST_KEY_ROW) && (rows <= (bank_bytes / SECOC_ROW_BYTES)) &&
-           (secoc_read(&bank[SECOC_SEAL_CRC], 4U) == secoc_store_crc(bank, bank));
+    secoc_write(&seal[SECOC_SEAL_ROWS], 2U, kept);
+    return is_whole && (crc == secoc_load_big(&seal[SECOC_ROW_CRC])) && (secoc_first_key_row(node) <= kept);
 }
 
-/* Flash erases to ones or to zeros. */
-static bool is_blank(const uint8_t *bank, uint32_t bank_bytes)
+static uint32_t claimed_sequence(secoc_node *node, uint32_t bank)
 {
-    return secoc_equal(bank, &bank[1], bank_bytes - 1U);
+    bool is_read = secoc_flash_read(node, bank, 0U, node->flash.seen);
+    return is_read ? secoc_load_big(&node->flash.seen[SECOC_SEAL_SEQUENCE]) : 0U;
+}
+
+/* A blank bank may seem the newer one, and then only costs a read. */
+static secoc_result open_newest(secoc_node *node)
+{
+    if (node->port->bank_bytes < SECOC_ROW_BYTES) {
+        return SECOC_NO_STORE;
+    }
+    uint32_t bank = (SECOC_WITH_SESSION && (claimed_sequence(node, 1U) >= claimed_sequence(node, 0U))) ? 1U : 0U;
+    if (!load(node, bank)) {
+        bank ^= 1U;
+        if (!load(node, bank)) {
+            return SECOC_NO_STORE;
+        }
+    }
+    node->saving.banks.spare = (uint8_t)(bank ^ 1U);
+    node->saving.banks.bytes = node->port->bank_bytes;
+    return secoc_equal(&node->store[SECOC_DEVICE_NODE], node->tables->code, SECOC_NAME_BYTES)
+               ? SECOC_OK
+               : SECOC_WRONG_STORE;
 }
 
 secoc_result secoc_store_open(secoc_node *node)
 {
-    const secoc_port *port = node->port;
-    bool whole[2] = {is_whole(port->banks[0], port->bank_bytes), is_whole(port->banks[1], port->bank_bytes)};
-    uint32_t newest = whole[1] ? 1U : 0U;
-    if (!whole[newest]) {
-        return SECOC_NO_STORE;
-    }
-    if (whole[0] && whole[1]) {
-        uint32_t first = secoc_read(&port->banks[0][SECOC_SEAL_SEQUENCE], 4U);
-        newest = (first > secoc_read(&port->banks[1][SECOC_SEAL_SEQUENCE], 4U)) ? 0U : 1U;
-    }
-    if (!secoc_equal(&port->banks[newest][SECOC_DEVICE_NODE], node->tables->code, SECOC_NAME_BYTES)) {
-        return SECOC_WRONG_STORE;
-    }
-    /* If power failed during a change, the other bank may still hold keys that were dropped. */
-    if (SECOC_WITH_JOINING && !is_blank(port->banks[1U - newest], port->bank_bytes) &&
-        !port->erase(port->context, 1U - newest)) {
-        secoc_report(node, SECOC_EVENT_STORE_FAILED, 0U);
-    }
-    node->store = port->banks[newest];
-    return SECOC_OK;
+    secoc_result result = open_newest(node);
+    uint32_t used = (result == SECOC_OK) ? secoc_store_rows(node) : 0U;
+    secoc_wipe(secoc_store_row(node, used), (node->tables->store_capacity - used) * SECOC_ROW_BYTES);
+    secoc_wipe(node->flash.seen, SECOC_ROW_BYTES);
+    return result;
 }
 
 /* Below 0, 0 or above 0, as the first sorts before, with or after the other. */
@@ -83,23 +85,44 @@ int32_t secoc_subject_order(const uint8_t *one, const uint8_t *other)
     return (int32_t)one[at] - (int32_t)other[at];
 }
 
-/* A subject's first or second key, wrapped; NULL if it has none. */
-const uint8_t *secoc_store_key(const secoc_node *node, const uint8_t *subject, uint32_t which)
+/* The number of the subject's row, or of the one before which that belongs. */
+uint32_t secoc_store_place(const secoc_node *node, const uint8_t *subject)
 {
-    uint32_t low = SECOC_FIRST_KEY_ROW;
-    uint32_t high = node->barred ? 0U : secoc_store_rows(node->store);
+    uint32_t low = secoc_first_key_row(node);
+    uint32_t high = secoc_store_rows(node);
     while (low < high) {
         uint32_t middle = (low + high) / 2U;
-        const uint8_t *row = &node->store[middle * SECOC_ROW_BYTES];
-        int32_t order = secoc_subject_order(row, subject);
-        if (order == 0) {
-            const uint8_t *key = &row[secoc_key_offset(which)];
-            return (secoc_read(key, SECOC_KEY_ID_BYTES) != 0U) ? &key[SECOC_KEY_ID_BYTES] : NULL;
-        }
-        if (order < 0) {
+        if (secoc_subject_order(secoc_store_row(node, middle), subject) < 0) {
             low = middle + 1U;
         } else {
             high = middle;
+        }
+    }
+    return low;
+}
+
+/* The subject's row, or NULL if it has no key. */
+uint8_t *secoc_store_find(const secoc_node *node, const uint8_t *subject)
+{
+    uint32_t place = secoc_store_place(node, subject);
+    uint8_t *row = secoc_store_row(node, place);
+    bool is_found = (place < secoc_store_rows(node)) && (secoc_subject_order(row, subject) == 0);
+    return (is_found && (secoc_key_in(row, 0U) != NULL)) ? row : NULL;
+}
+
+/* A row's first or second key, as its id and its wrapped value. These two take NULL for a row with none. */
+const uint8_t *secoc_key_in(const uint8_t *row, uint32_t which)
+{
+    bool is_there = (row != NULL) && (secoc_load_big(&row[secoc_key_offset(which)]) != 0U);
+    return is_there ? &row[secoc_key_offset(which)] : NULL;
+}
+
+const uint8_t *secoc_key_with_id(const uint8_t *row, uint32_t id)
+{
+    for (uint32_t which = 0U; which < SECOC_KEYS_IN_ROW; which++) {
+        const uint8_t *key = secoc_key_in(row, which);
+        if ((key != NULL) && (secoc_load_big(key) == id)) {
+            return key;
         }
     }
     return NULL;

@@ -1,5 +1,5 @@
 /* The time frames, byte by byte. A receiver makes the frame that it expects, and compares. */
-#include "node.h"
+#include "session.h"
 
 #define SYNC_PERIOD_MASK 0xFFFU
 
@@ -27,11 +27,11 @@ static bool finish(secoc_crypto *crypto, uint8_t *frame, uint32_t start)
 
 static bool sign(secoc_time *time, const secoc_moment *moment, uint8_t *frame, uint32_t start)
 {
-    const uint8_t *key = secoc_sync_key(time);
+    const secoc_key *key = secoc_sync_key(time);
     if (key == NULL) {
         return false;
     }
-    secoc_mac_begin(&time->node->crypto, SECOC_KEY_SESSION, key);
+    secoc_mac_begin_with(&time->node->crypto, key);
     add_moment(time, moment);
     return finish(&time->node->crypto, frame, start);
 }
@@ -54,11 +54,9 @@ bool secoc_answer_frame(secoc_time *time, const secoc_moment *beacon, uint32_t s
                         uint8_t *frame)
 {
     secoc_crypto *crypto = &time->node->crypto;
-    const uint8_t *key = secoc_pair_key(time, beacon->timekeeper, speaker);
-    if (key == NULL) {
+    if (!secoc_begin_pair_mac(time, beacon->timekeeper, speaker)) {
         return false;
     }
-    secoc_mac_begin(crypto, SECOC_KEY_SESSION, key);
     secoc_mac_add(crypto, frame, 1U);
     add_moment(time, beacon);
     secoc_mac_add(crypto, time->domain->speakers[speaker], SECOC_NAME_BYTES);
@@ -77,13 +75,22 @@ bool secoc_read_sync(secoc_time *time, secoc_moment *known, const uint8_t *frame
            secoc_equal(expected, frame, sizeof expected);
 }
 
-/* If the controller has no room, the frame is lost, as it might be on the bus. */
+static uint32_t own_id(const secoc_time *time)
+{
+    return (SECOC_WITH_MOVED_IDS && time->node->speaks_former) ? time->domain->former_id
+                                                               : time->domain->own_id;
+}
+
+/* Whether the controller has yet to take some. */
+bool secoc_time_frames_wait(const secoc_time *time)
+{
+    return secoc_is_queued(time->node, time->domain->bus, own_id(time));
+}
+
 void secoc_send_time_frame(secoc_time *time, const uint8_t *frame, uint16_t length)
 {
-    const secoc_domain *domain = time->domain;
-    uint32_t id = (SECOC_WITH_MOVED_IDS && time->node->speaks_former) ? domain->former_id : domain->own_id;
-    secoc_frame whole = {frame, id, length, 0U, domain->bus};
-    (void)secoc_transmit(time->node, &whole);
+    secoc_frame whole = {frame, own_id(time), length, 0U, time->domain->bus};
+    (void)secoc_transmit_soon(time->node, &whole);
 }
 
 /* A frame of a kind and 60 bits. */

@@ -8,10 +8,13 @@
  * - Whoever keeps time carries on. A timekeeper begins a run only when its own request goes unanswered.
  * - Of two that serve, the later in the list yields once the earlier has answered it.
  */
-#include "node.h"
+#include "session.h"
+#include "storage.h"
 
 #define NEWEST 0U
 #define RETIRING 1U
+#define LEAST_ANSWERED 4U /* in one poll; more with a budget for it */
+#define ANSWER_COST 24U
 
 /* A peer's floor in a run. */
 enum {
@@ -35,16 +38,18 @@ static uint32_t *least_period_timer(secoc_keeper *keeper, uint32_t run)
 static bool has_keys(const secoc_time *time)
 {
     const secoc_domain *domain = time->domain;
-    return (secoc_store_key(time->node, domain->sync_subject, 0U) != NULL) &&
-           (secoc_store_key(time->node, domain->pair_subjects[domain->own_place], 0U) != NULL);
+    return (secoc_store_find(time->node, domain->sync_subject) != NULL) &&
+           (secoc_store_find(time->node, domain->pair_subjects[domain->own_place]) != NULL);
 }
 
 static void send_beacon(secoc_time *time, const secoc_moment *beacon)
 {
     uint8_t tail[SECOC_TIME_FRAME_BYTES];
-    (void)secoc_beacon_tail(time, beacon, tail); /* it serves only while it has the keys */
-    secoc_send_time_bits(time, SECOC_BEACON_HEAD, beacon->random, 0U);
-    secoc_send_time_frame(time, tail, sizeof tail);
+    time->keeper->shown = false;
+    if (secoc_beacon_tail(time, beacon, tail)) {
+        secoc_send_time_bits(time, SECOC_BEACON_HEAD, beacon->random, 0U);
+        secoc_send_time_frame(time, tail, sizeof tail);
+    }
 }
 
 static void advance(secoc_time *time, uint32_t run, uint32_t periods)
@@ -62,8 +67,9 @@ static void advance(secoc_time *time, uint32_t run, uint32_t periods)
     secoc_moment sync = keeper->served[run];
     sync.kind = ((run == RETIRING) || keeper->switched) ? (uint8_t)SECOC_SWITCHED_SYNC : (uint8_t)SECOC_SYNC;
     send_beacon(time, &keeper->served[run]);
-    (void)secoc_sync_frame(time, &sync, frame);
-    secoc_send_time_frame(time, frame, sizeof frame);
+    if (secoc_sync_frame(time, &sync, frame)) {
+        secoc_send_time_frame(time, frame, sizeof frame);
+    }
 
     /* Its own node needs no frames. */
     secoc_run *held = secoc_find_run(time, &sync);
@@ -139,17 +145,37 @@ static void send_answer(secoc_time *time, const secoc_moment *beacon, uint32_t s
 {
     uint8_t frame[SECOC_TIME_FRAME_BYTES];
     frame[0] = (uint8_t)(((uint32_t)SECOC_ANSWER << SECOC_KIND_BITS) | floor_bits);
-    (void)secoc_answer_frame(time, beacon, speaker, time->keeper->peers[speaker].nonce, frame);
-    secoc_send_time_frame(time, frame, sizeof frame);
+    if (secoc_answer_frame(time, beacon, speaker, time->keeper->peers[speaker].nonce, frame)) {
+        secoc_send_time_frame(time, frame, sizeof frame);
+    }
 }
 
-/* Answer all who wait, under one beacon. */
+/* A few of those who wait, each in its turn. None is chosen while the controller is behind. */
+static void choose_peers(secoc_time *time)
+{
+    secoc_keeper *keeper = time->keeper;
+    uint32_t count = time->domain->speaker_count;
+    uint32_t left =
+        secoc_time_frames_wait(time) ? 0U : secoc_max(LEAST_ANSWERED, time->node->budget / ANSWER_COST);
+    uint32_t first = keeper->turn;
+    for (uint32_t at = 0U; (at < count) && (left != 0U); at++) {
+        uint32_t speaker = (first + at) % count;
+        if (keeper->peers[speaker].waiting) {
+            keeper->peers[speaker].chosen = true;
+            keeper->turn = (uint8_t)(speaker + 1U);
+            left--;
+        }
+    }
+    keeper->peers[time->domain->own_place].chosen = keeper->peers[time->domain->own_place].waiting;
+}
+
+/* Answer those who are chosen, under one beacon. */
 static void answer_in(secoc_time *time, uint32_t run)
 {
     secoc_keeper *keeper = time->keeper;
     const secoc_moment *beacon = &keeper->served[run];
     bool someone_ahead = false;
-    bool beacon_sent = false;
+    bool is_shown = keeper->shown && (keeper->serving == 1U);
     for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
         secoc_peer *peer = &keeper->peers[speaker];
         if (peer->waiting) {
@@ -159,20 +185,22 @@ static void answer_in(secoc_time *time, uint32_t run)
     }
     if (someone_ahead && (*period_timer(keeper, run) == 0U)) {
         advance(time, run, 1U);
+        is_shown = false;
     }
     for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
         const secoc_peer *peer = &keeper->peers[speaker];
         uint32_t ahead = (peer->floors[run] == (uint8_t)NEXT_PERIOD) ? 1U : 0U;
-        if (peer->waiting && (speaker != time->domain->own_place)) {
-            if (!beacon_sent) {
+        if (peer->chosen && (speaker != time->domain->own_place)) {
+            if (!is_shown) {
                 send_beacon(time, beacon);
-                beacon_sent = true;
+                is_shown = true;
+                keeper->shown = run == NEWEST;
             }
             if ((peer->floors[run] == (uint8_t)NEWCOMER) && (beacon->period > 1U)) {
                 send_answer(time, beacon, speaker, SECOC_FIRST_FLOOR);
             }
             send_answer(time, beacon, speaker, ahead); /* a node of version 0.2 can read only this one */
-        } else if (peer->waiting && secoc_has_nonce(time)) {
+        } else if (peer->chosen && secoc_has_nonce(time)) {
             secoc_take_answer(time, beacon, beacon->period + ahead);
         } else {
             /* It has not asked, or its nonce is void. */
@@ -180,11 +208,14 @@ static void answer_in(secoc_time *time, uint32_t run)
     }
 }
 
-static void forget_requests(secoc_time *time)
+static void forget_requests(secoc_time *time, bool all)
 {
     time->keeper->asked = false;
     for (uint32_t speaker = 0U; speaker < time->domain->speaker_count; speaker++) {
-        time->keeper->peers[speaker].waiting = false;
+        secoc_peer *peer = &time->keeper->peers[speaker];
+        peer->waiting = peer->waiting && !(all || peer->chosen);
+        peer->chosen = false;
+        time->keeper->asked = time->keeper->asked || peer->waiting;
     }
 }
 
@@ -212,13 +243,19 @@ static void serve(secoc_time *time)
     bool ordered_asleep = time->order == (uint8_t)SECOC_STAY_ASLEEP;
     bool rests = ordered_asleep ||
                  ((time->order == (uint8_t)SECOC_BY_TIMER) && (time->timers[SECOC_TIME_KEEPER_RESTS] == 0U));
-    if (!rests || (keeper->asked && !ordered_asleep)) {
+    bool answers = !rests || (keeper->asked && !ordered_asleep);
+    if (answers) {
         resume(time);
+        choose_peers(time);
         for (uint32_t left = keeper->serving; left > 0U; left--) {
             answer_in(time, left - 1U);
         }
     }
-    forget_requests(time);
+    forget_requests(time, !answers);
+    if (keeper->asked) {
+        keeper->timers[SECOC_KEEPER_REMEMBERED] = SECOC_REQUEST_REMEMBERED_MS;
+        secoc_poll_within(time->node, secoc_time_frames_wait(time) ? 1U : 0U);
+    }
     if (rests) {
         keeper->paused = true;
     } else if (keeper->serving != 0U) {
@@ -251,6 +288,7 @@ bool secoc_keeper_note(secoc_time *time, uint32_t speaker, const uint8_t *nonce)
     }
     peer->waiting = true;
     keeper->asked = true;
+    keeper->shown = false;
     keeper->timers[SECOC_KEEPER_REMEMBERED] = SECOC_REQUEST_REMEMBERED_MS;
     return repeated;
 }
@@ -317,7 +355,7 @@ void secoc_keeper_poll(secoc_time *time)
         keeper->serving = 0U;
     }
     if (keeper->timers[SECOC_KEEPER_REMEMBERED] == 0U) {
-        forget_requests(time);
+        forget_requests(time, true);
     }
     bool is_due =
         (keeper->serving == 0U) && secoc_unanswered(time) && (keeper->timers[SECOC_KEEPER_PATIENCE] == 0U);

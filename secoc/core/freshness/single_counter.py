@@ -19,6 +19,11 @@ _LEAD_FRAMES = 8
 _WRAPS_BEHIND = 8  # as far as a receiver stores ahead of a message that comes each millisecond
 
 
+def block_for(full_bits: int, sent_bits: int) -> int:
+    """Half of what the bits sent can span, so that a receiver which never searches follows a restart."""
+    return max(1, min(BLOCK, (1 << sent_bits) // 2, ((1 << full_bits) - 1) >> 6))
+
+
 class SingleCounter(Freshness):
     """One message's counter at its sender or at a receiver.
 
@@ -39,8 +44,7 @@ class SingleCounter(Freshness):
         self.in_use = False  # it has been asked for a value since the start
         self._renew, self._permit = renew, permit
         self.last = (1 << full_bits) - 1
-        # Half of what the bits sent can span, so that a receiver which never searches follows a restart.
-        self._block = block or max(1, min(BLOCK, 2**sent_bits // 2, self.last >> 6))
+        self._block = block or block_for(full_bits, sent_bits)
         self._step = 1 << sent_bits
         self._lead, self._lead_frames = 0, 0
         self._sweep: Iterator[int] | None = None

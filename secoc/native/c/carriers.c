@@ -36,7 +36,7 @@ static Outcome send_plain(Pump *pump, const End *end, const Frame *payload, uint
 Outcome end_send_now(Pump *pump, End *end, const Frame *payload, uint32_t route)
 {
     const secoc_layout *layout = &end->layout;
-    secoc_pdu pdu = {layout, payload->data, NULL, payload->len, payload->can_id};
+    secoc_pdu pdu = {layout, payload->data, NULL, payload->len, payload->can_id, end->data_id};
     Account account = {route, end->row, false};
     Frame frame = {.can_id = payload->can_id, .flags = payload->flags};
     Frame companion = {.can_id = end->companion_id, .flags = end->flags};
@@ -81,6 +81,7 @@ bool split(secoc_pdu *pdu, const End *end, const Frame *frame, uint32_t trailer_
 {
     secoc_frame whole = {frame->data, frame->can_id, frame->len, frame->flags, 0};
     pdu->layout = &end->layout;
+    pdu->data_id = end->data_id;
     return secoc_pdu_split(pdu, &whole, trailer_bytes, inline_bytes(end));
 }
 

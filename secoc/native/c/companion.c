@@ -15,7 +15,8 @@
 
 static secoc_pdu pdu_of(const End *end, const Half *payload, const uint8_t *trailer)
 {
-    return (secoc_pdu){&end->layout, payload->frame.data, trailer, payload->frame.len, payload->frame.can_id};
+    return (secoc_pdu){&end->layout,       payload->frame.data,   trailer,
+                       payload->frame.len, payload->frame.can_id, end->data_id};
 }
 
 static void release(Pump *pump, const End *end, Half *payload)

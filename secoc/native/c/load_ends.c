@@ -51,8 +51,7 @@ PyObject *new_counter(PyObject *module, PyObject *arguments)
 
 static secoc_layout read_layout(PyObject *shape)
 {
-    secoc_layout layout = {0};
-    layout.data_id = (uint16_t)number_field(shape, "data_id", UINT16_MAX);
+    secoc_layout layout = {.full_bits = 64};
     layout.length = length_field(shape, "length");
     layout.least_length = (uint16_t)number_field(shape, "least_length", layout.length);
     layout.area_offset = (uint16_t)number_field(shape, "area_offset", layout.least_length);
@@ -84,6 +83,7 @@ PyObject *describe_end(PumpObject *self, PyObject *arguments)
         return NULL;
     }
     End end = {.layout = read_layout(shape), .row = pump->link_count + number, .standing.lacking = NO_KEY};
+    end.data_id = (uint16_t)number_field(shape, "data_id", UINT16_MAX);
     end.carried_at = end.failed_at = -INFINITY;
     end.link = index_field(shape, "link", pump->link_count);
     end.carrier = (uint8_t)number_field(shape, "carrier", SECOC_COMPANION);
@@ -111,7 +111,7 @@ typedef struct {
     PyObject *counters;
 } Change;
 
-static void read_keys(Change *change, PyObject *values)
+static void read_keys(Change *change, PyObject *values, const End *ends)
 {
     Standing *standing = &change->standing;
     uint32_t key_count = size_of(values);
@@ -127,7 +127,8 @@ static void read_keys(Change *change, PyObject *values)
         PyObject *value = PyList_GetItem(values, at);
         Counter *counter = PyCapsule_GetPointer(PyTuple_GetItem(change->counters, at), COUNTER_CAPSULE);
         if (counter != NULL && expect(PyBytes_Size(value) == SECOC_BLOCK_BYTES, "key") &&
-            !key_open(&standing->keys[at], (const uint8_t *)PyBytes_AsString(value), counter)) {
+            !key_open(&standing->keys[at], (const uint8_t *)PyBytes_AsString(value),
+                      &ends[change->end].layout, counter)) {
             PyErr_SetString(PyExc_RuntimeError, "OpenSSL refuses an AES key");
         }
     }
@@ -145,7 +146,7 @@ static void read_change(Change *change, PyObject *record, const Pump *pump)
     change->standing.diverted = flag_field(record, "diverted");
     change->counters = field(record, "counters");
     PyObject *values = field(record, "keys");
-    read_keys(change, values);
+    read_keys(change, values, pump->ends);
     Py_XDECREF(values);
 }
 

@@ -126,6 +126,7 @@ typedef struct {
 
 typedef struct {
     secoc_layout layout;
+    uint16_t data_id;
     uint8_t carrier;
     uint8_t dbc_length;
     uint8_t flags; /* of its frames of up to 8 bytes */
@@ -421,7 +422,7 @@ void chain_finish(Pump *pump);
 
 /* verifier.c */
 void verifier_begin(Pump *pump);
-bool key_open(Key *key, const uint8_t *value, Counter *counter);
+bool key_open(Key *key, const uint8_t *value, const secoc_layout *layout, Counter *counter);
 void standing_free(Standing *standing);
 bool is_adrift(const End *end, const Key *key, double at, double unbroken_s);
 Outcome seal(Pump *pump, End *end, const secoc_pdu *pdu, uint8_t *trailer);

@@ -24,13 +24,12 @@ static secoc_crypto *use(Pump *pump, Key *key)
 }
 
 /* It needs no lock. The key starts as zeros. */
-bool key_open(Key *key, const uint8_t *value, Counter *counter)
+bool key_open(Key *key, const uint8_t *value, const secoc_layout *layout, Counter *counter)
 {
     secoc_port port = {.context = &key->aes, .use_key = secoc_aes_use_key, .cipher = secoc_aes_cipher};
     secoc_crypto crypto = {.port = &port};
-    secoc_mac_begin(&crypto, SECOC_KEY_SESSION, value);
+    secoc_make_key(&crypto, &key->cmac, value, secoc_is_padded(layout));
     bool opened = !crypto.failed;
-    key->cmac = crypto.scratch;
     key->counter = counter;
     secoc_wipe(&crypto, sizeof crypto);
     return opened;
@@ -67,8 +66,7 @@ Outcome seal(Pump *pump, End *end, const secoc_pdu *pdu, uint8_t *trailer)
         return COUNTER_SPENT;
     }
     secoc_crypto *crypto = use(pump, key);
-    secoc_mac_begin_with(crypto, &key->cmac);
-    secoc_pdu_seal(pdu, crypto, &key->counter->last, trailer);
+    secoc_pdu_seal(pdu, crypto, &key->cmac, &key->counter->last, trailer);
     end->carried_at = pump->now;
     return crypto->failed ? UNAVAILABLE : CARRIED;
 }

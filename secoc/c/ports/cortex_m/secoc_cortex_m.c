@@ -8,6 +8,9 @@
 #define SYSTICK_CURRENT 2U
 #define SYSTICK_INTERRUPTS_ON_THE_CPU_CLOCK 7U
 
+#define ROW_WORDS (SECOC_ROW_BYTES / (uint32_t)sizeof(uint32_t))
+#define SOFTWARE_AES_BUDGET 64U
+
 static volatile uint32_t uptime_ms;
 
 void secoc_cortex_m_tick(uint32_t milliseconds)
@@ -21,24 +24,44 @@ static uint32_t now_ms(void *context)
     return uptime_ms;
 }
 
+static const secoc_flash_pair *pair_of(const secoc_cortex_m *ecu, uint32_t bank)
+{
+    return (bank < 2U) ? &ecu->store : &ecu->counters;
+}
+
 static const uint32_t *place(const secoc_cortex_m *ecu, uint32_t bank, uint32_t offset)
 {
-    return &ecu->store.start[((bank * ecu->store.part_bytes) + offset) / sizeof(uint32_t)];
+    const secoc_flash_pair *pair = pair_of(ecu, bank);
+    return &pair->start[(((bank % 2U) * pair->part_bytes) + offset) / sizeof(uint32_t)];
 }
 
 static bool erase(void *context, uint32_t bank)
 {
     const secoc_cortex_m *ecu = context;
-    return secoc_board_erase(place(ecu, bank, 0U), ecu->store.part_bytes);
+    return secoc_board_erase(place(ecu, bank, 0U), pair_of(ecu, bank)->part_bytes);
 }
 
 static bool write_row(void *context, uint32_t bank, uint32_t offset, const uint8_t *row)
 {
-    uint32_t words[SECOC_ROW_BYTES / sizeof(uint32_t)];
-    (void)memcpy(words, row, sizeof words);
-    bool written = secoc_board_program(place(context, bank, offset), words, sizeof words / sizeof words[0]);
-    secoc_wipe(words, sizeof words);
-    return written;
+    secoc_cortex_m *ecu = context;
+    (void)memcpy(ecu->row, row, sizeof ecu->row);
+    return secoc_board_program(place(ecu, bank, offset), ecu->row, ROW_WORDS);
+}
+
+/* Each write is read back, so this also wipes what was written. */
+static bool read_row(void *context, uint32_t bank, uint32_t offset, uint8_t *row)
+{
+    secoc_cortex_m *ecu = context;
+    bool is_read = secoc_board_read(place(ecu, bank, offset), ecu->row, ROW_WORDS);
+    (void)memcpy(row, ecu->row, sizeof ecu->row);
+    (void)memset(ecu->row, 0, sizeof ecu->row);
+    return is_read;
+}
+
+static bool is_busy(void *context)
+{
+    (void)context;
+    return secoc_board_is_busy();
 }
 
 secoc_result secoc_cortex_m_start(secoc_cortex_m *ecu)
@@ -53,9 +76,11 @@ secoc_result secoc_cortex_m_start(secoc_cortex_m *ecu)
     port->now_ms = now_ms;
     port->erase = erase;
     port->write = write_row;
-    port->banks[0] = (const uint8_t *)place(ecu, 0U, 0U);
-    port->banks[1] = (const uint8_t *)place(ecu, 1U, 0U);
-    port->starts = (port->random == NULL) ? secoc_count_start(&ecu->starts) : 0U;
+    port->read = read_row;
+    port->busy = is_busy;
+    port->counter_bytes = ecu->counters.part_bytes;
+    port->aes_budget = (port->aes_budget != 0U) ? port->aes_budget : SOFTWARE_AES_BUDGET;
+    port->starts = (SECOC_WITH_SESSION && (port->random == NULL)) ? secoc_count_start(&ecu->starts) : 0U;
     port->bank_bytes = ecu->store.part_bytes;
     return secoc_start(&ecu->memory, port);
 }

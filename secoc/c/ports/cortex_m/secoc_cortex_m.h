@@ -1,8 +1,8 @@
 /*
  * The port for a bare-metal Cortex-M: time from SysTick, AES from Mbed TLS, and the store in on-chip flash.
  *
- * Flash and CAN controllers differ from chip to chip, so the board supplies the two functions below, and the
- * program sets `port.transmit`. Compile it with SECOC_MBEDTLS.
+ * Flash and CAN controllers differ from chip to chip, so the board supplies the functions below, and the
+ * program sets `port.transmit`. Compile it with SECOC_MBEDTLS or SECOC_PSA.
  */
 #ifndef SECOC_CORTEX_M_H
 #define SECOC_CORTEX_M_H
@@ -14,9 +14,18 @@
 extern "C" {
 #endif
 
-/* Both return when the flash has finished, and false if it has failed. Erased flash reads as ones. */
+/*
+ * These return false if the flash has failed. Erased flash reads as ones. Words are written 8 or 16 at a
+ * time, each only once after an erase, and stay as they are until the write is over.
+ */
 bool secoc_board_erase(const uint32_t *start, uint32_t bytes);
 bool secoc_board_program(const uint32_t *start, const uint32_t *words, uint32_t count);
+
+/* A board whose flash has ECC must supply this, catch the fault that a torn word raises, and return false. */
+bool secoc_board_read(const uint32_t *start, uint32_t *words, uint32_t count);
+
+/* A board that supplies this only begins its erases and writes, and so never holds up the node's task. */
+bool secoc_board_is_busy(void);
 
 /* Two equal parts of flash, one after the other, each made of whole sectors. */
 typedef struct {
@@ -32,7 +41,9 @@ typedef struct {
     secoc_flash_pair store;  /* where the image of `secoc keys export` lies */
     secoc_flash_pair starts; /* only with no TRNG: where the starts are counted; erased at the factory */
     uint32_t cpu_hz;
-    void *program; /* yours */
+    void *program;             /* yours */
+    secoc_flash_pair counters; /* only with SECOC_WITH_COUNTERS; erased at the factory */
+    uint32_t row[SECOC_ROW_BYTES / sizeof(uint32_t)];
 } secoc_cortex_m;
 
 /* Start SysTick and the node. It fails with SECOC_PORT_FAILED if this start cannot be counted. */
@@ -42,7 +53,7 @@ secoc_result secoc_cortex_m_start(secoc_cortex_m *ecu);
  */
 void secoc_cortex_m_tick(uint32_t milliseconds);
 
-/* Raise the number in flash, and return it. Returns 0 if the flash has failed. */
+/* Raise the number in flash, and return it, or 0 if the flash has failed. It waits, and may erase a part. */
 uint32_t secoc_count_start(const secoc_flash_pair *starts);
 
 #ifdef __cplusplus

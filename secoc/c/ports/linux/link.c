@@ -2,6 +2,7 @@
 
 #include <endian.h>
 #include <errno.h>
+#include <linux/can/error.h>
 #include <linux/can/raw.h>
 #include <net/if.h>
 #include <poll.h>
@@ -95,6 +96,7 @@ static bool open_socketcan(secoc_link *link, const char *channel)
 {
     struct sockaddr_can address = {.can_family = AF_CAN, .can_ifindex = (int)if_nametoindex(channel)};
     int on = 1;
+    can_err_mask_t errors = CAN_ERR_BUSOFF | CAN_ERR_RESTARTED | CAN_ERR_CRTL;
     if (address.can_ifindex == 0) {
         return false;
     }
@@ -102,6 +104,8 @@ static bool open_socketcan(secoc_link *link, const char *channel)
     return (link->socket >= 0) &&
            (setsockopt(link->socket, SOL_CAN_RAW, CAN_RAW_FD_FRAMES, &on, sizeof on) == 0) &&
            (setsockopt(link->socket, SOL_CAN_RAW, CAN_RAW_RECV_OWN_MSGS, &on, sizeof on) == 0) &&
+           (setsockopt(link->socket, SOL_CAN_RAW, CAN_RAW_ERR_FILTER, &errors, sizeof errors) == 0) &&
+           (setsockopt(link->socket, SOL_SOCKET, SO_RXQ_OVFL, &on, sizeof on) == 0) &&
            (bind(link->socket, (const struct sockaddr *)&address, sizeof address) == 0);
 }
 
@@ -109,6 +113,8 @@ bool secoc_link_open(secoc_link *link, const char *interface, const char *channe
 {
     link->socket = -1;
     link->filled = 0U;
+    link->dropped = 0U;
+    link->controller = SECOC_CONTROLLER_ACTIVE;
     (void)memset(link->pending, 0, sizeof link->pending);
     link->is_softcan = strcmp(interface, "softcan") == 0;
     if (!link->is_softcan && (strcmp(interface, "socketcan") != 0)) {
@@ -143,12 +149,39 @@ bool secoc_link_pending(const secoc_link *link, uint32_t id)
     return link->pending[id % SECOC_LINK_PENDING_IDS];
 }
 
+/* Not every driver says that it has restarted, but any frame shows that. */
+static secoc_controller controller_by(const secoc_link *link, uint32_t id)
+{
+    const uint8_t *data = link->incoming.data;
+    if ((id & CAN_ERR_FLAG) == 0U) {
+        return (link->controller == SECOC_CONTROLLER_BUS_OFF) ? SECOC_CONTROLLER_OVERRUN : link->controller;
+    }
+    if ((id & CAN_ERR_BUSOFF) != 0U) {
+        return SECOC_CONTROLLER_BUS_OFF;
+    }
+    bool has_lost = ((id & CAN_ERR_CRTL) != 0U) && ((data[1] & CAN_ERR_CRTL_RX_OVERFLOW) != 0U);
+    return (has_lost || ((id & CAN_ERR_RESTARTED) != 0U)) ? SECOC_CONTROLLER_OVERRUN : link->controller;
+}
+
+static void note_drops(secoc_link *link, struct msghdr *header)
+{
+    const struct cmsghdr *control = CMSG_FIRSTHDR(header);
+    uint32_t dropped = link->dropped;
+    if ((control != NULL) && (control->cmsg_type == SO_RXQ_OVFL)) {
+        (void)memcpy(&dropped, CMSG_DATA(control), sizeof dropped);
+    }
+    link->controller = (dropped != link->dropped) ? SECOC_CONTROLLER_OVERRUN : link->controller;
+    link->dropped = dropped;
+}
+
 bool secoc_link_read(secoc_link *link, secoc_frame *frame)
 {
     struct canfd_frame *raw = &link->incoming;
     while (link->socket >= 0) {
         struct iovec room = {&((uint8_t *)raw)[link->filled], CANFD_MTU - link->filled};
-        struct msghdr header = {.msg_iov = &room, .msg_iovlen = 1U};
+        struct cmsghdr controls[2];
+        struct msghdr header = {
+            .msg_iov = &room, .msg_iovlen = 1U, .msg_control = controls, .msg_controllen = sizeof controls};
         ssize_t size = recvmsg(link->socket, &header, MSG_DONTWAIT);
         if ((size < 0) && ((errno == EAGAIN) || (errno == EINTR))) {
             return false;
@@ -159,6 +192,10 @@ bool secoc_link_read(secoc_link *link, secoc_frame *frame)
         }
         link->filled = link->is_softcan ? ((link->filled + (size_t)size) % CANFD_MTU) : 0U;
         uint32_t id = link->is_softcan ? le32toh(raw->can_id) : raw->can_id;
+        if (!link->is_softcan) {
+            note_drops(link, &header);
+            link->controller = controller_by(link, id);
+        }
         if ((header.msg_flags & MSG_CONFIRM) != 0) { /* our own, which is now on the bus */
             link->pending[id % SECOC_LINK_PENDING_IDS] = false;
             continue;

@@ -15,7 +15,9 @@ extern "C" {
 typedef struct {
     int socket; /* -1 while it is closed */
     bool is_softcan;
-    size_t filled; /* of `incoming`, since a stream may cut a frame in two */
+    secoc_controller controller; /* by the latest error frame; an overrun stays until its reader resets it */
+    uint32_t dropped;            /* frames, by the kernel's count for this socket */
+    size_t filled;               /* of `incoming`, since a stream may cut a frame in two */
     struct canfd_frame incoming;
     bool pending[SECOC_LINK_PENDING_IDS]; /* by the id's low bits: the kernel has not said that it has left */
 } secoc_link;

@@ -16,19 +16,21 @@
 #define REPORT_SPACING_MS 1000U
 
 static const char usage[] =
-    "usage: secoc-node IMAGE\n"
+    "usage: secoc-node IMAGE [[INTERFACE:]CHANNEL...]\n"
     "Run as " SECOC_NODE_NAME ", with the store image that `secoc keys export` has written.\n"
+    "Its buses are those of the vehicle's files, or else the channels given in their order, as "
+    "socketcan:can0.\n"
     "Each line of the input is sent: ID#DATA or ID##FLAGSDATA, after a channel's name if you like.\n"
     "What the node delivers is printed as `candump -L` does. Rejections go to stderr.\n"
     "It ends when the input does. With an empty input, it listens until it is interrupted.\n";
 
 static const char *const results[] = {
     [SECOC_NO_KEY] = "the store lacks its key; start the key service, or export the store again",
-    [SECOC_NO_TIME] = "no timekeeper has answered; is one running?",
+    [SECOC_NO_TIME] = "no timekeeper or sync master is heard; is one running?",
     [SECOC_BAD_LENGTH] = "the message cannot have this length",
     [SECOC_NOT_OURS] = "that id is secured, and this node is not its sender",
-    [SECOC_BUSY] = "an earlier transfer is under way",
-    [SECOC_COUNTER_SPENT] = "the message counter is spent until the next sync",
+    [SECOC_BUSY] = "an earlier transfer is under way, or the counter cannot be stored",
+    [SECOC_COUNTER_SPENT] = "the message counter is spent until the next sync or key",
     [SECOC_PORT_FAILED] = "the bus did not take the frame",
 };
 
@@ -37,6 +39,7 @@ static const char *const events[SECOC_EVENTS] = {
     [SECOC_EVENT_REORDERED] = "rejected: reordered",
     [SECOC_EVENT_RESYNC] = "rejected: resync",
     [SECOC_EVENT_BAD_LINK] = "rejected: bad_link",
+    [SECOC_EVENT_UNAVAILABLE] = "rejected: unavailable",
     [SECOC_EVENT_BAD_MAC] = "rejected: bad_mac",
     [SECOC_EVENT_REPLAY] = "rejected: replay",
     [SECOC_EVENT_LATE] = "rejected: late",
@@ -52,9 +55,10 @@ static const char *const events[SECOC_EVENTS] = {
     [SECOC_EVENT_BAD_TIME_FRAME] = "a time frame was rejected",
     [SECOC_EVENT_FOREIGN_SYNC] = "another node has announced a later period; beginning a new run",
     [SECOC_EVENT_BAD_KEY_MESSAGE] = "a key message was rejected",
+    [SECOC_EVENT_TRIPS_SPENT] = "the trip counter is spent; give the bus newly named keys",
     [SECOC_EVENT_MISMATCH] = "the key service's files differ; generate the node again",
     [SECOC_EVENT_KEYS_STORED] = "a change of keys is stored",
-    [SECOC_EVENT_STORE_FAILED] = "cannot write the image, or it is full; the node keeps its earlier keys",
+    [SECOC_EVENT_STORE_FAILED] = "cannot write the image, or it is full; new keys last only until a restart",
     [SECOC_EVENT_CRYPTO_FAILED] = "AES failed; was the image exported without its device key?",
     [SECOC_EVENT_STALE_SERVICE] = "the key service lacks a revocation that this node has stored",
     [SECOC_EVENT_REVOKED] = "this node is revoked; key it anew with `secoc keys replace`",
@@ -97,7 +101,7 @@ static void interrupt(int number)
 static void print_plain(void *context, const secoc_frame *frame)
 {
     (void)context;
-    frame_text_print(secoc_bus_channels[frame->bus], frame);
+    frame_text_print(ecu.channels[frame->bus], frame);
 }
 
 static void print_message(void *context, uint32_t message, const secoc_frame *frame)
@@ -120,7 +124,7 @@ static void report(void *context, secoc_event event, uint32_t subject)
     if (event < SECOC_EVENT_BAD_TIME_FRAME) {
         about = secoc_message_names[subject];
     } else if (event < SECOC_EVENT_MISMATCH) {
-        about = secoc_bus_channels[subject];
+        about = ecu.channels[subject];
     }
     (void)fprintf(stderr, "secoc-node: %s: %s (%u so far)\n", about, events[event], count);
 }
@@ -128,13 +132,13 @@ static void report(void *context, secoc_event event, uint32_t subject)
 static void report_link(void *context, uint32_t bus, int error)
 {
     const char *advice =
-        (strcmp(secoc_bus_interfaces[bus], "softcan") == 0) ? "start `secoc bus`" : "run `secoc doctor`";
+        (strcmp(ecu.interfaces[bus], "softcan") == 0) ? "start `secoc bus`" : "run `secoc doctor`";
     (void)context;
     if (error == 0) {
-        (void)fprintf(stderr, "secoc-node: %s is up\n", secoc_bus_channels[bus]);
+        (void)fprintf(stderr, "secoc-node: %s is up\n", ecu.channels[bus]);
     } else {
-        (void)fprintf(stderr, "secoc-node: waiting for %s on %s: %s; %s\n", secoc_bus_channels[bus],
-                      secoc_bus_interfaces[bus], strerror(error), advice);
+        (void)fprintf(stderr, "secoc-node: waiting for %s on %s: %s; %s\n", ecu.channels[bus],
+                      ecu.interfaces[bus], strerror(error), advice);
     }
 }
 
@@ -154,7 +158,7 @@ static void wait_for_the_time(void)
     }
     run_for(has_status(SECOC_STATUS_KEEPING_TIME) ? SETTLE_MS : 0U);
     (void)fprintf(stderr, "secoc-node: listening as %s%s\n", SECOC_NODE_NAME,
-                  has_status(SECOC_STATUS_READY) ? "" : ", but no timekeeper has answered");
+                  has_status(SECOC_STATUS_READY) ? "" : ", but no timekeeper or sync master is heard");
 }
 
 static void finish_sending(void)
@@ -169,8 +173,8 @@ static uint8_t bus_for(uint32_t id)
 {
     const secoc_tables *tables = ecu.memory.node.tables;
     for (uint32_t at = 0U; at < tables->message_count; at++) {
-        if (tables->messages[at].sends && (tables->messages[at].id == id)) {
-            return tables->messages[at].bus;
+        if (tables->messages[at].shape->sends && (tables->messages[at].id == id)) {
+            return tables->messages[at].shape->bus;
         }
     }
     return 0U;
@@ -180,8 +184,8 @@ static uint8_t bus_for(uint32_t id)
 static uint8_t read_channel(const char **line)
 {
     for (uint8_t bus = 0U; bus < SECOC_BUSES; bus++) {
-        size_t length = strlen(secoc_bus_channels[bus]);
-        if ((strncmp(*line, secoc_bus_channels[bus], length) == 0) &&
+        size_t length = strlen(ecu.channels[bus]);
+        if ((strncmp(*line, ecu.channels[bus], length) == 0) &&
             (isblank((unsigned char)(*line)[length]) != 0)) {
             *line = &(*line)[length + strspn(&(*line)[length], " \t")];
             return bus;
@@ -255,12 +259,25 @@ static void read_input(void)
     }
 }
 
+static void choose_channel(uint32_t bus, char *text)
+{
+    char *colon = strchr(text, ':');
+    ecu.channels[bus] = (colon != NULL) ? &colon[1] : text;
+    if (colon != NULL) {
+        *colon = '\0';
+        ecu.interfaces[bus] = text;
+    }
+}
+
 int main(int argc, char **argv)
 {
     bool wants_help = (argc == 2) && ((strcmp(argv[1], "-h") == 0) || (strcmp(argv[1], "--help") == 0));
-    if ((argc != 2) || wants_help) {
+    if ((argc < 2) || (argc > (int)(2U + SECOC_BUSES)) || wants_help) {
         (void)fputs(usage, wants_help ? stdout : stderr);
         return wants_help ? 0 : 2;
+    }
+    for (int at = 2; at < argc; at++) {
+        choose_channel((uint32_t)at - 2U, argv[at]);
     }
     struct sigaction action = {.sa_handler = interrupt};
     (void)sigaction(SIGINT, &action, NULL);

@@ -2,19 +2,23 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <poll.h>
+#include <signal.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/file.h>
-#include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
+#include <sys/timerfd.h>
 #include <time.h>
 #include <unistd.h>
 
 #define LINK_RETRY_MS 100U
 #define READ_BATCH 256U
 #define MAX_IMAGE_BYTES (8L << 20)
+#define COUNTER_BYTES 32768L
+#define AES_BUDGET 2000U
+#define STORING_PATIENCE_MS 10000U
 
 static bool draw_random(void *context, uint8_t *block)
 {
@@ -43,37 +47,74 @@ static bool pending(void *context, uint32_t bus, uint32_t id)
     return secoc_link_pending(&ecu->links[bus], id);
 }
 
+/* The banks of counters lie behind those of the store. */
+static off_t place_of(const secoc_linux *ecu, uint32_t bank, uint32_t offset)
+{
+    off_t store_bytes = (off_t)ecu->port.bank_bytes;
+    off_t start = (bank < 2U) ? (bank * store_bytes) : ((2 * store_bytes) + ((bank - 2U) * COUNTER_BYTES));
+    return start + offset;
+}
+
 static bool put_row(const secoc_linux *ecu, uint32_t bank, uint32_t offset, const uint8_t *row)
 {
-    off_t place = ((off_t)bank * (off_t)ecu->port.bank_bytes) + (off_t)offset;
-    return pwrite(ecu->image, row, SECOC_ROW_BYTES, place) == (ssize_t)SECOC_ROW_BYTES;
+    return pwrite(ecu->image, row, SECOC_ROW_BYTES, place_of(ecu, bank, offset)) == (ssize_t)SECOC_ROW_BYTES;
+}
+
+/* The node reads back each write, and so learns here of a flush that has failed. */
+static bool read_row(void *context, uint32_t bank, uint32_t offset, uint8_t *row)
+{
+    secoc_linux *ecu = context;
+    bool is_on_disk = !ecu->flush_failed;
+    ecu->flush_failed = false;
+    return (pread(ecu->image, row, SECOC_ROW_BYTES, place_of(ecu, bank, offset)) ==
+            (ssize_t)SECOC_ROW_BYTES) &&
+           is_on_disk;
+}
+
+static bool begin_flush(secoc_linux *ecu)
+{
+    ecu->flush = (struct aiocb){.aio_fildes = ecu->image, .aio_sigevent.sigev_notify = SIGEV_NONE};
+    ecu->is_flushing = aio_fsync(O_DSYNC, &ecu->flush) == 0;
+    return ecu->is_flushing;
+}
+
+static bool is_busy(void *context)
+{
+    secoc_linux *ecu = context;
+    if (ecu->is_flushing && (aio_error(&ecu->flush) != EINPROGRESS)) {
+        ecu->flush_failed = aio_return(&ecu->flush) != 0;
+        ecu->is_flushing = false;
+    }
+    return ecu->is_flushing;
 }
 
 static bool erase(void *context, uint32_t bank)
 {
-    const secoc_linux *ecu = context;
+    secoc_linux *ecu = context;
     uint8_t blank[SECOC_ROW_BYTES];
+    uint32_t size = (bank < 2U) ? ecu->port.bank_bytes : ecu->port.counter_bytes;
     (void)memset(blank, 0xFF, sizeof blank);
-    for (uint32_t offset = 0U; offset < ecu->port.bank_bytes; offset += SECOC_ROW_BYTES) {
+    for (uint32_t offset = 0U; offset < size; offset += SECOC_ROW_BYTES) {
         if (!put_row(ecu, bank, offset, blank)) {
             return false;
         }
     }
-    return fdatasync(ecu->image) == 0;
+    return begin_flush(ecu);
 }
 
-/* A bank's first row is written last, and its CRC covers the others, so one flush does for them all. */
+/* A store's first row is written last, and its CRC covers the others, so one flush does for them all. */
 static bool write_row(void *context, uint32_t bank, uint32_t offset, const uint8_t *row)
 {
-    const secoc_linux *ecu = context;
-    return put_row(ecu, bank, offset, row) && ((offset != 0U) || (fdatasync(ecu->image) == 0));
+    secoc_linux *ecu = context;
+    return put_row(ecu, bank, offset, row) && (((bank < 2U) && (offset != 0U)) || begin_flush(ecu));
 }
 
-static const char *map_image(secoc_linux *ecu, const char *path)
+/* A node with counters adds room for them at its first start, and one odd row, which shows that it has. */
+static const char *open_image(secoc_linux *ecu, const char *path)
 {
     struct stat status;
     ecu->image = open(path, O_RDWR | O_CLOEXEC);
-    if ((ecu->image < 0) &&
+    if ((ecu->image < 0) && !SECOC_WITH_COUNTERS &&
         ((errno == EACCES) || (errno == EROFS))) { /* it runs, but can store no new keys */
         ecu->image = open(path, O_RDONLY | O_CLOEXEC);
     }
@@ -83,19 +124,28 @@ static const char *map_image(secoc_linux *ecu, const char *path)
     if (flock(ecu->image, LOCK_EX | LOCK_NB) != 0) {
         return "another program runs this node; stop that one first";
     }
-    if ((status.st_size == 0) || (status.st_size > MAX_IMAGE_BYTES) ||
-        ((status.st_size % (2 * SECOC_ROW_BYTES)) != 0)) {
+    off_t added = (2 * COUNTER_BYTES) + SECOC_ROW_BYTES;
+    off_t store_bytes = status.st_size - (((status.st_size % (2 * SECOC_ROW_BYTES)) != 0) ? added : 0);
+    if ((store_bytes <= 0) || (store_bytes > MAX_IMAGE_BYTES) ||
+        ((store_bytes % (2 * SECOC_ROW_BYTES)) != 0)) {
         return "this is no raw store image; write one with `secoc keys export`, to a name that does not end "
                "in .hex";
     }
-    const uint8_t *banks = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, ecu->image, 0);
-    if (banks == MAP_FAILED) {
-        return strerror(errno);
-    }
-    ecu->port.bank_bytes = (uint32_t)(status.st_size / 2);
-    ecu->port.banks[0] = banks;
-    ecu->port.banks[1] = &banks[ecu->port.bank_bytes];
+    ecu->port.bank_bytes = (uint32_t)(store_bytes / 2);
+    ecu->port.counter_bytes = (uint32_t)COUNTER_BYTES;
     return NULL;
+}
+
+static bool make_room_for_counters(const secoc_linux *ecu)
+{
+    off_t end = place_of(ecu, 4U, SECOC_ROW_BYTES);
+    return !SECOC_WITH_COUNTERS || ((ftruncate(ecu->image, end) == 0) && (fsync(ecu->image) == 0));
+}
+
+static bool watch(const secoc_linux *ecu, int descriptor)
+{
+    struct epoll_event event = {.events = EPOLLIN};
+    return epoll_ctl(ecu->events, EPOLL_CTL_ADD, descriptor, &event) == 0;
 }
 
 static void note_link(secoc_linux *ecu, uint32_t bus, int error)
@@ -110,18 +160,30 @@ static void open_links(secoc_linux *ecu)
 {
     ecu->links_tried_at = now_ms(ecu);
     for (uint32_t bus = 0U; bus < SECOC_BUSES; bus++) {
-        if (ecu->links[bus].socket < 0) {
+        secoc_link *link = &ecu->links[bus];
+        if (link->socket < 0) {
             bool opened =
-                secoc_link_open(&ecu->links[bus], secoc_bus_interfaces[bus], secoc_bus_channels[bus]);
+                secoc_link_open(link, ecu->interfaces[bus], ecu->channels[bus]) && watch(ecu, link->socket);
             note_link(ecu, bus, opened ? 0 : errno);
         }
     }
 }
 
-const char *secoc_linux_open(secoc_linux *ecu, const char *image_path)
+/* Poll the node, and set the alarm for when that is next due. */
+static void poll_node(secoc_linux *ecu)
 {
-    secoc_port *port = &ecu->port;
-    port->context = ecu;
+    uint32_t wait_ms = secoc_poll(&ecu->memory.node);
+    for (uint32_t bus = 0U; bus < SECOC_BUSES; bus++) {
+        if ((ecu->links[bus].socket < 0) && (wait_ms > LINK_RETRY_MS)) {
+            wait_ms = LINK_RETRY_MS;
+        }
+    }
+    struct itimerspec due = {.it_value = {wait_ms / 1000U, 1L + ((long)(wait_ms % 1000U) * 1000000L)}};
+    (void)timerfd_settime(ecu->alarm, 0, &due, NULL);
+}
+
+static void fill_in(secoc_port *port)
+{
     port->use_key = secoc_aes_use_key;
     port->cipher = secoc_aes_cipher;
     port->random = draw_random;
@@ -130,22 +192,39 @@ const char *secoc_linux_open(secoc_linux *ecu, const char *image_path)
     port->pending = pending;
     port->erase = erase;
     port->write = write_row;
+    port->read = read_row;
+    port->busy = is_busy;
+    port->aes_budget = AES_BUDGET;
+}
+
+const char *secoc_linux_open(secoc_linux *ecu, const char *image_path)
+{
+    ecu->port.context = ecu;
+    fill_in(&ecu->port);
     for (uint32_t bus = 0U; bus < SECOC_BUSES; bus++) {
         ecu->links[bus].socket = -1;
+        ecu->interfaces[bus] =
+            (ecu->interfaces[bus] != NULL) ? ecu->interfaces[bus] : secoc_bus_interfaces[bus];
+        ecu->channels[bus] = (ecu->channels[bus] != NULL) ? ecu->channels[bus] : secoc_bus_channels[bus];
     }
-    const char *trouble = map_image(ecu, image_path);
-    secoc_result result = secoc_start(&ecu->memory, port);
+    ecu->events = epoll_create1(EPOLL_CLOEXEC);
+    ecu->alarm = timerfd_create(CLOCK_BOOTTIME, TFD_CLOEXEC | TFD_NONBLOCK);
+    const char *trouble = open_image(ecu, image_path);
+    secoc_result result = secoc_start(&ecu->memory, &ecu->port);
     if (result == SECOC_WRONG_STORE) {
         return "this is another node's store; export the one of " SECOC_NODE_NAME;
     }
-    if (result != SECOC_OK) {
-        return (trouble != NULL) ? trouble
-                                 : "this is no store image, or it is damaged; run `secoc keys export`";
+    if ((trouble != NULL) && (SECOC_WITH_SESSION || SECOC_WITH_STATIC)) {
+        return trouble;
     }
-    if (port->bank_bytes != 0U) {
-        (void)madvise((void *)(uintptr_t)port->banks[0], 2U * (size_t)port->bank_bytes, MADV_DONTDUMP);
+    if (result != SECOC_OK) {
+        return "this is no store image, or it is damaged; run `secoc keys export`";
+    }
+    if (!make_room_for_counters(ecu) || !watch(ecu, ecu->alarm)) {
+        return strerror(errno);
     }
     open_links(ecu);
+    poll_node(ecu);
     return NULL;
 }
 
@@ -159,47 +238,58 @@ static void read_link(secoc_linux *ecu, uint8_t bus)
         }
         (void)secoc_poll(&ecu->memory.node);
     }
+    secoc_note_controller(&ecu->memory.node, bus, link->controller);
+    if (link->controller == SECOC_CONTROLLER_OVERRUN) {
+        link->controller = SECOC_CONTROLLER_ACTIVE;
+    }
     if (link->socket < 0) {
         note_link(ecu, bus, ENETDOWN);
     }
 }
 
+int secoc_linux_descriptor(const secoc_linux *ecu)
+{
+    return ecu->events;
+}
+
 bool secoc_linux_run(secoc_linux *ecu, int descriptor, int timeout_ms)
 {
-    struct pollfd watched[SECOC_BUSES + 1U];
-    uint32_t wait_ms = secoc_poll(&ecu->memory.node);
-    for (uint32_t bus = 0U; bus < SECOC_BUSES; bus++) {
-        watched[bus] = (struct pollfd){.fd = ecu->links[bus].socket, .events = POLLIN};
-        if ((ecu->links[bus].socket < 0) && (wait_ms > LINK_RETRY_MS)) {
-            wait_ms = LINK_RETRY_MS;
-        }
-    }
-    watched[SECOC_BUSES] = (struct pollfd){.fd = descriptor, .events = POLLIN};
-    if ((timeout_ms >= 0) && (wait_ms > (uint32_t)timeout_ms)) {
-        wait_ms = (uint32_t)timeout_ms;
-    }
-    (void)poll(watched, SECOC_BUSES + 1U, (wait_ms > (uint32_t)INT_MAX) ? INT_MAX : (int)wait_ms);
+    struct pollfd watched[] = {{.fd = ecu->events, .events = POLLIN}, {.fd = descriptor, .events = POLLIN}};
+    poll_node(ecu);
+    (void)poll(watched, 2U, timeout_ms);
     for (uint8_t bus = 0U; bus < SECOC_BUSES; bus++) {
         read_link(ecu, bus);
     }
     if ((now_ms(ecu) - ecu->links_tried_at) >= LINK_RETRY_MS) {
         open_links(ecu);
     }
-    (void)secoc_poll(&ecu->memory.node);
-    return watched[SECOC_BUSES].revents != 0;
+    poll_node(ecu);
+    return watched[1].revents != 0;
+}
+
+static void close_if_open(int descriptor)
+{
+    if (descriptor >= 0) {
+        (void)close(descriptor);
+    }
 }
 
 void secoc_linux_close(secoc_linux *ecu)
 {
+    uint32_t began = now_ms(ecu);
+    while (((secoc_status(&ecu->memory.node) & SECOC_STATUS_STORING) != 0U) &&
+           ((now_ms(ecu) - began) < STORING_PATIENCE_MS)) {
+        (void)secoc_linux_run(ecu, -1, 1);
+    }
+    while (is_busy(ecu)) {
+        (void)poll(NULL, 0U, 1);
+    }
     for (uint32_t bus = 0U; bus < SECOC_BUSES; bus++) {
         secoc_link_close(&ecu->links[bus]);
     }
-    if (ecu->port.bank_bytes != 0U) {
-        (void)munmap((void *)(uintptr_t)ecu->port.banks[0], 2U * (size_t)ecu->port.bank_bytes);
-    }
-    if (ecu->image >= 0) {
-        (void)close(ecu->image);
-    }
+    close_if_open(ecu->image);
+    close_if_open(ecu->events);
+    close_if_open(ecu->alarm);
     (void)secoc_aes_use_key(&ecu->aes, SECOC_KEY_NONE, NULL, false);
     secoc_wipe(&ecu->memory, sizeof ecu->memory);
 }

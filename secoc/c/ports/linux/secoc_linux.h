@@ -12,6 +12,8 @@
 #ifndef SECOC_LINUX_H
 #define SECOC_LINUX_H
 
+#include <aio.h>
+
 #include "link.h"
 #include "secoc_aes.h"
 #include "secoc_node.h"
@@ -28,10 +30,17 @@ typedef struct {
     void (*deliver_plain)(void *context, const secoc_frame *frame); /* may be NULL */
     void (*report_link)(void *context, uint32_t bus, int error);    /* may be NULL; 0 when it is back */
     void *program;                                                  /* yours */
+    const char *interfaces[SECOC_BUSES]; /* "socketcan" or "softcan"; NULL for what the vehicle's files say */
+    const char *channels[SECOC_BUSES];   /* the same for the channel */
     secoc_link links[SECOC_BUSES];
     int link_errors[SECOC_BUSES];
     uint32_t links_tried_at;
     int image;
+    int events; /* an epoll of the links and the alarm */
+    int alarm;
+    struct aiocb flush;
+    bool is_flushing;
+    bool flush_failed;
 } secoc_linux;
 
 /* Start the node. Returns NULL, or why it cannot run. A bus that is not there yet is opened when it comes. */
@@ -43,7 +52,13 @@ const char *secoc_linux_open(secoc_linux *ecu, const char *image_path);
  */
 bool secoc_linux_run(secoc_linux *ecu, int descriptor, int timeout_ms);
 
-/* Close the buses and the image, and wipe the keys. */
+/*
+ * For a program with its own epoll or poll: a descriptor that can be read whenever the node has work. Then
+ * call `secoc_linux_run(ecu, -1, 0)`, which does not wait. Also call that after any other call to the node.
+ */
+int secoc_linux_descriptor(const secoc_linux *ecu);
+
+/* Finish storing, close the buses and the image, and wipe the keys. */
 void secoc_linux_close(secoc_linux *ecu);
 
 #ifdef __cplusplus
