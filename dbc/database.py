@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dbc.config.schema import E2eTable
 from dbc.container import Container
 from dbc.errors import InputError, readable, suggest
 from dbc.frames import EXTENDED, ID_MASK
@@ -124,6 +125,7 @@ class Definition:
     varies: bool = False  # it is a container that is as long as what it holds each time
     within: str = ""  # the container that holds it
     alias: str = ""  # there, the name of its payload's PDU
+    e2e: E2eTable | None = None
     unsupported: str = ""  # what the file says of its security, and secoc cannot do
 
     @property

@@ -27,10 +27,10 @@ def still_means(definition: Definition, meaning: str) -> bool:
 
 def misread_across(near: Message, far: Message) -> list[str]:
     """The far message's signals that a payload of the near one does not carry."""
-    (near_start, _), (far_start, far_end) = _payload_bytes(near), _payload_bytes(far)
+    near_start, far_start = near.payload_bytes.start, far.payload_bytes.start
     crosses_whole = near.length == far.length and isinstance(near, Secured) != isinstance(far, Secured)
     sent = (each for each in near.definition.signals.values() if each.name not in near.overwritten_signals)
-    read = (each for each in far.definition.signals.values() if far_start <= each.byte_span.start < far_end)
+    read = (each for each in far.definition.signals.values() if each.byte_span.start in far.payload_bytes)
     return misread(sent, read, 0 if crosses_whole else 8 * (far_start - near_start))
 
 
@@ -43,12 +43,6 @@ def misread(sent: Iterable[Signal], read: Iterable[Signal], shift: int = 0) -> l
         return other is not None and _reads_alike(other, signal, shift)
 
     return [signal.name for signal in read if known and not agrees(signal)]
-
-
-def _payload_bytes(message: Message) -> tuple[int, int]:
-    if isinstance(message, Secured) and message.carrier == "inline":
-        return message.layout.header_bytes, message.layout.header_bytes + message.layout.length
-    return 0, message.length
 
 
 def _reads_alike(sent: Signal, read: Signal, shift: int) -> bool:

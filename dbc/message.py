@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from dbc import transport
+from dbc.config.schema import E2eTable
 from dbc.container import Container
 from dbc.database import Definition
 from dbc.errors import InputError, folded, some
@@ -61,6 +62,7 @@ class Message:
     definition: Definition = field(compare=False, repr=False)
     where: str = field(compare=False)
     blocked: str = field(default="", compare=False)  # why no node may send or deliver it
+    e2e: E2eTable | None = None
 
     def __hash__(self) -> int:
         return hash((self.bus, self.name))
@@ -82,6 +84,11 @@ class Message:
     def by_transport(self) -> bool:
         """Whether it travels in J1939's transport protocol."""
         return self.by_pgn and self.length > 8 and not self.fd
+
+    @property
+    def payload_bytes(self) -> range:
+        """Where the payload lies in what programs see."""
+        return range(self.length)
 
     @property
     def container(self) -> Container | None:
@@ -184,6 +191,16 @@ class Secured(Message):
     @property
     def by_transport(self) -> bool:
         return self.carrier == "j1939"
+
+    @cached_property
+    def payload_bytes(self) -> range:
+        start = self.layout.header_bytes
+        return range(start, start + self.layout.length) if self.carrier == "inline" else range(self.length)
+
+    @property
+    def covered_bytes(self) -> range:
+        """Those of them that are under the MAC."""
+        return self.payload_bytes[self.layout.area_offset :][: self.layout.area_length]
 
     @cached_property
     def overwritten_signals(self) -> list[str]:

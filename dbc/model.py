@@ -28,6 +28,7 @@ from dbc.message import (
     Secured,
 )
 from dbc.pacing import UNPACED, Pacing
+from dbc.routes import Route, UdsIds
 
 SERVICE = "@service"  # stands for a node's name; no node's folder can have it
 PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}  # where the DBC names no node
@@ -228,21 +229,6 @@ class Bus:
             yield from ((can_id, f"the key channel of {node}") for can_id in ids)
 
 
-@dataclass(frozen=True)
-class Route:
-    source: str
-    target: str
-    action: str
-    pairs: tuple[tuple[Message, Message], ...]
-    pattern: tuple[int, int] | None = None  # id and mask, the extended flag in both
-    max_rate_hz: float | None = None
-    where: str = ""
-    time_ids: tuple[tuple[int, int], ...] = ()  # the near and far ids of time frames that it relays
-    # The far messages that it does not carry, each with the signals that would be misread
-    misread: Mapping[Message, list[str]] = field(default_factory=dict, compare=False)
-    accepts_weak_source: bool = False
-
-
 class TimeDomain(NamedTuple):
     """All who share one bus's time. They include the far receivers of what is forwarded from it."""
 
@@ -328,6 +314,8 @@ class Vehicle:
     domains: tuple[TimeDomain, ...] = ()
     time_routes: tuple[Route, ...] = ()
     collector: schema.CollectorTable = field(default_factory=schema.CollectorTable)
+    diagnostics: schema.DiagnosticsTable = field(default_factory=schema.DiagnosticsTable)
+    uds_ids: Mapping[str, UdsIds] = field(default_factory=dict)  # by node
 
     @cached_property
     def secured(self) -> list[Secured]:

@@ -17,11 +17,33 @@ TRANSFER_IDS = (
     *((EXTENDED | (pgn << 8), EXTENDED | 0x03FF_0000) for pgn in (CONTROL_PGN, DATA_PGN)),
 )
 
+# They only read: OBD's, and fault codes, data by identifier and "tester present" in UDS.
+OPEN_SERVICES = frozenset({0x01, 0x02, 0x03, 0x05, 0x06, 0x07, 0x09, 0x0A, 0x19, 0x22, 0x3E})
+
 _OBD_IDS = range(0x7DF, 0x7F0)
 _DIAGNOSTIC_WORDS = {"diag", "diagnose", "diagnostic", "diagnostics", "uds", "obd", "tester", "kwp"}
 _EXCHANGE_WORDS = {"req", "request", "res", "resp", "response", "physical", "phys", "functional", "func"}
 # Acknowledgement, request, the two transport protocols, address claimed and commanded address
 _J1939_MANAGEMENT = {0xE800, 0xEA00, 0xEB00, 0xEC00, 0xC700, 0xC800, 0xEE00, 0xFED8}
+
+
+def functional_id(request_id: int) -> int | None:
+    """Where ISO 15765-4 puts the requests to all ECUs, beside these to one."""
+    if not request_id & EXTENDED:
+        return _OBD_IDS.start
+    return (request_id & 0xFFFE_00FF) | 0x1_3300 if _has_addresses(request_id) else None
+
+
+def addressing_mask(can_id: int) -> int:
+    """The bits that say whom a request is for. With 29 bits, those of the priority and the tester do not."""
+    if not _has_addresses(can_id):
+        return EXTENDED | ID_MASK
+    return EXTENDED | (0x03FF_0000 if can_id & 0x1_0000 else 0x03FF_FF00)
+
+
+def _has_addresses(can_id: int) -> bool:
+    value, mask = DIAGNOSTIC_IDS[1]
+    return (can_id & mask) == value
 
 
 def carries_transfers(bus: Bus, can_id: int) -> bool:

@@ -24,7 +24,12 @@ def version_of(vehicle: Vehicle) -> str:
         for route in vehicle.routes
     ]
     moved = [(bus.name, sorted(bus.moved_ids)) for bus in vehicle.buses.values() if bus.moved_ids]
-    lines = sorted(map(json.dumps, (*messages, *timekeepers, *routes, *moved)))
+    built = [
+        (route.mapping.message.label, [(each.far.name, each.source.label) for each in route.mapping.signals])
+        for route in vehicle.routes
+        if route.mapping
+    ]
+    lines = sorted(map(json.dumps, (*messages, *timekeepers, *routes, *moved, *built)))
     return hashlib.sha256("\n".join(lines).encode()).digest()[:VERSION_BYTES].hex()
 
 

@@ -57,7 +57,17 @@ class ServiceStatus(ServerStatus, CollectorStatus):
     pass
 
 
+class DiagnosticsStatus(TypedDict):
+    bus: str  # the tester's
+    tester: str | None
+    role: str | None
+    logins: int
+    logins_refused: dict[str, int]
+    requests_refused: dict[str, int]
+
+
 class ForwarderStatus(NodeStatus):
+    diagnostics: list[DiagnosticsStatus]
     data_plane: str
     data_plane_cause: str
     routes: list[RouteStatus]

@@ -199,7 +199,7 @@ class SecureBus(can.BusABC):
     ) -> None:
         if bus == self._bus:
             if self._watch:
-                self._watch.note_plain(message, arrived)
+                self._watch.note_plain(message, data, arrived)
             if not (message and message.within):
                 self._frames.put(((can_id, data, flags), clock.wall_time_of(arrived), True))
 

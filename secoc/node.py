@@ -62,15 +62,16 @@ class Cyclic:
         live.repeat(period_s, self._send)
 
     def update(self, content: Content) -> None:
-        self._data = _encode(self._message, content)
+        self._content = _encode(self._message, content), isinstance(content, Mapping)
 
     def stop(self) -> None:
         self._running = False
 
     def _send(self) -> bool:
         if self._running:
-            message = self._message
-            self._live.send(message.bus, message.id, self._data, message.flags, message.as_member)
+            message, (data, is_built) = self._message, self._content
+            data = self._live.station.with_e2e(message, data) if is_built else data
+            self._live.send(message.bus, message.id, data, message.flags, message.as_member)
         return self._running
 
 
@@ -159,16 +160,19 @@ class Node:
             raise SecocError("the node is closed") from None
 
     async def send(self, name: str, content: Content, *, bus: str | None = None) -> None:
-        """Send signals by name, of which those left out are raw 0, or bytes.
+        """Send bytes as they are, or signals by name. Those left out are raw 0, and E2E is filled in.
 
         It returns once the interface has taken every frame, and raises SecocError if that will not happen.
         """
         live, message = self._live, self._live.role.message(name, bus)
         frame = message.id, _encode(message, content), message.flags
+        built = message if isinstance(content, Mapping) else None
         deadline = time.monotonic() + _SEND_PATIENCE_S
         while True:
             try:
-                return await asyncio.wrap_future(live.hand_over(message.bus, frame, member=message.as_member))
+                return await asyncio.wrap_future(
+                    live.hand_over(message.bus, frame, member=message.as_member, built=built)
+                )
             except SendError as error:
                 if error.reason != "queue_full" or time.monotonic() > deadline:
                     raise
@@ -222,7 +226,7 @@ class Node:
         status: Any,
         arrived: float,
     ) -> None:
-        self._watch.note_plain(message, arrived)
+        self._watch.note_plain(message, data, arrived)
         if message and not message.container:
             number, extended, timestamp = (
                 can_id & ID_MASK,

@@ -24,6 +24,9 @@ from dbc.errors import InputError
 from dbc.formats.reader import parse_dbc
 from dbc.frames import FD_FLAGS, frame_text, padded, parse_frame
 from gateway.daemons.control import answer
+from gateway.daemons.examiner import Authority
+from gateway.routing.login import Claim
+from gateway.routing.passage import Refusal
 from keymgmt.hsm import Use
 from keymgmt.session import messages
 from keymgmt.session.peers import Page
@@ -31,6 +34,9 @@ from secoc.links.hub import HUB_FRAME, Hub
 from secoc_tools.recording.format_1 import messages as old_messages
 from secoc_tools.recording.format_1.keys import Group, GroupKeys
 from secoc_tools.simulation.world import World
+from tests.gateway.diagnosed import TODAY, Workshop, certificate, write_diagnosed
+from tests.gateway.hostile import is_open
+from tests.gateway.planes import Gateway
 from tests.protocol.bench import Bench
 from tests.rig import key
 from tests.support import MIXED
@@ -125,6 +131,34 @@ def old_key_messages(data):
         keys.follow(body[:8])
 
 
+@cache
+def diagnosed():
+    return write_diagnosed(folder(), obd="data_bitrate = 2_000_000")
+
+
+def diagnostics(data):
+    """The first byte of each piece says where it goes. With nobody logged in, only reading may arrive."""
+    shop = Workshop(diagnosed(), Gateway)
+    for where, piece in pieces(data):
+        if where % 4 == 3:
+            shop.say(piece or b"\0")
+        else:
+            shop.raw(
+                piece[:64].ljust(padded(len(piece[:64])), b"\0"), can_id=(0x7E0, 0x7DF, 0x710)[where % 4]
+            )
+    assert all(map(is_open, shop.brake.got))
+    assert all(is_open(data[1 : 1 + data[0]]) for can_id, data, _ in shop.on_chassis if can_id == 0x7DF)
+
+
+@cache
+def authority():
+    return Authority(load_vehicle(diagnosed()))
+
+
+def tester_certificate(data):
+    assert isinstance(authority().verdict(Claim(data, b"challenge", data[:70]), TODAY), Refusal)
+
+
 def control(data):
     assert json.loads(answer(data, lambda request: request.command)).keys() & {"result", "error"}
 
@@ -156,6 +190,8 @@ SEEDS = {
     bus_frames: b"\4\x08\x10\x20abcdef\0\x08abcdefgh\x1a\x08\x10\x20abcdef\x1a\x08\x30bcdefgh",
     old_key_messages: b"\1\x30" + bytes(17) + b"\xff\xff\0\0\0\1" + bytes(25),
     key_messages: b"\x84\x0c\0\0\0\0\0\1\1\0\0\0\7\0\1\x12" + bytes(18),
+    diagnostics: b"\0\x08\x10\x09\x22abcde\0\x08\x10\x09\x2eabcde\0\x04\x21abc\1\3\2\1\0\3\x08\x29\1\0\0\1x\0\0",
+    tester_certificate: certificate("workshop"),
     control: b'{"command": "admit", "node": "A", "seconds": 1}',
     hub: b'{"channel": "x", "only": [1]}\n' + HUB_FRAME.pack(1, 8, 0, b""),
 }

@@ -1,11 +1,12 @@
 """On a real kernel, with can-utils and the kernel's ISO-TP as the other side."""
 
 import os
+import random
 import re
 import socket
 import subprocess
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import can
@@ -13,12 +14,15 @@ import isotp
 import pytest
 
 from dbc.config.load import load_vehicle
-from dbc.frames import EXTENDED, worst_case_bits
+from dbc.frames import EXTENDED, FD_FLAGS, worst_case_bits
 from dbc.layout import Layout
 from dbc.transport import frame_id
 from gateway.daemons.keyserver import KeyServer
 from secoc.core.pdu import Codec
 from secoc.links.socketcan import SocketcanLink
+from tests.gateway.diagnosed import Workshop, write_diagnosed
+from tests.gateway.hostile import hostile_frames, is_open
+from tests.gateway.planes import Gateway
 from tests.rig import key
 from tests.support import (
     KEY,
@@ -289,3 +293,25 @@ def test_waiting_for_a_deleted_interface_does_not_make_the_kernel_look_for_a_mod
 
 def processes_started():
     return int(re.search(r"processes (\d+)", Path("/proc/stat").read_text())[1])
+
+
+@pytest.mark.parametrize("fd", [False, True])
+def test_no_hostile_sequence_gets_a_forbidden_request_into_the_kernels_isotp(tmp_path, fd):
+    """The guard is stepped here, and what it lets through goes on a real interface."""
+    rate = "data_bitrate = 2_000_000" * fd
+    shop, arrived = Workshop(write_diagnosed(tmp_path, obd=rate, chassis=rate), Gateway), []
+    ecu = isotp.socket(timeout=0.3)
+    ecu.set_ll_opts(mtu=72 if fd else 16, tx_dl=64 if fd else 8)
+    ecu.bind("vcan0", isotp.Address(txid=0x7E8, rxid=0x7E0))
+    with closing(ecu), closing(SocketcanLink("vcan0", fd, ())) as link:
+        for seed in range(3):
+            for data in hostile_frames(random.Random(seed), 500, fd):
+                shop.raw(data)
+            for can_id, data, _ in shop.on_chassis:
+                link.write(can_id, data, FD_FLAGS * fd)
+            shop.on_chassis.clear()
+            with suppress(TimeoutError):
+                while True:
+                    arrived.append(ecu.recv())
+    assert len(arrived) > 30
+    assert all(map(is_open, arrived))

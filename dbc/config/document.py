@@ -168,6 +168,7 @@ class Source:
             why = str(error).replace(" | null", "").replace("`", "").replace("object", "table")
             if "regex" in why:
                 why = "it is not as `plan` wrote it" if at[-1] == "meaning" else f"a name in it {_BAD_TEXT}"
+                why = "a serial number is written in hex" if at[-1] == "barred" else why
                 why = "the name is empty; give one" if value == "" else why
             if isinstance(info, inspect.LiteralType):
                 why = f"{value!r} is not known{suggest(str(value), map(str, info.values))}"

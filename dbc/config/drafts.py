@@ -59,6 +59,11 @@ class Draft:
     source_address: int | None = None  # J1939: it is matched by its PGN from this address
 
     @property
+    def id(self) -> int:
+        can_id = self.definition.id
+        return can_id if self.source_address is None else (can_id & ~0xFF) | self.source_address
+
+    @property
     def profile(self) -> str:
         name: str = self.keys.get("profile") or ("autosar-1" if "key" in self.keys else "session")
         return name.lower()

@@ -53,5 +53,6 @@ def undecided(resolved: Resolver, bus: str) -> list[Draft]:
     if not any(draft.secured for draft in drafts):
         return []
     routed = {draft for route in resolved.routes for pair in route.pairs for draft in pair}
+    routed.update(resolved.built.values())
     open_ones = (draft for draft in drafts if "secured" not in draft.keys and not draft.is_unsupported)
     return [draft for draft in open_ones if draft not in routed and not draft.is_spoken_for]

@@ -16,7 +16,8 @@ from dbc.config.document import Source
 from dbc.config.drafts import PROFILES, Draft
 from dbc.config.drift import drifted, report_drift
 from dbc.config.ids import IdSpace, NoFreeIdError
-from dbc.config.resolve import Resolver, RouteDraft
+from dbc.config.resolve import Resolver
+from dbc.config.route_builder import RouteBuilder, pattern_of
 from dbc.config.time_domains import with_time
 from dbc.database import Database, Location
 from dbc.errors import InputError, Problem, VehicleError, check_limit, spelled, suggest
@@ -24,11 +25,10 @@ from dbc.files import read_text
 from dbc.formats.databases import is_arxml, read_databases
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, MAX_STANDARD_ID, j1939_free_bits, with_flag
 from dbc.limits import MAX_TOML_BYTES, MAX_VEHICLE_PAYLOAD_BYTES
-from dbc.meaning import misread_across
 from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, Message, Secured
-from dbc.model import SERVICE, Bus, Route, StaticSync, Vehicle, beside
+from dbc.model import SERVICE, Bus, StaticSync, Vehicle, beside
 from dbc.pacing import UNPACED, Pacing, slowest
-from dbc.services import service_of
+from dbc.services import functional_id
 
 SAMPLE_TRUCK = Path(__file__).parents[1] / "truck"
 
@@ -101,11 +101,12 @@ class _Builder:
 
     def vehicle(self) -> Vehicle:
         document, resolved = self._document, self._resolved
+        routes = RouteBuilder(self._source, document, resolved, self._messages)
         vehicle = Vehicle(
             format=document.format,
             path=self._source.path,
             buses={name: self._bus(name) for name in document.buses},
-            routes=tuple(map(self._route, resolved.routes)),
+            routes=tuple(map(routes.route, resolved.routes)),
             key_service=msgspec.structs.replace(
                 document.key_service, node=resolved.service, monitors=tuple(resolved.monitors)
             ),
@@ -114,6 +115,8 @@ class _Builder:
             hsm=document.hsm,
             node_settings=document.nodes,
             collector=document.collector,
+            diagnostics=document.diagnostics,
+            uds_ids=resolved.uds_ids,
             repairs=tuple(
                 dict.fromkeys(r for database in self._databases.values() for r in database.repairs)
             ),
@@ -150,7 +153,7 @@ class _Builder:
         if not any(draft.on_j1939 for draft in drafts):
             return IdSpace(self._taken_ids(bus), ranges=ranges)
         others = [with_flag(frame.id) for frame in self._document.buses[bus].other_traffic]
-        foreign = [*map(_id, drafts), *others]
+        foreign = [*(draft.id for draft in drafts), *others]
         return IdSpace(
             self._taken_ids(bus),
             self._resolved.addresses[bus],
@@ -168,13 +171,20 @@ class _Builder:
         ]
         written += [*table.time_ids.values(), *table.former_time_ids.values(), *table.former_ids]
         written += [draft.keys.get(key) for draft in drafts for key in ("companion_id", "flow_control_id")]
-        taken = {with_flag(number) for number in written if number is not None}
+        taken = {with_flag(number) for number in written if number is not None} | self._uds_ids()
         for route in self._resolved.routes:
-            if bus in (route.source, route.target) and (pattern := _pattern(route.table)):
+            if bus in (route.source, route.target) and (pattern := pattern_of(route.table)):
                 taken |= {n for n in range(MAX_STANDARD_ID + 1) if (n & pattern[1]) == pattern[0]}
         if self._defaults.spares_reserved_ids:
             taken |= self._databases[bus].reserved_ids
-        return taken | {_id(draft) for draft in drafts}
+        return taken | {draft.id for draft in drafts}
+
+    def _uds_ids(self) -> set[int]:
+        """On every bus, since a tester may be plugged into any."""
+        physical = self._resolved.uds_ids.values()
+        given = (can_id for route in self._resolved.routes for can_id in route.table.functional_ids or ())
+        usual = filter(None, (functional_id(ids.request) for ids in physical))
+        return {*(can_id for ids in physical for can_id in ids), *usual, *map(with_flag, given)}
 
     def _sync(self, bus: str) -> StaticSync | None:
         drafts = self._resolved.drafts[bus].values()
@@ -199,7 +209,7 @@ class _Builder:
         plain: dict[str, Any] = {
             "bus": draft.bus,
             "name": definition.name,
-            "id": _id(draft),
+            "id": draft.id,
             "length": keys.get("length_bytes", definition.length),
             "senders": tuple(draft.senders),
             "receivers": draft.receivers_among([*draft.receivers, *self._resolved.monitors]),
@@ -208,6 +218,7 @@ class _Builder:
             "by_pgn": draft.source_address is not None,
             "brs": keys.get("brs", definition.brs),
             "definition": definition,
+            "e2e": draft.own.get("e2e", definition.e2e),
             "where": self._source.where(draft.at),
             "blocked": self._blocked.get(draft, ""),
         }
@@ -297,7 +308,7 @@ class _Builder:
         if key in draft.keys:
             return self._given_id(draft.keys[key])
         try:
-            return self._spaces[draft.bus].after(_id(draft), draft.on_j1939 or draft.definition.marked_j1939)
+            return self._spaces[draft.bus].after(draft.id, draft.on_j1939 or draft.definition.marked_j1939)
         except NoFreeIdError as error:
             name = draft.definition.name
             advice = f"set its {key}, or leave it unsecured, as `plan --except {name}` does"
@@ -362,7 +373,7 @@ class _Builder:
             key_sync_id=key_sync_id,
             key_ids=key_ids,
             other_traffic=tuple(table.other_traffic),
-            diagnostic_ids=frozenset(map(self._given_id, table.diagnostic_ids)),
+            diagnostic_ids=frozenset(map(self._given_id, (*table.diagnostic_ids, *self._uds_ids()))),
             pacings={node: self._pacing(node) for node in keyed} | {SERVICE: self._pacing(resolved.service)},
             max_load_percent=table.max_load_percent,
             min_mac_bits=table.min_mac_bits,
@@ -388,42 +399,3 @@ class _Builder:
                 text = f"{bus} is planned with a {key} of {ours:,}, but {database.path.name} says {theirs:,}"
                 self._source.report(("buses", bus, key), text, "warning")
         return bitrate
-
-    def _route(self, route: RouteDraft) -> Route:
-        table, where = route.table, self._source.where(route.at)
-        pairs = tuple((self._messages[near], self._messages[far]) for near, far in route.pairs)
-        if bool(table.messages) == (table.id is not None) or (table.id is None and table.mask is not None):
-            self._source.report(route.at, "a route takes either `messages`, or `id` with an optional `mask`")
-        pattern = _pattern(table)
-        crossing = [*pairs, *(self._under_one_id(route, *pattern) if pattern else ())]
-        misread = {far: names for near, far in crossing if (names := misread_across(near, far))}
-        return Route(
-            *(route.source, route.target, table.action, pairs, pattern, table.max_rate_hz, where),
-            misread=misread,
-            accepts_weak_source=table.accept_weak_source or self._defaults.accept_weak_source,
-        )
-
-    def _under_one_id(self, route: RouteDraft, value: int, mask: int) -> list[tuple[Message, Message]]:
-        """The messages that a pattern joins, except diagnostics, whose bytes each DBC names its own way."""
-        near, far = (
-            {
-                _id(d): self._messages[d]
-                for d in self._resolved.drafts[bus].values()
-                if not d.definition.within
-            }
-            for bus in (route.source, route.target)
-        )
-        pairs = ((near[can_id], far[can_id]) for can_id in near if can_id in far and (can_id & mask) == value)
-        return [pair for pair in pairs if not any(service_of(each.definition) for each in pair)]
-
-
-def _id(draft: Draft) -> int:
-    can_id = draft.definition.id
-    return can_id if draft.source_address is None else (can_id & ~0xFF) | draft.source_address
-
-
-def _pattern(route: schema.RouteTable) -> tuple[int, int] | None:
-    if route.id is None:
-        return None
-    mask = ID_MASK if route.mask is None else route.mask & ID_MASK
-    return with_flag(route.id) & (mask | EXTENDED), mask | EXTENDED

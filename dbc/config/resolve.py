@@ -9,9 +9,11 @@ from dbc.config.addresses import match_by_pgn
 from dbc.config.defaults import OF_FORMAT
 from dbc.config.document import Place, Source
 from dbc.config.drafts import Draft
-from dbc.database import Database, Definition
+from dbc.database import Database, Definition, Signal
 from dbc.errors import check_limit, folded, spelled
+from dbc.frames import id_text, with_flag
 from dbc.limits import MAX_MESSAGES, MAX_NODES, MAX_SENDERS
+from dbc.routes import UdsIds
 
 _OWN_TO_A_BUS = {
     "secured",
@@ -27,7 +29,7 @@ _OWN_TO_A_BUS = {
     "brs",
 }
 _SENDER_KEYS = {"sender", "senders"}
-_LENT = ("fd", "marked_fd", "brs", "j1939", "marked_j1939", "signals", "varies")
+_LENT = ("fd", "marked_fd", "brs", "j1939", "marked_j1939", "signals", "varies", "e2e")
 _TIMING = {"cycle_ms", "timeout_ms"}
 
 
@@ -79,9 +81,13 @@ class Resolver:
         for route in self.routes:
             for near, far in route.pairs:
                 self._apply(route, near, far)
+        self.built: dict[Place, Draft] = {}  # by the place of each map route
+        self.read: dict[Place, tuple[Draft, Signal]] = {}  # by the place that names a signal
+        self._find_signals()
+        self.uds_ids = self._read_uds_ids()
         self._settle_forwards()
         self._set_legacy_apart()
-        self._lend_cycles()
+        self._lend_to_far_messages()
         self.addresses = {bus: self._addresses(bus, database) for bus, database in databases.items()}
 
     def node(self, name: str | None, at: Place) -> str | None:
@@ -164,10 +170,11 @@ class Resolver:
             for route in routes:
                 near, far = self._definitions[route.source], self._definitions[route.target]
                 for name in filter(None, map(near.spelled, route.table.messages)):
-                    if not far.spelled(name):
-                        lent = near.by_name[name]
+                    if not far.spelled(far_name := far_name_of(route.table, name)):
+                        lent, ids = near.by_name[name], route.table.far_ids
+                        can_id = with_flag(ids[key]) if (key := spelled(name, ids)) else lent.id
                         shape = {key: getattr(lent, key) for key in _LENT}
-                        far.add(Definition(name, lent.id, lent.length, **shape))
+                        far.add(Definition(far_name, can_id, lent.length, **shape))
 
     def _bus_drafts(self, bus: str) -> dict[str, Draft]:
         table, definitions = self._document.buses[bus], self._definitions[bus].by_name
@@ -233,8 +240,61 @@ class Resolver:
         near, far = self.drafts[route.source], self.drafts[route.target]
         for written in route.table.messages:
             if name := self._message(written, route.source, (*route.at, "messages")):
-                route.pairs.append((near[name], far[self._definitions[route.target].spelled(name) or name]))
+                far_name = far_name_of(route.table, name)
+                route.pairs.append(
+                    (near[name], far[self._definitions[route.target].spelled(far_name) or far_name])
+                )
+        routed = {near.definition.name: far.definition for near, far in route.pairs}
+        named = [(key, name) for key in ("far_names", "far_ids") for name in getattr(route.table, key)]
+        for key, written in named:
+            if (name := spelled(written, routed)) is None:
+                self._source.report(
+                    (*route.at, key), f"{written} is not among the route's `messages`; add it"
+                )
+            elif key == "far_ids" and routed[name].id != with_flag(route.table.far_ids[written]):
+                text = (
+                    f"the DBC of {route.target} gives {routed[name].name} the id {id_text(routed[name].id)}"
+                )
+                self._source.report((*route.at, key), f"{text}; remove it here, or change that")
         return route
+
+    def _find_signals(self) -> None:
+        """Those that the gateway reads, for which it becomes a receiver."""
+        for route in (each for each in self.routes if each.table.action == "map"):
+            table = route.table
+            if not table.message or all(isinstance(rule, float) for rule in table.signals.values()):
+                self._source.report(route.at, "a map route takes `message`, and `signals` with a source")
+            elif name := self._message(table.message, route.target, (*route.at, "message")):
+                self.built[route.at] = far = self.drafts[route.target][name]
+                self._send_by_gateway(route, far)
+            for name, rule in table.signals.items():
+                if not isinstance(rule, float):
+                    text = rule if isinstance(rule, str) else rule.source
+                    self._find_signal(text, route.source, (*route.at, "signals", name))
+        if any(route.table.action == "diagnose" for route in self.routes):
+            for name, role in self._document.diagnostics.roles.items():
+                for text in role.only_while:
+                    self._find_signal(text, "", ("diagnostics", "roles", name, "only_while", text))
+
+    def _find_signal(self, text: str, usual_bus: str, at: Place) -> None:
+        bus, _, rest = text.rpartition("/")
+        message, _, written = rest.rpartition(".")
+        if not (message and (bus or usual_bus)):
+            form = "MESSAGE.SIGNAL" if usual_bus else "BUS/MESSAGE.SIGNAL"
+            return self._source.report(at, f"{text!r} names no signal; write {form}, in quotation marks")
+        if (known := self._bus(bus or usual_bus, at)) and (name := self._message(message, known, at)):
+            draft, signals = self.drafts[known][name], self.drafts[known][name].definition.signals
+            if (signal := spelled(written, signals)) is None:
+                return self._source.report(
+                    at, f"{name} has no signal {written!r}{self._source.suggest(written, signals)}"
+                )
+            draft.receivers.append(self.gateway or "the gateway")
+            self.read[at] = draft, signals[signal]
+
+    def _read_uds_ids(self) -> dict[str, UdsIds]:
+        drawn = {node for database in self.databases.values() for node in database.nodes}
+        tables = ((name, table.uds_ids) for name, table in self._document.nodes.items())
+        return {spelled(name, drawn) or name: UdsIds(*map(with_flag, ids)) for name, ids in tables if ids}
 
     def _apply(self, route: RouteDraft, near: Draft, far: Draft) -> None:
         action = route.table.action
@@ -245,10 +305,13 @@ class Resolver:
             far.secured = True
         if action == "forward":
             far.origin = near
-            return
+        else:
+            self._send_by_gateway(route, far)
+
+    def _send_by_gateway(self, route: RouteDraft, far: Draft) -> None:
         if far.own.keys() & _SENDER_KEYS and self.gateway and far.senders != [self.gateway]:
             self._source.report(route.at, f"{far.definition.name} on {far.bus} is sent by the gateway")
-        far.senders = [gateway]
+        far.senders = [self.gateway or "the gateway"]
 
     def _settle_forwards(self) -> None:
         for far in (draft for drafts in self.drafts.values() for draft in drafts.values() if draft.origin):
@@ -262,16 +325,25 @@ class Resolver:
             far.origin, far.senders = origin, origin.senders
             origin.forwarded_to += 1
             kept = {key: value for key, value in far.keys.items() if key in _OWN_TO_A_BUS | _TIMING}
-            for key in far.own.keys() - kept.keys() - {"flow_control_id"}:
+            for key in far.own.keys() - kept.keys() - {"flow_control_id", "e2e"}:
                 if origin.settings.get(key, far.own[key]) != far.own[key]:
                     self._source.report((*far.at, key), f"a forwarded message keeps its {key}; remove this")
             far.keys = {key: value for key, value in origin.keys.items() if key not in _OWN_TO_A_BUS} | kept
 
-    def _lend_cycles(self) -> None:
-        """With no rate of its own, a routed message leaves as often as it arrives and is let through."""
+    def _lend_to_far_messages(self) -> None:
+        """With no rate of its own, a routed message leaves as often as it arrives and is let through.
+
+        One that the far DBC lacks has the near one's E2E too.
+        """
         for _ in self._definitions:
             for route in self.routes:
                 least_ms = 1000 / route.table.max_rate_hz if route.table.max_rate_hz else 0
                 for near, far in route.pairs:
                     if near.cycle_ms and not far.cycle_ms:
                         far.keys["cycle_ms"] = max(near.cycle_ms, least_ms)
+                    if far.definition.name not in self.databases[far.bus].messages:
+                        far.definition.e2e = near.own.get("e2e", near.definition.e2e)
+
+
+def far_name_of(route: schema.RouteTable, name: str) -> str:
+    return route.far_names[key] if (key := spelled(name, route.far_names)) else name

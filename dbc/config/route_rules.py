@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
-from dbc.errors import Problem, some
+from dbc.errors import Problem, folded, some
 from dbc.frames import EXTENDED, ID_MASK, J1939_DESTINATION, id_text, padded
 from dbc.limits import MIN_CMAC_BITS
 from dbc.message import NONE, Message, Secured
-from dbc.model import Route, Vehicle
+from dbc.model import Vehicle
+from dbc.routes import Route
 
 _ENDS = {  # is the message secured where it comes from, and where it goes?
     "resign": (True, True),
@@ -46,6 +47,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
         for near, far in route.pairs:
             if not (near.blocked or far.blocked):
                 texts += [f"{near.name}: {text}" for text in _pair_errors(vehicle, route, near, far, heard)]
+        for far in route.far_messages:
             if far in fed:
                 texts.append(f"{far.name}: id clash, another route already sends it on {far.bus}")
             fed.add(far)
@@ -91,13 +93,18 @@ def _pair_errors(
         if near not in heard:
             yield "the gateway sends it, or hears it on another bus first; route it from there"
     for message in (near, far):
-        if not isinstance(message, Secured) and message.length > (64 if vehicle.buses[message.bus].fd else 8):
+        is_relayed = message.by_transport and (route.action, message) in (("pass", near), ("sign", near))
+        is_relayed |= route.action == "pass" and near.by_transport and far.by_pgn
+        too_long = message.length > (64 if vehicle.buses[message.bus].fd else 8)
+        if too_long and not (isinstance(message, Secured) or is_relayed):
             yield f"its {message.length} bytes do not fit one plain frame on {message.bus}"
     if near.length != far.length and _payload(near) != _payload(far):
         yield f"it has {_payload(near)} bytes on {near.bus} and {_payload(far)} on {far.bus}"
     addressed = route.action == "forward" and isinstance(near, Secured) and near.layout.addressed
     if addressed and not (far.free_bits == near.free_bits and not (near.id ^ far.id) & J1939_DESTINATION):
         yield f"its J1939 destination is under the MAC; on {far.bus}, set source_address and keep its PGN"
+    if route.action == "forward" and folded(near.name) != folded(far.name):
+        yield "a forwarded message keeps its name, as it keeps its key; use resign"
     if route.action == "forward" and near.by_transport:
         yield "a J1939 transfer shares its ids with other PGNs, so it cannot be forwarded; use resign"
     segmented = route.action == "forward" and isinstance(near, Secured) and near.carrier == "isotp"
@@ -150,22 +157,22 @@ def _laundering(vehicle: Vehicle) -> Iterator[Problem]:
 
 def weakly_sourced(vehicle: Vehicle) -> Iterator[tuple[Route, str]]:
     """A new trailer vouches for all that the old one let through, on every bus further along too."""
-    sources = {
-        far: (near, route)
-        for route in vehicle.routes
-        for near, far in route.pairs
-        if isinstance(near, Secured) and isinstance(far, Secured)
-    }
-    for far, (_, last_route) in sources.items():
-        message, resigned, passed = far, False, set()
-        while message in sources and message not in passed:  # a loop is reported elsewhere
-            passed.add(message)
-            message, route = sources[message]
-            resigned |= route.action == "resign"
+    sources: dict[Secured, list[tuple[Secured, Route]]] = defaultdict(list)
+    for route in vehicle.routes:
+        for near, far in route.flows:
+            if isinstance(near, Secured) and isinstance(far, Secured):
+                sources[far].append((near, route))
+    for far, feeders in sources.items():
+        upstream = [(near, route.action != "forward") for near, route in feeders]
+        for message, resigned in upstream:  # which grows; a loop is reported elsewhere
             if resigned and not message.forwarded:
                 for weakness in _weaknesses(message):
                     text = f"{far.name} on {far.bus} looks protected, but is resigned from {message.bus}"
-                    yield last_route, f"{text}, where {weakness}"
+                    yield feeders[0][1], f"{text}, where {weakness}"
+            further = (
+                (near, resigned or route.action != "forward") for near, route in sources.get(message, ())
+            )
+            upstream += [each for each in further if each not in upstream]
 
 
 def _weaknesses(message: Secured) -> Iterator[str]:
@@ -180,7 +187,7 @@ def _weaknesses(message: Secured) -> Iterator[str]:
 
 def _dead_ends(vehicle: Vehicle) -> Iterator[Problem]:
     """A forwarded message has receivers where it comes from, which would hide that it has none here."""
-    onward = {near for route in vehicle.routes for near, _ in route.pairs}
+    onward = {near for route in vehicle.routes for near, _ in route.flows}
     for route in vehicle.routes:
         for _, far in route.pairs:
             keyed = isinstance(far, Secured) and far.audience and not far.legacy_receivers
@@ -195,10 +202,20 @@ def _place(message: Message) -> tuple[str, int, int]:
     return message.label if message.within else message.bus, message.id, _EXACT
 
 
+def _takes_up(onward: tuple[str, int, int], left: tuple[str, int, int]) -> bool:
+    """Two patterns that only overlap, as a tester's requests and answers do, are not meant as a chain.
+
+    The router takes the ids that they share to each bus once.
+    """
+    (bus, value, mask), (other_bus, other_value, other_mask) = onward, left
+    is_nested = (mask & other_mask) in (mask, other_mask)
+    return bus == other_bus and is_nested and not (value ^ other_value) & mask & other_mask
+
+
 def _loops(vehicle: Vehicle) -> Iterator[Problem]:
     hops = []
     for number, route in enumerate(vehicle.routes):
-        for near, far in route.pairs:
+        for near, far in route.flows:
             hops.append(_Hop(number, near.name, _place(near), _place(far)))
         if route.pattern:
             label = f"id {id_text(route.pattern[0])}"
@@ -211,7 +228,7 @@ def _loops(vehicle: Vehicle) -> Iterator[Problem]:
         hop: [
             other
             for other in (exact[hop.far] + masked if hop.far[2] == _EXACT else hops)
-            if other.near[0] == hop.far[0] and not (other.near[1] ^ hop.far[1]) & other.near[2] & hop.far[2]
+            if _takes_up(other.near, hop.far)
         ]
         for hop in hops
     }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dbc import transport
-from dbc.config import route_rules
+from dbc.config import diagnosis_rules, route_rules, signal_rules
 from dbc.config.defaults import OF_FORMAT
 from dbc.config.ids import lies_within
 from dbc.errors import Problem, some, spelled
@@ -27,6 +27,8 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
     yield from _data_id_clashes(vehicle)
     yield from _mixed_data_id_widths(vehicle)
     yield from route_rules.problems(vehicle)
+    yield from signal_rules.problems(vehicle)
+    yield from diagnosis_rules.problems(vehicle)
     yield from _timekeeping(vehicle)
     yield from _placeholders(vehicle)
     yield from _short_macs(vehicle)
@@ -36,6 +38,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
     if (service.pool_low_keys or 0) > (service.pool_high_keys or 1 << 30):
         yield Problem("error", where, "pool_low_keys is above pool_high_keys")
     placed = {service.node, vehicle.gateway.node, *vehicle.roles, *vehicle.legacy_nodes}
+    placed.update(name for route in vehicle.routes if route.diagnosis for name in route.diagnosis.ecus)
     for node in (
         node
         for node in vehicle.node_settings

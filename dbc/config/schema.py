@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from dbc.limits import (
     MAX_BITRATE,
     MAX_BUSES,
+    MAX_MAPPED_SIGNALS,
     MAX_MESSAGES,
     MAX_NAME_CHARS,
     MAX_NODES,
@@ -38,6 +39,13 @@ MacWidth = Annotated[int, Meta(ge=1, le=128)]
 Bitrate = Annotated[int, Meta(ge=MIN_BITRATE, le=MAX_BITRATE)]
 Duration = Annotated[float, Meta(ge=0.01, le=1e9)]
 Count = Annotated[int, Meta(ge=1, le=100_000)]
+Byte = Annotated[int, Meta(ge=0, le=0xFF)]
+Nibble = Annotated[int, Meta(ge=0, le=8 * MAX_PDU_BYTES, multiple_of=4)]
+Identifiers = Annotated[tuple[DataId, ...], Meta(max_length=MAX_MESSAGES)]
+SignalName = Annotated[str, Meta(max_length=3 * MAX_NAME_CHARS + 2)]
+Serial = Annotated[str, Meta(pattern=r"\A(0[xX])?[0-9a-fA-F][0-9a-fA-F: ]{0,79}\Z")]
+# In a union with a name, a tuple of fixed size crashes msgspec 0.23.
+Ends = Annotated[tuple[float, ...], Meta(min_length=2, max_length=2)]
 Stack = Literal["secoc", "legacy"]
 
 
@@ -80,7 +88,22 @@ class MessageKeys(Struct, frozen=True, kw_only=True):
     timeout_ms: Duration | None = None
 
 
+class E2eTable(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    profile: Literal[1, 2, 4, 5, 11, 22] | Name
+    data_id: Annotated[int, Meta(ge=0, le=0xFFFF_FFFF)] | None = None
+    data_ids: Annotated[tuple[Byte, ...], Meta(max_length=16)] = ()
+    data_id_mode: Literal["both", "alternating", "low", "nibble"] = "both"
+    offset_bytes: Length = 0
+    counter_offset_bits: Nibble | None = None
+    data_id_offset_bits: Nibble | None = None
+    area_offset_bytes: Length = 0
+    area_length_bytes: Length | None = None
+    max_counter_step: Count = 3
+    options: dict[str, Any] = {}
+
+
 class MessageTable(MessageKeys, frozen=True, kw_only=True):
+    e2e: E2eTable | None = None
     meaning: Annotated[str, Meta(pattern=r"\A(?:[0-9a-fA-F]{2})*:[0-9a-fA-F]{8}\Z")] | None = None
 
 
@@ -136,15 +159,42 @@ class BusTable(MessageKeys, frozen=True, kw_only=True):
     messages: Annotated[dict[Name, MessageTable], Meta(max_length=MAX_MESSAGES)] = {}
 
 
+class SignalTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    source: SignalName = field(name="from")
+    substitute: float | Name | None = None
+    values: dict[Name, float | Name] = {}
+    range: Ends | None = None
+
+
 class RouteTable(Struct, frozen=True, kw_only=True):
     source: Name = field(name="from")
     target: Name = field(name="to")
-    action: Literal["resign", "forward", "strip", "sign", "pass"]
+    action: Literal["resign", "forward", "strip", "sign", "pass", "map", "diagnose"]
     messages: Annotated[tuple[Name, ...], Meta(max_length=MAX_MESSAGES)] = ()
+    far_names: Annotated[dict[Name, Name], Meta(max_length=MAX_MESSAGES)] = {}
+    far_ids: Annotated[dict[Name, CanId], Meta(max_length=MAX_MESSAGES)] = {}
     id: CanId | None = None
     mask: CanId | None = None
     max_rate_hz: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     accept_weak_source: bool | None = None
+    message: Name | None = None
+    signals: Annotated[dict[Name, SignalName | float | SignalTable], Meta(max_length=MAX_MAPPED_SIGNALS)] = {}
+    on_change: bool | None = None
+    nodes: Nodes = ()
+    functional_ids: Annotated[tuple[CanId, ...], Meta(max_length=8)] | None = None
+
+
+class RoleTable(Struct, frozen=True, kw_only=True):
+    services: Annotated[tuple[Byte, ...], Meta(max_length=256)] = ()
+    identifiers: Identifiers | None = None
+    routines: Identifiers | None = None
+    only_while: Annotated[dict[SignalName, float | Name | Ends], Meta(max_length=16)] = {}
+
+
+class DiagnosticsTable(Struct, frozen=True, kw_only=True):
+    ca: File | None = None
+    barred: Annotated[tuple[Serial, ...], Meta(max_length=MAX_MESSAGES)] = ()
+    roles: Annotated[dict[Name, RoleTable], Meta(max_length=64)] = {}
 
 
 class HsmTable(Struct, frozen=True, kw_only=True):
@@ -159,6 +209,7 @@ class NodeTable(Struct, frozen=True, kw_only=True):
     stack: Stack = "secoc"
     hsm: HsmTable | None = None
     fitted: bool = True
+    uds_ids: tuple[CanId, CanId] | None = None
     isotp_block_frames: Annotated[int, Meta(ge=1, le=255)] | None = None
     isotp_separation_ms: Annotated[float, Meta(ge=0, le=127)] = 0
 
@@ -209,6 +260,7 @@ class Document(Struct, frozen=True, kw_only=True):
     routes: Annotated[list[RouteTable], Meta(max_length=MAX_ROUTES)] = []
     key_service: KeyServiceTable = KeyServiceTable()
     gateway: GatewayTable = GatewayTable()
+    diagnostics: DiagnosticsTable = DiagnosticsTable()
     stores: StoresTable = StoresTable()
     collector: CollectorTable = CollectorTable()
     hsm: HsmTable = HsmTable()

@@ -9,7 +9,8 @@ from dbc.config.ids import IdSpace
 from dbc.errors import spelled
 from dbc.frames import with_flag
 from dbc.message import Secured
-from dbc.model import SERVICE, Bus, Route, TimeDomain, Vehicle
+from dbc.model import SERVICE, Bus, TimeDomain, Vehicle
+from dbc.routes import Route
 
 Edge = tuple[str, str]  # the bus nearer to the home bus, and the one further away
 

@@ -26,6 +26,7 @@ _PROFILES = {SINGLE: "autosar-1", NONE: "autosar-2", MULTIPLE: "autosar-3"}
 class _Settings(schema.MessageKeys, frozen=True, kw_only=True, forbid_unknown_fields=True):
     own: bool = False
     container: str = ""
+    e2e: str = ""
     j1939: bool | None = None
 
 
@@ -71,6 +72,8 @@ def text_for(bus: Bus, message: Message, said: Collection[str], word: Callable[[
 def _settings_of(message: Message) -> dict[str, Any]:
     """Of a message under session keys, only what it takes to find its payload again."""
     keys: dict[str, Any] = {"brs": False} if not message.brs else {}
+    if message.e2e:
+        keys["e2e"] = msgspec.json.encode(message.e2e).decode()
     if message.id & EXTENDED and not message.within:
         keys["j1939"] = message.definition.j1939
         keys |= {"match": "id"} if message.definition.j1939 and not message.by_pgn else {}
@@ -129,6 +132,8 @@ def restore(definition: Definition, text: str, where: str) -> list[Definition]:
     settings = _converted(text, _Settings, where)
     was_bare = definition.security.get("carrier") in ("append", "companion", "isotp")
     keys = definition.security | schema.given(settings, schema.MessageKeys)
+    if settings.e2e:
+        definition.e2e = _decoded(settings.e2e, schema.E2eTable, where)
     if settings.j1939 is not None:
         definition.j1939 = definition.marked_j1939 = settings.j1939
     definition.brs, definition.fd = keys.pop("brs", definition.brs), keys.pop("fd", definition.fd)
@@ -141,10 +146,7 @@ def restore(definition: Definition, text: str, where: str) -> list[Definition]:
 
 
 def _members(definition: Definition, text: str, where: str) -> list[Definition]:
-    try:
-        held = msgspec.json.decode(text, type=_Held)
-    except msgspec.DecodeError as error:
-        raise _wrong(where, error) from None
+    held = _decoded(text, _Held, where)
     container = Container(held.header_bytes, held.length, (), held.byte_order, held.threshold, held.fill)
     members = []
     for slot, senders, receivers, settings in map(msgspec.structs.astuple, held.members):
@@ -168,6 +170,13 @@ def _cut_to_payload(definition: Definition, header_bytes: int, length: int) -> N
     for signal in kept:  # in place, since annotations point at them
         signal.start -= 8 * header_bytes
     definition.length, definition.signals = length, {signal.name: signal for signal in kept}
+
+
+def _decoded(text: str, kind: Any, where: str) -> Any:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError as error:
+        raise _wrong(where, error) from None
 
 
 def _converted(text: str, kind: Any, where: str) -> Any:

@@ -18,6 +18,7 @@ from dbc.message import (
 )
 from dbc.model import Bus, Vehicle
 from dbc.planner import cpu
+from dbc.planner.exposure import Forgers, exposure
 from dbc.planner.response_time import response_times
 from dbc.planner.timekeepers import key_figures
 from dbc.planner.traffic import Stream, frame_seconds, message_stream, streams, total_load_percent
@@ -34,8 +35,8 @@ def late(bus: Bus, traffic: Sequence[Stream]) -> list[str]:
 
 
 def assess(vehicle: Vehicle, measured: Sequence[cpu.Profile] = ()) -> dict[str, Any]:
-    profiles = [*measured, *cpu.PUBLISHED]
-    buses = {name: _bus(vehicle, bus) for name, bus in vehicle.buses.items()}
+    profiles, forgers = [*measured, *cpu.PUBLISHED], Forgers(vehicle)
+    buses = {name: _bus(vehicle, bus, forgers) for name, bus in vehicle.buses.items()}
     problems = [
         *vehicle.problems,
         *(p for name in buses for p in _budget_problems(vehicle.buses[name], buses[name])),
@@ -48,6 +49,7 @@ def assess(vehicle: Vehicle, measured: Sequence[cpu.Profile] = ()) -> dict[str, 
         "repairs": [repair._asdict() for repair in vehicle.repairs],
         "problems": [problem._asdict() for problem in problems],
         "buses": buses,
+        **exposure(vehicle),
         "cpu_profiles": {profile.name: profile.origin for profile in profiles},
         "nodes": {
             name: {
@@ -66,17 +68,13 @@ def assess(vehicle: Vehicle, measured: Sequence[cpu.Profile] = ()) -> dict[str, 
     }
 
 
-def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
+def _bus(vehicle: Vehicle, bus: Bus, forgers: Forgers) -> dict[str, Any]:
     before, after = streams(vehicle, bus, secured=False), streams(vehicle, bus)
     times_before, times = response_times(bus, before), response_times(bus, after)
     unrated = [stream for stream in after if not stream.period_s]
     first_unrated = min(
         (priority(frame[0]) for stream in unrated for frame in stream.frames), default=math.inf
     )
-    holders = {
-        key: [r.name for r in vehicle.roles.values() if key in r.static_keys]
-        for key in {m.key for m in bus.secured}
-    }
     rows = []
     numbers = {message.name: n for n, message in enumerate(m for m in bus.messages.values() if not m.within)}
     for message in bus.messages.values():
@@ -108,7 +106,7 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
                 "load_before_percent": 0,
                 "load_after_percent": 0,
             }
-        rows.append(row | _strength(vehicle, bus, message, holders) if isinstance(message, Secured) else row)
+        rows.append(row | _strength(bus, message, forgers) if isinstance(message, Secured) else row)
     return {
         "timekeepers": [t for d in vehicle.domains if d.bus == bus.name for t in d.timekeepers[:-1]],
         "fd": bus.fd,
@@ -127,7 +125,7 @@ def _bus(vehicle: Vehicle, bus: Bus) -> dict[str, Any]:
     }
 
 
-def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, list[str]]) -> dict[str, Any]:
+def _strength(bus: Bus, message: Secured, forgers: Forgers) -> dict[str, Any]:
     layout, stream = message.layout, message_stream(bus.messages[message.within or message.name])
     chances, guess_s = _CANDIDATES.get(message.scheme, MAX_PLUGIN_CANDIDATES), stream.seconds(bus)
     if message.carrier == "companion":  # a forger sends only trailers, each tried against several payloads
@@ -138,11 +136,6 @@ def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, l
         message.scheme
     )
     counter_bits = layout.freshness_bits - (counters.flag_bits if counters else 0)
-    forgers = (
-        {*message.audience, *message.senders, vehicle.key_service.node}
-        if message.has_session_key
-        else set(holders[message.key])
-    )
     return {
         "carrier": message.carrier,
         "algorithm": layout.algorithm,
@@ -151,7 +144,7 @@ def _strength(vehicle: Vehicle, bus: Bus, message: Secured, holders: dict[Any, l
         "mode": "observe" if message.observe else "enforce",
         "forgery_s": 2**layout.mac_bits / chances * guess_s,
         "rides_out_frames": 2**counter_bits - 1 if counters or message.scheme == SINGLE else None,
-        "forgers": sorted(node for node in forgers if node and (node,) != message.senders),
+        "forgers": forgers.of(message),
     }
 
 

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import msgspec
+
 from dbc.meaning import meaning_of, still_means
 from dbc.message import Message, Secured
-from dbc.model import Bus, Route, Vehicle
+from dbc.model import Bus, Vehicle
 from dbc.planner.former_ids import given_up
+from dbc.routes import Route
 from dbc.version import version_of
 
 
@@ -127,6 +130,7 @@ def _as_used(message: Message) -> object:
         message.senders,
         message.fd,
         observe,
+        message.e2e and msgspec.json.encode(message.e2e),
         meaning_of(message.definition),
     )
 

@@ -31,6 +31,7 @@ _OF_SECURITY = (
     "flow_control_id",
     "meaning",
 )
+_RENAMINGS = ("far_names", "far_ids")
 _TIME_FRAME_LENGTHS = {1, 8}  # another maker's message on the same id would have only one
 _MEASURED = ("cycle_ms", "source_address", "length_bytes", "dynamic_length", "header_bytes", "fd", "brs")
 
@@ -156,6 +157,19 @@ def take_other_traffic(editor: Editor, bus: str, table: schema.BusTable, rows: l
     return bool(new)
 
 
+def keep_in_route(editor: Editor, number: int, route: schema.RouteTable, names: list[str]) -> None:
+    editor.set(("routes", number, "messages"), names)
+    for key in (key for key in _RENAMINGS if getattr(route, key)):
+        editor.set(("routes", number, key), _renamings(route, names).get(key, {}))
+
+
+def _renamings(route: schema.RouteTable, names: list[str]) -> dict[str, Any]:
+    tables = {
+        key: {n: far for n, far in getattr(route, key).items() if spelled(n, names)} for key in _RENAMINGS
+    }
+    return {key: table for key, table in tables.items() if table}
+
+
 def refit_routes(editor: Editor, resolved: Resolver) -> list[dict[str, Any]]:
     """Move each message whose ends no longer suit its route's action to a route that does. Returns those."""
     added = []
@@ -168,12 +182,15 @@ def refit_routes(editor: Editor, resolved: Resolver) -> list[dict[str, Any]]:
         gone = {name for names in moved.values() for name in names}
         kept = [near.definition.name for near, _ in route.pairs if near.definition.name not in gone]
         if gone and kept:
-            editor.set(("routes", number, "messages"), kept)
+            keep_in_route(editor, number, route.table, kept)
         elif gone:
             editor.remove(("routes", number))
         rate = {"max_rate_hz": route.table.max_rate_hz} if route.table.max_rate_hz else {}
         ends = {"from": route.source, "to": route.target}
-        added += [ends | {"messages": names, "action": action} | rate for action, names in moved.items()]
+        added += [
+            ends | {"messages": names, "action": action} | rate | _renamings(route.table, names)
+            for action, names in moved.items()
+        ]
     if added:
         editor.add(toml_text({"routes": added}, {}))
     return added

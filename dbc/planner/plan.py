@@ -190,13 +190,15 @@ class Plan:
                 'Add monitors = ["Tester"] for a node that holds every key, for `dump`.'
             ]
         routes = self.proposal.routes
-        for number in range(len(routes)):
-            notes["routes", number].append(routing.WHY)
+        for number, route in enumerate(routes):
+            notes["routes", number].append(routing.why_proposed(route))
         if several := len(request.databases) > 1:
             document["gateway"] = {"node": self._hub}
         document["nodes"] = {self._hub: {}} if several or not request.static else {}
         document["nodes"] |= {node: {"stack": "legacy"} for node in request.legacy_among(request.stack_of)}
-        routed = {(route["to"], name): route["action"] for route in routes for name in route["messages"]}
+        routed = {
+            (route["to"], name): route["action"] for route in routes for name in routing.far_names(route)
+        }
         document["buses"] = {name: self._bus(name, routed) for name in request.databases}
         document["nodes"] |= {PLACEHOLDERS[what]: {"fitted": False} for what in self._placeholders}
         for what in self._placeholders:

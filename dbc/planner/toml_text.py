@@ -37,16 +37,19 @@ def _table(table: Mapping[str, Any], at: tuple[str | int, ...], notes: Notes) ->
         path = ".".join(_key(str(part)) for part in (*at, key))
         if isinstance(value, list):
             for number, row in enumerate(value):
-                yield from (
-                    "",
-                    *_comments(notes, (key, number)),
-                    f"[[{path}]]",
-                    *_table(row, (key, number), {}),
-                )
+                yield from ("", *_comments(notes, (key, number)), f"[[{path}]]", *_dotted(row))
             continue
         if not value or not all(isinstance(inner, dict) for inner in value.values()):
             yield from ("", *_comments(notes, (*at, key)), f"[{path}]")
         yield from _table(value, (*at, key), notes)
+
+
+def _dotted(row: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in row.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{_key(key)}.")
+        else:
+            yield f"{prefix}{_key(key)} = {value_text(value)}"
 
 
 def _comments(notes: Notes, at: tuple[str | int, ...]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from dbc.config import schema
 from dbc.config.drafts import Draft
 from dbc.config.drift import undecided
 from dbc.config.load import location_of
-from dbc.config.resolve import Resolver
+from dbc.config.resolve import Resolver, far_name_of
 from dbc.database import Location
 from dbc.errors import InputError, folded, some, spelled
 from dbc.meaning import meaning_of, still_means
@@ -111,13 +111,15 @@ class Update:
         ends = [(spelled(r.source, known) or "", spelled(r.target, known) or "") for r in document.routes]
         for _ in known:  # a route lends its messages to the far bus, along a chain too
             for route, (near, far) in zip(document.routes, ends, strict=True):
-                known.get(far, set()).update(known.get(near, set()) & set(map(folded, route.messages)))
+                there = (name for name in route.messages if folded(name) in known.get(near, ()))
+                known.get(far, set()).update(folded(far_name_of(route, name)) for name in list(there))
         for number, route in reversed(list(enumerate(document.routes))):
             kept = [name for name in route.messages if folded(name) in known.get(ends[number][0], ())]
-            if route.messages and not kept:
+            builds_nothing = route.message and folded(route.message) not in known.get(ends[number][1], ())
+            if (route.messages and not kept) or builds_nothing:
                 self._file.editor.remove(("routes", number))
             elif len(kept) < len(route.messages):
-                self._file.editor.set(("routes", number, "messages"), kept)
+                options.keep_in_route(self._file.editor, number, route, kept)
         for bus, table in self._file.document().buses.items():
             if gone := [name for name in table.plain if folded(name) not in known[bus]]:
                 self._file.editor.set(
@@ -199,9 +201,11 @@ class Update:
         self._remarks += [why for (bus, name), why in fresh.proposal.refusals.items() if name in new[bus]]
         self._add_placeholders()
         for route in fresh.document["routes"]:
-            if names := [name for name in route["messages"] if name in new[route["to"]]]:
-                added = [route | {"messages": names}]
-                self._file.editor.add(toml_text({"routes": added}, {("routes", 0): [routing.WHY]}))
+            if names := [name for name in routing.far_names(route) if name in new[route["to"]]]:
+                added = [route | {"messages": names} if "messages" in route else route]
+                self._file.editor.add(
+                    toml_text({"routes": added}, {("routes", 0): [routing.why_proposed(route)]})
+                )
                 self._remarks += routing.announce(added)
                 if not earlier.gateway.node:
                     self._file.editor.set(("gateway", "node"), fresh.document["gateway"]["node"])

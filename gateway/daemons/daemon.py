@@ -81,8 +81,9 @@ class Daemon:
             cleanup.callback(self._server.close)
             self._server.start(partial(self._listen, SERVICE))
         if self._arrange:
+            collect = self._server.collect if self._server else lambda event: False
             self._forwarder = Forwarder(
-                self._vehicle, self._arrange, self._log.report, self._options.data_plane
+                self._vehicle, self._arrange, self._log.report, self._options.data_plane, collect
             )
             cleanup.callback(self._forwarder.close)
             if self._server:

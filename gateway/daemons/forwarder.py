@@ -1,10 +1,14 @@
 """A live node whose deliveries go to a router: the gateway and the proxy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
-from dbc.model import Role, Route, Vehicle
+from dbc.model import Role, Vehicle
+from dbc.routes import Route
 from gateway.routing.router import Router, check_fit
 from gateway.routing.table import build_table
 from gateway.status import ForwarderStatus
@@ -12,6 +16,10 @@ from keymgmt.events import Event, Report
 from secoc.native.choice import Choice, choose
 from secoc.runtime import clock
 from secoc.runtime.live_node import Listener, LiveNode
+
+if TYPE_CHECKING:
+    from gateway.daemons.doorkeeper import Doorkeeper
+    from gateway.daemons.examiner import BackgroundExaminer
 
 Arrange = Callable[[Vehicle], tuple[Role, Sequence[Route]]]
 
@@ -44,16 +52,27 @@ def _open(vehicle: Vehicle, role: Role, listener: Listener, choice: Choice) -> t
 
 class Forwarder:
     def __init__(
-        self, vehicle: Vehicle, arrange: Arrange, report: Report, data_plane: str | None = None
+        self,
+        vehicle: Vehicle,
+        arrange: Arrange,
+        report: Report,
+        data_plane: str | None = None,
+        collect: Callable[[Event], bool] = lambda event: False,
     ) -> None:
-        self._arrange, self._report = arrange, report
+        """`collect` gives an event to the collector, and is false if that runs elsewhere."""
+        self._arrange, self._report, self._collect = arrange, report, collect
+        self._doorkeeper: Doorkeeper | None = None
         role, routes = arrange(vehicle)
         self._observed = role.observed
         self._service_failure = ""
         self._choice = choose(vehicle, role, data_plane)
         self._router, self.live = _open(vehicle, role, Listener(lambda *_: None, report), self._choice)
         self.loop = self.live.loop
-        self._router.load(build_table(routes), self.live.station)
+        try:
+            self._router.load(build_table(routes), self.live.station, *self._guard_for(vehicle, routes))
+        except InputError:
+            self.close()
+            raise
         self._report_findings(vehicle, routes)
         self.live.start()
 
@@ -62,18 +81,20 @@ class Forwarder:
         vehicle = load_vehicle(self.live.vehicle.path)
         role, routes = self._arrange(vehicle)
         self._check_wire(role)
-        table = build_table(routes)
+        table, (examiner, audit) = build_table(routes), self._guard_for(vehicle, routes)
 
         def switch() -> None:
             station = self.live.station
             check_fit(table, station)
             # The pump runs on between these steps, so neither table may meet the other's looser modes.
             station.observe(self._observed & role.observed)
-            self._router.load(table, station)
+            self._router.load(table, station, examiner, audit)
             station.observe(role.observed)
             self._observed = role.observed
 
         self.loop.call(switch).result()
+        if self._doorkeeper:
+            self._doorkeeper.close_all_but(examiner)
         rest = "; other changes take a restart" if _settings(vehicle) != _settings(self.live.vehicle) else ""
         self._report(Event("reloaded", f"{sum(not route.time_ids for route in routes)} routes{rest}"))
         self._report_findings(vehicle, routes)
@@ -94,6 +115,19 @@ class Forwarder:
 
     def close(self) -> None:
         self.live.close()
+        self._router.works.close("the gateway has stopped")
+        if self._doorkeeper:
+            self._doorkeeper.close()
+
+    def _guard_for(
+        self, vehicle: Vehicle, routes: Sequence[Route]
+    ) -> tuple[BackgroundExaminer | None, Report]:
+        if not any(route.diagnosis for route in routes):
+            return None, self._report
+        from gateway.daemons.doorkeeper import Doorkeeper  # X.509 takes a while to load
+
+        self._doorkeeper = self._doorkeeper or Doorkeeper(self.live, self._report, self._collect)
+        return self._doorkeeper.examiner_for(vehicle), self._doorkeeper.report
 
     def _status(self) -> ForwarderStatus:
         status = self.live.status()
@@ -106,6 +140,7 @@ class Forwarder:
             "data_plane": plane,
             "data_plane_cause": cause,
             "routes": self._router.status(),
+            "diagnostics": self._router.works.status(clock.now()),
             "service_failure": self._service_failure,
         }
 

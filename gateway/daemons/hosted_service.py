@@ -28,8 +28,8 @@ class HostedService:
         check_needed(vehicle)
         with ExitStack() as cleanup:
             self._store = cleanup.enter_context(open_store(vehicle, SERVICE))  # and so locked, throughout
-            self._collector = Collector(vehicle, self.vehicle_id, report)
-            cleanup.callback(self._collector.close)
+            self.collector = Collector(vehicle, self.vehicle_id, report)
+            cleanup.callback(self.collector.close)
             self._server = KeyServer(vehicle, self._report, store=self._store)
             cleanup.pop_all()
         self._lock = threading.RLock()  # held while one server gives way to the next
@@ -40,7 +40,7 @@ class HostedService:
 
     def status(self) -> ServiceStatus:
         with self._lock:
-            return {**self._server.status(), **self._collector.status()}
+            return {**self._server.status(), **self.collector.status()}
 
     def ping(self) -> None:
         """Returns once its thread has answered."""
@@ -66,7 +66,7 @@ class HostedService:
             except Exception:
                 self._server = KeyServer(old, self._report, store=self._store)
                 raise
-            self._collector.vehicle = new
+            self.collector.vehicle = new
             self._report(Event("reloaded", f"the key service has version {version_of(new)}"))
 
     def command(self, request: Request, opened: Path | None) -> Any:
@@ -84,12 +84,12 @@ class HostedService:
             return self.status()
 
     def close(self) -> None:
-        with self._lock, self._store, closing(self._collector):
+        with self._lock, self._store, closing(self.collector):
             self._server.close()
 
     def _report(self, event: Event) -> None:
         if event.kind == "reported":
-            self._collector.take(event)
+            self.collector.take(event)
         self._outer_report(event)
 
     def _recover(self, named: Sequence[str]) -> Recovery:

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from dbc.model import SERVICE
 from gateway.daemons.forwarder import Forwarder
-from gateway.routing.router import LATENCY_BUCKETS_S
+from gateway.routing.tally import LATENCY_BUCKETS_S
 from gateway.status import ForwarderStatus, ServiceStatus
 from secoc.core.status import MessageState, TimeStatus
 
@@ -35,6 +35,10 @@ _COUNTERS = (  # name, section, field, labels, help; a field that is a table add
     ),
     ("route_forwarded", "routes", "forwarded", _ROUTE, "Frames or PDUs that a route carried"),
     ("route_dropped", "routes", "dropped", _ROUTE, "Frames or PDUs that a route dropped"),
+    ("logins", "diagnostics", "logins", ("bus",), "Testers that have logged in"),
+    ("logins_refused", "diagnostics", "logins_refused", ("bus",), "Log-ins refused"),
+    ("requests_refused", "diagnostics", "requests_refused", ("bus",), "Diagnostic requests refused"),
+    ("e2e", "messages", "e2e", _MESSAGE, "Verified PDUs by their E2E result"),
     ("bus_received", "buses", "received", ("bus",), "Frames received"),
     ("bus_error_frames", "buses", "error_frames", ("bus",), "Error frames received"),
     ("bus_overflows", "buses", "overflows", ("bus",), "Frames lost because they were not read in time"),
@@ -129,7 +133,7 @@ def _time_metrics(times: dict[str, TimeStatus]) -> Iterator[Metric]:
 def _counter(
     name: str, text: str, rows: Iterable[Mapping[str, Any]], field: str, labels: Sequence[str]
 ) -> Metric:
-    by_reason = field in ("not_sent", "rejected", "dropped")
+    by_reason = field in ("not_sent", "rejected", "dropped", "logins_refused", "requests_refused", "e2e")
     counter = CounterMetricFamily(name, text, labels=[*labels, "reason"] if by_reason else labels)
     for row in rows:
         values = [row[label] for label in labels]
@@ -148,6 +152,7 @@ def _node_metrics(status: ForwarderStatus) -> Iterator[Metric]:
     sections: dict[str, Sequence[Mapping[str, Any]]] = {
         "messages": status["messages"],
         "routes": status["routes"],
+        "diagnostics": status["diagnostics"],
         "buses": buses,
     }
     for name, section, field, labels, text in _COUNTERS:

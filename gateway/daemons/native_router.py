@@ -5,8 +5,9 @@ from functools import partial
 from itertools import count
 
 from dbc.frames import EXTENDED, ID_MASK, REMOTE
-from gateway.routing.router import LATENCY_BUCKETS_S, Router, Tally
+from gateway.routing.router import Router
 from gateway.routing.table import Hop, HopName, Table
+from gateway.routing.tally import LATENCY_BUCKETS_S, Tally
 from gateway.status import RouteStatus
 from secoc.core.port import Handler, each
 from secoc.core.station import Station
@@ -34,7 +35,7 @@ class NativeRouter(Router):
     def _install(self, table: Table, station: Station) -> None:
         assert isinstance(station.plane, NativePlane)
         self._plane = plane = station.plane
-        self._keep_tallies(table)
+        self._keep_tallies(table, station)
         old_rows, old_hops = self._rows, self._python_hops
         self._rows, self._python_hops = self._rows_for(self._tallies), {}
         for name, row in self._rows.items():
@@ -81,15 +82,17 @@ class NativeRouter(Router):
     def _record(self, hop: Hop, station: Station) -> records.PumpHop:
         row, route = self._rows[hop.name], hop.route
         kind, subject = HopKind.RELAY, 0
-        if hop.secures or (hop.far and hop.far.within):
+        value, mask = route.pattern or (0, 0)
+        if hop.work or hop.secures or (hop.far and hop.far.within):
             sender = hop.secures and station.senders[hop.secures]
             if not isinstance(sender, NativeSender):
                 subject = next(self._subjects)
                 self._python_hops[subject] = self._compile(hop, station)
-                return records.PumpHop(HopKind.PYTHON, row, subject=subject, resigns=hop.resigns)
+                return records.PumpHop(
+                    HopKind.PYTHON, row, subject=subject, resigns=hop.resigns, value=value, mask=mask
+                )
             kind, subject = HopKind.SECURE, sender.end.number
         port = station.ports[route.target]
-        value, mask = route.pattern or (0, 0)
         far_flags = hop.far.flags if hop.far else 0
         return records.PumpHop(
             kind,

@@ -55,6 +55,12 @@ class ServiceKeeper:
         service = self._service
         return service.status() if service else None
 
+    def collect(self, event: Event) -> bool:
+        """False if it is down."""
+        if service := self._service:
+            service.collector.take(event)
+        return service is not None
+
     def reload(self) -> None:
         if service := self._service:
             service.reload()

@@ -6,7 +6,8 @@ from dataclasses import fields, replace
 from dbc.errors import InputError, suggest
 from dbc.frames import EXTENDED, ID_MASK
 from dbc.message import Message, Secured
-from dbc.model import Bus, Role, Route, Vehicle
+from dbc.model import Bus, Role, Vehicle
+from dbc.routes import Route
 from dbc.services import DIAGNOSTIC_IDS, DIAGNOSTICS, service_by_name, service_of
 
 

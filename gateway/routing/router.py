@@ -1,37 +1,21 @@
 """Run a routing table: carry frames between a station's buses, and count them."""
 
-import math
-from bisect import bisect_left
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from dbc.errors import InputError
-from dbc.frames import J1939_DESTINATION, padded
 from dbc.message import Secured
-from dbc.model import Bus
-from dbc.timings import STALE_S
+from gateway.routing.emitters import addressed_to, emitter, limited
+from gateway.routing.login import Examiner
 from gateway.routing.table import Hop, HopName, Table, build_table
+from gateway.routing.tally import Tally, counted
+from gateway.routing.works import Works
 from gateway.status import RouteStatus
-from secoc.core.freshness import SendError
+from keymgmt.events import Report
 from secoc.core.port import Handler, Port, each, ignore
 from secoc.core.station import Station
 from secoc.core.verifier import Verified
-
-Emit = Callable[[int, Any, int, float], str | None]  # id, data, flags, now; the reason, if it is dropped
-
-LATENCY_BUCKETS_S = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 50e-3, math.inf)
-
-
-class Tally:
-    """One route's counts for one message or pattern. They outlast a reload."""
-
-    def __init__(self) -> None:
-        self.dropped: Counter[str] = Counter()
-        self.latencies = [0] * len(LATENCY_BUCKETS_S)
-        self.latency_sum_s = 0.0
-        self.tokens, self.tokens_at = math.inf, 0.0
 
 
 class Router:
@@ -42,11 +26,25 @@ class Router:
         self._tallies: dict[HopName, Tally] = {}
         self._exits: dict[str, list[tuple[bool, Handler]]] = {}  # by message: does it sign again, and how
         self._chain = _Chain(clock)
+        self.works = Works()
 
-    def load(self, table: Table, station: Station) -> None:
-        """Replace the routes, keeping all freshness. Raises InputError and keeps the old if it cannot."""
+    def load(
+        self,
+        table: Table,
+        station: Station,
+        examiner: Examiner | None = None,
+        audit: Report = lambda event: None,
+    ) -> None:
+        """Replace the routes, keeping all freshness. Raises InputError and keeps the old if it cannot.
+
+        Every log-in ends, and with no `examiner` there is none.
+        """
         check_fit(table, station)
-        station.watch_ids(partial(self.load, table, station))
+        self.works.arrange(table.routes, station, examiner, audit)
+        station.watch_ids(partial(self._follow_ids, table, station))
+        self._follow_ids(table, station)
+
+    def _follow_ids(self, table: Table, station: Station) -> None:
         self._install(_unblocked(table, station), station)
 
     def deliver(
@@ -74,12 +72,12 @@ class Router:
         ]
 
     def _install(self, table: Table, station: Station) -> None:
-        self._keep_tallies(table)
+        self._keep_tallies(table, station)
         followed = table.has_meetings
 
         def compiled(hops: Sequence[Hop]) -> Handler:
             handler = each([self._compile(hop, station) for hop in hops])
-            return self._chain.starting_on(hops[0].route.source, handler) if followed and hops else handler
+            return self._chain.starting_on(hops[0].arrives_on, handler) if followed and hops else handler
 
         self._exits = {
             message.label: [(hop.resigns, compiled([hop])) for hop in hops]
@@ -100,34 +98,18 @@ class Router:
             leave = each([self._compile(hop, station) for hop in hops])
             port.tap({member.id: _on_arrival(port, leave)} if hops else {}, ignore, None)
 
-    def _keep_tallies(self, table: Table) -> None:
+    def _keep_tallies(self, table: Table, station: Station) -> None:
         self._tallies = {hop.name: self._tallies.get(hop.name) or Tally() for hop in table.hops}
+        self.works.connect(table, station, self._tallies)
 
     def _compile(self, hop: Hop, station: Station) -> Handler:
-        clock, tally = self._clock, self._tallies[hop.name]
-        latencies = tally.latencies
-        emit = _emitter(hop, station)
-        if hop.route.max_rate_hz:
-            emit = _limited(hop.route.max_rate_hz, hop.burst, tally, emit)
+        if hop.work:
+            return self.works.handler(hop)
+        tally = self._tallies[hop.name]
+        emit = limited(hop, tally, emitter(hop, station))
         if hop.destination is not None:
-            emit = _addressed_to(hop.destination, emit)
-
-        def leave(can_id: int, data: bytes, flags: int, arrived: float) -> None:
-            now = clock()
-            try:
-                # On the far side it would look fresh, and a new trailer would vouch for that.
-                dropped = "too_old" if now - arrived > STALE_S else emit(can_id, data, flags, now)
-            except SendError as error:
-                dropped = error.reason
-            except InputError:
-                dropped = "bad_length"
-            if dropped:
-                tally.dropped[dropped] += 1
-                return
-            latency = clock() - arrived
-            latencies[bisect_left(LATENCY_BUCKETS_S, latency)] += 1
-            tally.latency_sum_s += latency
-
+            emit = addressed_to(hop.destination, emit)
+        leave = counted(emit, tally, self._clock)
         return self._matching(hop, leave) if hop.route.pattern else leave
 
     def _matching(self, hop: Hop, leave: Handler) -> Handler:
@@ -192,6 +174,11 @@ def check_fit(table: Table, station: Station) -> None:
         lacking += [(hop, bus) for bus in (hop.route.source, hop.route.target) if bus not in station.ports]
         if hop.route.action in ("resign", "sign") and hop.far not in station.senders:
             lacking.append((hop, hop.label))
+        built = hop.route.mapping and hop.route.mapping.message
+        if isinstance(built, Secured) and built not in station.senders:
+            lacking.append((hop, hop.label))
+        if hop.reads and hop.reads.bus not in station.ports:
+            lacking.append((hop, hop.reads.bus))
     if lacking:
         hop, what = lacking[0]
         raise InputError(f"{hop.route.where}: this run has no key or link for {what}; restart it")
@@ -208,97 +195,3 @@ def _on_arrival(port: Port, leave: Handler) -> Handler:
     if leave is ignore:
         return leave
     return lambda can_id, data, flags, now: leave(can_id, data, flags, now - port.lag_s)
-
-
-def _emitter(hop: Hop, station: Station) -> Emit:
-    """Give data the id, length and frame format that the far DBC has for it, and send it."""
-    port, far = station.ports[hop.route.target], hop.far
-    send: Emit = (
-        _into(station.port_of(far), far.length)
-        if far and far.within
-        else _relay(port, far.flags if far else 0)
-    )
-    if hop.route.pattern:
-        return _under_own_name(hop, port.bus, send)
-    if hop.secures:
-        sender = station.senders[hop.secures]
-        send = sender.resign if hop.resigns and not hop.pad_to else sender.send
-    if hop.pad_to or hop.lengths:
-        send = _resized(hop, send)
-    send = _under_own_name(hop, port.bus, send)
-    far_id, kept_bits, far_flags = hop.far_id, hop.kept_bits, far.flags if far else 0
-    if hop.keeps_flags:
-        return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, flags, now)
-    return lambda can_id, data, flags, now: send(far_id | (can_id & kept_bits), data, far_flags, now)
-
-
-def _under_own_name(hop: Hop, bus: Bus, send: Emit) -> Emit:
-    """A J1939 frame keeps its priority and destination, which must not make it another message."""
-
-    def checked(can_id: int, data: bytes, flags: int, now: float) -> str | None:
-        message = bus.message_at(can_id)
-        if hop.far:
-            foreign = message not in (None, hop.far)
-        else:
-            foreign = bus.security_use(can_id) is not None or message in hop.taken
-        return "other_message" if foreign else send(can_id, data, flags, now)
-
-    return checked if hop.could_be_misread_on(bus) else send
-
-
-def _into(port: Port, length: int) -> Emit:
-    """A PDU in a container has none of the padding that it had in a frame."""
-
-    def pack(can_id: int, data: bytes, flags: int, now: float) -> str | None:
-        return port.transmit(can_id, data[:length] if len(data) == padded(length) else data, flags)
-
-    return pack
-
-
-def _relay(port: Port, far_flags: int) -> Emit:
-    fd = port.bus.fd
-
-    def relay(can_id: int, data: bytes, flags: int, now: float) -> str | None:
-        if len(data) > 8:
-            if not fd:
-                return "unfit"
-            data, flags = data.ljust(padded(len(data)), b"\0"), flags or far_flags or port.fd_flags
-        return port.transmit(can_id, data, (flags or far_flags) if fd else 0)
-
-    return relay
-
-
-def _resized(hop: Hop, send: Emit) -> Emit:
-    def resize(can_id: int, data: bytes, flags: int, now: float) -> str | None:
-        if hop.lengths is None:
-            return send(can_id, data.ljust(hop.pad_to, b"\0"), flags, now)
-        if len(data) not in hop.lengths:
-            return "bad_length"
-        return send(can_id, data[slice(*hop.payload)], flags, now)
-
-    return resize
-
-
-def _addressed_to(destination: int, emit: Emit) -> Emit:
-    def addressed(can_id: int, data: bytes, flags: int, now: float) -> str | None:
-        return (
-            emit(can_id, data, flags, now)
-            if (can_id & J1939_DESTINATION) == destination
-            else "other_destination"
-        )
-
-    return addressed
-
-
-def _limited(rate_hz: float, burst: float, tally: Tally, emit: Emit) -> Emit:
-    def limited(can_id: int, data: bytes, flags: int, now: float) -> str | None:
-        tally.tokens = min(burst, tally.tokens + (now - tally.tokens_at) * rate_hz)
-        tally.tokens_at = now
-        if tally.tokens < 1:
-            return "rate_limit"
-        dropped = emit(can_id, data, flags, now)
-        if not dropped:
-            tally.tokens -= 1
-        return dropped
-
-    return limited

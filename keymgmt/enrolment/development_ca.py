@@ -1,4 +1,4 @@
-"""A certificate authority for trying enrolment. A factory uses its own."""
+"""A certificate authority for trying enrolment and log-ins. A factory uses its own."""
 
 import datetime
 from collections.abc import Iterable
@@ -18,8 +18,13 @@ _DAYS = 3650
 _MAX_NAME_BYTES = 64
 
 
-def make_certificates(folder: Path, service: str, nodes: Iterable[str]) -> list[Path]:
-    """ca.pem, service.pem and node-NAME.pem, each with a .key. Those that exist are kept."""
+def make_certificates(
+    folder: Path, service: str | None, nodes: Iterable[str], testers: Iterable[tuple[str, str]] = ()
+) -> list[Path]:
+    """ca.pem, service.pem, node-NAME.pem and tester-NAME.pem, each with a .key. Those that exist are kept.
+
+    Each tester is a name and a role.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     keep_out_of_git(folder, ["*.key"])
     made = _issue(folder / "ca.pem", "secoc development CA", None, None)
@@ -30,11 +35,25 @@ def make_certificates(folder: Path, service: str, nodes: Iterable[str]) -> list[
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise InputError(f"{folder}: its ca.pem and ca.key are not a development CA; name a new folder")
-    made += _issue(folder / "service.pem", service, (issuer, key), ExtendedKeyUsageOID.SERVER_AUTH)
+    if service:
+        made += _issue(folder / "service.pem", service, (issuer, key), ExtendedKeyUsageOID.SERVER_AUTH)
+    for name, role in testers:
+        path = folder / f"tester-{quote(name, safe='')}.pem"
+        if path.exists() and role not in _units_in(path):
+            raise InputError(f"{path} is there already, with another role; remove it, or name another tester")
+        made += _issue(path, name, (issuer, key), ExtendedKeyUsageOID.CLIENT_AUTH, role)
     for node in nodes:
         path = folder / f"node-{quote(node, safe='')}.pem"
         made += _issue(path, node, (issuer, key), ExtendedKeyUsageOID.CLIENT_AUTH)
     return made
+
+
+def _units_in(path: Path) -> list[object]:
+    try:
+        subject = x509.load_pem_x509_certificate(path.read_bytes()).subject
+    except ValueError:
+        return []
+    return [each.value for each in subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)]
 
 
 def _issue(
@@ -42,6 +61,7 @@ def _issue(
     name: str,
     authority: tuple[x509.Name, ec.EllipticCurvePrivateKey] | None,
     purpose: x509.ObjectIdentifier | None,
+    role: str = "",
 ) -> list[Path]:
     if path.exists():
         return []
@@ -49,10 +69,11 @@ def _issue(
         raise InputError(f"{path.parent} has a ca.key but no ca.pem; restore that, or name a new folder")
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise InputError(
-            f"a certificate cannot name {name}: it is longer than {_MAX_NAME_BYTES} bytes; rename the node"
+            f"a certificate cannot name {name}: it is longer than {_MAX_NAME_BYTES} bytes; rename it"
         )
     key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    units = [x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role)] if role else []
+    subject = x509.Name([*units, x509.NameAttribute(NameOID.COMMON_NAME, name)])
     issuer, signer = authority or (subject, key)
     start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=1)
     builder = x509.CertificateBuilder(

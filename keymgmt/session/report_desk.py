@@ -65,6 +65,6 @@ class ReportDesk:
             bus = role.buses[subject.bus]
             message = bus.message_at(subject.can_id)
             event.bus = bus.name
-            if reason not in ("bad_sync", "foreign_sync"):
+            if reason not in ("bad_sync", "foreign_sync", *REASONS[REASONS.index("logged_in") :]):
                 event.message = message.name if message else id_text(subject.can_id)
         return event

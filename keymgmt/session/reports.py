@@ -25,6 +25,7 @@ REASONS = (
     *("other", "bad_mac", "replay", "late", "bad_length", "no_trailer", "no_payload", "bad_transfer"),
     *("wrong_frame_type", "other_source", "no_key", "no_sync", "own_id", "bad_sync", "foreign_sync"),
     *("reordered", "resync", "bad_link", "unavailable", "unverified"),
+    *("logged_in", "logged_out", "login_refused", "request_refused"),  # only a gateway has these
 )
 MAX_ENTRIES = 7  # which fill a C node's buffer
 BUS_SHARE = 0.008
@@ -33,7 +34,7 @@ _REASON_OF_KIND = {
     "own_id": "own_id",
     "sync_rejected": "bad_sync",
     "foreign_sync": "foreign_sync",
-    "unverified": "unverified",
+    **{kind: kind for kind in REASONS[REASONS.index("unverified") :]},
 }
 _OBSERVED_ENTRIES = 3  # so that messages in observe mode leave room for attacks on the others
 _SEQUENCE = struct.Struct(">I")
@@ -66,7 +67,7 @@ class Reporter:
     def deadline(self) -> float:
         return self._quiet_until if self._counts else math.inf
 
-    def note(self, subject: Subject, now: float) -> None:
+    def note(self, subject: Subject, now: float, count: int = 1) -> None:
         if not self._counts:
             self._quiet_until = max(self._quiet_until, now + REPORT_GATHER_S)
         is_observed = subject.reason == OTHERS_OBSERVED.reason
@@ -76,7 +77,7 @@ class Reporter:
             if is_observed:  # or it would pass for an attack
                 return
             subject = OTHERS
-        self._counts[subject] = min(self._counts[subject] + 1, _MOST_COUNT)
+        self._counts[subject] = min(self._counts[subject] + count, _MOST_COUNT)
 
     def postpone(self, now: float) -> None:
         self._quiet_until = now + REPORT_GATHER_S

@@ -29,8 +29,9 @@ LINUX_COUNTER_BYTES = 2 * COUNTER_BANK_BYTES + ROW_BYTES  # the odd row shows th
 
 # Magic, format, rows, sequence, revocations, head, wrapped storage key. The CRC ends the row.
 SEAL = struct.Struct(f">4sHHII{HEAD_BYTES}s{WRAPPED_BYTES}s4x")
-# The device key's halves, the seed for a chip with no TRNG, the node, whether the device key is there, and how
-# many fixed rows follow. Those hold what the key service knows nothing of: imported keys and their counters.
+# The device key's halves, the seed for a chip with no TRNG, the node, whether the device key is there,
+# and how many fixed rows follow. Those hold what the key service knows nothing of: imported keys and their
+# counters.
 DEVICE = struct.Struct(f">{KEY_BYTES}s{KEY_BYTES}s{KEY_BYTES}s{NAME_BYTES}s?xH4x")
 SUBJECT = struct.Struct(f">{CODE_BYTES}s2x")
 KEY = struct.Struct(f">I{WRAPPED_BYTES}s")
@@ -81,7 +82,8 @@ def fixed_rows(
             form, value = _CLEAR, keys[name].export()
         except HsmError as error:
             raise InputError(
-                f"the key {name!r} cannot leave its HSM ({error}); load it into the chip, and use --without-key"
+                f"the key {name!r} cannot leave its HSM ({error}); "
+                "load it into the chip, and use --without-key"
             ) from None
         if role.has_session_keys:
             form, value = _WRAPPED, aes_key_wrap(device_key(store)[1], value)

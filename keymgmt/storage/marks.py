@@ -48,7 +48,7 @@ def marks_of(role: Role) -> list[MarkName]:
 
 
 def seed_rows(role: Role, keys: Mapping[str, Key], counters: Mapping[str, int]) -> list[bytes]:
-    """How far the node has got as a Python program, so that its C program takes none of those frames again."""
+    """How far the node has got as a Python program, so that its C program takes none of that again."""
     entries = []
     for mark in marks_of(role):
         key = keys[mark.key] if mark.is_held else None

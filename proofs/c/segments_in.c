@@ -14,6 +14,10 @@ void secoc_report(secoc_node *node, secoc_event event, uint32_t subject)
 {
 }
 
+void secoc_reject(secoc_node *node, const secoc_message *message, secoc_event event)
+{
+}
+
 bool secoc_send_segment(secoc_node *node, const secoc_channel *ends, uint32_t id, uint32_t used)
 {
     return true;

@@ -2,7 +2,7 @@
 #include <assert.h>
 #include <stdlib.h>
 
-#include "node.h"
+#include "storage.h"
 
 uint8_t nondet_length(void);
 

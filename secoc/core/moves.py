@@ -9,7 +9,8 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import partial
 
-from dbc.model import Bus, Route
+from dbc.model import Bus
+from dbc.routes import Route
 from dbc.timings import MOVE_GRACE_S
 from secoc.core.port import Port, ignore
 from secoc.core.timers import Timers

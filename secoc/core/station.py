@@ -20,6 +20,7 @@ from secoc.core.carriers.ends import Deliver, Receiver, Sender
 from secoc.core.carriers.transport import TransportSender
 from secoc.core.containers import Containers
 from secoc.core.counters import CounterStore
+from secoc.core.e2e import E2eSender
 from secoc.core.ids import IdTable, Meaning, Purpose, id_table
 from secoc.core.j1939.guard import Guard
 from secoc.core.keying import NO_KEYS
@@ -57,7 +58,9 @@ class Station:
         owners: Mapping[str, str] | None = None,
     ) -> None:
         self.vehicle, self.role, self.ports = vehicle, role, ports
+        self.timers = timers
         self._outer_report, report = report, self._report
+        self._e2e_senders: dict[Message, E2eSender] = {}
         self.plane = plane = plane or Plane()
         self.membership: Membership | None = None
         checkpoint_s = vehicle.stores.checkpoint_ms / 1000
@@ -134,6 +137,12 @@ class Station:
 
     def port_of(self, message: Message) -> Port:
         return self.containers.ports.get(message) or self.ports[message.bus]
+
+    def with_e2e(self, message: Message, data: bytes) -> bytes:
+        """For a payload that secoc has built from signals. Each call takes the next value of the counter."""
+        if message.e2e and message not in self._e2e_senders:
+            self._e2e_senders[message] = E2eSender(message)
+        return self._e2e_senders[message].protect(data) if message.e2e else data
 
     def watch_ids(self, on_change: Callable[[], None]) -> None:
         """For a router, which must tap the ports again. It takes the place of any earlier one."""

@@ -20,6 +20,7 @@ class MessageStatus(TypedDict):
     unverified: NotRequired[int]
     rejected: NotRequired[dict[str, int]]
     other_sources: NotRequired[int]
+    e2e: NotRequired[dict[str, int]]
     # In a daemon
     data_plane: NotRequired[str]
     data_plane_cause: NotRequired[str]

@@ -11,11 +11,13 @@ from dbc.message import Secured
 from dbc.timings import LEAST_GAP_S
 from keymgmt.events import Report
 from keymgmt.hsm import Key
+from secoc.core.e2e import E2eReceiver
 from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.pdu import Codec
 from secoc.core.port import Frame
 from secoc.core.reception import Reception
+from secoc.core.status import MessageStatus
 
 _REMEMBERED_PDUS = 128
 
@@ -51,6 +53,13 @@ class Verifier(Reception):
         super().__init__(message, clock, report, on_failure)
         self.codec = Codec(message.layout)
         self.recent: deque[int] = deque(maxlen=_REMEMBERED_PDUS)  # only to name the reason
+        self._e2e = E2eReceiver(message) if message.e2e else None
+
+    def status(self) -> MessageStatus:
+        status = super().status()
+        if self._e2e:
+            status["e2e"] = dict(self._e2e.results)
+        return status
 
     def verify(self, payload: bytes, trailer: bytes, can_id: int, arrived: float) -> Verdict:
         """A verified PDU is now counted as used. A rejected one has changed nothing."""
@@ -66,7 +75,7 @@ class Verifier(Reception):
                         freshness.accept(value)
                         self.recent.append(hash(payload + trailer))
                         self.verified += 1
-                        self.vitals.note_verified(arrived)
+                        self.vitals.note_verified(arrived, self._e2e is None or self._e2e.accepts(clear))
                         return Verified(clear)
         except SecocError as error:
             self._on_failure(error)

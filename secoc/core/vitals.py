@@ -15,10 +15,12 @@ class Vitals:
     def __init__(self, timeout_ms: float | None) -> None:
         self.timeout_s = timeout_ms / 1000 if timeout_ms else math.inf
         self.verified_at = self.failed_at = -math.inf
+        self._is_sound = True
         self.watchers: tuple[Callable[[], None], ...] = ()
 
-    def note_verified(self, arrived: float) -> None:
-        self.verified_at = arrived
+    def note_verified(self, arrived: float, is_sound: bool = True) -> None:
+        """One that is authentic and fails E2E shows a fault of its sender, so it counts at once."""
+        self.verified_at, self._is_sound = arrived, is_sound
         for watcher in self.watchers:
             watcher()
 
@@ -33,7 +35,7 @@ class Vitals:
         if is_failing and not (is_timely and self.timeout_s < math.inf):
             return "failing"
         if is_timely:
-            return "ok"
+            return "ok" if self._is_sound else "failing"
         return "never" if self.verified_at == -math.inf else "timed_out"
 
     def next_change(self, now: float) -> float:

@@ -75,7 +75,9 @@ def _choose(role: Role, setting: str | None, obstacle: str, backend: str) -> Cho
         if setting == "native":
             raise SecocError(f"the native data plane cannot run: {cause}")
         return Choice(cause)
-    return Choice("", {message: _cause(message, backend) for message in (*role.sends, *role.receives)})
+    causes = {message: _cause(message, backend) for message in (*role.sends, *role.receives)}
+    checked = [message for message in role.receives if message.e2e and not causes[message]]
+    return Choice("", causes | dict.fromkeys(checked, "its E2E protection is checked"))
 
 
 def _cause(message: Secured, backend: str) -> str:

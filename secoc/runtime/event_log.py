@@ -18,7 +18,15 @@ ROUTINE = _KEY_CHANGES | {
     "yielded_time",
 }
 # Only a key holder or an operator can cause these, and an audit needs every one.
-_UNLIMITED = _KEY_CHANGES | {"revoked", "replaced", "enrolled", "enrolment_opened", "stopped"}
+_UNLIMITED = _KEY_CHANGES | {
+    "revoked",
+    "replaced",
+    "enrolled",
+    "enrolment_opened",
+    "stopped",
+    "logged_in",
+    "logged_out",
+}
 _WINDOW_S = 10.0
 _LINES_PER_SUBJECT = 3
 _LINES_PER_KIND = 30

@@ -31,7 +31,7 @@ from secoc.runtime.attachment import Attachment
 from secoc.runtime.connection import Connection
 from secoc.runtime.counter_file import CounterFile
 from secoc.runtime.errands import BackgroundErrands
-from secoc.runtime.loop import Loop
+from secoc.runtime.loop import Finish, Loop
 from secoc.runtime.outbox import Outbox
 from secoc.runtime.sending import repeat, send_and_follow, send_frame
 
@@ -155,14 +155,30 @@ class LiveNode:
         send_frame(self.station, self.attachments[bus], (can_id, data, flags), member)
 
     def hand_over(
-        self, bus: str, frame: Frame, patience_s: float = 0.0, member: Message | None = None
+        self,
+        bus: str,
+        frame: Frame,
+        patience_s: float = 0.0,
+        member: Message | None = None,
+        built: Message | None = None,
     ) -> Future[None]:
-        """From any thread. It is done once the frame has left. `patience_s` is for a busy bus."""
+        """From any thread. It is done once the frame has left. `patience_s` is for a busy bus.
+
+        `built` is the message, if secoc has built its payload from signals.
+        """
         attachment = self.attachments[bus]
         assert isinstance(attachment, Attachment)  # only a gateway or a proxy has another kind
-        return self.loop.begin(
-            partial(send_and_follow, self.station, attachment, frame, member, patience_s=patience_s)
-        )
+
+        def send(finish: Finish) -> None:
+            can_id, data, flags = frame
+            if built and built.e2e:
+                attachment.check_room(can_id)  # or a retry would take another value of the counter
+                data = self.station.with_e2e(built, data)
+            send_and_follow(
+                self.station, attachment, (can_id, data, flags), member, finish, patience_s=patience_s
+            )
+
+        return self.loop.begin(send)
 
     def state_of(self, name: str, bus: str | None) -> MessageState:
         """From any thread."""

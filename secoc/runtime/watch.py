@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from dbc.message import Message, Secured
 from keymgmt.events import Event, Report
+from secoc.core.e2e import E2eReceiver
 from secoc.core.station import Station
 from secoc.core.status import MessageState
 from secoc.core.timers import Timers
@@ -21,6 +22,7 @@ class Watch:
     def __init__(self, bus: str | None, on_state: OnState, on_timeout: OnTimeout, report: Report) -> None:
         self._bus, self._on_state, self._on_timeout, self._report = bus, on_state, on_timeout, report
         self._plain: dict[Message, Vitals] = {}
+        self._e2e: dict[Message, E2eReceiver] = {}
         self._watched: list[_Watched] = []
 
     def start(self, station: Station, timers: Timers) -> None:
@@ -30,6 +32,8 @@ class Watch:
                     vitals = station.receivers[message].verifier.vitals
                     self._watched.append(_Watched(message, vitals, timers, self._on_state, self._time_out))
                 elif message not in station.role.receives or message in station.blockade:
+                    if message.e2e:
+                        self._e2e[message] = E2eReceiver(message)
                     vitals = self._plain[message] = Vitals(message.timeout_ms)
                     self._watched.append(_Watched(message, vitals, timers, lambda *_: None, self._time_out))
 
@@ -37,8 +41,8 @@ class Watch:
         for watched in self._watched:
             watched.stop()
 
-    def note_plain(self, message: Message | None, arrived: float) -> None:
-        if message in self._plain:
+    def note_plain(self, message: Message | None, data: bytes, arrived: float) -> None:
+        if message in self._plain and (message not in self._e2e or self._e2e[message].accepts(data)):
             self._plain[message].note_verified(arrived)
 
     def _time_out(self, message: Message) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from dbc.errors import InputError
-from dbc.model import Role, Route, Vehicle
+from dbc.model import Role, Vehicle
+from dbc.routes import Route
 from gateway.daemons.daemon import DEFAULT_METRICS, Daemon, Options
 from gateway.daemons.forwarder import gateway_routes
 from gateway.routing.proxy import proxy_routes

@@ -109,9 +109,7 @@ def _drivers(tables: Tables) -> dict[str, dict[str, int]]:
 
 def _say_bounds(tables: Tables) -> None:
     most = bounds(tables)
-    say(
-        f"No call waits. In AES blocks, and in the time of an HSM that takes {_HSM_BLOCK_MS * 1000:g} us for one:"
-    )
+    say(f"No call waits. In AES blocks, and in time on an HSM with {_HSM_BLOCK_MS * 1000:g} us for one:")
     rows = {
         "a genuine PDU": most.usual_frame,
         "secoc_send at most": most.send,

@@ -1,11 +1,12 @@
 """keys, enrol"""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from dbc.errors import InputError, SecocError
+from dbc.errors import InputError, SecocError, spelled, suggest
 from dbc.files import write_bytes
 from dbc.model import SERVICE, Vehicle
 from gateway.daemons import operator
@@ -277,21 +278,35 @@ def admit(vehicle: Vehicle | BrokenFile, node: str, seconds: float) -> None:
 @keys.command("dev-ca")
 @vehicle_argument
 @click.option("-o", "--output", required=True, type=FILE, metavar="DIR")
-def dev_ca(vehicle: Vehicle, output: Path) -> None:
-    """Make a development CA, and certificates for the service and every node.
+@click.option("--tester", "testers", multiple=True, metavar="NAME=ROLE", help="Also one for this tester.")
+def dev_ca(vehicle: Vehicle, output: Path, testers: Sequence[str]) -> None:
+    """Make a development CA, and certificates for the service, every node and testers.
 
     \b
-    Example:
+    Examples:
       secoc keys dev-ca vehicle/vehicle.toml -o vehicle/certificates
+      secoc keys dev-ca vehicle/vehicle.toml -o vehicle/certificates --tester garage=workshop
     """
     from keymgmt.enrolment.development_ca import make_certificates
 
-    if not vehicle.session_messages:
-        raise InputError(f"{vehicle.path} uses no session keys, so no node enrols")
-    made = make_certificates(
-        output, vehicle.key_service.node or "", [role.name for role in vehicle.session_roles]
-    )
-    say(f"Made {len(made)} certificates in {output}. Name ca.pem and service.* in [key_service.enrolment].")
+    if not (vehicle.session_messages or vehicle.diagnostics.roles or testers):
+        raise InputError(f"{vehicle.path} has no session keys and no roles, so nobody needs a certificate")
+    service = vehicle.key_service.node if vehicle.session_messages else None
+    nodes = [role.name for role in vehicle.session_roles]
+    made = make_certificates(output, service, nodes, [_tester(vehicle, text) for text in testers])
+    say(f"Made {len(made)} certificates in {output}.")
+    if service:
+        say("For enrolment, name ca.pem and service.* in [key_service.enrolment].")
+    if vehicle.diagnostics.roles:
+        say("For testers, name ca.pem as `ca` in [diagnostics].")
+
+
+def _tester(vehicle: Vehicle, text: str) -> tuple[str, str]:
+    name, _, written = map(str.strip, text.rpartition("="))
+    if (role := spelled(written, vehicle.diagnostics.roles)) is None:
+        hint = suggest(written, vehicle.diagnostics.roles) or f"; add [diagnostics.roles.{written}]"
+        raise InputError(f"{vehicle.path} has no role {written!r}{hint}")
+    return name or role, role
 
 
 @click.command()

@@ -177,13 +177,13 @@ def send(
     """
     role, bus = vehicle.role(node), bus and bus_named(vehicle, bus).name
     name, parsed = _frame_to_send(role, bus, frame, values)
-    member = None if "#" in frame else role.message(frame, bus).as_member
+    built = None if "#" in frame else role.message(frame, bus)
     with _running(vehicle, node, _DEAF, timeout, wary=True) as live:
         live.loop.call(partial(_check_keys_are_current, live)).result()
         deadline = time.monotonic() + timeout
         while count:
             try:
-                live.hand_over(name, parsed, member=member).result()
+                live.hand_over(name, parsed, member=built and built.as_member, built=built).result()
                 count, deadline = count - 1, time.monotonic() + timeout
                 time.sleep(every if count else 0)
             except SendError as error:
@@ -289,6 +289,7 @@ def _status_source(
         data_plane="",
         data_plane_cause="",
         routes=[],
+        diagnostics=[],
         service_failure="",
     )
 

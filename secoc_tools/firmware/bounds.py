@@ -66,6 +66,6 @@ def _judging(tables: Tables, message: Secured) -> int:
     if message.scheme == SINGLE:
         return mac * (2 * tries + 21)
     if message.scheme == MULTIPLE:
-        periods = math.ceil(5 / 2 ** tables.static.synced[message.bus].flag_bits)
+        periods = math.ceil(5 / (1 << tables.static.synced[message.bus].flag_bits))
         return mac * (periods * (tries + 4) + 1)
     return mac * tries

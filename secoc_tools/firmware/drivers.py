@@ -15,6 +15,7 @@ from secoc_tools.firmware.tables import Tables
 TASK_MS = 10
 _HEARD = Purpose.RECEIVED, Purpose.OWN, Purpose.FLOW_CONTROL, Purpose.TIME, Purpose.STATIC_SYNC
 _OWN_TIME_FRAMES = 4
+_BURST_FRAMES = 8  # of messages that are sent on an event
 
 
 class IdFilter(NamedTuple):
@@ -53,7 +54,7 @@ def filters(tables: Tables, bus: Bus, most: int | None = None) -> list[IdFilter]
 
 
 def receive_queue_frames(tables: Tables, bus: Bus, passing: list[IdFilter]) -> int:
-    """That can pass between two tasks: every message at once, a block of a key message, and a change of time."""
+    """That can pass between two tasks: every message, a block of a key message, and a change of time."""
 
     def passes(can_id: int) -> bool:
         return any(each.passes(can_id) for each in passing)
@@ -62,7 +63,7 @@ def receive_queue_frames(tables: Tables, bus: Bus, passing: list[IdFilter]) -> i
     frames = sum(
         _in_a_task(message) * sum(passes(can_id) for can_id, _, _ in message.frames()) for message in heard
     )
-    frames += 4 * sum(map(passes, bus.time_ids.values())) + bool(bus.sync)
+    frames += 4 * sum(map(passes, bus.time_ids.values())) + bool(bus.sync) + _BURST_FRAMES
     if tables.joining and tables.node in bus.key_ids:
         frames += bus.key_pacing(tables.node).block_frames or 0
     return min(frames, math.ceil(TASK_MS / 1000 / frame_seconds(bus, 0, 0, 0) * 1.2))  # with no stuff bits

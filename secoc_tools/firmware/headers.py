@@ -134,7 +134,7 @@ extern const secoc_filter secoc_filters[SECOC_FILTERS + 1U];
 def _limit_lines(tables: Tables) -> str:
     most = bounds(tables)
     return f"""/*
- * The most AES blocks that a call takes, with two for each key that it loads, and with the least `aes_budget`.
+ * The most AES blocks that a call takes, with two for loading a key, and with the least `aes_budget`.
  * Only a poll uses the flash: it reads up to {FLASH_READS} rows, and begins one write or erase at most.
  */
 #define SECOC_MOST_BLOCKS_TO_SEND {most.send}U

@@ -14,6 +14,7 @@ Cell = str | tuple[str, float | None]  # text, and for a number what it sorts by
 Bar = tuple[str, float, float, float, str]  # label, first value, second value, limit, caption
 
 _CHART_ROWS = 10
+_ROLE_KEYS = {"services": "", "identifiers": "not narrowed", "routines": "not narrowed", "only_while": ""}
 _MESSAGE_COLUMNS = (
     *("Message", "Bus", "Id", "Carrier", "MAC bits", "Cycle ms", "Load before", "Load after"),
     *("Response ms", "Time to forge", "Lost frames ridden out", "Who else could forge it", "Comment"),
@@ -42,6 +43,7 @@ def _body(report: dict[str, Any], profiles: Sequence[str]) -> Iterator[str]:
         "soft",
     )
     yield _table(_MESSAGE_COLUMNS, map(_message_cells, rows))
+    yield from _exposure(report)
     if keyed := {name: node for name, node in report["nodes"].items() if node.get("keys")}:
         yield "<h2>Keys and start-up</h2>"
         yield _table(
@@ -81,6 +83,25 @@ def _body(report: dict[str, Any], profiles: Sequence[str]) -> Iterator[str]:
             [Path(r["file"]).name, _number(r["line"]), r["text"]] for r in report["repairs"]
         )
         yield _table(("File", "Line", "Repair"), cells)
+
+
+def _exposure(report: dict[str, Any]) -> Iterator[str]:
+    sections: dict[tuple[str, ...], list[list[Cell]]] = {
+        ("Routes", "From", "To", "Action", "Carries", "Most per second"): [
+            [row["from"], row["to"], row["action"], ", ".join(row["carries"]), _number(row["max_rate_hz"])]
+            for row in report["routes"]
+        ],
+        ("Left unprotected", "Message", "Bus", "Why"): [
+            [row["message"], row["bus"], row["why"]] for row in report["unprotected"]
+        ],
+        ("What testers may do", "Role", "Services", "Identifiers to write", "Routines", "Only while"): [
+            [name, *(", ".join(role.get(key, [usual])) for key, usual in _ROLE_KEYS.items())]
+            for name, role in report["roles"].items()
+        ],
+    }
+    for (title, *columns), rows in sections.items():
+        if rows:
+            yield f"<h2>{title}</h2>{_table(columns, rows)}"
 
 
 def _verdict(report: dict[str, Any]) -> tuple[str, str]:
@@ -170,7 +191,7 @@ def _message_cells(row: dict[str, Any]) -> list[Cell]:
         else (f"{'' if row['response_guaranteed'] else '≥ '}{response:.2f}", response),
         (duration(forgery) if forgery else "", forgery),
         _number(row.get("rides_out_frames")),
-        some(row.get("forgers", []), 8),
+        ", ".join(row.get("forgers", ["anyone on the bus"])),
         row["comment"],
     ]
 

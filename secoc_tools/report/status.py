@@ -9,7 +9,7 @@ from rich.console import Group
 
 from dbc.errors import some
 from dbc.model import SERVICE
-from gateway.status import ForwarderStatus, ReportRow, ServiceStatus
+from gateway.status import DiagnosticsStatus, ForwarderStatus, ReportRow, ServiceStatus
 from secoc.core.status import BusStatus, MessageStatus, TimeStatus
 from secoc_tools.report.terminal import Text, counts, table
 from secoc_tools.report.units import duration
@@ -149,6 +149,7 @@ def node_status(status: ForwarderStatus, earlier: ForwarderStatus, seconds: floa
     parts += map(Text, (*_time_lines(status["time"]), *_plane_lines(status)))
     if status["service_failure"]:
         parts.append(Text(f"Its key service is down: {status['service_failure']}", "red"))
+    parts += map(Text, map(_diagnostics_line, status.get("diagnostics", ())))
     if status["lacking_keys"]:
         parts.append(Text(f"No key yet: {some(status['lacking_keys'])}", "yellow"))
     if not status["can_start_alone"]:
@@ -216,6 +217,16 @@ def node_status(status: ForwarderStatus, earlier: ForwarderStatus, seconds: floa
     )
 
 
+def _diagnostics_line(row: DiagnosticsStatus) -> str:
+    who = f"{row['tester']} is logged in as {row['role']}" if row["tester"] else "nobody is logged in"
+    refused = (
+        f"; {what} refused: {counts(n)}"
+        for what, n in (("log-ins", row["logins_refused"]), ("requests", row["requests_refused"]))
+        if n
+    )
+    return f"On {row['bus']}, {who}; {row['logins']:,} log-ins{''.join(refused)}"
+
+
 def _bus_state(bus: BusStatus) -> Text:
     state = bus["state"]
     if bus["no_ack"]:
@@ -226,4 +237,5 @@ def _bus_state(bus: BusStatus) -> Text:
 
 
 def _failures(row: MessageStatus) -> dict[str, int]:
-    return row.get("rejected", row.get("not_sent", {}))
+    e2e = {f"E2E {result}": count for result, count in row.get("e2e", {}).items() if result != "ok"}
+    return row.get("rejected", row.get("not_sent", {})) | e2e

@@ -1,7 +1,7 @@
 """A plan's report for a terminal. Names come from users' files, so no cell is ever read as markup."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -13,7 +13,7 @@ from dbc.errors import printable, some
 from dbc.planner import cpu
 from secoc_tools.report.units import bound_mark, cpu_load, duration, percent, start_time
 
-_BUSIEST_NODES = 5
+_BUSIEST_NODES = _CAUSES = 5
 
 
 class Text(RichText):
@@ -68,6 +68,7 @@ def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
                     + some(names, 20)
                 )
             )
+    parts += _exposure(report)
     shown = list(profiles) or [cpu.AURIX.name, cpu.AURIX_HSM.name]
     nodes = sorted(report["nodes"].items(), key=lambda item: -item[1]["cpu_percent"][shown[0]])[
         :_BUSIEST_NODES
@@ -86,6 +87,26 @@ def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
         )
         parts += [Text(), table(("ECUs with the most keys", ">Keys", ">Store bytes", ">Starts in"), key_rows)]
     return Group(*parts)
+
+
+def _exposure(report: dict[str, Any]) -> Iterator[Text | Table]:
+    by_cause = defaultdict(list)
+    for row in report["unprotected"]:
+        by_cause[row["why"]].append(row["message"])
+    for why, names in list(by_cause.items())[:_CAUSES]:
+        yield Text(f"{len(names)} unprotected, since {why}: {some(names)}")
+    if len(by_cause) > _CAUSES:
+        yield Text("The page from --html has the other unprotected messages.")
+    if report["routes"]:
+        routes = ((f"{r['from']} > {r['to']}", r["action"], some(r["carries"])) for r in report["routes"])
+        yield from (Text(), table(("Route", "Action", "Carries"), routes))
+    for name, role in report["roles"].items():
+        lists = (
+            f"{key.replace('_', ' ')} {', '.join(each) or 'none'}"
+            for key, each in role.items()
+            if each or key != "only_while"
+        )
+        yield Text(f"Diagnostics for {name}: {'; '.join(lists)}")
 
 
 def _bus_row(name: str, bus: dict[str, Any]) -> tuple[object, ...]:

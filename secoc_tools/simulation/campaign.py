@@ -206,6 +206,10 @@ def _silent(
     flowing = set(filter(expected, sources or world.sources()))
     for _ in world.vehicle.buses:
         flowing |= {far for route in routes for near, far in route.pairs if near in flowing and expected(far)}
+        maps = (route.mapping for route in routes if route.mapping and not route.mapping.contradictions)
+        flowing |= {
+            each.message for each in maps if flowing.issuperset(each.sources) and expected(each.message)
+        }
     slow = {far for route in routes if route.max_rate_hz for _, far in route.pairs}
 
     ids = {(message.bus, message.id) for message in flowing}  # these are the same in both versions
@@ -217,7 +221,7 @@ def _silent(
     silent = [
         f"{n} hears no {m.name}" for n, host in world.nodes.items() for m in host.role.receives if quiet(n, m)
     ]
-    plain_ends = [far for route in routes for _, far in route.pairs if not isinstance(far, Secured)]
+    plain_ends = [far for route in routes for far in route.far_messages if not isinstance(far, Secured)]
     gateway = world.vehicle.gateway.node or ""
     return silent + [f"no {far.name} reaches {far.bus}" for far in plain_ends if quiet(gateway, far)]
 

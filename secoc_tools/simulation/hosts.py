@@ -224,6 +224,8 @@ class NodeHost(Host):
             observer.timely(self.name, message, payload)
             observer.believed(self.name, membership.wallet.holdings.revocations, message, payload)
         if self.router:
+            if payload is not None and message in observer.maps.sources:
+                observer.maps.note_verified(message, payload, now)
             self.router.deliver(message, payload, can_id, data, flags, now)
 
     def _transmit(self, controller: Controller, can_id: int, data: bytes, flags: int) -> None:

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dbc.message import NONE, Message, Secured
-from dbc.model import Route
+from dbc.routes import Route
 from keymgmt.hsm import Key
 from secoc.core.freshness.periods import PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.session.bus_time import BusTime
 from secoc.core.session.service_station import ServiceStation
 from secoc.core.station import Station
+from secoc_tools.simulation.mapping import MapChecker
 from secoc_tools.simulation.wires import Schedule
 
 _MAX_VIOLATIONS = 20
@@ -45,6 +46,7 @@ class Observer:
     def __init__(self, schedule: Schedule, routes: Sequence[Route], period_s: float) -> None:
         self._schedule, self._oldest_s = schedule, _OLDEST_PERIODS * period_s + _OLDEST_EXTRA_S
         self._routed_from = {far: near for route in routes for near, far in route.pairs}
+        self.maps = MapChecker(routes, schedule.random)
         self._offered: dict[Message, set[bytes]] = defaultdict(set)
         self.violations: list[dict[str, Any]] = []
         self.trace: list[str] = []
@@ -67,6 +69,7 @@ class Observer:
     ) -> None:
         """A sender whose key cannot be seen gives none."""
         pdu = _pdu(message, payload)
+        self._check_built(message, payload)
         self._void_from[pdu] = max(revoked_in, self._void_from.get(pdu, 0))
         self._sealed[pdu] += 1
         self._sealed_at[pdu] = self._schedule.now
@@ -88,6 +91,12 @@ class Observer:
     def is_routed(self, message: Message) -> bool:
         return message in self._routed_from
 
+    def _check_built(self, message: Message, payload: bytes) -> None:
+        if message in self.maps.maps:
+            self.offered(message, payload)
+            for text in self.maps.faults(message, payload, self._schedule.now):
+                self.violated(13, text)
+
     def offered(self, message: Message, payload: bytes) -> None:
         """A program has handed this over."""
         self._offered[message].add(payload)
@@ -95,6 +104,8 @@ class Observer:
     def arrived(self, node: str, message: Message, data: bytes) -> None:
         """At the end of any number of routes, the payload must be one that a program has sent, whole."""
         self.heard[node, message] = self._schedule.now
+        if not isinstance(message, Secured):
+            self._check_built(message, data[: message.length])
         path = [message]
         while path[-1] in self._routed_from:
             path.append(self._routed_from[path[-1]])

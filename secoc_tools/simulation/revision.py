@@ -14,7 +14,7 @@ _SAFE_MAC_BITS = 32  # a shorter one would let a frame of the other version thro
 
 def revised(vehicle: Vehicle, random: Random) -> Vehicle:
     """Every CAN id stays, and so does every message that a route carries."""
-    routed = {message for route in vehicle.routes for pair in route.pairs for message in pair}
+    routed = {message for route in vehicle.routes for pair in route.flows for message in pair}
     messages = [
         message for message in vehicle.session_messages if message.receivers and message not in routed
     ]

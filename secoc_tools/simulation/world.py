@@ -86,7 +86,7 @@ class World(Stage):
 
     def sources(self) -> list[Message]:
         """What programs send: secured messages, and plain ones that a route takes."""
-        pairs = [pair for route in self.vehicle.routes for pair in route.pairs]
+        pairs = [pair for route in self.vehicle.routes for pair in route.flows]
         routed = {far for _, far in pairs}.union(*(bus.guarded for bus in self.vehicle.buses.values()))
         messages = dict.fromkeys([*self.vehicle.secured, *(near for near, _ in pairs)])
         return [message for message in messages if message.sender in self.nodes and message not in routed]
@@ -115,6 +115,8 @@ class World(Stage):
             host.send(host.own(message), self.next_payload(message))
 
     def next_payload(self, message: Message) -> bytes:
+        if message in self.observer.maps.sources:
+            return self.observer.maps.next_payload(message)
         length = message.layout.length if isinstance(message, Secured) else message.length
         offset = message.layout.area_offset if isinstance(message, Secured) else 0
         self._sent[message.label] += 1

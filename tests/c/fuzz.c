@@ -138,13 +138,20 @@ static uint8_t *take_data(uint32_t length)
     return data;
 }
 
+static uint32_t count_ids(const secoc_bus *bus)
+{
+    uint32_t count = 1U;
+    for (uint32_t list = 0U; list < SECOC_ID_LISTS; list++) {
+        count = secoc_max(count, bus->lists[list].starts[bus->lists[list].mask + 1U]);
+    }
+    return count;
+}
+
 static void use_frame(uint32_t operation)
 {
     const secoc_tables *tables = memory.node.tables;
     secoc_frame frame = {.bus = (uint8_t)(take(1U) % SECOC_BUSES)};
-    const secoc_id_list *lists = tables->buses[frame.bus].lists;
-    uint32_t first = lists[0].starts[0];
-    uint32_t listed = first + (take(1U) % (lists[SECOC_ID_LISTS].starts[0] - first));
+    uint32_t listed = take(1U) % count_ids(&tables->buses[frame.bus]);
     frame.id = tables->ids[listed].id ^ ((operation == ANY_ID) ? take(4U) : 0U);
     frame.length = (uint16_t)take(1U);
     uint8_t *data = take_data(frame.length);

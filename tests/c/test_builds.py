@@ -3,6 +3,7 @@
 import pytest
 
 from dbc.config.load import SAMPLE_TRUCK, load_vehicle
+from dbc.errors import InputError
 from secoc_tools.firmware.folder import LIBRARY, node_files
 from secoc_tools.firmware.footprint import footprint
 from secoc_tools.firmware.tables import Tables
@@ -30,6 +31,10 @@ def test_every_node_of_the_corpus_compiles(corpus, tmp_path, name):
     cli("plan", corpus / name, "-o", tmp_path, status=None)
     vehicle, configs = load_vehicle(tmp_path), set()
     for role in vehicle.roles.values():
+        if any(each.within for each in (*role.sends, *role.receives)):
+            with pytest.raises(InputError, match="a C node has no secured PDUs in containers"):
+                Tables(vehicle, role)
+            continue
         files = node_files(Tables(vehicle, role))
         for file, text in files.items():
             (tmp_path / file).write_text(text)

@@ -56,7 +56,7 @@ class TestRealNodes:
         assert [
             message.name for message in urgent if len(drive.arrivals[message]) != drive.offered[message]
         ] == []
-        assert len(urgent) >= len(drive.ends) - 1
+        assert len(urgent) > 0.9 * len(drive.ends)
         assert (seals(drive.node), erases(drive.node)) == ([1, 0, 1], [0, 1, 0])
 
     def test_a_revocation_stops_traffic_for_less_than_an_erase(self, drive):
@@ -117,7 +117,7 @@ class TestDrivers:
             dbc=MANY_DBC,
         )
         b.rotate()
-        b.drive(6, "Door")
+        assert b.drive(12, "Door") == 0
         assert b["B"].events["keys_stored"] == 3
         assert b.flows("M39")
 

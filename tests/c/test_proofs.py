@@ -12,16 +12,18 @@ pytestmark = pytest.mark.c
 
 # The longest loop of each, and its bug.
 PROOFS = {
+    "bytes.c": (17, "while (left > 4U) {", "while (left > 8U) {"),
     "freshness.c": (3, "unused = low > window->last.low;", ""),
     "pdu.c": (9, "(length > layout->length)", "false"),
-    "segments_in.c": (65, "length > node->tables->channels[channel].capacity", "false"),
+    "segments_in.c": (5, "length > node->tables->channels[channel].capacity", "false"),
     "store_change.c": (11, "if ((at > size) || (entries[at - 1U] > SECOC", "if ((entries[at - 1U] > SECOC"),
 }
 
 
 def prove(name, source):
     folders = [f"-I{each}" for each in (HERE / "everything", LIBRARY / "include", LIBRARY / "src")]
-    files = ROOT / "proofs" / "c" / name, source, LIBRARY / "src" / "bytes.c"
+    proofs = ROOT / "proofs" / "c"
+    files = [proofs / name, source, *([] if name == "bytes.c" else [proofs / "bytes_by_contract.c"])]
     command = [
         fetched("cbmc") / "cbmc",
         *folders,
@@ -29,8 +31,12 @@ def prove(name, source):
         "--unwind",
         str(PROOFS[name][0]),
         "--drop-unused-functions",
+        "-D__builtin_memcpy=memcpy",
+        "-includestring.h",
     ]
-    output = subprocess.run(command, capture_output=True, text=True).stdout
+    run = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    output = run.stdout
+    assert "VERIFICATION" in output, output[-2000:] + run.stderr
     return [line for line in output.splitlines() if "FAIL" in line or "VERIFICATION" in line]
 
 

@@ -172,3 +172,27 @@ def test_an_offline_board(tmp_path):
     tools = f"PATH={os.path.dirname(sys.executable)}:$PATH\n"
     shell(tools + collect + install.replace("/opt/secoc", "board"))
     assert "rejected forged" in shell(f"cd / && {tmp_path}/board/bin/secoc demo").stdout
+
+
+def test_flashing_an_ecu(tmp_path, spawn, open_bus):
+    cli("demo", "--copy-to", "sample")
+    cli("plan", "sample/chassis.dbc", "sample/body.dbc", "-o", "two-buses")
+    path, page = Path("two-buses/vehicle.toml"), Terminals("diagnostics.md", spawn)
+    path.write_text(path.read_text().replace("[nodes.Gateway]\n", "") + blocks("diagnostics.md", "toml")[0])
+    page.run("keys dev-ca", "provision")
+    page.start("gateway").expect("started:")
+    page.start("send")
+    until(
+        lambda: any(
+            row.get("state") == "ok" and row["message"] == "VehicleSpeed"
+            for row in cli_json("top", path)["messages"]
+        )
+    )
+    chassis = open_bus("chassis")
+    tester = spawn("-c", blocks("diagnostics.md", "python")[0], command=(sys.executable,))
+    assert (
+        until(lambda: (got := chassis.recv(1)) and got.arbitration_id == 0x7E0 and got.data)[:3]
+        == b"\2\x11\1"
+    )
+    chassis.send(frame(0x7E8, b"\2\x51\1"))
+    assert tester.wait() == 0, tester.err

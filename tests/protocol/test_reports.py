@@ -108,7 +108,7 @@ def test_what_finds_no_room_is_still_counted(bench):
     for can_id in (0x100, 0x110, 0x120, 0x130):
         b.inject([(can_id, b"?", 0), (can_id | 1 << 30, b"", 0), (can_id, bytes(8), 0)])
     b.start("S")
-    b.drive(2, "Lamp")
+    b.drive(4, "Lamp")
     of_b = {subject: count for subject, count in reported.items() if subject[0] == "B"}
     assert len(of_b) == 7
     assert of_b["B", None, "other"] > 0

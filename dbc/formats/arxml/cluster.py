@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 
 from dbc.container import Slot
 from dbc.database import Database, Definition, Repair
+from dbc.e2e import moved
 from dbc.errors import InputError, check_limit
 from dbc.formats import own_settings
 from dbc.formats.arxml.carriers import Frame, carriage, join_companions, join_long_pgns, join_segments
@@ -197,7 +198,9 @@ class ClusterReader:
         definition.senders = content.ends.senders
         definition.receivers = tuple(sorted(content.ends.receivers))
         definition.cycle_ms, definition.service = content.cycle_ms, content.service
-        signals = content.signals
+        signals, definition.e2e = content.signals, content.e2e
+        if content.e2e and content.length != definition.length and not content.security:
+            definition.e2e = moved(content.e2e, content.length, 0)
         if "secured" in content.security:
             definition.security = content.security | carriage(
                 definition, content, inline=exported_carrier == "inline"

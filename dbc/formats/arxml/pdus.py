@@ -5,8 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from dbc.config.schema import E2eTable
 from dbc.container import LONG_HEADER, NO_HEADER, SHORT_HEADER, Container, Slot
 from dbc.database import Signal
+from dbc.e2e import moved
+from dbc.formats.arxml.e2e import Protections
 from dbc.formats.arxml.ends import Parties, Ports
 from dbc.formats.arxml.model import Model, Unreadable
 from dbc.formats.arxml.security import key_of, security_of
@@ -41,6 +44,7 @@ class Content:
     service: str = ""
     security: dict[str, Any] = field(default_factory=dict)
     key: str = ""
+    e2e: E2eTable | None = None
     payload: Element | None = None  # of a secured PDU
     varies: bool = False  # in length
     container: Container | None = None
@@ -68,6 +72,7 @@ class Pdus:
     def __init__(self, model: Model, ports: Ports, note: Note) -> None:
         self._model, self._ports, self._note = model, ports, note
         self._signals, self._signals_left = Signals(model, note), MAX_SIGNALS
+        self._protections = Protections(model)
         self.met: set[Element] = set()
         systems = model.of_kind("SYSTEM")
         orders = (model.word(system, "CONTAINER-I-PDU-HEADER-BYTE-ORDER") for system in systems)
@@ -121,6 +126,11 @@ class Pdus:
         for slot, content in placed:
             frame.signals += shifted(content.signals, slot.place)
             frame.service = frame.service or content.service
+            if content.e2e and frame.e2e:
+                text = f"left out the E2E protection of {content.name}: {frame.name} has another"
+                self._note(content.element, "left_out", text)
+            elif content.e2e:
+                frame.e2e = moved(content.e2e, content.length, slot.place)
         return _holding(frame, [content for _, content in placed])
 
     def _length(self, pdu: Element) -> int:
@@ -139,6 +149,10 @@ class Pdus:
         content.cycle_ms = max(round(1000 * min(periods), 6), 0.01) if periods else None
         content.service = _SERVICES.get(pdu.tag) or (XCP if model.word(pdu, "CATEGORY") == "XCP" else "")
         content.varies = model.is_set(pdu, "HAS-DYNAMIC-LENGTH")
+        try:
+            content.e2e = self._protections.of(pdu, content.length)
+        except Unreadable as error:
+            self._note(error.element, "left_out", f"left out the E2E protection of {content.name}: {error}")
         return content
 
     def _secured(self, outer: Content, depth: int) -> Content:

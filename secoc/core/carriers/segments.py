@@ -75,10 +75,12 @@ class Segmenter:
         timeout_s: float = ISOTP_TIMEOUT_S,
         probe_s: float = ISOTP_PROBE_S,
         fd_flags: int = 0,
+        short_frames: bool = False,
     ) -> None:
+        self._fills_fd_frames = port.bus.fd and not short_frames
         self._port, self._id, self._flow = port, can_id, flow
         self._patience_s, self._timeout_s, self._probe_s = timeout_s, timeout_s, probe_s
-        self._flags = (fd_flags or port.fd_flags) if port.bus.fd else 0
+        self.flags = (fd_flags or port.fd_flags) if port.bus.fd else 0
         self._frame_s = port.full_frame_s(can_id) if port.backlog else 0
         self._queue = queue
         self._current: Parcel | None = None
@@ -92,7 +94,7 @@ class Segmenter:
 
     @cached_property
     def _logic(self) -> _Logic:
-        return _Logic(self._port.bus.fd)
+        return _Logic(self._fills_fd_frames)
 
     def send(self, parcel: Parcel, now: float) -> bool:
         """Its subject is its id. False if the queue is full."""
@@ -155,7 +157,7 @@ class Segmenter:
 
     def _send_burst(self, count: int, now: float) -> None:
         for _ in range(count):
-            dropped = self._port.transmit(self._id, self._logic.sent.popleft(), self._flags)
+            dropped = self._port.transmit(self._id, self._logic.sent.popleft(), self.flags)
             self._dropped = self._dropped or dropped
         self._send_after = now + count * self._frame_s
 
@@ -207,7 +209,7 @@ class Reassembler:
         max_bytes: int,
         timeout_s: float = ISOTP_TIMEOUT_S,
     ) -> None:
-        self._timeout_s = timeout_s
+        self._timeout_s, self.flags = timeout_s, port.fd_flags if port.bus.fd else 0
         self._port, self._answer_id, self._on_spoiled = port, answer_id, on_spoiled
         self._params = {
             "blocksize": pacing.block_frames or BLOCK_FRAMES,
@@ -246,9 +248,7 @@ class Reassembler:
             self._on_spoiled()
         while logic.sent:
             assert self._answer_id is not None
-            self._port.transmit(
-                self._answer_id, logic.sent.popleft(), self._port.fd_flags if self._port.bus.fd else 0
-            )
+            self._port.transmit(self._answer_id, logic.sent.popleft(), self.flags)
         if self.busy:
             self.heard_at = now
             self._timer.set(now + self._timeout_s)

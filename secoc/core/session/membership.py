@@ -161,7 +161,7 @@ class Membership:
 
     def note(self, event: Event) -> None:
         if subject := subject_of(self._role, event):
-            self.agent.reporter.note(subject, self._ends.timers.clock())
+            self.agent.reporter.note(subject, self._ends.timers.clock(), event.count or 1)
             self._timer.set(self.agent.next_tick)
 
     def start_over(self) -> None:
