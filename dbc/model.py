@@ -2,231 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from dbc.bus import SERVICE as SERVICE
+from dbc.bus import Bus as Bus
 from dbc.config import schema
-from dbc.database import Annotation, Repair
+from dbc.database import Repair
 from dbc.errors import InputError, Problem, spelled, suggest
-from dbc.frames import (
-    FD,
-    FD_FLAGS,
-    J1939_DESTINATION,
-    J1939_PRIORITY,
-    REMOTE,
-)
-from dbc.limits import SAFE_MAC_BITS
 from dbc.message import (
-    KEY_BLOCK_FRAMES,
     MULTIPLE,
-    Counters,
     Message,
     Secured,
 )
-from dbc.pacing import UNPACED, Pacing
 from dbc.routes import Route, UdsIds
 
-SERVICE = "@service"  # stands for a node's name; no node's folder can have it
 PLACEHOLDERS = {"sender": "UnknownSender", "receivers": "UnknownReceiver"}  # where the DBC names no node
-_BENCH_INTERFACES = ("softcan", "virtual")
-
-
-@dataclass(frozen=True)
-class StaticSync:
-    """The sync frame of the multiple-counter scheme: trip | reset | MAC."""
-
-    id: int
-    data_id: int
-    key: str
-    master: str | None
-    period_ms: float
-    trip_bits: int
-    reset_bits: int
-    counter_bits: int
-    flag_bits: int
-    mac_bits: int
-    trip_wrap_window: int
-    reserve_resets: int
-    sleeps: bool = False  # the master falls silent with the bus
-
-    @property
-    def counters(self) -> Counters:
-        return Counters(self.trip_bits + self.reset_bits, self.counter_bits, self.flag_bits)
-
-    @property
-    def length(self) -> int:
-        return (self.trip_bits + self.reset_bits + self.mac_bits + 7) // 8
-
-
-@dataclass(frozen=True)
-class Bus:
-    name: str
-    interface: str
-    channel: str
-    options: Mapping[str, Any]
-    bitrate: int
-    data_bitrate: int | None
-    messages: Mapping[str, Message]
-    nodes: frozenset[str]
-    files: tuple[Path, ...] = field(default=(), compare=False)  # that describe it
-    where: str = field(default="", compare=False)
-    sync: StaticSync | None = None
-    key_sync_id: int | None = None
-    key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # to the service, to the node
-    time_ids: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by whose time, and who speaks
-    other_traffic: tuple[schema.OtherTraffic, ...] = ()
-    diagnostic_ids: frozenset[int] = frozenset()  # beyond the usual ones
-    pacings: Mapping[str, Pacing] = field(default_factory=dict)  # by node, and for the service
-    max_load_percent: float = 70
-    min_mac_bits: int = SAFE_MAC_BITS
-    max_pdu_bytes: int = 4095
-    id_ranges: tuple[range, ...] = ()  # where our own ids may lie
-    reserved_ids: frozenset[int] = frozenset()  # for network management
-    former_ids: frozenset[int] = frozenset()  # which security used in an earlier version
-    # Those of the version before, which serve until the update is finished
-    former_key_ids: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    former_time_ids: Mapping[tuple[str, str], int] = field(default_factory=dict)
-    legacy_nodes: frozenset[str] = frozenset()  # which `nodes` leaves out
-    brs: bool = True  # for our own FD frames
-    addresses: Mapping[str, int] = field(default_factory=dict)  # J1939, by node
-    encoding: str | None = field(default=None, compare=False)
-    annotations: tuple[Annotation, ...] = field(default=(), compare=False, repr=False)
-
-    @property
-    def fd(self) -> bool:
-        return self.data_bitrate is not None
-
-    @property
-    def is_real(self) -> bool:
-        return self.interface not in _BENCH_INTERFACES
-
-    @property
-    def fd_flags(self) -> int:
-        """Of FD frames that are no message's."""
-        return FD_FLAGS if self.brs else FD
-
-    @cached_property
-    def secured(self) -> list[Secured]:
-        return [message for message in self.messages.values() if isinstance(message, Secured)]
-
-    @cached_property
-    def containers(self) -> dict[Message, list[Message]]:
-        """Each with the PDUs that it holds."""
-        return {
-            message: [self.messages[slot.name] for slot in message.container.slots]
-            for message in self.messages.values()
-            if message.container
-        }
-
-    @cached_property
-    def guarded(self) -> frozenset[Message]:
-        """The containers that no program may get as they come, since they hold secured or blocked PDUs."""
-        return frozenset(
-            container
-            for container, members in self.containers.items()
-            if any(isinstance(member, Secured) or member.blocked for member in members)
-        )
-
-    def in_place_of(self, message: Message) -> Message | None:
-        """What this bus has where another version of it has that message."""
-        return self.messages.get(message.name) if message.within else self.message_at(message.id)
-
-    @cached_property
-    def on_former_ids(self) -> list[Message]:
-        """The plain messages under whose ids an ECU with earlier files may still send trailers or keys."""
-        plain = (message for message in self.messages.values() if not isinstance(message, Secured))
-        return [message for message in plain if not self.former_ids.isdisjoint(message.ids)]
-
-    @cached_property
-    def former_id_of(self) -> dict[int, int]:
-        """For each time id that has moved."""
-        return {self.time_ids[speaker]: can_id for speaker, can_id in self.former_time_ids.items()}
-
-    @cached_property
-    def moved_ids(self) -> frozenset[int]:
-        return frozenset(chain(self.former_time_ids.values(), *self.former_key_ids.values()))
-
-    @cached_property
-    def on_moved_ids(self) -> list[Message]:
-        return [message for message in self.messages.values() if not self.moved_ids.isdisjoint(message.ids)]
-
-    @cached_property
-    def security_ids(self) -> dict[int, str]:
-        """Every id that security depends on, with what it is for."""
-        return dict(self.security_uses())
-
-    @property
-    def own_ids(self) -> set[int]:
-        """Those that session keys add to the bus. Under a static key, another maker may have fixed them."""
-        second_ids = (
-            each for m in self.secured if m.has_session_key for each in (m.companion_id, m.flow_control_id)
-        )
-        key_ids = (each for pair in self.key_ids.values() for each in pair)
-        ids = self.key_sync_id, *second_ids, *key_ids, *self.time_ids.values()
-        return {can_id for can_id in ids if can_id is not None}
-
-    def key_pacing(self, receiver: str) -> Pacing:
-        pacing = self.pacings.get(receiver, UNPACED)
-        return pacing._replace(block_frames=pacing.block_frames or KEY_BLOCK_FRAMES)
-
-    def listed(self, can_id: int) -> int:
-        """The id under which tables list this one. They differ only for a J1939 destination."""
-        pgn_and_source = can_id & ~(REMOTE | J1939_PRIORITY | J1939_DESTINATION)
-        message = self.for_any_destination.get(pgn_and_source)
-        if message is None or can_id & ~REMOTE in self._by_id or can_id & ~REMOTE in self.security_ids:
-            return can_id
-        return (can_id & ~J1939_DESTINATION) | (message.id & J1939_DESTINATION)
-
-    def message_at(self, can_id: int) -> Message | None:
-        return self._by_id.get(can_id) or self._by_id.get(self.listed(can_id))
-
-    def security_use(self, can_id: int) -> str | None:
-        return self.security_ids.get(self.listed(can_id))
-
-    @cached_property
-    def _by_id(self) -> dict[int, Message]:
-        return {
-            can_id: message
-            for message in self.messages.values()
-            for can_id in message.ids
-            if isinstance(message, Secured)
-            or message.container
-            or not (message.blocked and can_id in self.security_ids)
-        }
-
-    @cached_property
-    def for_any_destination(self) -> dict[int, Message]:
-        """For each PGN and source, the message that takes the destinations which no message names.
-
-        A secured one comes before a plain one, and then the highest destination: 254 and 255 stand for any.
-        """
-        addressed = [message for message in self.messages.values() if message.free_bits & J1939_DESTINATION]
-        addressed.sort(key=lambda message: (isinstance(message, Secured), message.id & J1939_DESTINATION))
-        return {message.id & ~message.free_bits: message for message in addressed}
-
-    def security_uses(self) -> Iterator[tuple[int, str]]:
-        """Each of `security_ids` with its use. An id that has two uses comes twice."""
-        for message in self.secured:
-            yield from ((can_id, message.name) for can_id in message.ids)
-            if message.companion_id is not None:
-                yield message.companion_id, f"the companion of {message.name}"
-            if message.flow_control_id is not None:
-                yield message.flow_control_id, f"the flow control of {message.name}"
-        for container in (each for each in self.guarded if not isinstance(each, Secured)):
-            yield from ((can_id, container.name) for can_id in container.ids)
-        if self.sync:
-            yield self.sync.id, "the sync"
-        if self.key_sync_id is not None:
-            yield self.key_sync_id, "the key service's sync"
-        for (home, speaker), can_id in self.time_ids.items():
-            if can_id != self.key_sync_id or speaker != SERVICE:
-                yield can_id, f"the time frames of {speaker} for {home}"
-        for node, ids in self.key_ids.items():
-            yield from ((can_id, f"the key channel of {node}") for can_id in ids)
 
 
 class TimeDomain(NamedTuple):
@@ -237,6 +31,13 @@ class TimeDomain(NamedTuple):
     members: Mapping[str, str]  # each node, and the bus on which it takes part
 
 
+class She(NamedTuple):
+    """The key storage of an ECU with a stock AUTOSAR stack."""
+
+    routine: int  # of UDS, which takes M1 to M3
+    slots: Mapping[str, int]  # by key
+
+
 class Role(NamedTuple):
     """What one node does."""
 
@@ -245,6 +46,17 @@ class Role(NamedTuple):
     sends: tuple[Secured, ...]
     receives: tuple[Secured, ...]
     domains: tuple[TimeDomain, ...] = ()
+    all_pool_keys: frozenset[str] = frozenset()
+
+    @property
+    def pool_keys(self) -> set[str]:
+        """Those of its static keys that the key service makes."""
+        return self.static_keys & self.all_pool_keys
+
+    @property
+    def imported_keys(self) -> set[str]:
+        """The others, which lie in its store for good."""
+        return self.static_keys - self.all_pool_keys
 
     @property
     def has_session_keys(self) -> bool:
@@ -316,6 +128,30 @@ class Vehicle:
     collector: schema.CollectorTable = field(default_factory=schema.CollectorTable)
     diagnostics: schema.DiagnosticsTable = field(default_factory=schema.DiagnosticsTable)
     uds_ids: Mapping[str, UdsIds] = field(default_factory=dict)  # by node
+    shes: Mapping[str, She] = field(default_factory=dict)  # of each node whose stack is `autosar`
+    pool_keys: frozenset[str] = frozenset()  # the static keys that the key service makes
+
+    @property
+    def has_key_service(self) -> bool:
+        return bool(self.session_messages or self.pool_keys)
+
+    def pool_key_users(self, bus: str) -> set[str]:
+        """The secoc nodes that need one there. They share the bus's time, which keeps them within reach."""
+        on_it = self.buses[bus]
+        messages = (message for message in on_it.secured if message.key in self.pool_keys)
+        users = {node for m in messages for node in (*m.receivers, *(() if m.forwarded else m.senders))}
+        if on_it.sync and on_it.sync.master and on_it.sync.key in self.pool_keys:
+            users.add(on_it.sync.master)
+        return users - self.shes.keys()
+
+    def chooses_mac_of(self, message: Secured) -> bool:
+        """Whether no maker's file and no imported key has a say in it."""
+        return message.has_session_key or (message.key in self.pool_keys and not message.definition.is_marked)
+
+    def under_key(self, name: str) -> list[Secured]:
+        """The messages that stop without it. For a sync's key, those are all that follow the sync."""
+        synced = {bus.name for bus in self.buses.values() if bus.sync and bus.sync.key == name}
+        return [m for m in self.secured if m.key == name or (m.bus in synced and m.scheme == MULTIPLE)]
 
     @cached_property
     def secured(self) -> list[Secured]:
@@ -368,6 +204,7 @@ class Vehicle:
                 tuple(sends[node]),
                 tuple(receives[node].values()),
                 tuple(domain for domain in self.domains if node in domain.members),
+                self.pool_keys,
             )
             for node in nodes
         }
@@ -383,6 +220,10 @@ class Vehicle:
 
     def fitted(self, node: str) -> bool:
         return node not in self.node_settings or self.node_settings[node].fitted
+
+    def sender_of(self, message: Message) -> str | None:
+        """The first of its senders that the vehicle has."""
+        return next(filter(self.fitted, message.senders), message.sender)
 
     def role(self, node: str) -> Role:
         if name := spelled(node, self.roles):

@@ -10,7 +10,7 @@ from dbc.frames import EXTENDED, ID_MASK, id_text
 from dbc.message import Secured
 from dbc.model import Vehicle
 from dbc.routes import Diagnosis, Route
-from dbc.services import addressing_mask
+from dbc.services import addressing_mask, functional_id
 
 
 class _Guarded(NamedTuple):
@@ -44,6 +44,8 @@ def _guarded(route: Route, diagnosis: Diagnosis) -> Iterator[_Guarded]:
     requests |= dict.fromkeys(diagnosis.functional_ids, "functional requests")
     for (can_id, what), bus in product(requests.items(), (route.target, route.source)):
         yield _Guarded(bus, can_id, what, route)
+    for usual in filter(None, (functional_id(ids.request) for ids in diagnosis.ecus.values())):
+        yield _Guarded(route.target, usual, "functional requests", route)  # whatever the route carries
     for name, ids in diagnosis.ecus.items():
         yield _Guarded(route.source, ids.answer, f"answers of {name}", route)
     for can_id in diagnosis.login_ids or ():
@@ -54,6 +56,9 @@ def _carries(route: Route, guarded: _Guarded) -> bool:
     if route.target != guarded.bus:
         return False
     ways = [(far.id, (EXTENDED | ID_MASK) & ~far.free_bits) for far in route.far_messages]
+    ways += [
+        (far.id, (EXTENDED | ID_MASK) & ~near.free_bits) for near, far in route.pairs if near.id == far.id
+    ]
     ways += [route.pattern] if route.pattern else []
     # An ECU takes a request from any tester's address, but each tester has its own answers.
     kept = EXTENDED | ID_MASK if "answers" in guarded.what else addressing_mask(guarded.can_id)

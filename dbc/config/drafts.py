@@ -55,6 +55,7 @@ class Draft:
     is_unsupported: bool = (
         False  # the file secures it in a way that secoc lacks, and the user has not decided
     )
+    is_pooled: bool = False  # its key is a static one of the key service
     on_j1939: bool = False
     source_address: int | None = None  # J1939: it is matched by its PGN from this address
 
@@ -70,7 +71,10 @@ class Draft:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return PROFILES.get(self.profile, {"scheme": self.profile}) | self.keys
+        usual = PROFILES.get(self.profile, {"scheme": self.profile})
+        if self.is_pooled and self.profile == "autosar-3":  # its widths are ours to choose
+            usual = {"scheme": MULTIPLE}
+        return usual | self.keys
 
     def receivers_among(self, nodes: Iterable[str]) -> tuple[str, ...]:
         """A node never receives from itself, so a lone sender is no receiver."""
@@ -89,7 +93,8 @@ class Draft:
         room = 64 if fd else 8
         algorithm = Algorithm[keys.get("algorithm", "cmac").upper()]
         least, usual = algorithm.least_mac_bits, algorithm.usual_mac_bits
-        if keys["scheme"] == SESSION and keys.get("carrier") != "inline":  # or else the DBC leaves the room
+        is_ours = keys["scheme"] == SESSION or self.is_pooled
+        if is_ours and keys.get("carrier") != "inline":  # or else the DBC leaves the room
             least = max(least, least_mac_bits)
         header, link = keys.get("header_bytes", 0), keys.get("link_bits", 0)
         length = keys.get("length_bytes", self.definition.length)

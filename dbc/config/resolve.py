@@ -1,6 +1,7 @@
 """Resolve the names in vehicle.toml, and let routes say who secures what."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from dbc.config.addresses import match_by_pgn
 from dbc.config.defaults import OF_FORMAT
 from dbc.config.document import Place, Source
 from dbc.config.drafts import Draft
+from dbc.config.suppliers import give_pool_keys
 from dbc.database import Database, Definition, Signal
 from dbc.errors import check_limit, folded, spelled
 from dbc.frames import id_text, with_flag
@@ -66,7 +68,7 @@ class Resolver:
         self._nodes |= document.nodes.keys()
         check_limit(source.path, len(self._nodes), MAX_NODES, "nodes")
         self._new_nodes: set[str] = set()
-        self.legacy = self._legacy_nodes(databases)
+        self.legacy, self.autosar = frozenset(self._nodes_with("legacy")), self._nodes_with("autosar")
         self.gateway = self.secoc_node(document.gateway.node, ("gateway", "node"))
         self.service = self.secoc_node(document.key_service.node, ("key_service", "node"))
         monitors = (
@@ -88,6 +90,8 @@ class Resolver:
         self._settle_forwards()
         self._set_legacy_apart()
         self._lend_to_far_messages()
+        drafts = [draft for bus in self.drafts.values() for draft in bus.values()]
+        give_pool_keys(drafts, self.autosar, frozenset(document.key_service.static_keys))
         self.addresses = {bus: self._addresses(bus, database) for bus, database in databases.items()}
 
     def node(self, name: str | None, at: Place) -> str | None:
@@ -105,20 +109,21 @@ class Resolver:
 
     def secoc_node(self, name: str | None, at: Place) -> str | None:
         """One that has a part which only secoc can play."""
-        if (node := self.node(name, at)) in self.legacy:
-            self._source.report(at, f'{node} has stack = "legacy", so it cannot do this; name another node')
+        if (node := self.node(name, at)) in self.legacy or node in self.autosar:
+            stack = "legacy" if node in self.legacy else "autosar"
+            self._source.report(at, f'{node} has stack = "{stack}", so it cannot do this; name another node')
         return node
 
-    def _legacy_nodes(self, databases: Mapping[str, Database]) -> frozenset[str]:
+    def _nodes_with(self, stack: str) -> dict[str, schema.NodeTable]:
         """A slip of the pen here would change the frames that the real ECU hears."""
-        drawn = {node for database in databases.values() for node in database.nodes}
-        legacy = set()
-        for name in (name for name, table in self._document.nodes.items() if table.stack == "legacy"):
+        drawn = {node for database in self.databases.values() for node in database.nodes}
+        found: dict[str, schema.NodeTable] = {}
+        for name, table in (item for item in self._document.nodes.items() if item[1].stack == stack):
             known = spelled(name, drawn)
             if not known and (like := difflib.get_close_matches(name, drawn, n=1, cutoff=0.8)):
                 self._source.report(("nodes", name), f"no DBC has a node {name!r}; did you mean {like[0]!r}?")
-            legacy |= {name, known or name}
-        return frozenset(legacy)
+            found |= {name: table, known or name: table}
+        return found
 
     def _set_legacy_apart(self) -> None:
         """What such an ECU sends is plain, and of a secured message it only overhears the payload."""
@@ -222,9 +227,14 @@ class Resolver:
         return drafts
 
     def _senders(self, draft: Draft, table: Mapping[str, Any]) -> list[str]:
-        """Only session keys give each sender counters of its own."""
-        name = draft.definition.name
-        most = MAX_SENDERS if self.defaults.several_senders and draft.profile == "session" else 1
+        """Only session keys give each sender counters of its own. Under others, only one may be fitted."""
+        name, key = draft.definition.name, draft.keys.get("key")
+        is_ours = (
+            key in self._document.key_service.static_keys
+            if key
+            else draft.profile in ("session", "autosar-3")
+        )
+        most = MAX_SENDERS if self.defaults.several_senders and is_ours else 1
         if "senders" not in table:
             names = [table["sender"]] if "sender" in table else draft.definition.senders[:most]
             return list(dict.fromkeys(self._node_list(names, (*draft.at, "sender"))))
@@ -232,9 +242,20 @@ class Resolver:
         senders = list(dict.fromkeys(self._node_list(table["senders"], at)))
         if "sender" in table:
             self._source.report(at, f"{name} has both `sender` and `senders`; remove one")
-        elif len(senders) > most and draft.secured:
+        elif sum(map(self._is_fitted, senders)) > most and draft.secured:
             self._source.report(at, f"{name}: under a static key, senders would repeat each other's counters")
         return senders
+
+    def busiest(self, drafts: list[Draft]) -> list[str]:
+        """Their fitted ends. Those that send the most come first, and the two that start late last."""
+        sent = Counter(draft.senders[0] for draft in drafts if len(draft.senders) == 1)
+        ends = {
+            node for draft in drafts for node in (*draft.senders, *draft.receivers) if self._is_fitted(node)
+        }
+        return sorted(ends, key=lambda node: (node in (self.gateway, self.service), -sent[node], node))
+
+    def _is_fitted(self, node: str) -> bool:
+        return self._document.nodes.get(node, schema.NodeTable()).fitted
 
     def _pair(self, route: RouteDraft) -> RouteDraft:
         near, far = self.drafts[route.source], self.drafts[route.target]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dbc import transport
-from dbc.config import diagnosis_rules, route_rules, signal_rules
+from dbc.config import diagnosis_rules, route_rules, signal_rules, supplier_rules
 from dbc.config.defaults import OF_FORMAT
 from dbc.config.ids import lies_within
 from dbc.errors import Problem, some, spelled
@@ -29,12 +29,14 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
     yield from route_rules.problems(vehicle)
     yield from signal_rules.problems(vehicle)
     yield from diagnosis_rules.problems(vehicle)
+    yield from supplier_rules.problems(vehicle)
     yield from _timekeeping(vehicle)
     yield from _placeholders(vehicle)
     yield from _short_macs(vehicle)
     service, where = vehicle.key_service, str(vehicle.path)
-    if vehicle.session_messages and not service.node:
-        yield Problem("error", where, "session keys need a key service; set `node` in [key_service]")
+    if vehicle.has_key_service and not service.node:
+        keys = "session keys" if vehicle.session_messages else "the keys of `autosar` nodes"
+        yield Problem("error", where, f"{keys} need a key service; set `node` in [key_service]")
     if (service.pool_low_keys or 0) > (service.pool_high_keys or 1 << 30):
         yield Problem("error", where, "pool_low_keys is above pool_high_keys")
     placed = {service.node, vehicle.gateway.node, *vehicle.roles, *vehicle.legacy_nodes}
@@ -161,7 +163,7 @@ def _short_macs(vehicle: Vehicle) -> Iterator[Problem]:
         short = [
             m
             for m in bus.secured
-            if m.has_session_key and MIN_CMAC_BITS <= m.layout.mac_bits < bus.min_mac_bits
+            if vehicle.chooses_mac_of(m) and MIN_CMAC_BITS <= m.layout.mac_bits < bus.min_mac_bits
         ]
         if short:
             least, names = min(m.layout.mac_bits for m in short), some([m.name for m in short])

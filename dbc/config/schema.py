@@ -24,6 +24,7 @@ MAX_TIMEKEEPERS = 2
 MAX_ID_RANGES = 64
 MAX_FILES = 1000  # of one ARXML model
 USUAL_MAX_LOAD_PERCENT = 70
+USUAL_SHE_ROUTINE = 0xF000  # no standard has one; from here on, the numbers are the supplier's
 USUAL_BITRATE, USUAL_DATA_BITRATE = 500_000, 2_000_000
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z")]
@@ -46,7 +47,8 @@ SignalName = Annotated[str, Meta(max_length=3 * MAX_NAME_CHARS + 2)]
 Serial = Annotated[str, Meta(pattern=r"\A(0[xX])?[0-9a-fA-F][0-9a-fA-F: ]{0,79}\Z")]
 # In a union with a name, a tuple of fixed size crashes msgspec 0.23.
 Ends = Annotated[tuple[float, ...], Meta(min_length=2, max_length=2)]
-Stack = Literal["secoc", "legacy"]
+Stack = Literal["secoc", "autosar", "legacy"]
+SheSlot = Annotated[int, Meta(ge=4, le=13)]
 
 
 class MessageKeys(Struct, frozen=True, kw_only=True):
@@ -120,6 +122,7 @@ class SyncTable(Struct, frozen=True, kw_only=True):
     mac_bits: MacWidth | None = None
     trip_wrap_window: Annotated[int, Meta(ge=0, le=1024)] | None = None
     reserve_resets: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    sleeps: bool | None = None
 
 
 class OtherTraffic(Struct, frozen=True, kw_only=True):
@@ -210,6 +213,9 @@ class NodeTable(Struct, frozen=True, kw_only=True):
     hsm: HsmTable | None = None
     fitted: bool = True
     uds_ids: tuple[CanId, CanId] | None = None
+    she_routine: DataId = USUAL_SHE_ROUTINE
+    she_slots: Annotated[tuple[SheSlot, ...], Meta(max_length=10)] = tuple(range(4, 14))
+    she_keys: Annotated[dict[Name, SheSlot], Meta(max_length=MAX_MESSAGES)] = {}
     isotp_block_frames: Annotated[int, Meta(ge=1, le=255)] | None = None
     isotp_separation_ms: Annotated[float, Meta(ge=0, le=127)] = 0
 
@@ -223,6 +229,7 @@ class EnrolmentTable(Struct, frozen=True, kw_only=True):
 class KeyServiceTable(Struct, frozen=True, kw_only=True):
     node: Name | None = None
     monitors: Nodes = ()
+    static_keys: Annotated[tuple[Name, ...], Meta(max_length=MAX_MESSAGES)] = ()
     sync_period_ms: Annotated[float, Meta(ge=100, le=60_000)] = 1000
     rotate_after_s: Annotated[float, Meta(ge=1, le=1e9)] = 3600
     finish_update_after_s: Annotated[float, Meta(ge=1, le=1e9)] = 86_400

@@ -28,7 +28,7 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
 def source_problems(sources: list[SignalSource], sent: Container[Message], where: str) -> Iterator[Problem]:
     """`sent` has the messages that the gateway sends."""
     for message in dict.fromkeys(source.message for source in sources):
-        if message in sent and not (isinstance(message, Secured) and message.forwarded):
+        if message in sent:  # it never hears its own frames, so a replay of them would look new
             yield Problem("error", where, f"the gateway sends {message.label}; read it where it comes from")
         if not message.timeout_ms:
             text = f"{message.label} has no cycle time, so its values last {USUAL_TIMEOUT_MS} ms"

@@ -34,7 +34,9 @@ def with_time(
     tables: Mapping[str, schema.BusTable],
     spaces: Mapping[str, IdSpace],
 ) -> Vehicle:
-    homes = {message.home for message in vehicle.session_messages}
+    homes = {message.home for message in vehicle.session_messages} | set(
+        filter(vehicle.pool_key_users, vehicle.buses)
+    )
     domains = [_domain(vehicle, bus, timekeepers[bus]) for bus in vehicle.buses if bus in homes]
     ids: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
 
@@ -107,6 +109,7 @@ def _domain(vehicle: Vehicle, home: str, timekeepers: list[str]) -> TimeDomain:
         if message.has_session_key and message.home == home:
             for node in (*message.senders, *message.receivers):
                 members.setdefault(node, home if node in on_home_bus else message.bus)
+    members |= dict.fromkeys(sorted(vehicle.pool_key_users(home)), home)
     return TimeDomain(home, (*timekeepers, SERVICE), members)
 
 

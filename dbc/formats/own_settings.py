@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, urlencode
 
 import msgspec
 
+from dbc.bus import StaticSync
 from dbc.config import schema
 from dbc.container import Container, Slot
 from dbc.database import Definition
@@ -17,7 +18,7 @@ from dbc.errors import InputError
 from dbc.frames import EXTENDED
 from dbc.layout import AUTOSAR, ByteOrder
 from dbc.message import MULTIPLE, NONE, SINGLE, Message, Secured
-from dbc.model import Bus, StaticSync
+from dbc.model import Bus
 
 OWN_FRAME = "own=true"
 _PROFILES = {SINGLE: "autosar-1", NONE: "autosar-2", MULTIPLE: "autosar-3"}

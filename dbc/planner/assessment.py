@@ -62,6 +62,7 @@ def assess(vehicle: Vehicle, measured: Sequence[cpu.Profile] = ()) -> dict[str, 
                 ),
             }
             | (key_figures(vehicle, role) if vehicle.domains else {})
+            | ({"she_keys": dict(vehicle.shes[name].slots)} if name in vehicle.shes else {})
             for name, role in vehicle.roles.items()
             if role.sends or role.receives or role.domains
         },
@@ -119,6 +120,7 @@ def _bus(vehicle: Vehicle, bus: Bus, forgers: Forgers) -> dict[str, Any]:
         "unknown_rate": [stream.name for stream in unrated],
         "no_timeout": [message.name for message in bus.secured if not message.timeout_ms],
         "legacy": sorted(bus.legacy_nodes),
+        "autosar": sorted(bus.nodes & vehicle.shes.keys()),
         "late_before": late(bus, before),
         "late": late(bus, after),
         "messages": rows,
@@ -139,6 +141,7 @@ def _strength(bus: Bus, message: Secured, forgers: Forgers) -> dict[str, Any]:
     return {
         "carrier": message.carrier,
         "algorithm": layout.algorithm,
+        "key": message.key,
         "mac_bits": layout.mac_bits,
         "freshness_bits": layout.freshness_bits,
         "mode": "observe" if message.observe else "enforce",

@@ -35,7 +35,8 @@ class Forgers:
             return {f"anyone on {message.bus}"}
         if message.key is None:
             return {*message.audience, *message.senders, self._vehicle.key_service.node}
-        return {*self._holders[message.key]}
+        service = [self._vehicle.key_service.node] if message.key in self._vehicle.pool_keys else []
+        return {*self._holders[message.key], *service}
 
 
 def exposure(vehicle: Vehicle) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from dbc.config.drafts import Draft
 from dbc.message import Secured
 from dbc.model import Vehicle
 from dbc.planner.choice import Chooser, is_ours_to_format
-from dbc.planner.plan import UNCHOSEN, format_keys
+from dbc.planner.plan import UNCHOSEN
 from dbc.planner.revision import Revision
+from dbc.planner.written import format_keys
 
 
 class Formats:
@@ -30,7 +31,7 @@ class Formats:
                 ("buses", message.bus, "messages", message.name),
                 _least_mac_bits(vehicle, message),
             )
-            is_short = message.has_session_key and message.layout.mac_bits < least_bits
+            is_short = vehicle.chooses_mac_of(message) and message.layout.mac_bits < least_bits
             if is_short:
                 self._file.note(f"lengthened to a MAC of {least_bits} bits or more", [message.label])
             if is_short and message.carrier == "inline":  # its DBC leaves no more room

@@ -30,6 +30,8 @@ _OF_SECURITY = (
     "companion_id",
     "flow_control_id",
     "meaning",
+    "profile",
+    "key",
 )
 _RENAMINGS = ("far_names", "far_ids")
 _TIME_FRAME_LENGTHS = {1, 8}  # another maker's message on the same id would have only one
@@ -99,11 +101,15 @@ def set_stacks(file: Revision, request: PlanRequest) -> list[str]:
     return promoted
 
 
-def replace_legacy_timekeepers(file: Revision, legacy: Container[str]) -> None:
+def replace_foreign_timekeepers(file: Revision, foreign: Container[str]) -> None:
+    """And the master of a sync."""
+    buses = file.document().buses
+    for bus in (bus for bus, table in buses.items() if table.sync.master in foreign):
+        file.editor.remove(("buses", bus, "sync", "master"))
     kept = {
-        bus: [node for node in table.timekeepers if node not in legacy]
-        for bus, table in file.document().buses.items()
-        if any(node in legacy for node in table.timekeepers)
+        bus: [node for node in table.timekeepers if node not in foreign]
+        for bus, table in buses.items()
+        if any(node in foreign for node in table.timekeepers)
     }
     for bus, nodes in kept.items():
         file.editor.set(("buses", bus, "timekeepers"), nodes)

@@ -12,8 +12,8 @@ from dbc.frames import with_flag
 from dbc.meaning import meaning_of
 from dbc.model import SERVICE, Bus, Vehicle
 from dbc.planner.editing import Editor
-from dbc.planner.plan import second_ids
 from dbc.planner.toml_text import Hex
+from dbc.planner.written import second_ids
 
 
 def pin(editor: Editor, vehicle: Vehicle, meanings_of: Container[str] = ()) -> None:
@@ -51,7 +51,11 @@ def free_taken_ids(editor: Editor, document: schema.Document, resolved: Resolver
             for name in editor.get(("buses", bus, table)) or ()
         ]
         # Under a static key, the DBC may well draw a message's companion.
-        ours = (name for name, draft in drafts.items() if draft.profile == "session")
+        ours = (
+            name
+            for name, draft in drafts.items()
+            if draft.profile == "session" or (draft.is_pooled and not draft.definition.is_marked)
+        )
         places += [("messages", name, key) for name in ours for key in ("companion_id", "flow_control_id")]
         for at in places:
             written = editor.get(("buses", bus, *at))

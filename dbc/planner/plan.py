@@ -1,26 +1,21 @@
 """Draft a vehicle, let the loader give out its ids, choose its formats, and write it all down."""
 
-import os
 import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from dbc.config import schema
 from dbc.config.document import Source
 from dbc.config.load import build_vehicle
-from dbc.config.time_domains import written_time_ids
 from dbc.database import Definition, Location
 from dbc.errors import some, spelled
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY, id_text, j1939_free_bits
 from dbc.limits import MAX_PDU_BYTES, MIN_CMAC_BITS
-from dbc.meaning import meaning_of
-from dbc.message import Secured
 from dbc.model import PLACEHOLDERS, Vehicle
-from dbc.planner import routing
+from dbc.planner import routing, suppliers
 from dbc.planner.choice import AIM_BITS, Chooser
 from dbc.planner.observed import Observed, measured
 from dbc.planner.request import PlanRequest
@@ -28,6 +23,7 @@ from dbc.planner.timekeepers import WHY as WHY_TIMEKEEPERS
 from dbc.planner.timekeepers import choose_timekeepers
 from dbc.planner.toml_text import Hex, toml_text
 from dbc.planner.wiring import wiring
+from dbc.planner.written import Notes, files_from, format_keys, write_ids, write_suppliers
 from dbc.services import service_by_name, service_of
 
 UNCHOSEN: dict[str, Any] = {
@@ -58,7 +54,7 @@ class Plan:
 
     def __init__(self, request: PlanRequest) -> None:
         self._request = request
-        self.notes: dict[tuple[str | int, ...], list[str]] = defaultdict(list)
+        self.notes: Notes = defaultdict(list)
         self.open_names: dict[str, list[str]] = defaultdict(list)
         self._data_ids: set[tuple[str | None, int]] = set()  # each with the key that the file names
         self._drawn: list[str] = []
@@ -75,7 +71,8 @@ class Plan:
         self._draft()
         self._name_timekeepers(self._build())
         self._choose(self._build())
-        self._pin_ids(self._build())
+        write_ids(self.document, self.notes, self._build(), set(filter(self._is_j1939, request.databases)))
+        write_suppliers(self.document, self._build())
         self.text = toml_text(self._shortened(), self.notes)
         source = Source(request.path, self.text)
         self.vehicle = build_vehicle(source, source.parse(), request.databases)
@@ -105,11 +102,12 @@ class Plan:
                 f"{len(names)} stay plain, since a legacy ECU sends them, or hears them in several frames: "
                 + some(names, 8)
             )
-        if names := [m.name for m in self.vehicle.secured if m.legacy_receivers and not m.audience]:
+        if names := [m.name for m in self.vehicle.secured if m.legacy_receivers and not m.receivers]:
             remarks.append(
                 f"only legacy ECUs receive {len(names)} secured messages, so --except would save their load: "
                 + some(names, 8)
             )
+        remarks += suppliers.remarks_on(self.vehicle)
         remarks += candidates_to_leave_out([message.definition for message in self.vehicle.secured])
         for name, database in self._request.databases.items():
             if names := self._request.observed.get(name, Observed()).from_other_addresses(database):
@@ -171,7 +169,7 @@ class Plan:
     def _gateway_name(self) -> str:
         nodes = Counter(node for database in self._request.databases.values() for node in database.nodes)
         named = [node for node, _ in nodes.most_common() if _GATEWAY_NAME.fullmatch(node)]
-        named = [node for node in named if not self._request.legacy_among([node])]
+        named = [node for node in named if self._request.stack_of.get(node, "secoc") == "secoc"]
         if named:
             return named[0]
         name = "Gateway" if len(self._request.databases) > 1 else "KeyService"
@@ -195,7 +193,9 @@ class Plan:
         if several := len(request.databases) > 1:
             document["gateway"] = {"node": self._hub}
         document["nodes"] = {self._hub: {}} if several or not request.static else {}
-        document["nodes"] |= {node: {"stack": "legacy"} for node in request.legacy_among(request.stack_of)}
+        document["nodes"] |= {
+            node: {"stack": stack} for node, stack in request.stack_of.items() if stack != "secoc"
+        }
         routed = {
             (route["to"], name): route["action"] for route in routes for name in routing.far_names(route)
         }
@@ -294,7 +294,12 @@ class Plan:
         if given.get("secured") and is_usable and fits:
             notes.append("The DBC marks it as secured, so it keeps that layout, under a static key.")
             usual = "autosar-2" if given.get("freshness_full_bits") == 0 else "autosar-1"
-            return keys | {"profile": given.get("profile", usual), "key": given.get("key", "vehicle")}
+            if self._request.static or not self._request.has_autosar_end(definition):
+                return keys | {"profile": given.get("profile", usual), "key": given.get("key", "vehicle")}
+            if "key" in given:
+                self.document["key_service"].setdefault("static_keys", []).append(given["key"])
+            fits_the_sync = given.get("freshness_full_bits", 64) == 64 and given.get("freshness_bits", 8) >= 4
+            return keys | {"profile": given.get("profile", "autosar-3" if fits_the_sync else usual)}
         if definition.varies:
             notes[0] += " It is a container, which is as long as what it holds."
             widths = UNCHOSEN if fd else UNCHOSEN_COMPANION
@@ -362,29 +367,6 @@ class Plan:
                 self.document["buses"][name]["messages"][message.name] |= format_keys(message)
                 self.notes["buses", name, "messages", message.name][0] += f" {_WHY[message.carrier]}"
 
-    def _pin_ids(self, vehicle: Vehicle) -> None:
-        """Written out, ids stay put when messages are added later."""
-        for name, bus in vehicle.buses.items():
-            table = self.document["buses"][name]
-            table["key_ids"] = {node: list(map(Hex.of_frame, ids)) for node, ids in bus.key_ids.items()}
-            self.notes["buses", name, "key_ids"] += ["Each node's key channel: to the service, and back."]
-            if not bus.key_ids:
-                del table["key_ids"]
-            if bus.key_sync_id is not None:
-                table["key_sync_id"] = Hex.of_frame(bus.key_sync_id)
-            if time_ids := written_time_ids(bus):
-                table["time_ids"] = {label: Hex.of_frame(can_id) for label, can_id in time_ids.items()}
-                self.notes["buses", name, "time_ids"] += ["Where each node asks for the time, or tells it."]
-            if self._is_j1939(name):
-                table["addresses"] = {node: Hex(address) for node, address in sorted(bus.addresses.items())}
-                self.notes["buses", name, "addresses"] += [
-                    "Each node's J1939 address, from the DBC and the log."
-                ]
-            table["messages"] = table.pop("messages")
-            for message in bus.secured:
-                table["messages"][message.name] |= second_ids(message) | _varying(message)
-                table["messages"][message.name]["meaning"] = meaning_of(message.definition)
-
 
 def candidates_to_leave_out(secured: Sequence[Definition]) -> list[str]:
     """Remarks on the secured messages whose names hint at a tool or a stack that has no key."""
@@ -403,38 +385,9 @@ def _pgn(definition: Definition) -> int:
     return definition.id & ~(j1939_free_bits(definition.id) | 0xFF)
 
 
-def format_keys(message: Secured) -> dict[str, Any]:
-    layout = message.layout
-    return {"carrier": message.carrier, "mac_bits": layout.mac_bits, "freshness_bits": layout.freshness_bits}
-
-
-def _varying(message: Secured) -> dict[str, Any]:
-    if not message.definition.varies or message.definition.is_marked:
-        return {}
-    return {"carrier": message.carrier, "header_bytes": message.layout.header_bytes, "dynamic_length": True}
-
-
-def second_ids(message: Secured) -> dict[str, Hex]:
-    ids = {"companion_id": message.companion_id, "flow_control_id": message.flow_control_id}
-    return {key: Hex.of_frame(can_id) for key, can_id in ids.items() if can_id is not None}
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return int(value) if isinstance(value, Hex) else value
-
-
-def files_from(folder: Path, location: Location) -> str | list[str]:
-    """As a bus's `dbc`."""
-    files = [_path_from(folder, file) for file in (location.path, *location.others)]
-    return files if location.others else files[0]
-
-
-def _path_from(folder: Path, file: Path) -> str:
-    """Relative if the two are neighbours, and so likely to move together."""
-    folder, file = folder.resolve(), file.resolve()
-    near = len(folder.parts) > 2 and file.is_relative_to(folder.parent)
-    return os.path.relpath(file, folder) if near or file.is_relative_to(folder) else str(file)

@@ -56,6 +56,11 @@ class PlanRequest:
     def legacy_among(self, nodes: Iterable[str]) -> list[str]:
         return [node for node in nodes if self.stack_of.get(node) == "legacy"]
 
+    def has_autosar_end(self, definition: Definition) -> bool:
+        return any(
+            self.stack_of.get(node) == "autosar" for node in (*definition.senders, *definition.receivers)
+        )
+
     @property
     def definitions(self) -> list[Definition]:
         return [each for database in self.databases.values() for each in database.messages.values()]

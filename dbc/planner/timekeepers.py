@@ -22,13 +22,14 @@ _FRAMES_TO_START = 2 + 3  # a request and its answer
 
 def choose_timekeepers(vehicle: Vehicle, bus: Bus) -> list[str]:
     """The gateway and the key service's node run Linux and start late, so they come after other ECUs."""
-    own = [message for message in vehicle.session_messages if message.bus == bus.name]
+    own = [m for m in bus.secured if (m.has_session_key and not m.forwarded) or m.key in vehicle.pool_keys]
     # Of several senders, as for engine variants, a vehicle may have only one.
     sent = Counter(node for message in own for node in message.senders if len(message.senders) == 1)
     shared = {node for message in own for node in message.senders if len(message.senders) > 1}
     received = Counter(node for message in own for node in message.receivers)
     late = {vehicle.gateway.node, vehicle.key_service.node}
-    nodes = sorted(node for node in {*sent, *shared, *received} if node not in vehicle.key_service.monitors)
+    ends = {*sent, *shared, *received, *vehicle.pool_key_users(bus.name)}
+    nodes = sorted(ends.difference(vehicle.key_service.monitors, vehicle.shes))
     nodes.sort(
         key=lambda node: (
             not vehicle.fitted(node),
@@ -48,6 +49,7 @@ def key_figures(vehicle: Vehicle, role: Role) -> dict[str, Any]:
         for side in (role.sends, role.receives)
     )
     keys = sends + receives + sum(1 + len(domain.timekeepers) for domain in role.domains)
+    keys += len(role.pool_keys)
     starts = [_start_s(vehicle, domain) for domain in role.domains]
     known = [seconds for seconds in starts if seconds is not None]
     return {

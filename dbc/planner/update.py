@@ -17,18 +17,19 @@ from dbc.database import Location
 from dbc.errors import InputError, folded, some, spelled
 from dbc.meaning import meaning_of, still_means
 from dbc.model import PLACEHOLDERS, Vehicle
-from dbc.planner import options, routing
+from dbc.planner import options, routing, suppliers
 from dbc.planner.earlier import Earlier
 from dbc.planner.editing import Editor
 from dbc.planner.formats import Formats
 from dbc.planner.former_ids import given_up
 from dbc.planner.pinning import free_taken_ids, pin
-from dbc.planner.plan import UNCHOSEN, UNCHOSEN_COMPANION, Plan, candidates_to_leave_out, files_from
+from dbc.planner.plan import UNCHOSEN, UNCHOSEN_COMPANION, Plan, candidates_to_leave_out
 from dbc.planner.request import PlanRequest
 from dbc.planner.revision import Revision, drafts_of
 from dbc.planner.toml_text import Hex, toml_text
+from dbc.planner.written import files_from
 
-_GIVEN_OUT = ("key_ids", "key_sync_id", "time_ids", "companion_id", "flow_control_id")
+_GIVEN_OUT = ("key_ids", "key_sync_id", "time_ids", "companion_id", "flow_control_id", "sync")
 
 
 class Update:
@@ -63,15 +64,23 @@ class Update:
         self._file.note(
             "given other ids", free_taken_ids(self._file.editor, self._file.document(), self._file.resolved())
         )
-        options.replace_legacy_timekeepers(self._file, self._file.resolved().legacy)
+        resolved = self._file.resolved()
+        options.replace_foreign_timekeepers(self._file, {*resolved.legacy, *resolved.autosar})
+        suppliers.release_keys(self._file)
         self._formats.reopen(rewired)
         self._formats.choose()
         pin(self._file.editor, self._file.build(), meanings_of=request.databases)
+        suppliers.pin_suppliers(self._file, self._file.build())
         in_use = {draft.keys.get("data_id") for draft in self._file.drafts()}  # under another static key
         if retired := [data_id for data_id in self._retired if data_id not in in_use]:
             self._file.editor.set(("retired_data_ids",), retired)
         vehicle = self._file.build()
-        if not self._file.news and earlier.vehicle and _same_ids(earlier.vehicle, vehicle):
+        if (
+            not self._file.news
+            and earlier.vehicle
+            and _same_ids(earlier.vehicle, vehicle)
+            and not suppliers.is_unpinned(earlier.document, vehicle)
+        ):
             self._file.editor = Editor(request.path, unchanged)
         else:
             self._conclude(vehicle)
@@ -337,6 +346,8 @@ class Update:
 
     def _drafted(self, fresh: Plan, bus: str, name: str) -> dict[str, Any]:
         keys = _without(fresh.document["buses"][bus]["messages"][name], _GIVEN_OUT)
+        if keys.get("key") in fresh.vehicle.pool_keys:  # it joins the keys of the file
+            del keys["key"]
         if "data_id" in keys and "data_id" not in self._request.databases[bus].messages[name].security:
             keys["data_id"] = self._fresh_data_id(f"{bus}/{name}", keys["meaning"])
         if name in fresh.open_names[bus]:

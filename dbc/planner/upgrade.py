@@ -12,8 +12,8 @@ from dbc.message import Message, Secured
 from dbc.model import PLACEHOLDERS, Bus, Vehicle
 from dbc.planner.editing import Editor
 from dbc.planner.pinning import pin
-from dbc.planner.plan import format_keys
 from dbc.planner.timekeepers import choose_timekeepers
+from dbc.planner.written import format_keys
 
 
 class Upgrade:

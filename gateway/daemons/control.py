@@ -98,7 +98,7 @@ def ask(vehicle: Vehicle | BrokenFile, owner: str, request: Request, descriptors
 def _absence(vehicle: Vehicle | BrokenFile, owner: str, path: Path) -> SecocError:
     if isinstance(vehicle, BrokenFile):
         return vehicle.error
-    if owner == SERVICE and not vehicle.session_messages:
+    if owner == SERVICE and not vehicle.has_key_service:
         return NotRunningError(f"{vehicle.path} uses no session keys, so it has no service")
     what = "the key service" if owner == SERVICE else f"a daemon of {owner}"
     return NotRunningError(

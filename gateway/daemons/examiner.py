@@ -95,20 +95,27 @@ class Authority:
                 self._issuers = x509.load_pem_x509_certificates(text.encode())
             except (ValueError, x509.InvalidVersion):
                 raise InputError(f"{path}: holds no certificate in PEM; name the CA's") from None
+            for issuer in self._issuers:
+                if flaw := _flaw_of_issuer(issuer):
+                    raise InputError(
+                        f"{path}: {printable(issuer.subject.rfc4514_string())} {flaw}; remove it"
+                    )
 
     def verdict(self, claim: Claim, today: datetime) -> Tester | Refusal:
         try:
             if len(claim.certificate) > _MAX_CERTIFICATE_BYTES:
                 raise ValueError
             certificate = x509.load_der_x509_certificate(claim.certificate)
-            issuer = self._issuer_of(certificate)
+            issuer = self._issuer_of(certificate, today)
             return issuer if isinstance(issuer, Refusal) else self._verdict(certificate, issuer, claim, today)
         except _UNREADABLE:
             return Refusal(Code.CERTIFICATE_FORMAT, "bad_certificate", "it is no certificate in DER")
 
-    def _issuer_of(self, certificate: x509.Certificate) -> x509.Certificate | Refusal:
+    def _issuer_of(self, certificate: x509.Certificate, today: datetime) -> x509.Certificate | Refusal:
         named = [issuer for issuer in self._issuers if issuer.subject == certificate.issuer]
-        for issuer in named:
+        for issuer in sorted(
+            named, key=lambda each: not _is_in_date(each, today)
+        ):  # it may have been renewed
             try:
                 certificate.verify_directly_issued_by(issuer)
             except (InvalidSignature, ValueError, TypeError):
@@ -134,11 +141,9 @@ class Authority:
         def refusal(code: Code, reason: str, text: str) -> Refusal:
             return Refusal(code, reason, f"{tester}: {text}")
 
-        if certificate.serial_number in self._barred:
-            return refusal(Code.CERTIFICATE_BARRED, "barred", "the certificate is barred")
-        if not all(
-            each.not_valid_before_utc <= today <= each.not_valid_after_utc for each in (certificate, issuer)
-        ):
+        if not self._barred.isdisjoint((certificate.serial_number, issuer.serial_number)):
+            return refusal(Code.CERTIFICATE_BARRED, "barred", "the certificate or its CA is barred")
+        if not (_is_in_date(certificate, today) and _is_in_date(issuer, today)):
             return refusal(
                 Code.CERTIFICATE_PERIOD, "out_of_date", f"it or its CA is not valid on {today:%Y-%m-%d}"
             )
@@ -146,7 +151,7 @@ class Authority:
             return refusal(Code.CERTIFICATE_TYPE, "bad_certificate", "it is not a client's, with clientAuth")
         if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
             return refusal(Code.CERTIFICATE_CONTENT, "bad_certificate", "its key is not on P-256")
-        if any(each.critical and each.oid not in _UNDERSTOOD for each in certificate.extensions):
+        if not _is_understood(certificate):
             return refusal(
                 Code.CERTIFICATE_CONTENT, "bad_certificate", "it has an unknown critical extension"
             )
@@ -158,6 +163,27 @@ class Authority:
         except InvalidSignature:
             return refusal(Code.BAD_PROOF, "bad_proof", "it has not signed the challenge")
         return tester
+
+
+def _is_in_date(certificate: x509.Certificate, today: datetime) -> bool:
+    return certificate.not_valid_before_utc <= today <= certificate.not_valid_after_utc
+
+
+def _is_understood(certificate: x509.Certificate) -> bool:
+    return all(each.oid in _UNDERSTOOD for each in certificate.extensions if each.critical)
+
+
+def _flaw_of_issuer(issuer: x509.Certificate) -> str:
+    try:
+        values = [extension.value for extension in issuer.extensions]
+    except _UNREADABLE:
+        return "has extensions that cannot be read"
+    is_ca = any(isinstance(each, x509.BasicConstraints) and each.ca for each in values)
+    if not is_ca or any(isinstance(each, x509.KeyUsage) and not each.key_cert_sign for each in values):
+        return "may not sign certificates"
+    if not _is_understood(issuer) or any(isinstance(each, x509.NameConstraints) for each in values):
+        return "has limits, such as name constraints, that the gateway cannot enforce"
+    return ""
 
 
 def _is_for_clients(certificate: x509.Certificate) -> bool:

@@ -45,7 +45,7 @@ _NOT_AUDITED = {
 
 
 def check_needed(vehicle: Vehicle) -> None:
-    if not vehicle.session_messages:
+    if not vehicle.has_key_service:
         raise InputError(f"{vehicle.path} uses no session keys, so it needs no key service")
 
 

@@ -15,6 +15,8 @@ from keymgmt.events import Event, Report
 from keymgmt.storage.folder import make_folder
 from secoc.runtime.mailbox import Mailbox
 
+REFUSALS_FILE = "refusals.log"
+
 _FILE_BYTES = 4 << 20
 _QUEUED_EVENTS = 256
 _REFUSALS_A_TURN = 8  # in full; further ones are only counted
@@ -24,7 +26,8 @@ _Refused = tuple[str, str | None, str | None, str]  # kind, bus, reason, detail
 
 
 class LoginLog:
-    """It writes on a thread of its own. Refusals are summed each second, since anyone can cause them.
+    """It writes on a thread of its own. Anyone can cause refusals, so they are summed each second, and
+    have a file of their own, from which they cannot push the log-ins.
 
     `publish` gets each line too, and `each_turn` is called on that thread.
     """
@@ -38,7 +41,7 @@ class LoginLog:
             publish,
             each_turn,
         )
-        self._file = DurableLog(folder / AUDIT_FILE, _FILE_BYTES)
+        self._files = {name: DurableLog(folder / name, _FILE_BYTES) for name in (AUDIT_FILE, REFUSALS_FILE)}
         self._due, self._closing, self._lock = threading.Event(), False, threading.Lock()
         self._logins: Mailbox[Event] = Mailbox(_QUEUED_EVENTS, self._due.set)
         self._refused: Counter[_Refused] = Counter()
@@ -71,14 +74,18 @@ class LoginLog:
                 Event(kind, detail, bus=bus, reason=reason, count=count, time=time.time())
                 for (kind, bus, reason, detail), count in refused.items()
             ]
-            if events := [*sums, *self._logins.take(_QUEUED_EVENTS)]:
-                self._write(events)
+            for name, events in (
+                (REFUSALS_FILE, sums),
+                (AUDIT_FILE, list(self._logins.take(_QUEUED_EVENTS))),
+            ):
+                if events:
+                    self._write(name, events)
 
-    def _write(self, events: list[Event]) -> None:
+    def _write(self, name: str, events: list[Event]) -> None:
         try:
             make_folder(self._folder)
-            self._file.write([f"{event_json(event, self._vehicle_id)}\n".encode() for event in events])
+            self._files[name].write([f"{event_json(event, self._vehicle_id)}\n".encode() for event in events])
         except (OSError, SecocError) as error:
-            events.append(Event("store_failed", cannot("write", self._folder / AUDIT_FILE, error)))
+            events.append(Event("store_failed", cannot("write", self._folder / name, error)))
         for event in events:
             self._publish(event)

@@ -11,7 +11,7 @@ from dbc.frames import FD_FLAGS
 from secoc.core.carriers.segments import FLOW_CONTROL
 from secoc.core.port import Port
 from secoc.core.timers import Timers
-from secoc.core.uds import Code, IsoTpEnd
+from secoc.core.uds import MAX_PDU_BYTES, Code, IsoTpEnd
 
 _SINGLE, _FIRST, _CONSECUTIVE = 0, 1, 2
 _LONGEST_SHORT_LENGTH = 0xFFF
@@ -35,7 +35,7 @@ class Opening(NamedTuple):
         return self.length == len(self.head)
 
 
-Judge = Callable[[bytes, float], Refusal | None]  # the head of a transfer, and the time
+Judge = Callable[[Opening, bool, float], Refusal | None]  # a transfer, whether it only begins, and the time
 
 
 def opening_of(data: bytes) -> Opening | None:
@@ -50,7 +50,7 @@ def opening_of(data: bytes) -> Opening | None:
         if length := (short << 8) | data[1]:
             return Opening(length, data[2:]) if length > max(len(data) - 2, 7) else None
         length = int.from_bytes(data[2:6])
-        return Opening(length, data[6:]) if length > _LONGEST_SHORT_LENGTH else None
+        return Opening(length, data[6:]) if _LONGEST_SHORT_LENGTH < length <= MAX_PDU_BYTES else None
     return None
 
 
@@ -76,7 +76,7 @@ class Passage:
     ) -> None:
         """Each bus comes with the id that the gateway sends there."""
         self._requests = _Direction(judge, on_refusal)
-        self._answers = _Direction(lambda head, now: None, on_refusal)
+        self._answers = _Direction(lambda *_: None, on_refusal)
         self.tester_end = IsoTpEnd(tester[0], timers, tester[1], self._requests.take_whole)
         ecu_end = IsoTpEnd(ecu[0], timers, ecu[1], self._answers.take_whole)
         self._requests.connect(self.tester_end, ecu_end)
@@ -88,13 +88,18 @@ class Passage:
     def from_ecu(self, can_id: int, data: bytes, flags: int, now: float) -> str | None:
         return _take(self._answers, self._requests, data, flags, now)
 
+    def abandon(self) -> None:
+        """Nothing more crosses of the transfers that are under way."""
+        self._requests.abandon()
+        self._answers.abandon()
+
 
 class _Direction:
     """It takes a transfer in whole if that is refused and needs an answer, or if its frames are too long."""
 
     def __init__(self, judge: Judge, on_refusal: Callable[[bytes, Refusal], None]) -> None:
         self._judge, self._on_refusal = judge, on_refusal
-        self._head = b""
+        self._opening = Opening(0, b"")
         self._refusal: Refusal | None = None
         self._is_taking = False
         self._bytes_left = self._sequence = 0
@@ -107,7 +112,8 @@ class _Direction:
         self._is_taking, self._bytes_left = False, 0
         if (opening := opening_of(data)) is None:
             return "malformed"
-        self._head, self._refusal = opening.head, self._judged(opening.head, now)
+        self._opening = opening
+        self._refusal = self._judged(now, begins=True)
         self._near.follow_format(flags)
         if self._refusal or (len(data) > 8 and not self._far.port.bus.fd):
             self._is_taking = True
@@ -123,15 +129,16 @@ class _Direction:
         bytes_left, self._bytes_left = self._bytes_left, 0
         if not is_due:
             return "stray"
-        if refusal := self._judged(self._head, now):  # or a transfer could be held open into a drive
-            self._near.send(refusal.code.answer_to(self._head), now)
-            return refusal.reason
+        if reason := self._stopped(now):
+            return reason
         self._bytes_left, self._sequence = bytes_left - (len(data) - 1), self._sequence + 1
         return self._relay(data, flags, now)
 
     def control_flow(self, data: bytes, flags: int, now: float) -> str | None:
         """It comes from the far end."""
         if self._far.is_sending:
+            if reason := self._stopped(now):
+                return reason
             self._far.hear(0, data, flags, now)
             return None
         if not self._is_relaying(now):
@@ -140,16 +147,27 @@ class _Direction:
         return relay(self._near.port, self._near.own_id, data[:8], flags)
 
     def take_whole(self, pdu: bytes, now: float) -> None:
-        self._is_taking = False
-        if refusal := self._refusal or self._judged(pdu, now):
+        self._is_taking, self._opening = False, Opening(len(pdu), pdu)
+        if refusal := self._refusal or self._judged(now):
             self._near.send(refusal.code.answer_to(pdu), now)
         else:
             self._far.stop_sending()
             self._far.send(pdu, now)
 
-    def _judged(self, head: bytes, now: float) -> Refusal | None:
-        if refusal := self._judge(head, now):
-            self._on_refusal(head, refusal)
+    def abandon(self) -> None:
+        self._bytes_left = 0
+        self._far.stop_sending()
+
+    def _stopped(self, now: float) -> str | None:
+        """It is judged again as it goes on, or it could be held open into a drive."""
+        if refusal := self._judged(now):
+            self.abandon()
+            self._near.send(refusal.code.answer_to(self._opening.head), now)
+        return refusal.reason if refusal else None
+
+    def _judged(self, now: float, *, begins: bool = False) -> Refusal | None:
+        if refusal := self._judge(self._opening, begins, now):
+            self._on_refusal(self._opening.head, refusal)
         return refusal
 
     def _take_in(self, data: bytes, flags: int, now: float) -> str | None:

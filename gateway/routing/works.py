@@ -7,7 +7,7 @@ from functools import partial
 from dbc.frames import J1939_DESTINATION, J1939_PRIORITY
 from dbc.message import Message, Secured
 from dbc.routes import Route
-from gateway.routing.diagnostics import Doorway
+from gateway.routing.diagnostics import Askers, Doorway
 from gateway.routing.emitters import emitter, limited, relay_on
 from gateway.routing.login import Examiner
 from gateway.routing.signals import Mapper
@@ -41,8 +41,10 @@ class Works:
         guarded = defaultdict(list)
         for route in (each for each in routes if each.diagnosis):
             guarded[route.source].append(route)
+        askers: Askers = {}
         doorways = {
-            bus: Doorway(own, station.ports, station.timers, examiner, audit) for bus, own in guarded.items()
+            bus: Doorway(own, station.ports, station.timers, examiner, audit, askers)
+            for bus, own in guarded.items()
         }
         for mapper in set(self._mappers.values()) - set(mappers.values()):
             mapper.stop()

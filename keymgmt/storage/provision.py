@@ -23,7 +23,7 @@ from keymgmt.store import KeyStore, check_same_vehicle
 
 def store_owners(vehicle: Vehicle) -> list[str]:
     nodes = [role.name for role in vehicle.roles.values() if role.has_session_keys or role.static_keys]
-    return [*nodes, SERVICE] if vehicle.session_messages else nodes
+    return [*nodes, SERVICE] if vehicle.has_key_service else nodes
 
 
 def provision(vehicle: Vehicle, vehicle_id: str = "") -> dict[str, list[str]]:

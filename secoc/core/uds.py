@@ -21,7 +21,7 @@ NEGATIVE = 0x7F
 POSITIVE = 0x40  # added to the service
 NO_ANSWER_WANTED = 0x80  # in a sub-function
 
-_MAX_PDU_BYTES = 0xFFFF
+MAX_PDU_BYTES = 0xFFFF
 _QUEUED_PDUS = 4
 
 
@@ -68,7 +68,7 @@ class IsoTpEnd:
         queue = ParcelQueue(_QUEUED_PDUS, perishable=False)
         self._outgoing = Segmenter(port, timers, own_id, queue, flow=True, pacing=UNPACED, short_frames=True)
         self._incoming = Reassembler(
-            port, timers, lambda: None, answer_id=own_id, pacing=UNPACED, max_bytes=_MAX_PDU_BYTES
+            port, timers, lambda: None, answer_id=own_id, pacing=UNPACED, max_bytes=MAX_PDU_BYTES
         )
         drawn = port.bus.message_at(own_id)
         self.drawn_flags = drawn.flags if drawn else 0

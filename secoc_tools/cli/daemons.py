@@ -69,7 +69,7 @@ def gateway(vehicle: Vehicle, no_key_service: bool, **options: Any) -> None:
       secoc gateway vehicle/vehicle.toml --metrics 9464
     """
     hosts = (
-        bool(vehicle.session_messages)
+        bool(vehicle.has_key_service)
         and vehicle.key_service.node == vehicle.gateway.node
         and not no_key_service
     )

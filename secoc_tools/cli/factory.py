@@ -38,7 +38,7 @@ def provision(
         raise InputError(f"no node needs a key; set `sender` and `receivers` in {vehicle.path}")
     if ids and output:
         return _fleet(vehicle, factory.read_ids(ids), output, as_json)
-    if vehicle.session_messages and hsm_settings(vehicle, SERVICE).backend.lower() == "pkcs11":
+    if vehicle.has_key_service and hsm_settings(vehicle, SERVICE).backend.lower() == "pkcs11":
         note("Moving a new key between tokens takes a second or two for each node.")
     vehicle = factory.with_stores_in(vehicle, output) if output else vehicle
     if vehicle_id is None:

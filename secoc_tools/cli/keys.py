@@ -289,9 +289,9 @@ def dev_ca(vehicle: Vehicle, output: Path, testers: Sequence[str]) -> None:
     """
     from keymgmt.enrolment.development_ca import make_certificates
 
-    if not (vehicle.session_messages or vehicle.diagnostics.roles or testers):
+    if not (vehicle.has_key_service or vehicle.diagnostics.roles or testers):
         raise InputError(f"{vehicle.path} has no session keys and no roles, so nobody needs a certificate")
-    service = vehicle.key_service.node if vehicle.session_messages else None
+    service = vehicle.key_service.node if vehicle.has_key_service else None
     nodes = [role.name for role in vehicle.session_roles]
     made = make_certificates(output, service, nodes, [_tester(vehicle, text) for text in testers])
     say(f"Made {len(made)} certificates in {output}.")

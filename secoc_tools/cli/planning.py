@@ -69,7 +69,7 @@ def _stack(text: str) -> tuple[str, str]:
     nodes, _, stack = text.rpartition("=")
     known = get_args(schema.Stack)
     if not nodes or not (name := spelled(stack, known)):
-        raise ValueError(f"it takes NODE=STACK, where the stack is {' or '.join(known)}")
+        raise ValueError(f"it takes NODE=STACK, where the stack is {', '.join(known[:-1])} or {known[-1]}")
     return nodes, name
 
 
@@ -122,7 +122,7 @@ def _stack(text: str) -> tuple[str, str]:
     multiple=True,
     type=_stack,
     metavar="NODE=STACK",
-    help="`legacy` for ECUs without secoc. NODE may be a pattern.",
+    help="`autosar` for stock SecOC, `legacy` for no security. NODE may be a pattern.",
 )
 @click.option("--secure", multiple=True, metavar="PATTERN", help="Only these messages or senders.")
 @click.option(

@@ -32,7 +32,7 @@ def examine(vehicle: Vehicle | None, node: str | None) -> Iterator[Finding]:
             for r in ([role] if role else vehicle.roles.values())
             if r.has_session_keys or r.static_keys
         ]
-        if vehicle.session_messages and node in (None, vehicle.key_service.node):
+        if vehicle.has_key_service and node in (None, vehicle.key_service.node):
             owners.append(SERVICE)
         for owner in owners:
             yield from examine_chips(vehicle, owner)
@@ -66,7 +66,7 @@ def _entropy(vehicle: Vehicle | None) -> Iterator[Finding]:
     except OSError as error:
         assert error.errno == errno.EAGAIN
         yield Finding("problem", "entropy", "the kernel is not seeded yet", "sudo apt-get install rng-tools5")
-    if vehicle and vehicle.session_messages:
+    if vehicle and vehicle.has_key_service:
         settings = vehicle.key_service
         devices = tuple(name for name in settings.entropy if "/" in name)
         sources = open_sources(devices, open_hsm("cryptography"), vehicle.path.parent)

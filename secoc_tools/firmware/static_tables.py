@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from itertools import combinations
 
+from dbc.bus import StaticSync
 from dbc.frames import padded
 from dbc.layout import Layout
 from dbc.message import MULTIPLE, SINGLE, Secured
-from dbc.model import Bus, Role, StaticSync, Vehicle
+from dbc.model import Bus, Role, Vehicle
 from keymgmt.storage.marks import MARKS_IN_ROW, MarkName, period_marks, single_mark
 from secoc.core.freshness.single_counter import block_for
 

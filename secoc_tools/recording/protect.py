@@ -119,7 +119,7 @@ class Protection:
 
     def _join(self) -> None:
         vehicle, time = self._vehicle, self._time
-        if not vehicle.session_messages:
+        if not vehicle.has_key_service:
             return
         store = self._keys.service()
         stores = self._stores(store)

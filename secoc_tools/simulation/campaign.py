@@ -241,7 +241,7 @@ def _agreed(world: World, receiver: str, message: Message) -> bool:
 
 
 def _unkeyed(world: World) -> list[str]:
-    if not world.vehicle.session_messages:
+    if not world.vehicle.has_key_service:
         return []
     service = world.service.machine and world.service.machine.service
     if not service:

@@ -105,7 +105,7 @@ class Faults:
         return self._random.choice(self._nodes)
 
     def _host(self) -> Host:
-        service = [self._world.service] if self._world.vehicle.session_messages else []
+        service = [self._world.service] if self._world.vehicle.has_key_service else []
         return self._random.choice([*self._nodes, *service])
 
     def _disturb(self, name: str, value: object) -> None:
@@ -123,7 +123,7 @@ class Faults:
         host.hardware.steps_to_live = self._random.randint(1, 40)
 
     def _restart_service(self) -> None:
-        if self._world.vehicle.session_messages:
+        if self._world.vehicle.has_key_service:
             self._world.service.stop()
             self._later(5, self._world.service.start)
 

@@ -42,7 +42,7 @@ class World(Stage):
 
     @property
     def hosts(self) -> list[Host]:
-        service = [self.service] if self.vehicle.session_messages else []
+        service = [self.service] if self.vehicle.has_key_service else []
         return [*service, *self.nodes.values()]
 
     def give_device_key(self, host: NodeHost) -> None:

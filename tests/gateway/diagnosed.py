@@ -39,6 +39,7 @@ routines = [0x0203]
 """
 IDS = {11: (0x7E0, 0x7E8, 0x7DF), 29: (0x18DA10F1, 0x18DAF110, 0x18DB33F1)}
 LOGIN = 0x710, 0x718
+FD = "data_bitrate = 2_000_000"
 
 
 def name_of(common, *units):

@@ -10,29 +10,12 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from dbc.frames import FD_FLAGS, with_flag
 from gateway.daemons import examiner
-from tests.gateway.diagnosed import TODAY, Workshop, certificate, field, key_of, proof_of, write_diagnosed
+from tests.gateway.diagnosed import FD, TODAY, Workshop, certificate, field, key_of, proof_of, write_diagnosed
 from tests.gateway.hostile import hostile_frames, is_open
 from tests.support import cli, cli_json
 
-FD = "data_bitrate = 2_000_000"
 RESET, DOWNLOAD = b"\x11\x01", b"\x36\x01" + bytes(range(250)) * 4
 CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
-
-
-@pytest.fixture
-def shop(tmp_path, open_gateway):
-    def make(bits=11, tester_fd=False, ecu_fd=False, **files):
-        path = write_diagnosed(tmp_path, bits, FD * tester_fd, FD * ecu_fd, **files)
-        return Workshop(path, open_gateway, bits, tester_fd, ecu_fd)
-
-    return make
-
-
-@pytest.fixture
-def w(shop):
-    made = shop()
-    made.drive()
-    return made
 
 
 class TestWithNoLogin:
@@ -255,11 +238,8 @@ class TestLogin:
         examine(*held[0])
         assert w.ask(b"\x31\1\2\3") == 0x34
 
-    def test_it_holds_for_one_bus(self, shop, tmp_path):
-        (tmp_path / "wifi.dbc").write_text("BO_ 1 Hello: 1 Modem\n")
-        route = '[[routes]]\nfrom = "wifi"\nto = "chassis"\naction = "diagnose"\nnodes = ["Brake"]'
-        w = shop(more=f'{route}\n[buses.wifi]\ndbc = "wifi.dbc"')
-        w.drive()
+    def test_it_holds_for_one_bus(self, with_wifi):
+        w = with_wifi
         w.log_in()
         w.gateway.hear((0x7E0, b"\2\x11\1", 0), bus="wifi")
         w.settle()

@@ -50,12 +50,13 @@ def test_it_reads_is_refused_logs_in_and_flashes_at_a_standstill(tmp_path, spawn
         in urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
     )
     assert "1 log-ins" in cli("top", path, "--once").output
-    for log, key in (("G/audit.log", "kind"), ("@service/security.log", "reason")):
-        until(
-            lambda log=log, key=key: (
-                {"logged_in", "request_refused"} <= {each[key] for each in lines(tmp_path / "keys" / log)}
-            )
-        )
+
+    def told(log, key):
+        return {each[key] for each in lines(tmp_path / "keys" / log)}
+
+    until(lambda: "request_refused" in told("G/refusals.log", "kind"))
+    until(lambda: {"logged_in", "request_refused"} <= told("@service/security.log", "reason"))
+    assert {"logged_in"} <= told("G/audit.log", "kind") <= {"logged_in", "logged_out"}
 
 
 @pytest.mark.slow

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from dbc.bus import StaticSync
 from dbc.errors import SecocError
-from dbc.model import StaticSync
 from secoc.core.freshness import SendError
 from secoc.core.freshness.static_sync import SyncClock
 from tests.rig import Rig, key

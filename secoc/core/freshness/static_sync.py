@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from hmac import compare_digest
 
-from dbc.model import StaticSync
+from dbc.bus import StaticSync
 from keymgmt.hsm import Key
 from secoc.core.freshness import SendError
 from secoc.core.freshness.periods import NO_PERIOD
