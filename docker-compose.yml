@@ -59,6 +59,7 @@ services:
       - suspension-keys:/keys/Suspension
       - telematics-keys:/keys/Telematics
       - tester-keys:/keys/Tester
+      - rear-axle-flash:/keys/RearAxle
 
   # It owns the network namespace that holds the buses, or else runs the softcan hub.
   bus:
@@ -76,7 +77,7 @@ services:
       - |
         unprivileged="setpriv --reuid 1000 --regid 1000 --clear-groups"
         if [ "$$SECOC_LINK" != vcan ]; then exec $$unprivileged secoc bus; fi
-        for bus in powertrain chassis body trailer; do ip link add dev $$bus mtu 72 up type vcan; done
+        for bus in powertrain chassis body axle trailer; do ip link add dev $$bus mtu 72 up type vcan; done
         exec $$unprivileged sleep infinity
     healthcheck:
       <<: *heartbeat
@@ -85,7 +86,14 @@ services:
 
   gateway:
     <<: *ecu
-    command: secoc gateway /vehicle --heartbeat /tmp/alive
+    # Its host also keys the supplier's ECU over UDS, whose master key of delivery is all zeros.
+    command:
+      - sh
+      - -c
+      - |
+        printf '%032d' 0 >/tmp/delivery.hex
+        until [ -e /tmp/alive ] && secoc keys load /vehicle RearAxle --auth-key /tmp/delivery.hex; do sleep 5; done &
+        exec secoc gateway /vehicle --heartbeat /tmp/alive
     volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "gateway-keys:/keys/Gateway", "service-keys:/keys/@service"]
 
   brake:
@@ -153,6 +161,12 @@ services:
     command: python3 -m secoc_tools.sample ecu /vehicle/vehicle.toml Trailer /tmp/alive
     volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro"]
 
+  # A supplier's ECU, with a stock AUTOSAR stack. It is healthy once its SHE has been loaded.
+  rear-axle:
+    <<: *ecu
+    command: python3 -m secoc_tools.sample supplied /vehicle/vehicle.toml /flash /tmp/alive
+    volumes: ["vehicle:/vehicle:ro", "hub:/run/secoc:ro", "rear-axle-flash:/flash"]
+
   attacker:
     <<: *ecu
     profiles: [attack]
@@ -186,3 +200,4 @@ volumes:
   suspension-keys:
   telematics-keys:
   tester-keys:
+  rear-axle-flash:

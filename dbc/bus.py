@@ -28,6 +28,7 @@ from dbc.message import (
 from dbc.pacing import UNPACED, Pacing
 
 SERVICE = "@service"  # stands for a node's name; no node's folder can have it
+_MOST_LEAPS = 250  # of 256, so that the last master still has trips
 _BENCH_INTERFACES = ("softcan", "virtual")
 
 
@@ -52,6 +53,11 @@ class StaticSync:
     @property
     def counters(self) -> Counters:
         return Counters(self.trip_bits + self.reset_bits, self.counter_bits, self.flag_bits)
+
+    def period_after(self, revocations: int) -> int:
+        """Where a master goes on at the least. A replacement has no counters, and must outrun the old one."""
+        trip = min(revocations, _MOST_LEAPS) << max(0, self.trip_bits - 8)
+        return min(trip, (1 << self.trip_bits) - 2) << self.reset_bits
 
     @property
     def length(self) -> int:

@@ -63,6 +63,10 @@ class Role(NamedTuple):
         return bool(self.domains) or any(message.has_session_key for message in self.sends + self.receives)
 
     @property
+    def has_store(self) -> bool:
+        return self.has_session_keys or bool(self.imported_keys)
+
+    @property
     def static_keys(self) -> set[str]:
         syncs = {bus.sync.key for bus in self.buses if bus.sync and self.follows(bus)}
         return {message.key for message in self.sends + self.receives if message.key} | syncs
@@ -134,6 +138,11 @@ class Vehicle:
     @property
     def has_key_service(self) -> bool:
         return bool(self.session_messages or self.pool_keys)
+
+    @property
+    def loadable(self) -> list[str]:
+        """The ECUs whose SHEs the key service looks after."""
+        return [node for node, she in self.shes.items() if she.slots and self.has_key_service]
 
     def pool_key_users(self, bus: str) -> set[str]:
         """The secoc nodes that need one there. They share the bus's time, which keeps them within reach."""

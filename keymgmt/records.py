@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from dbc.model import SERVICE
 from keymgmt.chain import NO_HEAD, NOBODY, ChainLink, links_in, mark_of, next_head
+from keymgmt.static_state import STATIC, StaticState
 
 RETIRED_KEYS = 8  # for each subject
 _NAMED_VERSIONS = 16
@@ -102,6 +103,7 @@ class Ledger(Struct, frozen=True):
     all_named: bool = False  # the operator has named everyone who was revoked after that
     owners: dict[str, str] = {}  # by subject: the message that its keys are for, even if that is long gone
     cleared: frozenset[str] = frozenset()  # the clearances that are in force
+    static: StaticState = StaticState()
 
     @property
     def all_owners(self) -> dict[str, str]:
@@ -175,7 +177,8 @@ class Ledger(Struct, frozen=True):
         )
 
     def _voiding(self, is_void: Callable[[KeyState], bool], mark: bytes) -> "Ledger":
-        void = {subject: state.keys for subject, state in self.keys.items() if is_void(state)}
+        known = {subject: state.keys for subject, state in self.keys.items() if is_void(state)}
+        void = {subject: keys for subject, keys in known.items() if not subject.startswith(STATIC)}
         ids = b"".join(key.id.to_bytes(4) for keys in void.values() for key in keys)
         link = next_head(self.head(len(self.chain)), mark, ids)
         holders = {holder for keys in void.values() for key in keys for holder in key.holders}
@@ -186,6 +189,7 @@ class Ledger(Struct, frozen=True):
             chain=(*self.chain, link),
             generation=self.generation + 1,
             stale=(self.stale | holders) - {SERVICE},
+            static=self.static.exposing(known.keys() - void.keys()),
         )
 
 

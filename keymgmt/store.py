@@ -14,6 +14,7 @@ from dbc.errors import InputError, SecocError
 from keymgmt.chain import ChainLink
 from keymgmt.hsm import Hsm, HsmError, Key, Use
 from keymgmt.records import Holdings, Ledger, Testimony
+from keymgmt.static_state import StaticState
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -33,6 +34,12 @@ class Contents(msgspec.Struct, frozen=True):
     @property
     def format(self) -> int:
         return 1 if self.holdings is UNSET and self.ledger is UNSET else 2
+
+    @property
+    def keyed_nodes(self) -> list[str]:
+        """At the service: every ECU that has been given a key, whether or not the files still have it."""
+        shes = () if self.ledger is UNSET else self.ledger.static.shes
+        return [node for node in dict.fromkeys((*self.devices, *shes)) if node != self.owner]
 
     def __repr__(self) -> str:
         return f"<Contents of {self.owner}>"
@@ -156,6 +163,18 @@ class KeyStore:
             barred=self._barring(node),
             ledger=self._ledger_without(node),
         )
+
+    def replace_she(self, node: str) -> None:
+        """Revoke a supplier's ECU, and let one with a new SHE take its name."""
+        ledger = self.ledger.revoking(node)
+        self._update(
+            revoked=self.contents.revoked - {node},
+            revocations=self.contents.revocations + 1,
+            ledger=msgspec.structs.replace(ledger, static=ledger.static.replacing(node, len(ledger.chain))),
+        )
+
+    def set_static_state(self, state: StaticState) -> None:
+        self.set_ledger(msgspec.structs.replace(self.ledger, static=state))
 
     def adopt(
         self, testimonies: Collection[Testimony], missed: Collection[ChainLink], *, all_named: bool

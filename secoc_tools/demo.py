@@ -22,7 +22,8 @@ from gateway.daemons.keyserver import KeyServer
 from keymgmt.events import Event
 from keymgmt.storage.provision import provision
 from secoc.node import Message, Node
-from secoc_tools.sample import attacks, drive, forge
+from secoc_tools.sample import DELIVERY_KEY, SUPPLIED, add_supplier, attacks, drive, forge, supplied_ecu
+from secoc_tools.suppliers.loading import load
 
 _PATIENCE_S = 30
 _FORGERIES = 50
@@ -42,7 +43,7 @@ def copy_truck(folder: Path) -> Path:
 def run_demo(console: Console) -> None:
     with tempfile.TemporaryDirectory(prefix="secoc-") as folder:
         os.environ["SECOC_SOFTCAN"] = f"{folder}/bus"  # a hub of its own
-        vehicle = load_vehicle(copy_truck(Path(folder)))
+        vehicle = load_vehicle(add_supplier(copy_truck(Path(folder))))
         provision(vehicle)
         asyncio.run(_Demo(vehicle, console).play())
 
@@ -62,7 +63,7 @@ class _Demo:
         names = [
             name
             for name in vehicle.roles
-            if name not in (vehicle.gateway.node, *vehicle.key_service.monitors)
+            if name not in (vehicle.gateway.node, *vehicle.key_service.monitors, SUPPLIED)
         ]
         self._step(f"{len(names) + 1} ECUs power up on {len(vehicle.buses)} buses, with no key service")
         with closing(Forwarder(vehicle, gateway_routes, lambda event: None)) as gateway:
@@ -75,6 +76,7 @@ class _Demo:
                 reasons = await self._attack()
                 dead = await self._kill_timekeeper("chassis")
                 await self._power_up(dead)
+                await self._key_supplied_ecu()
                 await self._serve()
                 forwarded = sum(route["forwarded"] for route in gateway.status()["routes"])
             finally:
@@ -142,6 +144,16 @@ class _Demo:
 
     async def _timekeeper(self, bus: str) -> str:
         return str((await self._nodes["Brake"].status())["time"][bus]["timekeeper"])
+
+    async def _key_supplied_ecu(self) -> None:
+        self._step(f"{SUPPLIED}, a supplier's ECU with a stock AUTOSAR stack, is fitted and keyed over UDS")
+        ecu = supplied_ecu(self._vehicle, self._vehicle.path.parent)
+        self._running.setdefault(SUPPLIED, AsyncExitStack()).callback(ecu.close)
+        state = await asyncio.to_thread(load, self._vehicle, SUPPLIED, DELIVERY_KEY)
+        self._say(
+            "loaded", f"a new master key, and slots {', '.join(map(str, state.loaded))}; M4 and M5 match"
+        )
+        await self._show("Steering", "RearStatus", "standard SecOC, static key")
 
     async def _serve(self) -> None:
         self._step("The key service boots at last. Only GMAC and GCM messages have waited for it")

@@ -1,6 +1,8 @@
 """Programs for the sample truck, used by the demo and by docker compose.
 
 python -m secoc_tools.sample ecu VEHICLE NODE HEARTBEAT_FILE
+python -m secoc_tools.sample add-supplier VEHICLE
+python -m secoc_tools.sample supplied VEHICLE FLASH_FOLDER HEARTBEAT_FILE
 python -m secoc_tools.sample inject VEHICLE BUS
 
 On a slow machine, SLOWDOWN in the environment stretches the cycle times, and the programs' own pauses.
@@ -11,6 +13,7 @@ import json
 import math
 import os
 import select
+import shutil
 import signal
 import sys
 import time
@@ -19,7 +22,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from dbc.config.load import load_vehicle
+from dbc.config.load import SAMPLE_TRUCK, load_vehicle
 from dbc.errors import SecocError
 from dbc.frames import frame_text
 from dbc.message import Message, Secured
@@ -28,6 +31,10 @@ from secoc.links import open_link
 from secoc.links.link import Frame, Link
 from secoc.node import Message as Received
 from secoc.node import Node
+from secoc_tools.suppliers.stock_ecu import StockEcu
+
+SUPPLIED = "RearAxle"
+DELIVERY_KEY = bytes(16)  # its master key, as its supplier ships it
 
 _UPDATE_S = 0.2
 _PAUSE_S, _LONGEST_PAUSE_S = 2.0, 20.0
@@ -49,6 +56,24 @@ _CRUISING = {  # signal: mean, swing
     "Latitude": (57.7, 0.0005),
     "Longitude": (11.97, 0.0005),
 }
+
+
+def add_supplier(path: Path) -> Path:
+    """Give a copy of the truck one more bus, with a supplier's ECU."""
+    shutil.copyfile(SAMPLE_TRUCK / "supplier" / "axle.dbc", path.with_name("axle.dbc"))
+    path.write_text(path.read_text() + (SAMPLE_TRUCK / "supplier" / "more.toml").read_text())
+    return path
+
+
+def supplied_ecu(vehicle: Vehicle, flash: Path, on_request: Callable[[], object] = lambda: None) -> StockEcu:
+    """It steers as it is asked to."""
+
+    def steer(message: Secured, payload: bytes | None, *_: object) -> None:
+        ecu.programs["RearStatus"].set(message.decode(payload or b""))
+        on_request()
+
+    ecu = StockEcu(vehicle, SUPPLIED, flash, DELIVERY_KEY, steer, lambda event: None)
+    return ecu
 
 
 def cruising(message: Message) -> dict[str, float]:
@@ -149,6 +174,12 @@ async def _ecu(path: str, name: str, heartbeat: Path) -> None:
             before = verified if receives else sent
 
 
+def _supplied(path: str, flash: str, heartbeat: str) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with closing(supplied_ecu(load_vehicle(path), Path(flash), Path(heartbeat).touch)) as ecu:
+        ecu.loop.ended.result()
+
+
 def _inject(path: str, bus_name: str) -> None:
     bus = load_vehicle(path).buses[bus_name]
     while True:
@@ -161,6 +192,10 @@ if __name__ == "__main__":
     try:
         if sys.argv[1] == "inject":
             _inject(*sys.argv[2:])
+        elif sys.argv[1] == "add-supplier":
+            add_supplier(Path(sys.argv[2]))
+        elif sys.argv[1] == "supplied":
+            _supplied(*sys.argv[2:])
         else:
             asyncio.run(_ecu(sys.argv[2], sys.argv[3], Path(sys.argv[4])))
     except SecocError as error:

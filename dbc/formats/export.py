@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dbc.database import Annotation, Definition, Signal
 from dbc.formats import own_settings
-from dbc.formats.drawing import frames_of
+from dbc.formats.drawing import Drawn, frames_of
 from dbc.formats.statements import quoted
 from dbc.frames import EXTENDED
 from dbc.limits import MAX_BITRATE
@@ -40,17 +40,26 @@ _ORDER = [
 ]
 
 
-def export_dbc(vehicle: Vehicle, bus: Bus) -> bytes:
-    """In the bus's `encoding`, or else in Windows-1252 as DBC tools expect, unless that lacks a letter."""
-    text = "\n".join(_statements(vehicle, bus))
+def export_dbc(vehicle: Vehicle, bus: Bus, node: str | None = None) -> bytes:
+    """In the bus's `encoding`, or else in Windows-1252 as DBC tools expect, unless that lacks a letter.
+
+    With a `node`, it has only the frames which that sends or receives.
+    """
+    text = "\n".join(_statements(vehicle, bus, node))
     try:
         return text.encode(bus.encoding or "cp1252", errors="surrogateescape")
     except UnicodeEncodeError:
         return text.encode(errors="surrogateescape")
 
 
-def _statements(vehicle: Vehicle, bus: Bus) -> list[str]:
-    drawn = frames_of(vehicle, bus)
+def _concerns(bus: Bus, drawn: Drawn, node: str) -> bool:
+    members = bus.containers.get(drawn.message, []) if drawn.message else []
+    ends = (each for each in (drawn.frame, drawn.message, drawn.serves, *members) if each)
+    return any(node in (*each.senders, *each.receivers) for each in ends)
+
+
+def _statements(vehicle: Vehicle, bus: Bus, node: str | None) -> list[str]:
+    drawn = [each for each in frames_of(vehicle, bus) if node is None or _concerns(bus, each, node)]
     frames = {each.frame.id: each.frame for each in drawn}
     nodes = {node for frame in frames.values() for node in frame.senders + frame.receivers} | bus.nodes
     nodes.update(

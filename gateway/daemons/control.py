@@ -21,6 +21,7 @@ from dbc.errors import InputError, SecocError, folded
 from dbc.files import describe
 from dbc.limits import MAX_NAME_CHARS
 from dbc.model import SERVICE, Vehicle
+from keymgmt.static_state import SheState
 from keymgmt.storage.folder import store_folder
 from secoc.runtime.paths import runtime_folder
 
@@ -31,11 +32,15 @@ _ANSWER_S = 60.0
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    command: Literal["status", "rotate", "revoke", "replace", "admit", "reload", "finish", "recover"]
+    command: Literal[
+        "status", "rotate", "revoke", "replace", "admit", "reload", "finish", "recover", "loaded"
+    ]
     node: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""
     folder: File | None = None
     seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 300
     force: bool = False
+    static: bool = False
+    she: SheState = SheState()
     nodes: tuple[Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)], ...] = ()
 
 

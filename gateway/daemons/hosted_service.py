@@ -72,7 +72,9 @@ class HostedService:
     def command(self, request: Request, opened: Path | None) -> Any:
         with self._lock:
             if request.command == "rotate":
-                self._server.rotate(force=request.force)
+                self._server.rotate(force=request.force, static=request.static)
+            elif request.command == "loaded":
+                self._server.note_load(request.node, request.she)
             elif request.command == "finish":
                 self._server.finish_update(force=request.force)
             elif request.command == "reload":
@@ -106,6 +108,8 @@ class HostedService:
         if request.command == "revoke":
             server.revoke(node)
         elif request.command == "admit":
+            if node in vehicle.shes:
+                raise InputError(f"{node} has a stock stack, which cannot enrol; use `secoc keys load`")
             server.admit(node, request.seconds)
         else:
             named = Path(request.folder) if request.folder else store_folder(vehicle, node)
@@ -113,7 +117,7 @@ class HostedService:
                 server.replace(node, opened or named)
             except SecocError as error:
                 raise type(error)(str(error).replace(str(opened or named), str(named))) from None
-        return {**server.status(), "outcome": outcome(vehicle, node, request.command)._asdict()}
+        return {**server.status(), "outcome": outcome(vehicle, self._store, node, request.command)._asdict()}
 
 
 def _host_settings(vehicle: Vehicle, other: Vehicle) -> object:

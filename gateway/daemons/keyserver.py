@@ -19,6 +19,8 @@ from keymgmt.entropy.sources import Conditioner, open_sources
 from keymgmt.events import Event, Report
 from keymgmt.hsm.backends import CHIPS
 from keymgmt.records import Testimony
+from keymgmt.she_loading import record_load
+from keymgmt.static_state import SheState
 from keymgmt.storage.folder import open_store, store_folder
 from keymgmt.storage.provision import key_new_device
 from keymgmt.store import Identity, KeyStore
@@ -67,7 +69,7 @@ class KeyServer:
             self._audit = EventLog(audit.write)
             self._history = HistoryWriter(store_folder(vehicle, SERVICE), self._report)
             # Enough for everything to start at once, and then for one rotation.
-            keys = len(vehicle.session_messages)
+            keys = len(vehicle.session_messages) + len(vehicle.pool_keys)
             needed = 1 + keys + 2 * len(vehicle.session_roles)
             low = max(settings.pool_low_keys or needed + keys, keys + 3)
             sources = open_sources(settings.entropy, store.hsm, vehicle.path.parent)
@@ -123,8 +125,13 @@ class KeyServer:
 
         return self.loop.call(read).result()
 
-    def rotate(self, *, force: bool = False) -> None:
-        self.loop.call(lambda: self._station.rotate(force=force)).result()
+    def rotate(self, *, force: bool = False, static: bool = False) -> None:
+        self.loop.call(lambda: self._station.rotate(force=force, static=static)).result()
+
+    def note_load(self, node: str, state: SheState) -> None:
+        self.loop.call(partial(record_load, self._vehicle, self._store, node, state)).result()
+        if state.loaded:
+            self._report(Event("she_loaded", f"UID {state.uid.hex()}", node))
 
     def finish_update(self, *, force: bool = False) -> None:
         self.loop.call(lambda: self._station.finish_update(force=force)).result()
@@ -142,11 +149,15 @@ class KeyServer:
 
     def replace(self, node: str, folder: Path | None) -> None:
         make_key = partial(key_new_device, self._vehicle, self._store, node, folder)
-        # Tokens may take many seconds over it, in which the service must go on.
-        records = make_key() if self._store.contents.backend in CHIPS else self.loop.call(make_key).result()
+        if node in self._vehicle.shes:
+            records = None
+        elif self._store.contents.backend in CHIPS:  # that may take seconds, in which the service must go on
+            records = make_key()
+        else:
+            records = self.loop.call(make_key).result()
 
         def replace() -> None:
-            self._store.set_device(node, records)
+            self._store.set_device(node, records) if records else self._store.replace_she(node)
             self._expel(node, "replaced")
 
         self.loop.call(replace).result()

@@ -11,6 +11,9 @@ from gateway.daemons.audit import AUDIT_FILE, AuditLog
 from gateway.daemons.control import BrokenFile, NotRunningError, Request, ask
 from keymgmt.events import Event
 from keymgmt.records import Testimony
+from keymgmt.session.static_keys import static_status
+from keymgmt.she_loading import record_load
+from keymgmt.static_state import SheState
 from keymgmt.storage import backup, recovery
 from keymgmt.storage.folder import make_folder, open_store, store_folder
 from keymgmt.storage.provision import replace_device
@@ -20,11 +23,11 @@ from keymgmt.store import KeyStore
 
 def removable(service: KeyStore) -> list[str]:
     """An ECU that has been taken out of the files still holds stored keys."""
-    return [name for name in service.contents.devices if name != SERVICE]
+    return service.contents.keyed_nodes
 
 
 def session_node(vehicle: Vehicle, node: str, others: Iterable[str] = ()) -> str:
-    names = list(dict.fromkeys([*(role.name for role in vehicle.session_roles), *others]))
+    names = list(dict.fromkeys([*(role.name for role in vehicle.session_roles), *vehicle.loadable, *others]))
     if name := spelled(node, names):
         return name
     hint = suggest(node, names) or "; static keys come from `secoc provision` and `secoc keys import`"
@@ -36,9 +39,11 @@ class Aftermath(NamedTuple):
 
     store: str  # the node's usual folder
     warnings: Sequence[str]
+    forgeable: Sequence[str]  # under the service's static keys, until those are rotated
+    has_she: bool
 
 
-def outcome(vehicle: Vehicle, node: str, command: str) -> Aftermath:
+def outcome(vehicle: Vehicle, service: KeyStore, node: str, command: str) -> Aftermath:
     warnings = []
     if node == vehicle.gateway.node and vehicle.routes:
         when = "once the new one enrols, the old one stops" if command == "admit" else "it stops"
@@ -47,9 +52,25 @@ def outcome(vehicle: Vehicle, node: str, command: str) -> Aftermath:
             "until a gateway with a new device key is started."
         )
     if command == "revoke" and node in vehicle.roles:
-        for name in sorted(vehicle.role(node).static_keys):
+        for name in sorted(vehicle.role(node).imported_keys):
             warnings.append(f"It still knows the static key {name}; replace that with `secoc keys import`.")
-    return Aftermath(str(store_folder(vehicle, node)), warnings)
+    return Aftermath(
+        str(store_folder(vehicle, node)), warnings, forgeable(vehicle, service), node in vehicle.shes
+    )
+
+
+def forgeable(vehicle: Vehicle, service: KeyStore) -> list[str]:
+    return static_status(vehicle, service.contents, service.ledger)["forgeable"] if vehicle.pool_keys else []
+
+
+def note_load(vehicle: Vehicle, node: str, state: SheState) -> None:
+    try:
+        ask(vehicle, SERVICE, Request("loaded", node, she=state))
+    except NotRunningError:
+        with open_store(vehicle, SERVICE) as store:
+            record_load(vehicle, store, node, state)
+            if state.loaded:
+                _audit(vehicle, store.contents.vehicle, Event("she_loaded", f"UID {state.uid.hex()}", node))
 
 
 def revoke(vehicle: Vehicle | BrokenFile, node: str) -> tuple[Mapping[str, object], Aftermath]:
@@ -64,7 +85,7 @@ def revoke(vehicle: Vehicle | BrokenFile, node: str) -> tuple[Mapping[str, objec
             name = session_node(vehicle, node, removable(store))
             store.revoke(name)
             _audit(vehicle, store.contents.vehicle, Event("revoked", node=name))
-        return {}, outcome(vehicle, name, "revoke")
+            return {}, outcome(vehicle, store, name, "revoke")
 
 
 def replace(vehicle: Vehicle | BrokenFile, node: str, folder: Path | None) -> Aftermath:
@@ -76,9 +97,9 @@ def replace(vehicle: Vehicle | BrokenFile, node: str, folder: Path | None) -> Af
         assert isinstance(vehicle, Vehicle)
         name = session_node(vehicle, node)
         with open_store(vehicle, SERVICE) as store:
-            replace_device(vehicle, store, name, folder)
+            store.replace_she(name) if name in vehicle.shes else replace_device(vehicle, store, name, folder)
             _audit(vehicle, store.contents.vehicle, Event("replaced", node=name))
-        return outcome(vehicle, name, "replace")
+            return outcome(vehicle, store, name, "replace")
 
 
 def recover(vehicle: Vehicle | BrokenFile, named: Sequence[str]) -> Recovery:

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 
 from dbc.timings import FAILURE_RETRY_S, JOINING_S, OLD_KEY_GRACE_S, VOLATILE_WAIT_S
 from keymgmt.events import Event, Report
-from keymgmt.records import KeyState, StoredKey, held_by
+from keymgmt.records import IssuedKey, KeyState, StoredKey, held_by
 from keymgmt.session.derivation import subject_code
 from keymgmt.session.history import KeyMade
 from keymgmt.session.issuer import Issuer
 from keymgmt.session.needs import Needs
 from keymgmt.session.peers import Peer
+from keymgmt.session.static_keys import exposed_subjects, holders_in_files
 
 
 class Changes:
@@ -35,6 +36,7 @@ class Changes:
         self._wanted = dict.fromkeys(sorted(self._needs.volatile | self._store.ledger.due))
         self._forced: set[str] = set()
         self._starved = False
+        self._next_static: dict[str, IssuedKey] = {}  # drawn for a rotation, which waits until it has all
         self.complete = False  # whether every stored subject has a key
         self.leave_removed_holders()
 
@@ -65,12 +67,18 @@ class Changes:
             self._forced.update(self._needs.messages)
         self.deadline = -math.inf
 
+    def rotate_static(self) -> None:
+        ledger = self._store.ledger
+        self._issuer.save({}, generation=ledger.generation + 1, static=replace(ledger.static, is_due=True))
+        self.deadline = -math.inf
+
     def expel(self, node: str) -> None:
         """The store has already voided the node's stored keys."""
         for subject, state in list(self._volatile.items()):
             if held_by(state, node) or node in self._needs.holders[subject]:
                 del self._volatile[subject]
                 self._wanted[subject] = None
+        self._next_static.clear()
         self.complete, self.deadline = False, -math.inf
 
     def leave_removed_holders(self) -> None:
@@ -128,7 +136,7 @@ class Changes:
                 switching |= any(peer.can_store for peer in awaited)
             elif awaited or not state.switched:
                 switching = True
-        return switching or bool(self._wanted.keys() - stuck)
+        return switching or bool(self._wanted.keys() - stuck) or self._store.ledger.static.is_due
 
     def step(self, now: float) -> bool:
         """Returns whether there may be something new to tell a node."""
@@ -138,7 +146,7 @@ class Changes:
             node
             for subject in changes
             for node in self._issuer.holders(subject)
-            if subject not in ledger.keys or not held_by(ledger.keys[subject], node)
+            if node in self._peers and (subject not in ledger.keys or not held_by(ledger.keys[subject], node))
         }
         retired, busy_steps = {}, self._busy_steps()
         if busy_steps:  # such a node may stop answering
@@ -162,7 +170,28 @@ class Changes:
         was_complete, self.complete = self.complete, complete
         if not complete:
             self._wait_for_pool(now)
-        return bool(changes) or complete != was_complete
+        has_rotated = complete and ledger.static.is_due and self._replace_static_keys(now)
+        return bool(changes) or complete != was_complete or has_rotated
+
+    def _replace_static_keys(self, now: float) -> bool:
+        """All in one write. A SHE has no room for two keys of a message, so there is no overlap."""
+        ledger, vehicle = self._store.ledger, self._needs.files.vehicle
+        subjects = sorted(holders_in_files(vehicle).keys() & ledger.keys.keys())
+        for subject in (each for each in subjects if each not in self._next_static):
+            if (key := self._issuer.new_key(subject)) is None:
+                self._wait_for_pool(now)
+                return False
+            self._next_static[subject] = key
+        holders = {subject: self._issuer.holders(subject) for subject in subjects}
+        self._issuer.save(
+            {subject: KeyState(self._next_static[subject]) for subject in subjects},
+            retired=ledger.retired
+            | {each: ledger.retiring(each, ledger.keys[each].keys) for each in subjects},
+            stale=ledger.stale | (self._peers.keys() & frozenset().union(*holders.values())),
+            static=ledger.static.rotated({each: holders[each] for each in exposed_subjects(vehicle, ledger)}),
+        )
+        self._next_static.clear()
+        return True
 
     def _busy_steps(self) -> set[bool]:
         """Whether keys are switched, for each step that a node which answers and stores is still taking."""

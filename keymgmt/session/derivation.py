@@ -9,6 +9,7 @@ from dbc.frames import J1939_PRIORITY
 from dbc.message import Message, Secured
 from dbc.model import Vehicle
 from keymgmt.hsm import KEY_BYTES, Hsm, Key, Use
+from keymgmt.static_state import STATIC
 
 NAME_BYTES = 8
 CODE_BYTES = 6
@@ -46,7 +47,7 @@ def pair_subject(bus: str, timekeeper: str) -> str:
 
 
 def static_subject(name: str) -> str:
-    return f"static/{name}"
+    return f"{STATIC}{name}"
 
 
 def storage_subject(node: str) -> str:
@@ -125,12 +126,20 @@ def agreement_digest(message: Secured, senders: Iterable[str]) -> bytes:
 
 def derive(hsm: Hsm, parent: Key, label: bytes, context: bytes, use: Use) -> Key:
     """SP 800-108 in counter mode, with CMAC. One block is one call, which every back end can make."""
-    block = (1).to_bytes(4) + label + b"\0" + context + (8 * KEY_BYTES).to_bytes(4)
-    return hsm.import_key(parent.cmac(block), use)
+    return hsm.import_key(parent.cmac(_block(label, context)), use)
+
+
+def _block(label: bytes, context: bytes) -> bytes:
+    return (1).to_bytes(4) + label + b"\0" + context + (8 * KEY_BYTES).to_bytes(4)
 
 
 def derive_pair_key(hsm: Hsm, time_key: Key, node: str) -> Key:
     return derive(hsm, time_key, b"secoc pair", name_code(node), Use.MAC)
+
+
+def she_master_key(device_mac: Key, node: str, epoch: int) -> bytes:
+    """It is derived, so that every backup of the service's store opens the SHE."""
+    return device_mac.cmac(_block(b"secoc she", name_code(node) + epoch.to_bytes(4)))
 
 
 def derive_join_key(hsm: Hsm, device_mac: Key, context: bytes) -> Key:

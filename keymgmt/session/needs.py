@@ -33,6 +33,9 @@ def needs_of(role: Role) -> list[Need]:
     ends = [(message, role.name) for message in role.sends]
     ends += [(message, node) for message in role.receives for node in message.senders if node != role.name]
     needs = time_needs(role.name, role.domains)
+    for name in sorted(role.pool_keys) if role.domains else ():
+        subject = derivation.static_subject(name)
+        needs.append(Need(subject, subject, agreement=TIME_AGREEMENT))
     for message, sender in sorted(ends, key=lambda end: priority(end[0].id)):
         if message.has_session_key:
             subject, sends = derivation.message_subject(message, sender), sender == role.name
@@ -88,6 +91,9 @@ class Needs:
         for node, needs in self.by_node.items():
             for source in (derivation.storage_subject(node), *(need.source for need in needs)):
                 self.holders.setdefault(source, set()).add(node)
+        for node in files.vehicle.shes:
+            for name in files.vehicle.roles[node].pool_keys:
+                self.holders.setdefault(derivation.static_subject(name), set()).add(node)
         self.volatile = set(filter(derivation.is_volatile_subject, self.messages))
         self.stored = [subject for subject in self.holders if subject not in self.volatile]
 

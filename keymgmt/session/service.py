@@ -23,6 +23,7 @@ from keymgmt.session.pages import Pages
 from keymgmt.session.peers import Peer
 from keymgmt.session.report_desk import ReportDesk
 from keymgmt.session.reports import has_report_length
+from keymgmt.session.static_keys import static_status
 from keymgmt.session.status import KeyStatus, UpdateStatus
 from keymgmt.store import KeyStore
 
@@ -63,8 +64,8 @@ class Service:
     def rotating(self) -> bool:
         return self.changes.rotating
 
-    def rotate(self, *, force: bool = False) -> None:
-        self.changes.rotate(force=force)
+    def rotate(self, *, force: bool = False, static: bool = False) -> None:
+        self.changes.rotate_static() if static else self.changes.rotate(force=force)
         self._report(Event("rotation_started", f"generation {self._store.ledger.generation}"))
         self._rotation_begun = True
         self._review_all()
@@ -149,7 +150,15 @@ class Service:
         differences = {node: self._pages.differences(peer) for node, peer in self.peers.items()}
         removed = sorted(self._store.contents.devices.keys() - self._in_files - revoked - {SERVICE})
         states = {node: self._state_of(self.peers[node], node in pending) for node in self._in_files}
+        static = static_status(
+            vehicle := self.issuer.needs.files.vehicle, self._store.contents, self._store.ledger
+        )
+        for node in (each for each, she in vehicle.shes.items() if she.slots):
+            unloaded = "not loaded" if vehicle.fitted(node) else "not fitted"
+            is_loaded = node not in static["unloaded"] and self._store.ledger.static.she(node).loaded
+            states[node] = "revoked" if node in revoked else "loaded" if is_loaded else unloaded
         return {
+            **static,
             "generation": self._store.ledger.generation,
             "rotating": self.rotating,
             "groups": len(self.issuer.needs.messages),
@@ -255,9 +264,9 @@ class Service:
         )
 
     def _clear_stale(self) -> None:
-        stale = self._store.ledger.stale
+        stale, static = self._store.ledger.stale, self._store.ledger.static
         if mended := {node for node in stale if node in self.peers and self._up_to_date(self.peers[node])}:
-            self.issuer.save({}, stale=stale - mended)
+            self.issuer.save({}, stale=stale - mended, static=static.settling(mended))
 
     def _review_all(self) -> None:
         self.deadline = -math.inf

@@ -2,6 +2,8 @@
 
 from typing import TypedDict
 
+from keymgmt.session.static_keys import StaticStatus
+
 
 class UpdateStatus(TypedDict):
     earlier: list[str]
@@ -18,7 +20,7 @@ class UnverifiedRow(TypedDict):
     count: int
 
 
-class KeyStatus(TypedDict):
+class KeyStatus(StaticStatus):
     generation: int
     rotating: bool
     groups: int  # how many message keys there are

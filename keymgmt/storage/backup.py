@@ -15,6 +15,7 @@ from dbc.files import read_text
 from dbc.limits import MAX_STORE_BYTES
 from dbc.model import SERVICE, Vehicle
 from keymgmt.records import Testimony
+from keymgmt.static_state import STATIC
 from keymgmt.storage import envelope
 from keymgmt.storage.folder import (
     STORE_FILE,
@@ -75,8 +76,10 @@ def restore(vehicle: Vehicle, path: Path, passphrase: str, named: Collection[str
         # It is written once, so that a power cut cannot leave the backup without what the other stores know.
         draft = store.in_memory()
         draft.set_contents(_as_restored(backup, present))
+        if backup.ledger is not UNSET and vehicle.pool_keys:
+            draft.set_static_state(draft.ledger.static.restored(vehicle.loadable, len(backup.ledger.chain)))
         recovery = recover(vehicle, draft, _testimony_of(present), named)
-        if backup.ledger is not UNSET and draft.ledger.keys:
+        if backup.ledger is not UNSET and not all(each.startswith(STATIC) for each in draft.ledger.keys):
             draft.adopt((), (), all_named=False)
         store.set_contents(draft.contents)
         return Restored(True, backup.vehicle, backup.revocations, recovery)

@@ -71,7 +71,7 @@ def decode(path: Path, text: str, kind: type[T], passphrase: str | None = None) 
         if not envelope.encrypted:
             if envelope.sha256 != _digest(envelope.content):
                 raise damaged
-            return msgspec.convert(envelope.content, kind), False
+            return msgspec.convert(envelope.content, kind, str_keys=True), False
         if passphrase is None:
             raise InputError(f"{path}: encrypted; set passphrase_file or passphrase_credential under [hsm]")
         if len(envelope.nonce) != 12:
@@ -88,7 +88,7 @@ def decode(path: Path, text: str, kind: type[T], passphrase: str | None = None) 
 
 def encode(content: object, passphrase: str | None = None, number: int = 1) -> bytes:
     if passphrase is None:
-        plain = msgspec.to_builtins(content)
+        plain = msgspec.to_builtins(content, str_keys=True)
         envelope = _Envelope(number, plain, _digest(plain))
     else:
         salt, nonce = _salt(passphrase), os.urandom(12)

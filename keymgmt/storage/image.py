@@ -6,6 +6,7 @@ import secrets
 import struct
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from cryptography.hazmat.primitives.keywrap import aes_key_wrap
@@ -16,6 +17,7 @@ from keymgmt.chain import HEAD_BYTES
 from keymgmt.hsm import KEY_BYTES, WRAPPED_BYTES, HsmError
 from keymgmt.records import Holdings
 from keymgmt.session.derivation import CODE_BYTES, NAME_BYTES, name_code, static_subject, subject_code
+from keymgmt.session.keyring import Keyring
 from keymgmt.session.needs import needs_of
 from keymgmt.storage.marks import MARKS_IN_ROW, marks_of, seed_rows
 from keymgmt.store import KeyStore
@@ -76,7 +78,7 @@ def fixed_rows(
     store: KeyStore, role: Role, counters: Mapping[str, int], in_chip: Collection[str] = ()
 ) -> list[bytes]:
     """A node with a device key has its static keys wrapped under that, since a SHE may hold it."""
-    keys, rows = {name: store.static(name) for name in sorted(role.static_keys)}, []
+    keys, rows = {name: store.static(name) for name in sorted(role.imported_keys)}, []
     for name in (each for each in keys if each not in in_chip):
         try:
             form, value = _CLEAR, keys[name].export()
@@ -88,11 +90,16 @@ def fixed_rows(
         if role.has_session_keys:
             form, value = _WRAPPED, aes_key_wrap(device_key(store)[1], value)
         rows.append(subject_code(static_subject(name)) + bytes([form, 0]) + value)
-    return rows + seed_rows(role, keys, counters)
+    holdings = store.holdings
+    with closing(
+        Keyring(store, role.name, lambda: holdings.storage_key, lambda s: holdings.keys.get(s, ()))
+    ) as ring:
+        keys |= {name: key for name in role.pool_keys if (key := ring.first(static_subject(name)))}
+        return rows + seed_rows(role, keys, counters, holdings.revocations)
 
 
 def most_fixed_rows(role: Role) -> int:
-    return len(role.static_keys) + -(-len(marks_of(role)) // MARKS_IN_ROW)
+    return len(role.imported_keys) + -(-len(marks_of(role)) // MARKS_IN_ROW)
 
 
 def default_bank_bytes(subjects: int) -> int:

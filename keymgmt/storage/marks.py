@@ -47,10 +47,12 @@ def marks_of(role: Role) -> list[MarkName]:
     return list(dict.fromkeys((*periods, *singles)))
 
 
-def seed_rows(role: Role, keys: Mapping[str, Key], counters: Mapping[str, int]) -> list[bytes]:
+def seed_rows(
+    role: Role, keys: Mapping[str, Key], counters: Mapping[str, int], revocations: int
+) -> list[bytes]:
     """How far the node has got as a Python program, so that its C program takes none of that again."""
-    entries = []
-    for mark in marks_of(role):
+    entries, counters = [], {**counters, **dict(_leaps(role, revocations))}
+    for mark in (each for each in marks_of(role) if each.key in keys or not each.is_held):
         key = keys[mark.key] if mark.is_held else None
         prefix = f"{static_fingerprint(key)}/" if key else f"@{mark.key}/"
         fingerprint = int.from_bytes(key.cmac(b"\0")[:4]) | _LEAST_TAG if key else 0
@@ -63,6 +65,15 @@ def seed_rows(role: Role, keys: Mapping[str, Key], counters: Mapping[str, int]) 
         for at in range(0, len(entries), MARKS_IN_ROW)
     )
     return [body + zlib.crc32(body).to_bytes(4) for body in bodies]
+
+
+def _leaps(role: Role, revocations: int) -> Iterator[tuple[str, int]]:
+    """Where the master of a pool key's sync goes on at the least, as if it had stored that."""
+    for bus in role.buses:
+        if (sync := bus.sync) and sync.master == role.name and sync.key in role.all_pool_keys:
+            for mark in (each for each in period_marks(role, bus) if not each.is_held):
+                yield f"@{mark.key}/leap/period", sync.period_after(revocations)
+                yield f"@{mark.key}/leap/period_bits", sync.counters.period_bits
 
 
 def _singles(subject: str, counters: Mapping[str, int]) -> Iterator[int]:

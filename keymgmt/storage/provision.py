@@ -22,7 +22,7 @@ from keymgmt.store import KeyStore, check_same_vehicle
 
 
 def store_owners(vehicle: Vehicle) -> list[str]:
-    nodes = [role.name for role in vehicle.roles.values() if role.has_session_keys or role.static_keys]
+    nodes = [role.name for role in vehicle.roles.values() if role.has_store]
     return [*nodes, SERVICE] if vehicle.has_key_service else nodes
 
 

@@ -58,7 +58,8 @@ def recover(
     if testimonies and not (named or service.ledger.all_named):
         _check_all_are_named(service.ledger, testimonies)
     marks = {link.mark for link in missed}
-    revoked = sorted({node for node in contents.devices if mark_of(node) in marks}.union(named) - {SERVICE})
+    known = {*contents.keyed_nodes, *vehicle.loadable}
+    revoked = sorted({node for node in known if mark_of(node) in marks}.union(named) - {SERVICE})
     if not (revoked or testimonies):
         return Recovery([], [])
 

@@ -18,7 +18,10 @@ GIVEN_FILE = ".static-keys.json"  # beside the stores, so that it outlasts the l
 
 def import_static(vehicle: Vehicle, name: str, material: bytes) -> list[str]:
     vehicle.check_static_key(name)
-    nodes = [role.name for role in vehicle.roles.values() if name in role.static_keys]
+    if name in vehicle.pool_keys:
+        advice = "to import it, take it out of `static_keys` in [key_service]"
+        raise InputError(f"the key service makes the key {name!r}; {advice}")
+    nodes = [role.name for role in vehicle.roles.values() if name in role.imported_keys]
     if not nodes:
         raise InputError(f"no node uses the key {name!r}; set `sender` and `receivers` in {vehicle.path}")
     with ExitStack() as cleanup:
@@ -35,8 +38,8 @@ def missing_static_keys(vehicle: Vehicle, stores: Stores) -> list["Gift"]:
     """What `provision` is to give. Raises SecocError, before anything is written, if it must not."""
     roles = [role for role in vehicle.roles.values() if role.name in stores.opened]
     gifts = []
-    for name in sorted({name for role in roles for name in role.static_keys}):
-        users = [role.name for role in roles if name in role.static_keys]
+    for name in sorted({name for role in roles for name in role.imported_keys}):
+        users = [role.name for role in roles if name in role.imported_keys]
         having = {node: store for node, store in stores.opened.items() if name in store.contents.static}
         # A node that no longer uses the key may have missed its replacement.
         holders = {node: having[node] for node in users if node in having} or having

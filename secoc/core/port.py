@@ -59,6 +59,7 @@ class Port:
         self.fd_flags = bus.fd_flags
         self.hears_itself = False
         self.lag_s = 0.0
+        self.count_frames: Callable[[], int] | None = None  # that a driver has received or sent so far
         self.on_gap: Callable[[float], None] = lambda now: None  # a driver calls it when frames were missed
         self.departures = Departures()
         self.handlers: dict[int, Handler] = {}

@@ -3,7 +3,7 @@
 Live nodes, the gateway, `protect`, `verify` and the simulator all drive this, and it does no I/O.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 
 from dbc.errors import SecocError
@@ -12,8 +12,10 @@ from dbc.model import Role, Vehicle
 from dbc.timings import SETTLING_S
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
+from keymgmt.session.derivation import static_subject
 from keymgmt.session.errands import AT_ONCE, Errands
 from keymgmt.session.owners import usurpation
+from keymgmt.session.time.sleep import SleepOrder
 from keymgmt.store import KeyStore
 from secoc.core.blockade import Blockade
 from secoc.core.carriers.ends import Deliver, Receiver, Sender
@@ -49,7 +51,7 @@ class Station:
         ports: Mapping[str, Port],
         timers: Timers,
         *,
-        static_key: Callable[[str], Key] | None,
+        static_key: Callable[[str], Key | None] | None,
         counters: CounterStore,
         deliver: Deliver,
         report: Report,
@@ -63,10 +65,11 @@ class Station:
         self._e2e_senders: dict[Message, E2eSender] = {}
         self.plane = plane = plane or Plane()
         self.membership: Membership | None = None
+        self._static_key, self._pool_keys = static_key or _lacking, role.pool_keys
         checkpoint_s = vehicle.stores.checkpoint_ms / 1000
         self.static = StaticKeys(
             role if static_key else role._replace(buses=()),
-            static_key or _lacking,
+            self._open_static_key,
             counters,
             timers,
             checkpoint_s=checkpoint_s,
@@ -133,7 +136,19 @@ class Station:
                 report=self._report,
                 on_failure=self._failed,
                 errands=errands,
+                on_keys=self._follow_wallet,
             )
+            self._follow_wallet()
+
+    def renew_static_keys(self, names: Iterable[str], revocations: int = 0) -> None:
+        """These may have other values now."""
+        changed = self.static.renew(names, revocations)
+        self._take_static_keys(lambda message: message.key in changed and message.scheme != MULTIPLE)
+
+    def obey(self, order: SleepOrder) -> None:
+        self.static.obey(order)
+        if self.membership:
+            (self.membership.sleep if order is SleepOrder.ASLEEP else self.membership.wake)()
 
     def port_of(self, message: Message) -> Port:
         return self.containers.ports.get(message) or self.ports[message.bus]
@@ -230,6 +245,15 @@ class Station:
             text = f"the files name no real receiver; if it is for {self.role.name}, add that to `receivers`"
             self._report(Event("not_received", text, bus=message.bus, message=message.name))
 
+    def _open_static_key(self, name: str) -> Key | None:
+        if not (self.role.domains and name in self.role.all_pool_keys):
+            return self._static_key(name)
+        return self.membership.wallet.keyring.first(static_subject(name)) if self.membership else None
+
+    def _follow_wallet(self) -> None:
+        if self.membership and self._pool_keys:
+            self.renew_static_keys(self._pool_keys, self.membership.wallet.holdings.revocations)
+
     def _take_static_keys(self, wanted: Callable[[Secured], bool]) -> None:
         for message, sender in self.senders.items():
             if message.key and wanted(message):
@@ -239,7 +263,7 @@ class Station:
                 receiver.verifier.rekey(self.static.keying(message, sending=False))
 
     def _restart_counters(self, bus: str) -> None:
-        """The bus's trip counter has wrapped."""
+        """The bus's trip counter has wrapped, or a key that follows it has changed."""
         self._take_static_keys(lambda message: message.bus == bus and message.scheme == MULTIPLE)
 
     def _report(self, event: Event) -> None:

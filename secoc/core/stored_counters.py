@@ -65,6 +65,7 @@ class PeriodSubjects(NamedTuple):
     sync: str
     messages: list[str]
     bits: int  # of the period
+    is_keyed: bool = True  # or else the node has yet to get the sync's key, and files nothing
 
 
 class Periods:
@@ -85,7 +86,7 @@ class Periods:
     def entries(self, periods: Mapping[str, int]) -> dict[str, int]:
         entries: dict[str, int] = {}
         for bus, subjects in self._buses.items():
-            for subject in (subjects.sync, *subjects.messages):
+            for subject in (subjects.sync, *subjects.messages) if subjects.is_keyed else ():
                 entries |= {f"{subject}/period": periods[bus], f"{subject}/period_bits": subjects.bits}
         return entries
 

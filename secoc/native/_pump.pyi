@@ -19,8 +19,8 @@ class Pump:
 
     def attach(self, link: int, descriptor: int, softcan: bool, /) -> None: ...
     def detach(self, link: int, /) -> None: ...
-    def link_state(self, link: int, /) -> tuple[int, bool]:
-        """How many frames are queued, and whether the controller is off the bus."""
+    def link_state(self, link: int, /) -> tuple[int, bool, int]:
+        """How many frames are queued, whether the controller is off the bus, and how many were ever sent."""
 
     def set_bus_off(self, link: int, bus_off: bool, /) -> None:
         """What the driver says. From then on, a frame that arrives no longer ends bus-off."""

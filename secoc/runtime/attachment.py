@@ -32,6 +32,8 @@ class Attachment(Connection):
         self.outbox = outbox
         self._retry = loop.timers.timer(self._flush)
         port = Port(bus, self._transmit, report, outbox.backlog)
+        self._offered = 0
+        port.count_frames = lambda: self._received + self._offered
         super().__init__(loop, port, outbox.dropped, report, patient=patient, only=only)
 
     @property
@@ -96,6 +98,7 @@ class Attachment(Connection):
         port.lag_s = 0.0
 
     def _transmit(self, can_id: int, data: bytes, flags: int) -> str | None:
+        self._offered += 1
         if self.link is None or self.health.state == "bus_off":
             reason = "bus_off" if self.link else "link_down"
             self.outbox.dropped[reason] += 1

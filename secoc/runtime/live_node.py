@@ -17,6 +17,7 @@ from dbc.timings import KEYS_WAIT_S, SERVICE_WAIT_S
 from keymgmt.events import Event, Report
 from keymgmt.hsm.backends import CHIPS
 from keymgmt.session.errands import AT_ONCE
+from keymgmt.session.time.sleep import SleepOrder
 from keymgmt.storage.folder import COUNTER_FILE, hsm_settings, open_store, store_folder
 from keymgmt.store import KeyStore
 from secoc.core.carriers import ends
@@ -129,12 +130,10 @@ class LiveNode:
 
     def sleep(self) -> None:
         """On the driver's thread, as is `wake`."""
-        if self.station.membership:
-            self.station.membership.sleep()
+        self.station.obey(SleepOrder.ASLEEP)
 
     def wake(self) -> None:
-        if self.station.membership:
-            self.station.membership.wake()
+        self.station.obey(SleepOrder.AWAKE)
 
     def close(self) -> None:
         """What was handed over for sending goes out first."""
@@ -221,10 +220,14 @@ class LiveNode:
         role = self.role
         if not (role.has_session_keys or role.static_keys):
             return None, CounterStore()
+        if role.pool_keys and role.name in self.vehicle.shes:
+            raise InputError(
+                f'{role.name} has stack = "autosar", so its SHE has its keys; use `secoc restbus`'
+            )
         store = cleanup.enter_context(open_store(self.vehicle, role.name))
         if not role.static_keys:
             return store, CounterStore()
-        for name in role.static_keys - store.contents.static.keys():
+        for name in role.imported_keys - store.contents.static.keys():
             store.static(name)  # which says what to do
         return store, CounterFile(store_folder(self.vehicle, role.name) / COUNTER_FILE, self.report)
 

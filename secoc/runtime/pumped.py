@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
 
 from dbc.message import Message
 from dbc.model import Bus, Role, Vehicle
@@ -48,10 +49,15 @@ class _PumpedConnection(Connection):
         port = plane.port(bus, report, on_error_frame=self._note_error_frame, on_loss=self._down)
         plane.accounts[self._number] = self._count
         super().__init__(loop, port, Counter(), report, patient=True)
+        port.count_frames = partial(self._count_frames, plane)
+
+    def _count_frames(self, plane: NativePlane) -> int:
+        plane.collect()
+        return self._received + self._pump.link_state(self._number)[2]
 
     @property
     def queued(self) -> int:
-        queued, _ = self._pump.link_state(self._number)
+        queued, _, _ = self._pump.link_state(self._number)
         return queued
 
     def _begin(self, link: Link) -> None:
@@ -66,7 +72,7 @@ class _PumpedConnection(Connection):
 
     def audit_link(self, now: float) -> None:
         super().audit_link(now)
-        _, bus_off = self._pump.link_state(self._number)
+        _, bus_off, _ = self._pump.link_state(self._number)
         if self.health.state == "bus_off" and not bus_off:  # the pump has heard a frame since
             self.health.enter("active")
 

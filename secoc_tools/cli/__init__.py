@@ -19,6 +19,7 @@ _MODULES = {
     "keys": ("keys", "enrol"),
     "she": ("she",),
     "firmware": ("generate",),
+    "suppliers": ("kit", "restbus", "test-ecu"),
     "logs": ("protect", "verify", "explain", "export-wireshark"),
     "live": ("dump", "send", "top"),
     "daemons": ("keyserver", "gateway", "proxy", "bus"),

@@ -12,7 +12,7 @@ from gateway.daemons import operator
 from gateway.daemons.control import BrokenFile
 from keymgmt.hsm.backends import CHIPS
 from keymgmt.storage.backup import back_up
-from keymgmt.storage.folder import hsm_settings
+from keymgmt.storage.folder import hsm_settings, open_store
 from keymgmt.storage.recovery import Recovery
 from keymgmt.storage.secret_files import read_secret
 from secoc_tools.cli.common import (
@@ -25,6 +25,7 @@ from secoc_tools.cli.common import (
     stored_vehicle_argument,
 )
 from secoc_tools.cli.outputs import BACKUP, check_output
+from secoc_tools.report.status import forgeable_text
 
 _passphrase_option = click.option(
     "--passphrase-file", type=FILE, help="Of the backup.  [default: that of the service's store, or ask]"
@@ -83,6 +84,7 @@ def restore(vehicle: Vehicle, file: Path, passphrase_file: Path | None, named: S
             "Every session, sync and time key is made anew, so each ECU needs the key service once.\n"
             "Start it and the ECUs, and run `secoc keys recover`. `secoc keys status` lists who is left."
         )
+    _print_forgeable(vehicle)
 
 
 @click.command()
@@ -102,6 +104,14 @@ def recover(vehicle: Vehicle | BrokenFile, named: Sequence[str], as_json: bool) 
     _print_recovery(result)
     if not (result.revoked or result.witnesses):
         say("No ECU that has been heard knows of a revocation that the service lacks.")
+    _print_forgeable(vehicle)
+
+
+def _print_forgeable(vehicle: Vehicle | BrokenFile) -> None:
+    if isinstance(vehicle, Vehicle) and vehicle.pool_keys:
+        with open_store(vehicle, SERVICE, "read") as service:
+            if labels := operator.forgeable(vehicle, service):
+                say(forgeable_text(labels))
 
 
 def _passphrase(vehicle: Vehicle, file: Path | None, *, confirm: bool) -> str:

@@ -3,6 +3,8 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,3 +82,20 @@ def frame_argument(text: str, any_length: Callable[[int], bool] | None = None) -
         return parse_frame(text.strip(), any_length)
     except ValueError as error:
         raise InputError(f"{text[:200]!r}: {error}") from None
+
+
+def number_or_label(text: str) -> float | str:
+    for convert in (partial(int, base=0), float):
+        with suppress(ValueError):
+            return convert(text)
+    return text
+
+
+def hex_bytes(size: int) -> Callable[[str], bytes]:
+    def convert(text: str) -> bytes:
+        value = bytes.fromhex(text.lower().removeprefix("0x").replace(":", ""))
+        if len(value) != size:
+            raise ValueError(f"it takes {2 * size} hex digits")
+        return value
+
+    return convert

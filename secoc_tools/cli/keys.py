@@ -9,20 +9,18 @@ import click
 from dbc.errors import InputError, SecocError, spelled, suggest
 from dbc.files import write_bytes
 from dbc.model import SERVICE, Vehicle
-from gateway.daemons import operator
 from gateway.daemons.control import BrokenFile, Request, ask
 from gateway.status import ServiceStatus
 from keymgmt.storage import image
 from keymgmt.storage.export import counters_of, store_to_export
 from keymgmt.storage.secret_files import read_key
 from keymgmt.storage.static_keys import import_static
-from secoc_tools.cli import backups
+from secoc_tools.cli import backups, ecu_keys
 from secoc_tools.cli.common import (
     FILE,
     SECONDS,
     json_option,
     node_option,
-    note,
     print_json,
     running_vehicle_argument,
     say,
@@ -95,7 +93,9 @@ def export(
       secoc keys export vehicle/vehicle.toml Brake -o brake.hex --address 0x3E000
     """
     role = vehicle.role(node)
-    if not (role.has_session_keys or role.static_keys):
+    if role.name in vehicle.shes and role.pool_keys:
+        raise InputError(f"{role.name} has a stock stack, and gets its keys from `secoc keys load`")
+    if not role.has_store:
         raise InputError(f"{role.name} has no secured messages, so it needs no store")
     for name in in_chip:
         vehicle.check_static_key(name)
@@ -157,8 +157,9 @@ def status(vehicle: Vehicle | BrokenFile, as_json: bool) -> None:
 @click.option(
     "--force", is_flag=True, help="Do not wait for ECUs that are off; they then need the service once."
 )
+@click.option("--static", is_flag=True, help="Replace the static keys instead, at a standstill.")
 @json_option
-def rotate(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
+def rotate(vehicle: Vehicle | BrokenFile, force: bool, static: bool, as_json: bool) -> None:
     """Replace every session key, and wait for the switch-over.
 
     A message whose sender or receiver is off keeps its key until that ECU is back, and the command exits 1.
@@ -167,6 +168,8 @@ def rotate(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
     Example:
       secoc keys rotate vehicle/vehicle.toml
     """
+    if static:
+        return ecu_keys.rotate_static(vehicle, force=force, as_json=as_json)
     state = ask(vehicle, SERVICE, Request("rotate", force=force))
     deadline = time.monotonic() + _ROTATION_PATIENCE_S
     while state["rotating"]:
@@ -218,61 +221,6 @@ def finish(vehicle: Vehicle | BrokenFile, force: bool, as_json: bool) -> None:
     if not as_json:
         say(f"The update to {state['version']} is finished. The nodes now catch up.")
     _print_status(state, as_json)
-
-
-@keys.command()
-@running_vehicle_argument
-@click.argument("node")
-@json_option
-def revoke(vehicle: Vehicle | BrokenFile, node: str, as_json: bool) -> None:
-    """Shut a node out, and replace every key that it held.
-
-    It is stored before this returns, also while the service is not running.
-
-    \b
-    Example:
-      secoc keys revoke vehicle/vehicle.toml Telematics
-    """
-    state, outcome = operator.revoke(vehicle, node)
-    if as_json:
-        print_json({"revoked": node, **state})
-    else:
-        say(f"Revoked {node}. `secoc keys status` lists the nodes that have yet to get new keys.")
-    _warn(outcome)
-
-
-@keys.command()
-@running_vehicle_argument
-@click.argument("node")
-@click.option("-o", "--output", type=FILE, metavar="DIR", help="Where its store goes.  [default: its folder]")
-def replace(vehicle: Vehicle | BrokenFile, node: str, output: Path | None) -> None:
-    """Give a replacement ECU a new device key, and revoke the old one.
-
-    \b
-    Example:
-      secoc keys replace vehicle/vehicle.toml Brake
-    """
-    outcome = operator.replace(vehicle, node, output)
-    say(f"The new store is in {output or outcome.store}; put it on the ECU.")
-    say("A C node takes it as an image, which `secoc keys export` writes.")
-    say("The old ECU is revoked, but the ECUs that `secoc keys status` lists as pending may still trust it.")
-    _warn(outcome)
-
-
-@keys.command()
-@running_vehicle_argument
-@click.argument("node")
-@click.option("--seconds", type=SECONDS, default=300, help="How long enrolment stays open.")
-def admit(vehicle: Vehicle | BrokenFile, node: str, seconds: float) -> None:
-    """Open enrolment for one node, for a limited time.
-
-    \b
-    Example:
-      secoc keys admit vehicle/vehicle.toml Brake --seconds 120
-    """
-    outcome = operator.admit(vehicle, node, seconds)
-    say(f"{node} can enrol in the next {seconds:g} s: run `secoc enrol` on it.")
-    _warn(outcome)
 
 
 @keys.command("dev-ca")
@@ -333,14 +281,10 @@ def enrol(
     say(f"{node} is enrolled, and can now join.")
 
 
-keys.add_command(backups.backup)
-keys.add_command(backups.restore)
-keys.add_command(backups.recover)
-
-
-def _warn(outcome: operator.Aftermath) -> None:
-    for warning in outcome.warnings:
-        note(f"warning: {warning}")
+for _command in (ecu_keys.load, ecu_keys.revoke, ecu_keys.replace, ecu_keys.admit):
+    keys.add_command(_command)
+for _command in (backups.backup, backups.restore, backups.recover):
+    keys.add_command(_command)
 
 
 def _print_status(state: ServiceStatus, as_json: bool) -> None:

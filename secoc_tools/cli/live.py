@@ -35,6 +35,7 @@ from secoc_tools.cli.common import (
     json_option,
     node_option,
     note,
+    number_or_label,
     print_json,
     running_vehicle_argument,
     say,
@@ -203,7 +204,7 @@ def _check_keys_are_current(live: LiveNode) -> None:
 def _frame_to_send(role: Role, bus: str | None, frame: str, values: Sequence[str]) -> tuple[str, Frame]:
     if "#" not in frame:
         message = role.message(frame, bus)
-        signals = {name: _number_or_label(text) for name, _, text in (pair.partition("=") for pair in values)}
+        signals = {name: number_or_label(text) for name, _, text in (pair.partition("=") for pair in values)}
         return message.bus, (message.id, message.encode(signals), message.flags)
     if values:
         raise click.UsageError("signals go with a message's name, not with a frame")
@@ -214,13 +215,6 @@ def _frame_to_send(role: Role, bus: str | None, frame: str, values: Sequence[str
     if len(own or buses) != 1:
         raise InputError(f"give --bus with one of {', '.join(each.name for each in role.buses)}")
     return (own or buses)[0], parsed
-
-
-def _number_or_label(text: str) -> float | str:
-    for convert in (partial(int, base=0), float):
-        with suppress(ValueError):
-            return convert(text)
-    return text
 
 
 @click.command()

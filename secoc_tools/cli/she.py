@@ -1,6 +1,5 @@
 """she update, she confirm"""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import reduce, wraps
@@ -15,7 +14,7 @@ from keymgmt import she as protocol
 from keymgmt.storage import image
 from keymgmt.storage.export import store_to_export
 from keymgmt.storage.secret_files import read_key
-from secoc_tools.cli.common import FILE, json_option, print_json, say
+from secoc_tools.cli.common import FILE, hex_bytes, json_option, print_json, say
 from secoc_tools.recording.playback import LogKeys
 
 _FLAG_HELP = {
@@ -26,16 +25,6 @@ _FLAG_HELP = {
     "wildcard": "Later updates must name the device's UID.",
     "verify_only": "SHE+: the key only verifies MACs.",
 }
-
-
-def _hex(size: int) -> Callable[[str], bytes]:
-    def convert(text: str) -> bytes:
-        value = bytes.fromhex(text.lower().removeprefix("0x").replace(":", ""))
-        if len(value) != size:
-            raise ValueError(f"it takes {2 * size} hex digits")
-        return value
-
-    return convert
 
 
 @dataclass(frozen=True)
@@ -71,7 +60,7 @@ def _update_options(command: Any) -> Any:
         click.option(
             "--uid",
             required=True,
-            type=_hex(protocol.UID_BYTES),
+            type=hex_bytes(protocol.UID_BYTES),
             metavar="HEX",
             help="All zeros for any device.",
         ),
@@ -158,8 +147,8 @@ def update(slot: _Slot, as_json: bool, auth_key: Path, yes: bool, **chosen: bool
 
 @she.command()
 @_update_options
-@click.option("--m4", required=True, type=_hex(32), metavar="HEX")
-@click.option("--m5", required=True, type=_hex(16), metavar="HEX")
+@click.option("--m4", required=True, type=hex_bytes(32), metavar="HEX")
+@click.option("--m5", required=True, type=hex_bytes(16), metavar="HEX")
 def confirm(slot: _Slot, as_json: bool, m4: bytes, m5: bytes) -> None:
     """Check a device's M4 and M5. Exits 1 if it did not store the key.
 

@@ -27,11 +27,7 @@ def examine(vehicle: Vehicle | None, node: str | None) -> Iterator[Finding]:
         yield from examine_bus(bus)
     yield from _entropy(vehicle if vehicle and node in (None, vehicle.key_service.node) else None)
     if vehicle:
-        owners = [
-            r.name
-            for r in ([role] if role else vehicle.roles.values())
-            if r.has_session_keys or r.static_keys
-        ]
+        owners = [r.name for r in ([role] if role else vehicle.roles.values()) if r.has_store]
         if vehicle.has_key_service and node in (None, vehicle.key_service.node):
             owners.append(SERVICE)
         for owner in owners:

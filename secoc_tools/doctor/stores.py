@@ -47,7 +47,7 @@ def examine_store(vehicle: Vehicle, owner: str) -> Finding:
             if owner == SERVICE and vehicle.domains and store.contents.format == 1:
                 return Finding("problem", subject, "it has no session keys", provision)
             if role:
-                for name in role.static_keys:
+                for name in role.imported_keys:
                     store.static(name).cmac(b"")
             if role and role.static_keys:
                 CounterFile(folder / COUNTER_FILE, lambda event: None)

@@ -9,10 +9,11 @@ from dbc.frames import J1939_PRIORITY
 from dbc.message import Secured
 from dbc.model import SERVICE, Vehicle
 from gateway.daemons.history import read_history
-from keymgmt.hsm import Key, Use
+from keymgmt.hsm import Key
 from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.owners import check_owners
 from keymgmt.session.recorded_keys import KeySource, ServiceKeys
+from keymgmt.session.static_keys import in_software, values_of
 from keymgmt.storage.folder import contents_before_upgrade, has_store, open_store, store_folder
 from keymgmt.store import KeyStore
 from secoc.core.timers import Timers
@@ -90,16 +91,28 @@ class LogKeys:
         """`session` stands in for the service's store."""
         self.session_source = session
         self._vehicle, self._given, self._cleanup = vehicle, given, cleanup
+        self._generations: dict[str, list[Key]] = {}
+        self.ages: dict[str, int] = {}  # by key: how many rotations back `static` goes
         for name in given:
             vehicle.check_static_key(name)
 
     def static(self, name: str) -> Key:
         if name in self._given:
-            return open_hsm("cryptography").import_key(self._given[name], Use.MAC)
+            return in_software(self._given[name])
+        if name in self._vehicle.pool_keys:
+            return self.generations(name)[: self.ages.get(name, 0) + 1][-1]
         for role in self._vehicle.roles.values():
             if name in role.static_keys and has_store(self._vehicle, role.name):
                 return self._store(role.name).static(name)
         raise InputError(f"no store holds the key {name!r}; run `secoc provision`, or give --key {name}=FILE")
+
+    def generations(self, name: str) -> list[Key]:
+        """Of a key of the service, the newest first."""
+        if name in self._given:
+            return [self.static(name)]
+        if name not in self._generations:
+            self._generations[name] = list(map(in_software, values_of(self.service(), name)))
+        return self._generations[name]
 
     def service(self) -> KeyStore:
         return self._store(SERVICE)

@@ -25,6 +25,7 @@ from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.old_keys import OldKeys
 from secoc_tools.recording.playback import PREVIEW_FRAMES, PREVIEW_PERIODS, LogKeys, LogTime
+from secoc_tools.recording.static_rotations import follow_rotations
 from secoc_tools.recording.transfers import LoggedTransfer
 
 _EDGE_S = 0.025  # a payload and its companion lie closer together than this
@@ -64,6 +65,7 @@ class Verification:
         elif vehicle.domains:
             self.follower = follow_recording(vehicle, keys.session(), self.station.ends, self._judge)
         self._keys, self._old_keys = keys, OldKeys(self.station)
+        follow_rotations(self.station, keys)
         for name, port in self.ports.items():
             port.fallback, port.on_unpacked = partial(self._pass, name), self._pass_unpacked
 

@@ -1,7 +1,7 @@
 """A node's and the key service's status, for a terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from time import localtime, strftime
 from typing import Any
 
@@ -39,9 +39,16 @@ def service_status(status: ServiceStatus) -> Group:
         f"the files of {node} differ in: {some(names)}" for node, names in status["differences"].items()
     ]
     lines += _node_lines(status) + _observer_lines(status)
+    if forgeable := status.get("forgeable"):
+        lines.append(forgeable_text(forgeable))
     if status["vehicle"]:
         lines.insert(0, f"vehicle {status['vehicle']}")
     return Group(*map(Text, lines), *_reports(status["reports"]))
+
+
+def forgeable_text(labels: Sequence[str]) -> str:
+    advice = "At a standstill, run `secoc keys rotate --static` with every ECU on."
+    return f"An ECU that is out can still forge: {', '.join(labels)}. {advice}"
 
 
 def _node_lines(status: ServiceStatus) -> list[str]:

@@ -133,3 +133,10 @@ def _loads(bus: dict[str, Any]) -> tuple[str, str | Text]:
     if bus["load_after_percent"] > bus["max_load_percent"]:
         colour = "red"
     return mark + percent(bus["load_before_percent"]), Text(mark + percent(bus["load_after_percent"]), colour)
+
+
+def verdict_line(verdict: str, title: str, text: str) -> Text:
+    colour = {"passed": "green", "failed": "red"}.get(verdict, "dim")
+    line = Text(f"{verdict:8}{title}" + (f"\n        {text}" if text else ""))
+    line.stylize(colour, 0, 8)
+    return line

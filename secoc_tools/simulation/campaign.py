@@ -15,6 +15,7 @@ from dbc.frames import id_text
 from dbc.message import Message, Secured
 from dbc.model import Bus, Vehicle
 from dbc.planner.traffic import message_stream
+from dbc.timings import QUIET_S
 from keymgmt.session.needs import needs_of
 from keymgmt.session.time.frames import AWAKE
 from secoc.links.link import Frame
@@ -158,12 +159,14 @@ def _sleep_and_wake(world: World) -> None:
     schedule, vehicle = world.schedule, world.vehicle
     heard: list[str] = []
     world.quiet = True
-    schedule.run(_SILENT_AFTER_S)
+    syncs = (bus.sync for bus in vehicle.buses.values() if bus.sync and bus.sync.sleeps)
+    silent_after_s = _SILENT_AFTER_S + max((QUIET_S + 2 * sync.period_ms / 1000 for sync in syncs), default=0)
+    schedule.run(silent_after_s)
     for wire in world.wires.values():
         wire.on_frame = partial(_note_frame, heard, wire.bus)
     schedule.run(_LISTEN_S)
     if heard:
-        world.observer.violated(11, f"{_SILENT_AFTER_S:g} s after the last message: {some(heard)}")
+        world.observer.violated(11, f"{silent_after_s:g} s after the last message: {some(heard)}")
     sources = [
         message
         for message in world.sources()
@@ -184,7 +187,7 @@ def _has_one_sender(world: World, message: Message) -> bool:
 
 
 def _note_frame(heard: list[str], bus: Bus, frame: Frame) -> None:
-    if not (bus.sync and frame[0] == bus.sync.id):  # a static sync is another maker's dialect, and goes on
+    if not (bus.sync and frame[0] == bus.sync.id and not bus.sync.sleeps):  # another maker's sync goes on
         heard.append(f"{id_text(frame[0])} on {bus.name}")
 
 

@@ -57,6 +57,7 @@ class Faults:
         self._twinned: list[NodeHost] = []
         self._nodes = [host for host in world.nodes.values() if host.role.sends or host.role.receives]
         weights = _WEIGHTS | _SESSION_WEIGHTS if world.vehicle.domains else _WEIGHTS
+        weights = weights | {"static_rotation": 1} if world.vehicle.pool_keys else weights
         for _ in range(round(seconds * _FAULTS_PER_S) if self._nodes else 0):
             kind = self._random.choices(list(weights), list(weights.values()))[0]
             world.schedule.at(seconds * self._random.random(), self._strike, kind, getattr(self, f"_{kind}"))
@@ -85,6 +86,7 @@ class Faults:
         for host in self._twinned:
             if host.machine and host.machine.membership and host.machine.membership.stopped:
                 host.restart()
+        self._world.load_shes()
         self._world.schedule.at(self._world.schedule.now + 0.5, self._supervise)
 
     def _strike(self, kind: str, action: Callable[..., object], *arguments: Any) -> None:
@@ -173,7 +175,8 @@ class Faults:
 
     def _edit(self) -> None:
         """A static sync gets another data id, as when its id moves, or a key of its own."""
-        buses = [bus for bus in self._world.vehicle.buses.values() if bus.sync]
+        vehicle = self._world.vehicle
+        buses = [bus for bus in vehicle.buses.values() if bus.sync and bus.sync.key not in vehicle.pool_keys]
         if buses:
             bus = self._random.choice(buses)
             assert bus.sync
@@ -225,6 +228,10 @@ class Faults:
 
     def _rotation(self) -> None:
         self._world.service.command(lambda station: station.rotate())
+
+    def _static_rotation(self) -> None:
+        self._world.service.command(lambda station: station.rotate(static=True))
+        self._later(3, self._world.load_shes)
 
     def _replacement(self) -> None:
         """An ECU is swapped, which revokes the old one."""

@@ -46,6 +46,7 @@ class Host(ABC):
         self._timers = Timers(self.hardware.clock)
         self._armed = math.inf
         self._spoiled = False
+        self._frames: Counter[Controller] = Counter()  # received or sent
 
     @property
     def files(self) -> Vehicle:
@@ -61,6 +62,7 @@ class Host(ABC):
             return
         self.stage.schedule.note(self.name, "starts")
         self._timers, self._armed, self.asleep = Timers(self.hardware.clock), math.inf, False
+        self._frames.clear()
         self.controllers = {
             bus.name: Controller(self.stage.wires[bus.name], self.name, self._hear, self._report)
             for bus in self.buses
@@ -70,6 +72,7 @@ class Host(ABC):
             controller.mailboxes = self.mailboxes
             transmit = partial(self._transmit, controller)
             controller.port = Port(bus, transmit, self._report, controller.outbox.backlog)
+            controller.port.count_frames = partial(self._frames.__getitem__, controller)
         try:
             self.machine = self._boot(
                 {name: controller.port for name, controller in self.controllers.items()}
@@ -129,12 +132,14 @@ class Host(ABC):
 
     def _transmit(self, controller: Controller, can_id: int, data: bytes, flags: int) -> None:
         self.hardware.step()
+        self._frames[controller] += 1
         controller.transmit(can_id, data, flags)
 
     def _hear(self, controller: Controller, frame: Frame, injected: bool) -> None:
         machine = self.machine
         if controller.off or controller.removed or not machine:
             return
+        self._frames[controller] += 1
         if not (injected and self.stage.inspect_rejections):
             return self.run(controller.port.receive, *frame, self.stage.schedule.now)
         before, events, delivered = self._state(), self.events.copy(), self.stage.observer.delivered

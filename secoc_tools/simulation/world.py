@@ -4,14 +4,19 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from msgspec import structs
+
 from dbc.errors import InputError
 from dbc.message import Message, Secured
 from dbc.model import SERVICE, Bus, Role, Vehicle
 from dbc.planner.traffic import message_stream
 from keymgmt.hsm import KEY_BYTES
+from keymgmt.hsm.backends import open_hsm
 from keymgmt.records import Holdings
 from keymgmt.session.issuer import Issuer, start_ledger
 from keymgmt.session.needs import Files
+from keymgmt.session.static_keys import values_of
+from keymgmt.store import KeyStore
 from secoc.core.session.service_station import ServiceStation
 from secoc_tools.simulation.hosts import Host, NodeHost, ServiceHost
 from secoc_tools.simulation.stage import Stage
@@ -37,6 +42,7 @@ class World(Stage):
                 self.give_device_key(host)
         if self.vehicle.domains:
             self._give_session_keys()
+            self.load_shes()
         self.quiet = False  # the programs have stopped sending
         self.first_version_kept = True  # nobody has finished an update
 
@@ -54,6 +60,18 @@ class World(Stage):
         finally:
             if service.contents is not before:
                 host.hardware.keys.keep_device(host.name, mac, wrap)
+
+    def load_shes(self) -> None:
+        """As `keys load` does, for each SHE that lacks a key. Its ECU then starts again."""
+        hardware = self.service.hardware
+        service = KeyStore(hardware.keys.contents, open_hsm("cryptography"))
+        for host in (self.nodes[node] for node in self.vehicle.loadable):
+            store = host.hardware.keys
+            values = {name: values_of(service, name)[0].hex() for name in host.role.pool_keys}
+            if not values.items() <= store.contents.static.items():
+                store.contents = structs.replace(store.contents, static=store.contents.static | values)
+                if host.machine:
+                    host.restart()
 
     def start(self) -> None:
         for host in self.hosts:
@@ -128,6 +146,8 @@ class World(Stage):
         """Several senders take turns. An earlier run of one sends too."""
         later = self.next_version.buses[message.bus].in_place_of(message) or message
         names = [name for name in dict.fromkeys(message.senders + later.senders) if name in self.nodes]
+        if isinstance(message, Secured) and message.key:  # two would repeat each other's counters
+            names = [self.vehicle.sender_of(message) or names[0]]
         self._turns[message.label] += 1
         name = names[(self._turns[message.label] - 1) % len(names)]
         hosts = (host for host in (self.nodes[name], *self.twins) if host.name == name)
@@ -148,7 +168,7 @@ class World(Stage):
             self.nodes[role.name].hardware.keys.set_holdings(issuer.holdings_for(role.name, Holdings()))
 
     def _give_static_keys(self, host: NodeHost) -> None:
-        for name in sorted(host.role.static_keys - host.hardware.keys.contents.static.keys()):
+        for name in sorted(host.role.imported_keys - host.hardware.keys.contents.static.keys()):
             host.hardware.keys.set_static(name, self._static_keys.setdefault(name, self._key()))
 
     def _key(self) -> bytes:

@@ -31,8 +31,7 @@ def prove(name, source):
         "--unwind",
         str(PROOFS[name][0]),
         "--drop-unused-functions",
-        "-D__builtin_memcpy=memcpy",
-        "-includestring.h",
+        "-D__CPROVER__",
     ]
     run = subprocess.run(command, capture_output=True, text=True, timeout=300)
     output = run.stdout

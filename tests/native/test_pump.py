@@ -185,7 +185,7 @@ class TestFailures:
         g.hear((ERROR | 0x40, bytes(8), 0))
         g.lose_link("b")
         assert g.error_frames == [ERROR | 0x40]
-        assert g.plane.pump.link_state(0) == (0, True)
+        assert g.plane.pump.link_state(0)[:2] == (0, True)
         assert [error.errno for error in g.losses] == [errno.ECONNRESET]
 
     def test_a_record_that_comes_in_pieces_is_one_frame(self, g, source):

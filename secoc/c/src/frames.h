@@ -45,7 +45,7 @@ SECOC_QUICK uint32_t secoc_load_little(const uint8_t *bytes)
 
 SECOC_QUICK void secoc_store_little(uint8_t *bytes, uint32_t word)
 {
-#if defined(__GNUC__) && (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__)
+#if defined(__GNUC__) && (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) && !defined(__CPROVER__)
     (void)__builtin_memcpy(bytes, &word, sizeof word);
 #else
     bytes[0] = (uint8_t)word;

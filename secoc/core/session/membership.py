@@ -17,6 +17,7 @@ from keymgmt.session.needs import needs_of
 from keymgmt.session.reports import Reporter, subject_of
 from keymgmt.session.time.frames import RunId
 from keymgmt.session.wallet import Wallet
+from keymgmt.static_state import STATIC
 from keymgmt.store import KeyStore
 from secoc.core.key_channels import KeyChannels
 from secoc.core.session.bus_time import BusTime
@@ -25,6 +26,10 @@ from secoc.core.session.working_keys import WorkingKeys
 from secoc.core.status import MembershipStatus
 
 _REMEMBERED_RUNS = 256
+
+
+def _unlabelled(subject: str) -> str:
+    return f"the static key {subject.removeprefix(STATIC)}" if subject.startswith(STATIC) else "the time"
 
 
 class _Domain(NamedTuple):
@@ -44,7 +49,9 @@ class Membership:
         report: Report,
         on_failure: Callable[[SecocError], None],
         errands: Errands,
+        on_keys: Callable[[], None],
     ) -> None:
+        self._on_keys = on_keys
         self._vehicle, self._role, self._node, self._ends = vehicle, role, role.name, ends
         self._random, self._report, self._on_failure = random, report, on_failure
         self._started_at = self._progress_at = ends.timers.clock()  # the second moves when its keys change
@@ -209,6 +216,10 @@ class Membership:
         for bus, domain in self.domains.items():
             domain.time.take_new_keys(now, stopped=self.stopped)
             self._hand_out(bus, now)
+        try:
+            self._on_keys()
+        except SecocError as error:
+            self._fail(error, now)
         self._ends.blockade.review(self.wallet.held)
         if self._moves_subject and self.wallet.held(self._moves_subject):
             self._ends.moves.clear()
@@ -248,7 +259,7 @@ class Membership:
 
     def _lacking(self, *, volatile: bool) -> list[str]:
         needs = (need for need in self.wallet.lacking() if need.volatile == volatile)
-        return list(dict.fromkeys(need.label or "the time" for need in needs))
+        return list(dict.fromkeys(need.label or _unlabelled(need.subject) for need in needs))
 
     def _hand_out(self, bus: str, now: float) -> None:
         domain = self.domains[bus]
@@ -258,9 +269,7 @@ class Membership:
         try:
             domain.messages.hand_out(runs)
         except SecocError as error:
-            self._failure = str(error)
-            self._retry.set(now + FAILURE_RETRY_S)
-            self._on_failure(error)
+            self._fail(error, now)
         if not awake and not self.stopped:
             domain.messages.hold(sending=True)
         elif self.stopped or domain.time.is_known:
@@ -271,6 +280,11 @@ class Membership:
             domain.messages.listen()
         if awake:
             self._timer.set(self.agent.next_tick)
+
+    def _fail(self, error: SecocError, now: float) -> None:
+        self._failure = str(error)
+        self._retry.set(now + FAILURE_RETRY_S)
+        self._on_failure(error)
 
     def _try_again(self, now: float) -> None:
         self._failure = ""

@@ -96,8 +96,8 @@ class ServiceStation:
         runs = [RunSeen(*run) for time in self.times.values() for run in time.runs.held]
         return [*runs, *self.service.changes.volatile_keys()]
 
-    def rotate(self, *, force: bool = False) -> None:
-        self.service.rotate(force=force)
+    def rotate(self, *, force: bool = False, static: bool = False) -> None:
+        self.service.rotate(force=force, static=static)
         self._wake_buses()
 
     def finish_update(self, *, force: bool = False) -> None:

@@ -308,6 +308,7 @@ Outcome link_transmit(Pump *pump, uint32_t number, const Frame *frame, Account a
 {
     Link *link = &pump->links[number];
     Outcome dropped = obstacle(link, frame);
+    link->offered++;
     if (dropped != CARRIED) {
         count(pump, number, dropped);
         count_fate(pump, account, dropped, 0);

@@ -68,8 +68,9 @@ PyObject *link_state(PumpObject *self, PyObject *arguments)
     pump_lock(self->pump);
     uint32_t queued = outbox_count(&link->outbox) + (link->unsent_bytes != 0);
     bool bus_off = link->bus_off;
+    unsigned long long offered = link->offered;
     pump_unlock(self->pump);
-    return Py_BuildValue("IO", queued, bus_off ? Py_True : Py_False);
+    return Py_BuildValue("IOK", queued, bus_off ? Py_True : Py_False, offered);
 }
 
 PyObject *set_bus_off(PumpObject *self, PyObject *arguments)

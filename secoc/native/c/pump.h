@@ -292,6 +292,7 @@ typedef struct {
     uint32_t in_backlog;
     double hub_time; /* softcan: when the frames that follow came */
     Outbox outbox;
+    uint64_t offered; /* frames, since the start */
     uint32_t batched;
     Account accounts[BATCH_FRAMES];
     double arrived[BATCH_FRAMES];
