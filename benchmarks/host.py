@@ -18,6 +18,7 @@ from benchmarks.common import PEER, SECOC, in_turns, row, running, scratch
 from benchmarks.gateway import gateway
 from benchmarks.maps import maps
 from benchmarks.pump import pump
+from benchmarks.restbus import restbus
 from dbc.config.load import load_vehicle
 from dbc.frames import segments
 from dbc.message import KEY_BLOCK_FRAMES, blocks
@@ -254,7 +255,9 @@ def joins(folder):
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (pdus, gateway, maps, pump, logs, scale, start_up, joins)}
+    benchmarks = {
+        each.__name__: each for each in (pdus, gateway, maps, pump, restbus, logs, scale, start_up, joins)
+    }
     for name in sys.argv[1:] or benchmarks:
         with scratch() as scratch_folder, running(scratch_folder, "bus", ready="listening"):
             benchmarks[name](scratch_folder)

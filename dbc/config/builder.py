@@ -146,19 +146,18 @@ class Builder:
             return None
         table, first = self._document.buses[bus], synced[0]
         keys = {"key": first.keys.get("key", "")} | PROFILES[first.profile]["sync"]
+        ours = (node for node in self._resolved.busiest(synced) if node not in self._resolved.autosar)
+        stand_by = next(ours, self._resolved.service)
         if all(draft.is_pooled for draft in synced):
-            ours = [node for node in self._resolved.busiest(synced) if node not in self._resolved.autosar]
-            keys |= {
-                "key": sync_key_of(bus),
-                "master": next(iter(ours), self._resolved.service),
-                "sleeps": True,
-            }
+            keys |= {"key": sync_key_of(bus), "master": stand_by, "sleeps": True}
             keys |= {"mac_bits": SAFE_MAC_BITS} if table.data_bitrate else {}
         keys |= {**self._databases[bus].sync, **schema.given(table.sync, schema.SyncTable)}
         is_listed = keys["key"] in self._document.key_service.static_keys
         if is_listed or (keys["key"] == sync_key_of(bus) and first.is_pooled):
             self._pool_keys.add(keys["key"])
         keys["master"] = self._resolved.secoc_node(keys.get("master"), ("buses", bus, "sync", "master"))
+        if keys["key"] in self._pool_keys and keys["master"] and not self._resolved.is_fitted(keys["master"]):
+            keys["master"] = stand_by  # or a variant without it would have no sync
         keys["id"] = (
             self._given_id(keys["id"]) if "id" in keys else self._spaces[bus].urgent(keys["master"] or "")
         )

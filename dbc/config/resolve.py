@@ -242,7 +242,7 @@ class Resolver:
         senders = list(dict.fromkeys(self._node_list(table["senders"], at)))
         if "sender" in table:
             self._source.report(at, f"{name} has both `sender` and `senders`; remove one")
-        elif sum(map(self._is_fitted, senders)) > most and draft.secured:
+        elif sum(map(self.is_fitted, senders)) > most and draft.secured:
             self._source.report(at, f"{name}: under a static key, senders would repeat each other's counters")
         return senders
 
@@ -250,11 +250,11 @@ class Resolver:
         """Their fitted ends. Those that send the most come first, and the two that start late last."""
         sent = Counter(draft.senders[0] for draft in drafts if len(draft.senders) == 1)
         ends = {
-            node for draft in drafts for node in (*draft.senders, *draft.receivers) if self._is_fitted(node)
+            node for draft in drafts for node in (*draft.senders, *draft.receivers) if self.is_fitted(node)
         }
         return sorted(ends, key=lambda node: (node in (self.gateway, self.service), -sent[node], node))
 
-    def _is_fitted(self, node: str) -> bool:
+    def is_fitted(self, node: str) -> bool:
         return self._document.nodes.get(node, schema.NodeTable()).fitted
 
     def _pair(self, route: RouteDraft) -> RouteDraft:

@@ -16,6 +16,7 @@ from dbc.planner.assessment import late
 from dbc.planner.traffic import Stream, background, message_stream, streams, total_load_percent
 
 AIM_BITS = 64
+_TOP_BITRATE = 1_000_000  # of the arbitration phase
 _DATA_BITRATES = (2_000_000, 5_000_000, 8_000_000)
 _MOST_PRUNED = 100  # each takes an analysis of the whole bus
 
@@ -147,6 +148,13 @@ def _hints(vehicle: Vehicle, bus: Bus) -> list[str]:
     if rate := _fitting_data_bitrate(vehicle, bus):
         kind = "a faster data phase" if bus.fd else "CAN FD"
         hints.append(f"{bus.name} would fit with {kind}: --fd --data-bitrate {rate}")
+    elif bus.bitrate < _TOP_BITRATE:
+        faster = replace(bus, bitrate=_TOP_BITRATE)
+        if _fits(vehicle, faster):
+            hints.append(f"{bus.name} would fit at a higher bit rate: --bitrate {_TOP_BITRATE}")
+        elif rate := _fitting_data_bitrate(vehicle, faster):
+            options = f"--bitrate {_TOP_BITRATE} --fd --data-bitrate {rate}"
+            hints.append(f"{bus.name} would fit at higher bit rates: {options}")
     if names := _to_leave_out(vehicle, bus):
         hints.append(f"{bus.name} would fit with --except for {', '.join(names)}")
     elif (load := total_load_percent(bus, streams(vehicle, bus, secured=False))) > bus.max_load_percent:
@@ -164,11 +172,13 @@ def _fitting_data_bitrate(vehicle: Vehicle, bus: Bus) -> int | None:
         name: replace(each, bus_is_fd=True) if isinstance(each, Secured) else each
         for name, each in bus.messages.items()
     }
+    rates = (rate for rate in _DATA_BITRATES if rate > (bus.data_bitrate or 0))
+    return next((r for r in rates if _fits(vehicle, replace(bus, data_bitrate=r, messages=messages))), None)
+
+
+def _fits(vehicle: Vehicle, bus: Bus) -> bool:
     names = [message.name for message in bus.secured if is_ours_to_format(message)]
-    for rate in (rate for rate in _DATA_BITRATES if rate > (bus.data_bitrate or 0)):
-        if Chooser(vehicle, replace(bus, data_bitrate=rate, messages=messages), names).choose()[1]:
-            return rate
-    return None
+    return Chooser(vehicle, bus, names).choose()[1]
 
 
 def _to_leave_out(vehicle: Vehicle, bus: Bus) -> list[str]:

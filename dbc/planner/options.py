@@ -120,6 +120,17 @@ def replace_foreign_timekeepers(file: Revision, foreign: Container[str]) -> None
         file.note("given other timekeepers", [bus])
 
 
+def replace_absent_timekeepers(file: Revision) -> None:
+    """Where this variant of the vehicle has none of a bus's timekeepers."""
+    is_fitted = file.resolved().is_fitted
+    for bus, table in file.document().buses.items():
+        if table.timekeepers and not any(map(is_fitted, table.timekeepers)):
+            vehicle = file.build()
+            if nodes := list(filter(is_fitted, choose_timekeepers(vehicle, vehicle.buses[bus]))):
+                file.editor.set(("buses", bus, "timekeepers"), nodes)
+                file.note("given other timekeepers", [bus])
+
+
 def tidy_plain(file: Revision) -> None:
     """A message that has got a table of its own leaves its bus's `plain` list."""
     for bus, table in file.document().buses.items():

@@ -79,8 +79,13 @@ def release_keys(file: Revision) -> None:
 
 
 def remarks_on(vehicle: Vehicle) -> list[str]:
+    remarks = [
+        f"{bus.sync.master} sends the sync of {name}, without which suppliers' ECUs there are silent"
+        for name, bus in vehicle.buses.items()
+        if bus.sync and bus.sync.key in vehicle.pool_keys
+    ]
     unreachable = [node for node, she in vehicle.shes.items() if she.slots and node not in vehicle.uds_ids]
-    if not (unreachable and vehicle.pool_keys):
-        return []
-    routine = f"she_routine, if that is not 0x{schema.USUAL_SHE_ROUTINE:04X}"
-    return [f"`secoc keys load` needs the uds_ids of {some(unreachable, 8)}, and their {routine}"]
+    if unreachable and vehicle.pool_keys:
+        routine = f"she_routine, if that is not 0x{schema.USUAL_SHE_ROUTINE:04X}"
+        remarks.append(f"`secoc keys load` needs the uds_ids of {some(unreachable, 8)}, and their {routine}")
+    return remarks

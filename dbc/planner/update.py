@@ -66,6 +66,7 @@ class Update:
         )
         resolved = self._file.resolved()
         options.replace_foreign_timekeepers(self._file, {*resolved.legacy, *resolved.autosar})
+        options.replace_absent_timekeepers(self._file)
         suppliers.release_keys(self._file)
         self._formats.reopen(rewired)
         self._formats.choose()

@@ -1,6 +1,7 @@
 """Run the firmware in QEMU, on the truck's powertrain bus. Usage: run.py BOARD ELF IMAGE
 
 IMAGE is the board's flash from the store onwards. Ctrl-C cuts the power, and leaves the flash there.
+The signal USR1 cuts the power and restores it.
 """
 
 import signal
@@ -15,6 +16,10 @@ import can
 
 STORE_ADDRESS, FLASH_BYTES = 0x3C000, 0x2800  # as in memory.ld
 EXTENDED, TEXT_ID = 0x8000_0000, 0xFFFF_FFFF
+
+
+class InterruptedByPowerCut(BaseException):
+    pass
 
 
 def to_board(serial: socket.socket, message: can.Message) -> None:
@@ -60,6 +65,14 @@ def main(board: str, elf: str, image: Path, scratch: Path) -> None:
             notifier.stop()
 
 
+def cycle_power(*_: object) -> None:
+    raise InterruptedByPowerCut
+
+
 signal.signal(signal.SIGTERM, signal.default_int_handler)
+signal.signal(signal.SIGUSR1, cycle_power)
 with tempfile.TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
-    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), Path(folder))
+    while True:
+        with suppress(InterruptedByPowerCut):
+            main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), Path(folder))
+            break

@@ -26,6 +26,15 @@ _MODULES = {
     "tools": ("demo", "simulate", "doctor", "bench"),
 }
 _MODULE_OF = {command: module for module, commands in _MODULES.items() for command in commands}
+_JOBS = {
+    "Try it": ("demo", "doctor"),
+    "Plan a vehicle": ("plan", "check", "diff", "upgrade", "simulate", "bench", "export-dbc", "export-arxml"),
+    "Key it": ("provision", "keys", "enrol", "she"),
+    "Build and test an ECU": ("generate", "kit", "restbus", "test-ecu"),
+    "Run it": ("keyserver", "gateway", "proxy", "bus"),
+    "Watch a live bus": ("dump", "send", "top"),
+    "Work on recordings": ("verify", "explain", "protect", "export-wireshark"),
+}
 
 
 class _Printable(logging.Formatter):
@@ -44,6 +53,15 @@ class _Commands(click.Group):
             raise click.ClickException("secoc does not run on Windows; use Linux")
         module = _MODULE_OF.get(cmd_name)
         return module and getattr(import_module(f"secoc_tools.cli.{module}"), cmd_name.replace("-", "_"))
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        column = max(map(len, _MODULE_OF))
+        for job, names in _JOBS.items():
+            summaries = (self.get_command(ctx, name).get_short_help_str(200) for name in names)
+            with formatter.section(job):
+                formatter.write_dl(
+                    [(name.ljust(column), text) for name, text in zip(names, summaries, strict=True)]
+                )
 
     def invoke(self, ctx: click.Context) -> Any:
         if logging.lastResort:
@@ -68,7 +86,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="secoc")
 def main() -> None:
-    """Authenticated CAN and CAN FD for Linux ECUs and gateways.
+    """Authenticated CAN and CAN FD for Linux ECUs, gateways and microcontrollers.
 
     Exit status: 0 fine; 1 a check found something, or the work failed; 2 unusable input or usage.
 

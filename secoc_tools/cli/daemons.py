@@ -48,11 +48,17 @@ def _daemon_options(command: Any) -> Any:
 def keyserver(vehicle: Vehicle, **options: Any) -> None:
     """Run the key service.
 
+    Where only suppliers' ECUs use a static sync, it sends that sync too.
+
     \b
     Example:
       secoc keyserver vehicle/vehicle.toml
     """
-    Daemon(vehicle, Options(**options), None, key_service=True).run()
+    node = vehicle.key_service.node
+    role = vehicle.roles.get(node or "")
+    only_syncs = role and role.pool_keys and not (role.sends or role.receives or node == vehicle.gateway.node)
+    arrange = (lambda current: (current.role(node), ())) if only_syncs and node else None
+    Daemon(vehicle, Options(**options), arrange, key_service=True).run()
 
 
 @click.command()

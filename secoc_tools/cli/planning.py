@@ -180,7 +180,6 @@ def plan(
     write_bytes(output / "report.html", render_page(report, shown).encode())
     _print(report, shown, as_json)
     if not as_json:
-        say("".join(f"note: {line}\n" for line in result.remarks + report["advice"]))
         step = f"secoc provision {shlex.quote(str(path))}" if report["ok"] else "mend the errors above"
         if old and report["ok"] and earlier and earlier.path.resolve() != path.resolve():
             step = shlex.join(["secoc", "diff", str(old), str(output)])
@@ -328,8 +327,11 @@ def _print(report: dict[str, Any], shown: list[str], as_json: bool) -> None:
         return print_json(report)
     for repair in report["repairs"]:
         note(f"repaired: {Repair(**repair)}")
-    terminal.console().print(terminal.summary(report, shown), "")
-    _print_problems(report["problems"])
+    say(f"{report['secured']:,} of {report['messages']:,} messages secured\n")
+    _print_problems(sorted(report["problems"], key=lambda problem: problem["severity"] == "warning"))
+    for line in (*report.get("advice", ()), *report.get("remarks", ())):
+        say(f"note: {line}")
+    terminal.console().print("", terminal.summary(report, shown), "")
 
 
 def _print_problems(problems: list[dict[str, Any]]) -> None:

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from dbc.message import Secured
 from secoc_tools.ecu_test import frame_checks, sync_checks
 from secoc_tools.ecu_test.own_frames import OwnFrames
-from secoc_tools.ecu_test.power_cut import PowerCut
+from secoc_tools.ecu_test.power_cut import PowerCycle
 from secoc_tools.ecu_test.probes import CannotTellError, EchoProbe
-from secoc_tools.ecu_test.rig import FailedError, Line, NotApplicableError, Rig
+from secoc_tools.ecu_test.rig import FailedError, NotApplicableError, Noted, Rig
 
 TESTS = len(frame_checks.CHECKS) + len(sync_checks.CHECKS) + 3
 
@@ -23,13 +23,14 @@ class Result(NamedTuple):
     verdict: Literal["passed", "failed", "skipped"]
     text: str
     seconds: float
-    lines: list[Line]
+    lines: list[Noted]
 
 
 class Campaign:
     def __init__(self, rig: Rig, own: OwnFrames, power_cycle: str | None, boot_s: float) -> None:
-        self._rig, self._own, self._power_cut = rig, own, PowerCut(rig, own, power_cycle, boot_s)
+        self._rig, self._own, self._power_cut = rig, own, PowerCycle(rig, own, power_cycle, boot_s)
         self._blind = ""  # why the ECU's verdicts cannot be seen
+        rig.on_sync.append(own.note_extra_sync)
         if isinstance(rig.probe, EchoProbe):
             self._listen_for(rig.probe)
 
@@ -43,7 +44,9 @@ class Campaign:
         time.sleep(1.0 if self._blind else 0)  # for its own frames
         for check in (*frame_checks.CHECKS, *sync_checks.CHECKS):
             yield self._run(check.__name__, check, partial(self._on_message, partial(check, rig)))
-        yield self._run("survives_a_power_cut", PowerCut.run, partial(self._on_message, self._power_cut.run))
+        yield self._run(
+            "survives_a_power_cut", PowerCycle.run, partial(self._on_message, self._power_cut.run)
+        )
         rig.lines.clear()
         for name, judge in (
             ("own_frames_verify", own.verify),

@@ -16,7 +16,7 @@ from secoc.core.port import Frame, Port, Transmit
 from secoc.core.timers import Timers
 
 
-class Pdu(NamedTuple):
+class Trial(NamedTuple):
     what: str
     payload: bytes
     trailer: bytes
@@ -29,7 +29,7 @@ class Seal(NamedTuple):
 
 
 class _Rigged(Codec):
-    pdu = Pdu("", b"", b"")
+    pdu = Trial("", b"", b"")
 
     def seal(self, key: Key, payload: bytes, freshness: int, can_id: int = 0) -> tuple[bytes, bytes]:
         return self.pdu.payload, self.pdu.trailer
@@ -48,7 +48,7 @@ class Forge:
         self._sender.codec = self._rigged = _Rigged(message.layout)
         self._sender.rekey(Keying(((in_software(bytes(KEY_BYTES)), NoFreshness()),)))
 
-    def send(self, pdu: Pdu) -> None:
+    def send(self, pdu: Trial) -> None:
         message = self.message
         if pdu.cut_to is not None and not self._is_framed:
             pdu = pdu._replace(trailer=pdu.trailer[: pdu.cut_to])
@@ -61,8 +61,8 @@ class Forge:
         for frame in frames:
             self._transmit(*frame)
 
-    def genuine(self, seal: Seal, payload: bytes, what: str = "a genuine frame") -> Pdu:
-        return Pdu(what, *self.codec.seal(seal.key, payload, seal.freshness, self.message.id))
+    def genuine(self, seal: Seal, payload: bytes, what: str = "a genuine frame") -> Trial:
+        return Trial(what, *self.codec.seal(seal.key, payload, seal.freshness, self.message.id))
 
     @property
     def payload_bits(self) -> range:
@@ -74,24 +74,24 @@ class Forge:
     def trailer_bits(self) -> range:
         return range(self.message.layout.freshness_bits + self.message.layout.mac_bits)
 
-    def with_payload_bit_changed(self, pdu: Pdu, bit: int) -> Pdu:
-        return Pdu(f"a change in {_place(bit)} of the payload", flipped(pdu.payload, bit), pdu.trailer)
+    def with_payload_bit_changed(self, pdu: Trial, bit: int) -> Trial:
+        return Trial(f"a change in {_place(bit)} of the payload", flipped(pdu.payload, bit), pdu.trailer)
 
-    def with_trailer_bit_changed(self, pdu: Pdu, bit: int) -> Pdu:
+    def with_trailer_bit_changed(self, pdu: Trial, bit: int) -> Trial:
         field = "freshness" if bit < self.message.layout.freshness_bits else "MAC"
-        return Pdu(
+        return Trial(
             f"a change in {_place(bit)} of the trailer ({field})", pdu.payload, flipped(pdu.trailer, bit)
         )
 
-    def under_other_data_ids(self, seal: Seal, payload: bytes, others: list[int]) -> Iterator[Pdu]:
+    def under_other_data_ids(self, seal: Seal, payload: bytes, others: list[int]) -> Iterator[Trial]:
         layout = self.message.layout
         for data_id in dict.fromkeys((layout.data_id ^ 1, layout.data_id ^ 0x100, 0, *others)):
             other = replace(layout, data_id=data_id)
             if other.data_id_field != layout.data_id_field:
                 sealed = Codec(other).seal(seal.key, payload, seal.freshness, self.message.id)
-                yield Pdu(f"a MAC for the data id {data_id}", *sealed)
+                yield Trial(f"a MAC for the data id {data_id}", *sealed)
 
-    def cut_short(self, pdu: Pdu) -> Iterator[Pdu]:
+    def cut_short(self, pdu: Trial) -> Iterator[Trial]:
         """With some of its trailer. Zeros are not cut off, since padding would put them back."""
         start = self._trailer_start
         used = len(pdu.trailer.rstrip(b"\0"))
@@ -99,7 +99,7 @@ class Forge:
             if padded(length) == length or not self._is_framed:
                 yield pdu._replace(what=f"a frame with {length - start} bytes of its trailer", cut_to=length)
 
-    def without_trailer(self, pdu: Pdu) -> Iterator[Pdu]:
+    def without_trailer(self, pdu: Trial) -> Iterator[Trial]:
         start, size = self._trailer_start, len(pdu.trailer)
         if padded(start) == start or not self._is_framed:
             yield pdu._replace(what="the payload alone", cut_to=start)
@@ -108,9 +108,9 @@ class Forge:
             yield bare._replace(what="the payload alone, with its padding")
         spare = 8 * size - self.message.layout.freshness_bits
         head = int.from_bytes(pdu.trailer) >> spare << spare
-        yield Pdu("a trailer of zeros", pdu.payload, bytes(size))
-        yield Pdu("a MAC of zeros", pdu.payload, head.to_bytes(size))
-        yield Pdu("a MAC of ones", pdu.payload, (head | ((1 << spare) - 1)).to_bytes(size))
+        yield Trial("a trailer of zeros", pdu.payload, bytes(size))
+        yield Trial("a MAC of zeros", pdu.payload, head.to_bytes(size))
+        yield Trial("a MAC of ones", pdu.payload, (head | ((1 << spare) - 1)).to_bytes(size))
 
     @property
     def _trailer_start(self) -> int:

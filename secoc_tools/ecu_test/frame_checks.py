@@ -8,7 +8,7 @@ from itertools import count
 from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, SINGLE
 from keymgmt.hsm import KEY_BYTES, Use
 from keymgmt.hsm.backends import open_hsm
-from secoc_tools.ecu_test.forge import Pdu, Seal, flipped
+from secoc_tools.ecu_test.forge import Seal, Trial, flipped
 from secoc_tools.ecu_test.probes import CannotTellError
 from secoc_tools.ecu_test.rig import FailedError, NotApplicableError, Rig
 
@@ -57,7 +57,7 @@ def takes_frames_after_junk(rig: Rig) -> None:
         payload, size = rig.payload(), len(pdu.trailer)
         # With a short MAC, so many tries could hit it.
         junk = [
-            Pdu("junk", payload, os.urandom(size))
+            Trial("junk", payload, os.urandom(size))
             for _ in range(min(_JUNK_FRAMES, 1 << rig.message.layout.mac_bits >> 16))
         ]
         if rig.takes_any(junk, _JUNK_PACE_S):
@@ -69,7 +69,7 @@ def takes_frames_after_junk(rig: Rig) -> None:
 def refuses_changed_payloads(rig: Rig) -> None:
     """It refuses a change in each bit of the payload."""
 
-    def changed(seal: Seal, bits: Iterable[int]) -> list[Pdu]:
+    def changed(seal: Seal, bits: Iterable[int]) -> list[Trial]:
         pdus, usual = [], rig.payload()
         for bit in bits:
             visible = (p for p in (usual, rig.shown) if rig.probe.shows(flipped(p, bit), rig.shown))
@@ -91,7 +91,7 @@ def refuses_changed_payloads(rig: Rig) -> None:
 def refuses_changed_trailers(rig: Rig) -> None:
     """It refuses a change in each bit of the trailer."""
 
-    def changed(seal: Seal, bits: Iterable[int]) -> list[Pdu]:
+    def changed(seal: Seal, bits: Iterable[int]) -> list[Trial]:
         genuine = rig.forge.genuine(seal, rig.payload())
         return [rig.forge.with_trailer_bit_changed(genuine, bit) for bit in bits]
 
@@ -193,7 +193,9 @@ def refuses_forgeries_after_silence(rig: Rig) -> None:
     rig.expect_refused([forged, recorded] if rig.message.layout.freshness_full_bits else [forged])
 
 
-def _refuse_each(rig: Rig, bits: Sequence[int], changed: Callable[[Seal, Iterable[int]], list[Pdu]]) -> None:
+def _refuse_each(
+    rig: Rig, bits: Sequence[int], changed: Callable[[Seal, Iterable[int]], list[Trial]]
+) -> None:
     """Many at once, and then one by one if any of them was taken."""
     for start in range(0, len(bits), _BITS_AT_ONCE):
         some_bits = bits[start : start + _BITS_AT_ONCE]

@@ -19,7 +19,7 @@ from secoc_tools.ecu_test.rig import FailedError, NotApplicableError
 
 _REMEMBERED_VALUES = 1024
 _EXAMPLES = 50
-_SETTLING_S = 0.25
+_SETTLING_S, _CATCHING_UP_S = 0.25, 1.0
 
 
 class OwnFrames(Plane):
@@ -33,6 +33,7 @@ class OwnFrames(Plane):
         self.repeated: Counter[str] = Counter()
         self.examples: deque[tuple[Frame, str]] = deque(maxlen=_EXAMPLES)
         self.excused_until = float("inf")  # it may not have the bench's period
+        self.hurried_until = 0.0
 
     def receiver(
         self,
@@ -55,6 +56,10 @@ class OwnFrames(Plane):
 
     def attend(self) -> None:
         self.excused_until = time.monotonic() + _SETTLING_S
+
+    def note_extra_sync(self) -> None:
+        """These come far faster than in a vehicle, so a frame that is some periods old is no fault."""
+        self.hurried_until = time.monotonic() + _CATCHING_UP_S
 
     @contextmanager
     def excused(self) -> Iterator[None]:
@@ -138,7 +143,7 @@ class _Witness(Verifier):
         name, own = self.message.name, self._own
         if self._is_repeat:
             own.note(own.repeated, name, frame)
-        else:
+        elif reason != "late" or time.monotonic() > own.hurried_until:
             own.note(own.rejected, f"{name} ({reason})", frame)
         super().reject(reason, frame)
 

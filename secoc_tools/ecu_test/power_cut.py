@@ -17,7 +17,7 @@ _OFF_S = 0.1  # frames of its earlier life may still be under way
 
 
 @dataclass
-class PowerCut:
+class PowerCycle:
     rig: Rig
     own: OwnFrames
     command: str | None

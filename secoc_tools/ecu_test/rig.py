@@ -16,7 +16,7 @@ from secoc.core.freshness import SendError
 from secoc.core.freshness.periods import NO_PERIOD
 from secoc.core.freshness.static_sync import SyncClock
 from secoc.core.port import Frame
-from secoc_tools.ecu_test.forge import Forge, Pdu, Seal
+from secoc_tools.ecu_test.forge import Forge, Seal, Trial
 from secoc_tools.ecu_test.probes import CannotTellError, Probe
 from secoc_tools.restbus import Restbus
 
@@ -37,7 +37,7 @@ class NotApplicableError(Exception):
     pass
 
 
-class Line(NamedTuple):
+class Noted(NamedTuple):
     seconds: float
     sender: str
     frame: str
@@ -53,8 +53,9 @@ class Rig:
         self._program.is_running = False
         self.board, self._station = bench.boards[message.bus], self._program.station
         self.pace_s = min((message.cycle_ms or 10) / 1000, _SLOWEST_PACE_S)
-        self.lines: deque[Line] = deque(maxlen=_KEPT_FRAMES)
+        self.lines: deque[Noted] = deque(maxlen=_KEPT_FRAMES)
         self.shown = b""  # the payload that the ECU has taken last
+        self.on_sync: list[Callable[[], None]] = []
         self._wait_s, self._remark, self._turn = _LEAST_WAIT_S, "", 0
         self._began = self._half_sent_at = time.monotonic()
         port = self._station.port_of(message)
@@ -78,7 +79,7 @@ class Rig:
         return self.bench.loop.call(work).result()
 
     def note(self, sender: str, frame: Frame, remark: str = "") -> None:
-        self.lines.append(Line(time.monotonic() - self._began, sender, frame_text(*frame), remark))
+        self.lines.append(Noted(time.monotonic() - self._began, sender, frame_text(*frame), remark))
 
     def payload(self, *avoided: bytes) -> bytes:
         """One that shows after the latest, and if the signal has enough values, after these too."""
@@ -115,10 +116,10 @@ class Rig:
         except SendError as error:
             raise CannotTellError(str(error)) from None
 
-    def fresh(self, what: str = "a genuine frame") -> Pdu:
+    def fresh(self, what: str = "a genuine frame") -> Trial:
         return self.forge.genuine(self.seal(), self.payload(), what)
 
-    def send(self, pdu: Pdu) -> None:
+    def send(self, pdu: Trial) -> None:
         def send() -> None:
             self._remark = pdu.what
             self.forge.send(pdu)
@@ -126,7 +127,7 @@ class Rig:
 
         self.on_loop(send)
 
-    def takes(self, pdu: Pdu) -> bool:
+    def takes(self, pdu: Trial) -> bool:
         """With E2E, the frames that follow it count too."""
         self.probe.begin()
         self.send(pdu)
@@ -140,18 +141,18 @@ class Rig:
                 self.send(self.forge.genuine(self.seal(), self.again(pdu.payload)))
         return False
 
-    def expect_taken(self, pdu: Pdu) -> Pdu:
+    def expect_taken(self, pdu: Trial) -> Trial:
         if not self.takes(pdu):
             raise FailedError(f"it has refused {pdu.what}")
         return pdu
 
-    def expect_refused(self, pdus: Sequence[Pdu], pace_s: float | None = None) -> None:
+    def expect_refused(self, pdus: Sequence[Trial], pace_s: float | None = None) -> None:
         """Then a genuine frame must still get through, or else the refusal has shown nothing."""
         if self.takes_any(pdus, pace_s):
             raise FailedError(f"it has taken {' or '.join(dict.fromkeys(pdu.what for pdu in pdus))}")
         self.confirm(pdus)
 
-    def takes_any(self, pdus: Sequence[Pdu], pace_s: float | None = None) -> bool:
+    def takes_any(self, pdus: Sequence[Trial], pace_s: float | None = None) -> bool:
         if self.message.carrier == "companion":  # or a half that still waits could find its other half
             time.sleep(max(0.0, self._half_sent_at + COMPANION_WAIT_S - time.monotonic()))
         self.probe.begin()
@@ -161,7 +162,7 @@ class Rig:
         self._half_sent_at = time.monotonic()
         return self._await(lambda: self.probe.has_taken([pdu.payload for pdu in pdus]), self._wait_s)
 
-    def confirm(self, refused: Sequence[Pdu]) -> None:
+    def confirm(self, refused: Sequence[Trial]) -> None:
         payloads = [pdu.payload for pdu in refused]
         if self.probe.has_taken(payloads):  # late
             raise FailedError(f"it has taken {' or '.join(dict.fromkeys(pdu.what for pdu in refused))}")
@@ -235,6 +236,8 @@ class Rig:
             clock.period = NO_PERIOD if new_trip else clock.period
             port.transmit(*self.sync_frame(clock.advance()))
 
+        for callback in self.on_sync:
+            callback()
         self.on_loop(announce)
         time.sleep(2 * self.pace_s + self._wait_s)
 

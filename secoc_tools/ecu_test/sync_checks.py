@@ -4,7 +4,7 @@ import time
 from copy import copy
 
 from secoc.core.freshness.periods import PeriodCounter
-from secoc_tools.ecu_test.forge import Pdu, Seal, flipped
+from secoc_tools.ecu_test.forge import Seal, Trial, flipped
 from secoc_tools.ecu_test.rig import FailedError, Rig
 
 _AHEAD = 8  # periods; a receiver looks two either side of its own
@@ -104,14 +104,14 @@ def refuses_repeated_syncs(rig: Rig) -> None:
         rig.expect_refused([recorded])
 
 
-def _in_period(rig: Rig, period: int) -> list[Pdu]:
+def _in_period(rig: Rig, period: int) -> list[Trial]:
     clock = copy(rig.clock)
     clock.period = period
     counter = PeriodCounter(clock, clock.sync.counters, rig.message.layout.freshness_bits)
     return [rig.forge.genuine(Seal(rig.seal().key, counter.next()), rig.payload())]
 
 
-def _expect_unmoved(rig: Rig, what: str, in_its_period: list[Pdu]) -> None:
+def _expect_unmoved(rig: Rig, what: str, in_its_period: list[Trial]) -> None:
     if rig.takes_any([pdu._replace(what=f"a frame in the period of {what}") for pdu in in_its_period]):
         raise FailedError(f"it has followed {what}, and has taken a frame of that period")
     if not rig.takes(rig.fresh()):

@@ -10,8 +10,7 @@ from rich.table import Table
 from rich.text import Text as RichText
 
 from dbc.errors import printable, some
-from dbc.planner import cpu
-from secoc_tools.report.units import bound_mark, cpu_load, duration, percent, start_time
+from secoc_tools.report.units import bound_mark, cpu_load, duration, percent
 
 _BUSIEST_NODES = _CAUSES = 5
 
@@ -45,14 +44,12 @@ def counts(by_name: dict[str, int]) -> str:
 
 
 def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
+    """The CPU's load is shown only for the `profiles` that are asked for. The page has all."""
     buses = table(
         ("Bus", "Format", ">Secured", "Carriers", "MAC bits", ">Load before", ">after", ">Late", ">No rate"),
         (_bus_row(name, bus) for name, bus in report["buses"].items()),
     )
-    parts: list[Any] = [
-        Text(f"{report['secured']:,} of {report['messages']:,} messages secured\n", "bold"),
-        buses,
-    ]
+    parts: list[Any] = [buses]
     secured = [row for bus in report["buses"].values() for row in bus["messages"] if row["secured"]]
     if secured:
         weakest = min(secured, key=lambda row: row["forgery_s"])
@@ -65,27 +62,15 @@ def summary(report: dict[str, Any], profiles: Sequence[str]) -> Group:
             parts.append(
                 Text(
                     f"On {name}, {len(names)} never time out, for want of a cycle time or timeout_ms: "
-                    + some(names, 20)
+                    + some(names, 8)
                 )
             )
     parts += _exposure(report)
-    shown = list(profiles) or [cpu.AURIX.name, cpu.AURIX_HSM.name]
-    nodes = sorted(report["nodes"].items(), key=lambda item: -item[1]["cpu_percent"][shown[0]])[
-        :_BUSIEST_NODES
-    ]
-    if nodes and nodes[0][1]["cpu_percent"][shown[0]]:
-        columns = ("Busiest ECUs, CPU", *(f">{name} ({report['cpu_profiles'][name]})" for name in shown))
-        rows = ((name, *(cpu_load(node, each) for each in shown)) for name, node in nodes)
+    if profiles:
+        nodes = sorted(report["nodes"].items(), key=lambda item: -item[1]["cpu_percent"][profiles[0]])
+        columns = ("Busiest ECUs, CPU", *(f">{name} ({report['cpu_profiles'][name]})" for name in profiles))
+        rows = ((name, *(cpu_load(node, each) for each in profiles)) for name, node in nodes[:_BUSIEST_NODES])
         parts += [Text(), table(columns, rows)]
-    keyed = sorted(
-        (item for item in report["nodes"].items() if item[1].get("keys")), key=lambda item: -item[1]["keys"]
-    )
-    if keyed:
-        key_rows = (
-            (name, node["keys"], f"{node['store_bytes']:,}", start_time(node["start_ms"]))
-            for name, node in keyed[:_BUSIEST_NODES]
-        )
-        parts += [Text(), table(("ECUs with the most keys", ">Keys", ">Store bytes", ">Starts in"), key_rows)]
     return Group(*parts)
 
 
@@ -94,9 +79,9 @@ def _exposure(report: dict[str, Any]) -> Iterator[Text | Table]:
     for row in report["unprotected"]:
         by_cause[row["why"]].append(row["message"])
     for why, names in list(by_cause.items())[:_CAUSES]:
-        yield Text(f"{len(names)} unprotected, since {why}: {some(names)}")
+        yield Text(f"Not protected where {why} ({len(names)}): {some(names)}")
     if len(by_cause) > _CAUSES:
-        yield Text("The page from --html has the other unprotected messages.")
+        yield Text("The HTML report has the other unprotected messages.")
     if report["routes"]:
         routes = ((f"{r['from']} > {r['to']}", r["action"], some(r["carries"])) for r in report["routes"])
         yield from (Text(), table(("Route", "Action", "Carries"), routes))

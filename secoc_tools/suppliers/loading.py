@@ -44,7 +44,10 @@ def loadable_node(vehicle: Vehicle, node: str) -> str:
         return name
     if spelled(node, vehicle.shes) and not vehicle.has_key_service:
         raise InputError(f"{vehicle.path} has no key service; make M1 to M3 with `secoc she update`")
-    hint = suggest(node, vehicle.loadable) or "; a secoc node gets its keys from `secoc provision`"
+    is_ours = spelled(node, vehicle.roles) and not spelled(node, vehicle.shes)
+    hint = (
+        "; a secoc node gets its keys from `secoc provision`" if is_ours else suggest(node, vehicle.loadable)
+    )
     raise InputError(f'no node {node!r} has stack = "autosar" and secured messages{hint}')
 
 

@@ -14,7 +14,7 @@ from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.freshness.static_sync import SyncClock
 from secoc.core.port import Port
 from secoc.core.timers import Timers
-from secoc_tools.ecu_test.forge import Forge, Pdu, Seal, flipped
+from secoc_tools.ecu_test.forge import Forge, Seal, Trial, flipped
 from secoc_tools.suppliers.description import known_master_key
 from secoc_tools.suppliers.known_keys import known_key, known_static_key
 
@@ -125,7 +125,7 @@ class _Story:
         }
         return self._step(self._forge.genuine(seal, payload, what), accept=True) | parts
 
-    def _step(self, pdu: Pdu, *, accept: bool) -> Step:
+    def _step(self, pdu: Trial, *, accept: bool) -> Step:
         if not (self._message.within or self._message.segmented):
             self._forge.send(pdu)
         frames, self._frames = self._frames, []

@@ -45,13 +45,28 @@ def stored_bank(image):
     return min(image.read_bytes()[:4096], image.read_bytes()[4096:8192])
 
 
-@pytest.mark.parametrize("board", ["microbit", "mps2-an386"])
-def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board):
-    node, elf, image = tmp_path / "engine", tmp_path / "engine.elf", tmp_path / "engine.img"
+def built(truck, board):
+    node, elf, image = (truck.with_name(name) for name in ("engine", "engine.elf", "engine.img"))
     cli("generate", truck, "--node", "Engine", "-o", node)
     cli("keys", "export", truck, "Engine", "-o", image)
     settings = f"NODE={node}", f"MBEDTLS={fetched('mbedtls')}", f"BOARD={board}", f"OUTPUT={elf}"
     run("make", "-C", EXAMPLE, *settings, "CFLAGS=-Werror")
+    return elf, image
+
+
+def test_the_cortex_m4_passes_test_ecu(truck, spawn, open_bus, request):
+    elf, image = built(truck, "mps2-an386")
+    engine = spawn("mps2-an386", elf, image, command=(sys.executable, EXAMPLE / "run.py"))
+    request.addfinalizer(engine.stop)
+    engine.expect("keeping time")
+    echo, cut = "TorqueRequest.TorqueLimit=EngineStatus.Torque", f"kill -USR1 {engine.popen.pid}"
+    output = cli("test-ecu", truck, "--node", "Engine", "--echo", echo, "--power-cycle", cut).output
+    assert "passed  After a power cut" in output
+
+
+@pytest.mark.parametrize("board", ["microbit", "mps2-an386"])
+def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board):
+    elf, image = built(truck, board)
     flashed = stored_bank(image)
 
     def power_on():

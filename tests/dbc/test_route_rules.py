@@ -152,7 +152,7 @@ class TestClashes:
 
 class TestLoops:
     @pytest.mark.parametrize("there", [(), ("id = 0x100",), ("id = 0x100", "mask = 0x700")])
-    @pytest.mark.parametrize("back", [(), ("id = 0x100",), ("id = 0x000", "mask = 0x0FF")])
+    @pytest.mark.parametrize("back", [(), ("id = 0x100",), ("id = 0x000", "mask = 0x600")])
     def test_one_is_found_by_name_and_by_pattern(self, said, there, back):
         (text,) = said([plain()] * 2, route("a", "b", "pass", *there), route("b", "a", "pass", *back))
         assert text.startswith("error: loop: ")

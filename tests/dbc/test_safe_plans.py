@@ -118,10 +118,11 @@ class TestRoutes:
             ("Kmh", "Rpm"),
         ],
     )
-    def test_a_message_with_other_signals_is_not_routed(self, plan, old, new):
+    def test_a_message_with_other_signals_does_not_cross_whole(self, plan, old, new):
         report = plan(self.NEAR, self.FAR.replace(old, new))
-        assert not load_vehicle(plan.file).routes
-        assert any("Speed is not routed from a to b" in remark for remark in report["remarks"])
+        actions = [route.action for route in load_vehicle(plan.file).routes]
+        assert actions == ["map"] * (new in ("16|16", "1,0"))
+        assert actions or any("Speed is not routed from a to b" in remark for remark in report["remarks"])
         route = '[[routes]]\nfrom = "a"\nto = "b"\nmessages = ["Speed"]\naction = "resign"\n'
         plan.file.write_text(plan.file.read_text() + route)
         assert "b would misread" in findings(cli_json("check", plan.file, status=1))[0]

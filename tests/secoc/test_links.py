@@ -202,7 +202,7 @@ def test_a_queue_keeps_the_bus_fed_in_the_middle_of_a_long_batch(tmp_path, monke
     monkeypatch.setattr("secoc.runtime.clock.now", lambda: now[0])
     attachment = Attachment.__new__(Attachment)
     attachment.outbox, attachment._retry = Outbox(model), Timers(lambda: now[0]).timer(quiet)
-    attachment.link, attachment.health = Mock(), Mock(state="active")
+    attachment.link, attachment.health, attachment._offered = Mock(), Mock(state="active"), 0
     for now[0], has_room, queued in [(0, False, 1), (0.0005, True, 2), (0.001, True, 0)]:
         attachment.link.write.return_value = has_room
         attachment._transmit(0x100, b"data", 0)

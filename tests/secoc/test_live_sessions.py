@@ -169,7 +169,7 @@ def test_a_revoked_ecu_is_not_believed_after_all_restart_alone(tiny, open_bus, s
 
 def test_an_ecu_that_is_no_longer_in_the_files_can_be_revoked(tiny):
     tiny.write_text(tiny.read_text().replace(', "U"', ""))
-    assert cli_json("keys", "revoke", tiny, "u") == {"revoked": "u"}
+    assert cli_json("keys", "revoke", tiny, "u") == {"revoked": "u", "forgeable": []}
     assert "no node 'U'" in cli("keys", "replace", tiny, "U", status=2).stderr
 
 

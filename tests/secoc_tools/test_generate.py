@@ -12,7 +12,7 @@ from dbc.config.load import load_vehicle
 from keymgmt.storage import image
 from keymgmt.storage.folder import open_store
 from tests.c.flash import Flash
-from tests.support import STATIC, cli, cli_json, message, write_vehicle
+from tests.support import cli, cli_json
 
 SERVICE = 'key_service.node = "S"'
 
@@ -75,14 +75,6 @@ class TestGenerate:
         assert "body/Position: a C node has no gcm" in error
         assert "vehicle.toml:" in error
         assert not (tmp_path / "node").exists()
-
-
-def test_a_static_key_is_refused(tmp_path):
-    path = write_vehicle(tmp_path, f"[buses.pt.messages.Door]\n{STATIC}data_id = 1", message(), SERVICE)
-    assert (
-        "pt/Door: a C node has no static keys"
-        in cli("generate", path, "--node", "A", "-o", tmp_path / "a", status=2).stderr
-    )
 
 
 class TestExport:

@@ -30,9 +30,9 @@ typedef struct {
     void (*deliver_plain)(void *context, const secoc_frame *frame); /* may be NULL */
     void (*report_link)(void *context, uint32_t bus, int error);    /* may be NULL; 0 when it is back */
     void *program;                                                  /* yours */
+    secoc_link links[SECOC_BUSES];
     const char *interfaces[SECOC_BUSES]; /* "socketcan" or "softcan"; NULL for what the vehicle's files say */
     const char *channels[SECOC_BUSES];   /* the same for the channel */
-    secoc_link links[SECOC_BUSES];
     int link_errors[SECOC_BUSES];
     uint32_t links_tried_at;
     int image;
