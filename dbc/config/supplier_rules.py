@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from dbc.errors import Problem, some
+from dbc.frames import id_text
 from dbc.model import Vehicle
 
 
@@ -20,6 +21,11 @@ def problems(vehicle: Vehicle) -> Iterator[Problem]:
             text = f"{node} needs {len(keys)} keys, and its SHE has slots for {len(she.slots)}"
             yield Problem("finding", where, f"{text}; run `secoc plan --from`, or add to its `she_slots`")
     for bus in vehicle.buses.values():
+        for node in sorted(vehicle.uds_ids.keys() & {*bus.nodes, *bus.legacy_nodes}):
+            for can_id in filter(bus.security_use, vehicle.uds_ids[node]):
+                text = f"id clash, {id_text(can_id)} is among the uds_ids of {node}, and serves"
+                advice = "choose another, or run `secoc plan --from` to move secoc's"
+                yield Problem("error", bus.where, f"{text} {bus.security_use(can_id)}; {advice}")
         if bus.sync and bus.sync.key in vehicle.pool_keys and not bus.sync.master:
             yield Problem("error", bus.where, f"the sync of {bus.name} needs a secoc node as its `master`")
     if vehicle.pool_keys and vehicle.format == 1:

@@ -40,9 +40,9 @@ def free_taken_ids(editor: Editor, document: schema.Document, resolved: Resolver
     for bus, drafts in resolved.drafts.items():
         settings = document.buses[bus]
         taken = {draft.definition.id for draft in drafts.values()}
-        taken |= {with_flag(frame.id) for frame in settings.other_traffic} | resolved.databases[
-            bus
-        ].reserved_ids
+        taken |= {with_flag(frame.id) for frame in settings.other_traffic}
+        taken |= resolved.databases[bus].reserved_ids
+        taken |= {can_id for ids in resolved.uds_ids.values() for can_id in ids}
         ranges = [range(with_flag(low), with_flag(high) + 1) for low, high in settings.id_ranges]
         places: list[Place] = [("key_sync_id",)]
         places += [

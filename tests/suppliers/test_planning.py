@@ -95,6 +95,15 @@ def test_a_variant_without_the_master_and_the_timekeepers_gets_others(tmp_path):
     assert cli_json("plan", tmp_path / "pt.dbc", "-o", tmp_path)["buses"]["pt"]["timekeepers"] == ["Radar"]
 
 
+def test_uds_ids_may_not_lie_on_a_key_channel_which_plan_then_moves(tmp_path):
+    path = plan_mixed(tmp_path)
+    channel = load_vehicle(path).buses["pt"].key_ids["Dash"]
+    edit(path, "uds_ids = [2016, 2024]", f"uds_ids = {list(channel)}")
+    assert "uds_ids of Brake, and serves the key channel of Dash" in errors(path)
+    cli("plan", tmp_path / "pt.dbc", "-o", tmp_path)
+    assert set(load_vehicle(path).buses["pt"].key_ids["Dash"]).isdisjoint(channel)
+
+
 @pytest.mark.parametrize("seed", [1, 2])
 def test_the_simulator_keeps_its_promises_in_a_mixed_vehicle(tmp_path, seed):
     result = cli_json("simulate", plan_mixed(tmp_path), "--seed", seed, "--seconds", 10)
