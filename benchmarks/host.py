@@ -17,6 +17,7 @@ from Crypto.Hash import CMAC
 from benchmarks.common import PEER, SECOC, in_turns, row, running, scratch
 from benchmarks.gateway import gateway
 from benchmarks.maps import maps
+from benchmarks.programs import programs
 from benchmarks.pump import pump
 from benchmarks.restbus import restbus
 from dbc.config.load import load_vehicle
@@ -256,7 +257,8 @@ def joins(folder):
 
 if __name__ == "__main__":
     benchmarks = {
-        each.__name__: each for each in (pdus, gateway, maps, pump, restbus, logs, scale, start_up, joins)
+        each.__name__: each
+        for each in (programs, pdus, gateway, maps, pump, restbus, logs, scale, start_up, joins)
     }
     for name in sys.argv[1:] or benchmarks:
         with scratch() as scratch_folder, running(scratch_folder, "bus", ready="listening"):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from itertools import count
 from os import PathLike
@@ -25,8 +25,9 @@ from secoc.links.messages import to_frame, to_message
 from secoc.runtime import clock
 from secoc.runtime.callbacks import Callbacks
 from secoc.runtime.event_log import ROUTINE, EventLog
+from secoc.runtime.express import SENT
+from secoc.runtime.inbox import Inbox
 from secoc.runtime.live_node import JOIN_TIMEOUT_S, Listener
-from secoc.runtime.mailbox import Mailbox
 from secoc.runtime.sharing import leave_node, share_node
 from secoc.runtime.watch import OnState, OnTimeout, Watch
 
@@ -61,8 +62,7 @@ class SecureBus(can.BusABC):
         self._is_shutdown = True
         self._bus: str | None = None
         self._echo = receive_own_messages
-        self._arrived = threading.Event()
-        self._frames: Mailbox[tuple[Frame, float, bool]] = Mailbox(_QUEUED_FRAMES, self._arrived.set)
+        self._inbox = Inbox(_QUEUED_FRAMES)
         self._log = EventLog(_log_event)
         self._callbacks, self._on_event = Callbacks(), on_event
         self._listener = Listener(self._deliver, self._report)
@@ -79,7 +79,9 @@ class SecureBus(can.BusABC):
             )
         except SecocError as error:
             raise can.CanInitializationError(str(error)) from error
-        self._live.loop.ended.add_done_callback(lambda _: self._arrived.set())
+        self._express = self._live.express[self._bus or ""]
+        self._live.loop.call(partial(self._inbox.connect, self._express))
+        self._live.loop.ended.add_done_callback(lambda _: self._inbox.close())
         if on_event or on_state or on_timeout:
             soon = self._callbacks.soon
             self._watch = Watch(self._bus, partial(soon, on_state), partial(soon, on_timeout), self._report)
@@ -103,10 +105,16 @@ class SecureBus(can.BusABC):
         It waits for a busy bus for `timeout` and the queue's own 250 ms, or without limit if that is None.
         """
         try:
-            if self._live.loop.is_current:  # a modifier_callback cannot wait for its own thread
-                self._send_at_once(msg)
-            else:
-                self._send_and_wait(msg, timeout)
+            frame = _frame_of(msg)
+            sent = (
+                None
+                if self._is_shutdown
+                else self._express.send(*frame, math.inf if timeout is None else timeout)
+            )
+            if sent is not SENT:
+                self._finish_sending(frame, sent, timeout)
+            if self._echo:
+                self._inbox.put((*frame, time.time(), False))
         except (SecocError, ValueError) as error:
             raise can.CanOperationError(str(error)) from error
 
@@ -120,7 +128,7 @@ class SecureBus(can.BusABC):
 
     def status(self) -> ProgramStatus:
         """Counters by message and reason, and the state of keys and buses. See docs/python.md."""
-        return {**self._live.loop.call(self._live.status).result(), "unread_dropped": self._frames.dropped}
+        return {**self._live.loop.call(self._live.status).result(), "unread_dropped": self._inbox.dropped}
 
     def sleep(self) -> None:
         """Send no key or time frames until `wake`, or until the program sends a secured message."""
@@ -137,9 +145,10 @@ class SecureBus(can.BusABC):
                 return
             if self._watch:
                 self._live.loop.call(self._watch.stop)
+            self._live.loop.call(self._inbox.disconnect)
             self._callbacks.close()
             leave_node(self._live, self._listener)
-            self._arrived.set()
+            self._inbox.close()
 
     def _call(self, work: Callable[[], None]) -> None:
         try:
@@ -158,25 +167,25 @@ class SecureBus(can.BusABC):
         self.channel_info = f"secoc {self._bus} as {role.name}"
         self._can_protocol = can.CanProtocol.CAN_FD if buses[name].fd else can.CanProtocol.CAN_20
 
-    def _send_and_wait(self, message: can.Message, timeout: float | None) -> None:
-        frame, deadline = _frame_of(message), math.inf if timeout is None else time.monotonic() + timeout
+    def _finish_sending(self, frame: Frame, begun: Future[None] | None, timeout: float | None) -> None:
+        if self._live.loop.is_current:  # a modifier_callback cannot wait for its own thread
+            return self._live.send(self._open_bus(), *frame)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             try:
-                self._live.hand_over(self._open_bus(), frame, max(deadline - time.monotonic(), 0)).result()
-                return self._show_own(frame)
+                patience_s = max(deadline - time.monotonic(), 0)
+                return (begun or self._live.hand_over(self._open_bus(), frame, patience_s)).result()
             except SendError as error:
                 if error.reason != "queue_full" or time.monotonic() > deadline:
                     raise
+            begun = None
             time.sleep(_RETRY_S)
 
     def _send_at_once(self, message: can.Message) -> None:
         frame = _frame_of(message)
         self._live.send(self._open_bus(), *frame)
-        self._show_own(frame)
-
-    def _show_own(self, frame: Frame) -> None:
         if self._echo:
-            self._frames.put((frame, time.time(), False))
+            self._inbox.put((*frame, time.time(), False))
 
     def _open_bus(self) -> str:
         if self._is_shutdown or not self._bus:
@@ -201,7 +210,7 @@ class SecureBus(can.BusABC):
             if self._watch:
                 self._watch.note_plain(message, data, arrived)
             if not (message and message.within):
-                self._frames.put(((can_id, data, flags), clock.wall_time_of(arrived), True))
+                self._inbox.put((can_id, data, flags, clock.wall_time_of(arrived), True))
 
     def _check_process(self) -> None:
         if self._live.loop.is_forked:
@@ -210,18 +219,16 @@ class SecureBus(can.BusABC):
     def _recv_internal(self, timeout: float | None) -> tuple[can.Message | None, bool]:
         """Filters are applied here, so that None always means that nothing is waiting."""
         self._check_process()
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while True:
-            self._arrived.clear()
-            for frame, timestamp, received in self._frames.take(1):
-                message = to_message(*frame, timestamp, self._bus)
-                message.is_rx = received
-                if self._matches_filters(message):
-                    return message, True
-            if self._is_shutdown or self._live.loop.ended.done():
-                raise can.CanOperationError("the bus is shut down")
-            if not self._arrived.wait(None if deadline is None else max(0, deadline - time.monotonic())):
-                return None, True
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while arrival := self._inbox.take(deadline):
+            can_id, data, flags, timestamp, received = arrival
+            message = to_message(can_id, data, flags, timestamp, self._bus)
+            message.is_rx = received
+            if self._filters is None or self._matches_filters(message):
+                return message, True
+        if self._inbox.is_closed:
+            raise can.CanOperationError("the bus is shut down")
+        return None, True
 
     def _send_periodic_internal(
         self,

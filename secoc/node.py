@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import count
 from os import PathLike
 from typing import Any, Literal, Self
 
@@ -19,6 +20,7 @@ from keymgmt.events import Event
 from secoc.core.freshness import SendError
 from secoc.core.status import MessageState, ProgramStatus
 from secoc.runtime import clock
+from secoc.runtime.express import SENT
 from secoc.runtime.live_node import JOIN_TIMEOUT_S, Listener, LiveNode
 from secoc.runtime.mailbox import Mailbox
 from secoc.runtime.sending import not_its_sender
@@ -30,6 +32,7 @@ Content = Mapping[str, Any] | bytes
 _QUEUED_MESSAGES = 8192
 _QUEUED_EVENTS = 1024
 _SEND_PATIENCE_S = 1.0
+_SENDS_A_TURN = 16
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class Node:
         self._on_event, self._on_state, self._on_timeout = on_event, on_state, on_timeout
         self._opened: LiveNode | None = None
         self._cyclics: list[Cyclic] = []
+        self._sends = count(1)
 
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
@@ -141,7 +145,8 @@ class Node:
         return self
 
     async def __anext__(self) -> Message:
-        await asyncio.sleep(0)  # a reader that is always behind must not starve other tasks
+        if self._messages:
+            await asyncio.sleep(0)  # a reader that is always behind must not starve other tasks
         if self._opened and self._opened.loop.is_forked:
             self._opened.loop.check()
         while not (taken := self._messages.take(1)):
@@ -167,15 +172,22 @@ class Node:
         live, message = self._live, self._live.role.message(name, bus)
         frame = message.id, _encode(message, content), message.flags
         built = message if isinstance(content, Mapping) else None
+        is_usual = not (message.as_member or (built and built.e2e))
+        begun = live.express[message.bus].send(*frame, 0.0) if is_usual else None
+        if begun is SENT:
+            if next(self._sends) % _SENDS_A_TURN == 0:
+                await asyncio.sleep(0)  # nor must a sender that never waits
+            return None
         deadline = time.monotonic() + _SEND_PATIENCE_S
         while True:
             try:
                 return await asyncio.wrap_future(
-                    live.hand_over(message.bus, frame, member=message.as_member, built=built)
+                    begun or live.hand_over(message.bus, frame, member=message.as_member, built=built)
                 )
             except SendError as error:
                 if error.reason != "queue_full" or time.monotonic() > deadline:
                     raise
+            begun = None
             await asyncio.sleep(0.002)
 
     def send_cyclic(

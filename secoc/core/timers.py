@@ -28,8 +28,8 @@ class Timers:
                 timer.when = math.inf
                 timer.fire(now)
 
-    def _schedule(self, timer: Timer) -> None:
-        heapq.heappush(self._heap, (timer.when, next(self._order), timer))
+    def _schedule(self, timer: Timer, when: float) -> None:
+        heapq.heappush(self._heap, (when, next(self._order), timer))
         self.next = self._heap[0][0]
 
 
@@ -42,8 +42,8 @@ class Timer:
 
     def set(self, when: float) -> None:
         if when < self.when:
-            self.when = when
-            self._timers._schedule(self)
+            self._timers._schedule(self, when)
+            self.when = when  # last, so that an interrupt cannot leave it set and unscheduled
 
     def cancel(self) -> None:
         self.when = math.inf

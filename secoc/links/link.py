@@ -30,6 +30,8 @@ class Link(Departures, ABC):
 
     first_reading: Reading | None = None  # None if there is no driver to ask
 
+    has_more = False  # the latest `read` may have left frames behind
+
     def ask_driver(self) -> Reading:
         raise OSError("it has no controller")
 

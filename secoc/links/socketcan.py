@@ -68,6 +68,7 @@ class SocketcanLink(Link):
                     frames.append((can_id, data[:length], flags | FD, seconds + microseconds / 1e6))
         except BlockingIOError:
             pass
+        self.has_more = len(frames) == READ_BATCH
         return frames
 
     def write(self, can_id: int, data: bytes, flags: int) -> bool:

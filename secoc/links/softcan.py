@@ -46,10 +46,12 @@ class SoftcanLink(Link):
         try:
             size = self._socket.recv_into(self._room)
         except BlockingIOError:
+            self.has_more = False
             return []
         if not size:
             raise ConnectionResetError("the softcan hub has stopped")
         size += self._kept
+        self.has_more = size == len(self._buffer)
         frames, rest = [], size % _FRAME_BYTES
         for can_id, length, flags, data in HUB_FRAME.iter_unpack(self._buffer[: size - rest]):
             if can_id == TIMESTAMP:

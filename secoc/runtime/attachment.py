@@ -1,17 +1,21 @@
 """Move frames between one port and its link in Python, through a queue when the bus is busy."""
 
+import math
+import select
 import time
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable, Collection, Container
+from functools import partial
 
 from dbc.frames import ERROR
 from dbc.model import Bus
 from keymgmt.events import Event, Report
 from secoc.core.freshness import SendError
-from secoc.core.port import Port
-from secoc.links.link import Link
+from secoc.core.port import Handler, Port
+from secoc.links.link import Arrival, Link
 from secoc.runtime import clock
 from secoc.runtime.connection import Connection
-from secoc.runtime.loop import Loop
+from secoc.runtime.loop import READABLE, Loop
 from secoc.runtime.outbox import Outbox
 
 _WRITE_RETRY_S = 0.001  # the kernel gives no sign when ENOBUFS is over
@@ -33,12 +37,60 @@ class Attachment(Connection):
         self._retry = loop.timers.timer(self._flush)
         port = Port(bus, self._transmit, report, outbox.backlog)
         self._offered = 0
+        self._unread: deque[Arrival] = deque()  # one read's worth
+        self._doorsteps: list[select.epoll] = []
         port.count_frames = lambda: self._received + self._offered
         super().__init__(loop, port, outbox.dropped, report, patient=patient, only=only)
 
     @property
     def queued(self) -> int:
         return len(self.outbox)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a frame would be written at once. Its timer is set while any waits."""
+        return self._retry.when == math.inf and self.link is not None and self.health.state != "bus_off"
+
+    def share(self, doorstep: select.epoll, *, wanted: bool) -> None:
+        """A thread that waits there is woken in place of the loop's, and must then call `read_some`."""
+        if self.link:
+            self._unwatch(self.link)
+        (self._doorsteps.append if wanted else self._doorsteps.remove)(doorstep)
+        if self.link:
+            self._begin(self.link)
+
+    def read_some(self, handlers: Container[Handler]) -> bool:
+        """As far as the frames are for these handlers. If it returns False, the loop must `take_over`."""
+        link, unread, port = self.link, self._unread, self.port
+        if link is None or unread or self.health.state == "bus_off":
+            return False
+        try:
+            unread += link.read()
+        except OSError as error:
+            self._loop.soon(partial(self._lose, link, error))
+        self._received += len(unread)
+        now, wall_time = clock.now(), time.time()
+        try:
+            while unread:
+                can_id, data, flags, timestamp = unread[0]
+                handler, lag_s = port.handler(can_id), wall_time - timestamp
+                if handler not in handlers or can_id & ERROR or lag_s > _BEHIND_S:
+                    return False
+                unread.popleft()
+                port.lag_s = lag_s if lag_s > 0 else 0.0
+                handler(can_id, data, flags, now)
+        finally:
+            port.lag_s = 0.0
+        return not link.has_more
+
+    def take_over(self) -> None:
+        if self._unread:
+            self._read()
+        if self.link:
+            self._read()
+        if self.link and self.link.has_more:  # the kernel looks again for a new watcher
+            self._loop.unwatch(self.link.fileno())
+            self._loop.watch(self.link.fileno(), self._read)
 
     def check_room(self, can_id: int) -> None:
         super().check_room(can_id)
@@ -65,10 +117,21 @@ class Attachment(Connection):
             follow_link(None)
 
     def _begin(self, link: Link) -> None:
+        for doorstep in self._doorsteps:
+            doorstep.register(link.fileno(), READABLE)
         self._loop.watch(link.fileno(), self._read)
 
-    def _end(self, link: Link) -> None:
+    def _unwatch(self, link: Link) -> None:
+        for doorstep in self._doorsteps:
+            doorstep.unregister(link.fileno())
         self._loop.unwatch(link.fileno())
+
+    def _lose(self, link: Link, error: OSError) -> None:
+        if self.link is link:
+            self._down(error)
+
+    def _end(self, link: Link) -> None:
+        self._unwatch(link)
         self.outbox.clear("link_down")
         if unsent := link.unsent():
             self.outbox.dropped["link_down"] += unsent
@@ -78,12 +141,16 @@ class Attachment(Connection):
             self.outbox.clear("bus_off")
 
     def _read(self) -> None:
-        assert self.link
-        try:
-            frames = self.link.read()
-        except OSError as error:
-            return self._down(error)
-        self._received += len(frames)
+        if self._unread:
+            frames = list(self._unread)
+            self._unread.clear()
+        else:
+            assert self.link
+            try:
+                frames = self.link.read()
+            except OSError as error:
+                return self._down(error)
+            self._received += len(frames)
         health, port, now, wall_time = self.health, self.port, clock.now(), time.time()
         if frames and wall_time - frames[0][3] > _BEHIND_S:
             self.audit_link(now)

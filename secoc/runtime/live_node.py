@@ -32,6 +32,7 @@ from secoc.runtime.attachment import Attachment
 from secoc.runtime.connection import Connection
 from secoc.runtime.counter_file import CounterFile
 from secoc.runtime.errands import BackgroundErrands
+from secoc.runtime.express import Express
 from secoc.runtime.loop import Finish, Loop
 from secoc.runtime.outbox import Outbox
 from secoc.runtime.sending import repeat, send_and_follow, send_frame
@@ -43,6 +44,7 @@ Deliver = Callable[[str, Message | None, int, bytes, int, str, float], None]
 JOIN_TIMEOUT_S = 10.0
 _POLL_S = 0.002
 _DRAIN_S = 2.0
+_SOFTWARE = {"cryptography", "pycryptodome"}
 
 
 class Listener(NamedTuple):
@@ -50,6 +52,11 @@ class Listener(NamedTuple):
 
     deliver: Deliver
     report: Report
+
+
+def _is_in_software(vehicle: Vehicle, role: Role) -> bool:
+    settings = hsm_settings(vehicle, role.name)
+    return {settings.backend.lower(), (settings.session_backend or settings.backend).lower()} <= _SOFTWARE
 
 
 class LiveNode:
@@ -99,6 +106,11 @@ class LiveNode:
                 errands = cleanup.enter_context(closing(BackgroundErrands(self.loop)))
             if store:
                 self.station.join(store, os.urandom, errands)
+            self.express = {
+                name: Express(self.loop, self.station, each, in_software=_is_in_software(vehicle, role))
+                for name, each in self.attachments.items()
+                if isinstance(each, Attachment) and not route
+            }
             cleanup.callback(self._save_counters)
             self._cleanup = cleanup.pop_all()
 

@@ -1,6 +1,7 @@
-"""The driver's thread. State machines run only here, so a slow HSM or disk never blocks a caller."""
+"""The driver's thread. State machines run here, so a slow HSM or disk never blocks a caller."""
 
 import logging
+import math
 import os
 import select
 import threading
@@ -9,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from dbc.errors import SecocError
 from dbc.timings import STALL_S
@@ -19,12 +20,17 @@ from secoc.runtime import clock
 from secoc.runtime.mailbox import Waker
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 _QUEUED_CALLS = 4096
+_READY_DESCRIPTORS = 64
 _LONGEST_WAIT_S = 60.0
 _CATCH_UP_READS = 2  # few, so that a flood cannot keep the timers waiting
 _READS_AFTER_STALL, _LONGEST_CATCH_UP_S = 600, 1.0  # enough to empty any link's queue
 _FORKED = "the node belongs to the process that opened it, and this is a forked child; send through that one"
+
+# Of the threads that wait for a descriptor in this way, only the one that has registered first is woken.
+READABLE = select.EPOLLIN | select.EPOLLEXCLUSIVE
 
 Finish = Callable[[Exception | None], None]
 
@@ -38,7 +44,10 @@ class Loop:
         self.before_waiting: Callable[[], None] = lambda: None
         self.on_stall: Callable[[float], None] = lambda now: None  # before any frame, timer or call
         self._process = os.getpid()
-        self._poll = select.poll()
+        self._poll = select.epoll()
+        self._turn = threading.RLock()  # whoever holds it may touch the state machines
+        self._has_turn: Callable[[], bool] = self._turn._is_owned  # type: ignore[attr-defined]
+        self._sleeps_until = -math.inf
         self._readers: dict[int, Callable[[], object]] = {}
         self._calls: deque[tuple[Callable[[], None], Future[Any]]] = deque()
         self._unfinished: set[Future[None]] = set()
@@ -51,7 +60,7 @@ class Loop:
 
     def watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
         self._readers[descriptor] = on_readable
-        self._poll.register(descriptor, select.POLLIN)
+        self._poll.register(descriptor, READABLE)
 
     def unwatch(self, descriptor: int) -> None:
         del self._readers[descriptor]
@@ -63,7 +72,8 @@ class Loop:
 
     @property
     def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
+        """On its own thread, or on one that has stepped in."""
+        return self._has_turn() or threading.current_thread() is self._thread
 
     @property
     def is_forked(self) -> bool:
@@ -83,6 +93,21 @@ class Loop:
         """From any thread."""
         future: Future[T] = Future()
         return self._submit(lambda: future.set_result(work()), future)
+
+    def step_in(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
+        """Do quick work on the caller's thread, but only if the loop is asleep and nothing is due."""
+        if self._has_turn() or os.getpid() != self._process:
+            return None
+        try:
+            if self._turn.acquire(False) and clock.now() < self._sleeps_until and not self._calls:
+                return work(*arguments)
+            return None
+        finally:
+            if self._has_turn():
+                if self.timers.next < self._sleeps_until:
+                    self._sleeps_until = self.timers.next
+                    self._waker.wake()
+                self._turn.release()
 
     def begin(self, work: Callable[[Finish], object]) -> Future[None]:
         """From any thread, for work that ends when it calls what it is given. Only the first call counts."""
@@ -136,6 +161,7 @@ class Loop:
         self._waker.close()
 
     def _run(self) -> None:
+        self._turn.acquire()
         try:
             while self._open:
                 self.timers.run(clock.now())
@@ -151,12 +177,20 @@ class Loop:
             with self._lock:
                 self._open = False
             self._refuse_calls()
+            self._turn.release()
 
     def _wait(self) -> None:
         """If the thread was held up, as by a disk, a timer must not give up on a frame that has come."""
         has_work = self._calls or self._soon
         wait_s = 0.0 if has_work else min(max(self.timers.next - clock.now(), 0.0), _LONGEST_WAIT_S)
-        ready = self._poll.poll(1000 * wait_s)  # which rounds up
+        self._sleeps_until = self.timers.next
+        self._turn.release()
+        try:
+            ready = self._poll.poll(wait_s, _READY_DESCRIPTORS)  # which rounds up
+        finally:
+            self._sleeps_until = -math.inf  # so that a busy program cannot keep it from its turn
+            self._turn.acquire()
+            self._sleeps_until = -math.inf
         stalled = self._notice_stall()
         self._read(ready)
         if self.timers.next <= clock.now():
@@ -170,7 +204,7 @@ class Loop:
     def _catch_up(self, reads: int) -> None:
         until = clock.now() + _LONGEST_CATCH_UP_S
         for _ in range(reads):
-            if clock.now() > until or not (ready := self._poll.poll(0)):
+            if clock.now() > until or not (ready := self._poll.poll(0, _READY_DESCRIPTORS)):
                 return
             self._read(ready)
 

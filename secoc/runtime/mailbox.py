@@ -21,6 +21,9 @@ class Mailbox(Generic[T]):
         self._wake = wake
         self._lock = threading.Lock()
 
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
     def put(self, item: T) -> None:
         with self._lock:
             first = not self._items

@@ -232,15 +232,15 @@ class Receiver(ABC):
     def __init__(self, verifier: Reception, port: Port) -> None:
         self.verifier, self.message = verifier, verifier.message
         self._port, self.diverted = port, False
-        self._listeners = self._handlers()
-        for can_id, listener in self._listeners.items():
+        self.listeners = self._handlers()
+        for can_id, listener in self.listeners.items():
             port.listen(can_id, listener)
 
     def divert(self, hold: Hold | None) -> None:
         """Give frames to `hold` in place of the verifier, until this is called with None."""
         if self.diverted != (hold is not None):
             self.diverted = hold is not None
-            for can_id, listener in self._listeners.items():
+            for can_id, listener in self.listeners.items():
                 self._port.listen(can_id, partial(hold, listener) if hold else listener)
 
     def hear_lookalike(self, can_id: int, data: bytes, flags: int, now: float) -> None:
