@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 RESTARTS ?= 100000
 
-.PHONY: demo test test-c test-pump test-arm test-slow lint test-vcan test-controllers test-oldest test-install test-compose coverage bench soak soak-simulated soak-live fuzz mutate prove prove-spin bytecode
+.PHONY: demo test test-c test-pump test-arm test-slow test-faults lint test-vcan test-controllers test-oldest test-install test-compose coverage bench soak soak-simulated soak-live fuzz mutate prove prove-spin bytecode
 
 demo: $(VENV)/.base
 	$(BIN)/secoc demo
@@ -14,6 +14,9 @@ test: $(VENV)/.test bytecode
 # One of these installs the released commit, so it needs git and pip's index.
 test-slow: $(VENV)/.test bytecode
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+test-faults: $(VENV)/.test bytecode
+	$(BIN)/pytest -q -n 3 --dist worksteal -m faults
 
 # On Debian, this and `lint` need the packages in tests/c/packages.txt. It also fetches Mbed TLS and CBMC.
 test-c: $(VENV)/.test bytecode

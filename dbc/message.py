@@ -72,11 +72,11 @@ class Message:
         """The first. Under a static key there is only one."""
         return next(iter(self.senders), None)
 
-    @property
+    @cached_property
     def flags(self) -> int:
         return self.fd_flags if self.fd else 0
 
-    @property
+    @cached_property
     def fd_flags(self) -> int:
         return FD_FLAGS if self.brs else FD
 
@@ -90,11 +90,11 @@ class Message:
         """Where the payload lies in what programs see."""
         return range(self.length)
 
-    @property
+    @cached_property
     def container(self) -> Container | None:
         return self.definition.container
 
-    @property
+    @cached_property
     def within(self) -> str:
         """The name of its container, whose id it has. Empty if it has frames of its own."""
         return self.definition.within

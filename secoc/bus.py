@@ -16,6 +16,7 @@ from can import broadcastmanager
 
 from dbc import model
 from dbc.errors import InputError, SecocError, spelled, suggest
+from dbc.frames import EXTENDED, ID_MASK, fd_flags
 from dbc.message import Message
 from keymgmt.events import Event
 from secoc.core.freshness import SendError
@@ -33,6 +34,7 @@ from secoc.runtime.watch import OnState, OnTimeout, Watch
 
 _QUEUED_FRAMES = 16_384
 _RETRY_S = 0.001
+_FD_FLAGS = [[fd_flags(switched=brs, passive=esi) for esi in (True, False)] for brs in (True, False)]
 _STATES = {"active": can.BusState.ACTIVE, "passive": can.BusState.PASSIVE}
 
 
@@ -105,7 +107,12 @@ class SecureBus(can.BusABC):
         It waits for a busy bus for `timeout` and the queue's own 250 ms, or without limit if that is None.
         """
         try:
-            frame = _frame_of(msg)
+            can_id = msg.arbitration_id
+            if msg.is_remote_frame or msg.is_error_frame or not 0 <= can_id <= ID_MASK:
+                frame = _frame_of(msg)
+            else:  # the usual kind, for which calls would cost as much as its MAC
+                flags = _FD_FLAGS[not msg.bitrate_switch][not msg.error_state_indicator] if msg.is_fd else 0
+                frame = can_id | EXTENDED if msg.is_extended_id else can_id, bytes(msg.data), flags
             sent = (
                 None
                 if self._is_shutdown
@@ -114,13 +121,21 @@ class SecureBus(can.BusABC):
             if sent is not SENT:
                 self._finish_sending(frame, sent, timeout)
             if self._echo:
-                self._inbox.put((*frame, time.time(), False))
+                self._inbox.put(to_message(*frame, time.time(), self._bus, False))
         except (SecocError, ValueError) as error:
             raise can.CanOperationError(str(error)) from error
 
     def recv(self, timeout: float | None = None) -> can.Message | None:
         """python-can's own counts the time-out in wall time, which jumps on an ECU."""
-        return self._recv_internal(timeout)[0]
+        if self._live.loop.is_forked:
+            self._check_process()
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while (message := self._inbox.take(deadline)) is not None:
+            if self._filters is None or self._matches_filters(message):
+                return message
+        if self._inbox.is_closed:
+            raise can.CanOperationError("the bus is shut down")
+        return None
 
     def message_state(self, name: str) -> MessageState:
         """Of a secured message that it receives: never, ok, failing or timed_out. See docs/failures.md."""
@@ -185,7 +200,7 @@ class SecureBus(can.BusABC):
         frame = _frame_of(message)
         self._live.send(self._open_bus(), *frame)
         if self._echo:
-            self._inbox.put((*frame, time.time(), False))
+            self._inbox.put(to_message(*frame, time.time(), self._bus, False))
 
     def _open_bus(self) -> str:
         if self._is_shutdown or not self._bus:
@@ -210,7 +225,7 @@ class SecureBus(can.BusABC):
             if self._watch:
                 self._watch.note_plain(message, data, arrived)
             if not (message and message.within):
-                self._inbox.put((can_id, data, flags, clock.wall_time_of(arrived), True))
+                self._inbox.put(to_message(can_id, data, flags, clock.wall_time_of(arrived), self._bus))
 
     def _check_process(self) -> None:
         if self._live.loop.is_forked:
@@ -218,17 +233,7 @@ class SecureBus(can.BusABC):
 
     def _recv_internal(self, timeout: float | None) -> tuple[can.Message | None, bool]:
         """Filters are applied here, so that None always means that nothing is waiting."""
-        self._check_process()
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while arrival := self._inbox.take(deadline):
-            can_id, data, flags, timestamp, received = arrival
-            message = to_message(can_id, data, flags, timestamp, self._bus)
-            message.is_rx = received
-            if self._filters is None or self._matches_filters(message):
-                return message, True
-        if self._inbox.is_closed:
-            raise can.CanOperationError("the bus is shut down")
-        return None, True
+        return self.recv(timeout), True
 
     def _send_periodic_internal(
         self,

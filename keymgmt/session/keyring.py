@@ -114,6 +114,7 @@ class _OnFirstUse(Key):
         return self._derive()
 
     def cmac(self, data: bytes) -> bytes:
+        vars(self)["cmac"] = self._key.cmac  # so that later frames go straight to it
         return self._key.cmac(data)
 
     def encrypt(self, nonce: bytes, associated: bytes, plaintext: bytes) -> bytes:

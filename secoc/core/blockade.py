@@ -21,7 +21,7 @@ class Blockade(Mapping[Message, str]):
 
     def __init__(self, role: Role, report: Report, on_change: Callable[[], None]) -> None:
         self._report, self._on_change = report, on_change
-        self._reasons: dict[Message, str] = {}
+        self.reasons: dict[Message, str] = {}
         own = {*role.sends, *role.receives}
         for message in (each for bus in role.buses for each in bus.messages.values() if each.blocked):
             if message in own or not isinstance(message, Secured):
@@ -33,16 +33,16 @@ class Blockade(Mapping[Message, str]):
                 self.block(message, _AWAITS_EDIT)
 
     def __getitem__(self, message: Message) -> str:
-        return self._reasons[message]
+        return self.reasons[message]
 
     def __iter__(self) -> Iterator[Message]:
-        return iter(self._reasons)
+        return iter(self.reasons)
 
     def __len__(self) -> int:
-        return len(self._reasons)
+        return len(self.reasons)
 
     def block(self, message: Message, why: str) -> None:
-        self._reasons[message] = why
+        self.reasons[message] = why
         self._report(Event("blocked", why, bus=message.bus, message=message.name))
 
     def review(self, held: Callable[[str], object]) -> None:
@@ -66,5 +66,5 @@ class Blockade(Mapping[Message, str]):
         self._on_change()
 
     def _unblock(self, message: Message) -> None:
-        del self._reasons[message]
+        del self.reasons[message]
         self._report(Event("unblocked", bus=message.bus, message=message.name))

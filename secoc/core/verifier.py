@@ -63,7 +63,7 @@ class Verifier(Reception):
 
     def verify(self, payload: bytes, trailer: bytes, can_id: int, arrived: float) -> Verdict:
         """A verified PDU is now counted as used. A rejected one has changed nothing."""
-        sent, keying = self.codec.sent_freshness(trailer), self.keying
+        sent, keying = int.from_bytes(trailer) >> self.codec.sent_shift, self.keying
         is_broken = arrived - self.vitals.verified_at > keying.unbroken_s
         try:
             for key, freshness in keying.keys:

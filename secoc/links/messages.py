@@ -23,18 +23,12 @@ def to_frame(message: can.Message) -> Frame:
 
 
 def to_message(
-    can_id: int, data: bytes, flags: int, timestamp: float = 0, channel: str | None = None
+    can_id: int, data: bytes, flags: int, timestamp: float = 0, channel: str | None = None, is_rx: bool = True
 ) -> can.Message:
+    """Its arguments go by position, since keywords would double the cost."""
+    is_extended, is_remote, is_error = can_id & EXTENDED != 0, can_id & REMOTE != 0, can_id & ERROR != 0
+    is_fd, is_switched, is_passive = flags & FD != 0, flags & BIT_RATE_SWITCH != 0, flags & ERROR_PASSIVE != 0
     return can.Message(
-        timestamp=timestamp,
-        arbitration_id=can_id & ID_MASK,
-        is_extended_id=bool(can_id & EXTENDED),
-        is_remote_frame=bool(can_id & REMOTE),
-        is_error_frame=bool(can_id & ERROR),
-        channel=channel,
-        dlc=len(data),
-        data=data,
-        is_fd=bool(flags & FD),
-        bitrate_switch=bool(flags & BIT_RATE_SWITCH),
-        error_state_indicator=bool(flags & ERROR_PASSIVE),
-    )
+        timestamp, can_id & ID_MASK, is_extended, is_remote, is_error, channel, len(data), data,
+        is_fd, is_rx, is_switched, is_passive,
+    )  # fmt: skip

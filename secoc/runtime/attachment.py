@@ -1,6 +1,5 @@
 """Move frames between one port and its link in Python, through a queue when the bus is busy."""
 
-import math
 import select
 import time
 from collections import deque
@@ -46,11 +45,6 @@ class Attachment(Connection):
     def queued(self) -> int:
         return len(self.outbox)
 
-    @property
-    def is_idle(self) -> bool:
-        """Whether a frame would be written at once. Its timer is set while any waits."""
-        return self._retry.when == math.inf and self.link is not None and self.health.state != "bus_off"
-
     def share(self, doorstep: select.epoll, *, wanted: bool) -> None:
         """A thread that waits there is woken in place of the loop's, and must then call `read_some`."""
         if self.link:
@@ -73,7 +67,7 @@ class Attachment(Connection):
         try:
             while unread:
                 can_id, data, flags, timestamp = unread[0]
-                handler, lag_s = port.handler(can_id), wall_time - timestamp
+                handler, lag_s = port.handlers.get(can_id) or port.handler(can_id), wall_time - timestamp
                 if handler not in handlers or can_id & ERROR or lag_s > _BEHIND_S:
                     return False
                 unread.popleft()
@@ -171,7 +165,7 @@ class Attachment(Connection):
             self.outbox.dropped[reason] += 1
             return reason
         try:
-            if self.queued or not self.link.write(can_id, data, flags):
+            if self.outbox.ids or not self.link.write(can_id, data, flags):
                 now = clock.now()
                 self.outbox.put((can_id, data, flags), now)
                 if now >= self._retry.when:  # timers wait for the end of a long batch, and the bus would idle

@@ -4,10 +4,13 @@ That thread may be interrupted at any point, and must not wait for a chip or a d
 frames, and those with a CMAC in software. Any other, and all that follows it, is left to the node's thread.
 """
 
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
+from typing import Any
 
 from dbc.algorithms import Algorithm
-from dbc.frames import ERROR, id_text
+from dbc.frames import id_text
 from dbc.message import MULTIPLE, Secured
 from secoc.core.carriers.ends import not_taken
 from secoc.core.port import ignore
@@ -38,19 +41,12 @@ class Express:
         quick = [each for each in receivers if in_software and _is_quick(each.message)]
         self._handlers = {ignore, port.fallback, *(h for each in quick for h in each.listeners.values())}
         self._is_fd, self._is_given_back = bus.fd, False
+        step_in: Callable[..., Any] = loop.step_in
+        self.send: Callable[[int, bytes, int, float], Future[None] | None] = partial(step_in, self._send)
+        # Unless it returns True, the caller must `give_back`.
+        self.read: Callable[[], bool | None] = partial(step_in, attachment.read_some, self._handlers)
         # A frame that it has to pass on costs one more wake-up than if it had not looked.
         self.reads = self._is_usable and 2 * len(quick) >= len(receivers)
-
-    def send(self, can_id: int, data: bytes, flags: int, patience_s: float) -> Future[None] | None:
-        """None if the node's thread must do it. Otherwise it is as `LiveNode.hand_over`, but may raise."""
-        return self._loop.step_in(self._send, can_id, data, flags, patience_s) if self._is_usable else None
-
-    def read(self) -> bool:
-        """False if it has left frames to the node's thread."""
-        if self._loop.step_in(self.attachment.read_some, self._handlers):
-            return True
-        self.give_back()
-        return False
 
     def give_back(self) -> None:
         """The node's thread has not been woken for the frames that have come."""
@@ -63,26 +59,27 @@ class Express:
         self.attachment.take_over()
 
     def _send(self, can_id: int, data: bytes, flags: int, patience_s: float) -> Future[None] | None:
+        """None if the node's thread must do it. Otherwise it is as `LiveNode.hand_over`, but may raise."""
         attachment, sender = self.attachment, self._senders.get(can_id)
-        if not attachment.is_idle or self._station.blockade:
+        if (
+            attachment.outbox.ids
+            or self._station.blockade.reasons
+            or not (self._is_usable and attachment.link)
+        ):
             return None
         if sender is None:
-            bus = attachment.port.bus
-            if bus.security_use(can_id) or can_id & ERROR:
+            if attachment.port.bus.security_use(can_id):
                 return None
-            outcome: list[Exception | None] = []
-            send_frame(self._station, attachment, (can_id, data, flags), None, outcome.append)
-            if outcome[0]:
-                raise outcome[0]
-        elif sender.diverted or (flags and not self._is_fd):
+            send_frame(self._station, attachment, (can_id, data, flags), None, _raise_any)
+        elif sender.diverted or (flags and not self._is_fd) or attachment.health.state == "bus_off":
             return None
         else:
             message = sender.message
             if dropped := sender.send(
-                can_id, data, message.fd_flags if flags or message.fd else 0, clock.now()
+                can_id, data, message.fd_flags if flags else message.flags, clock.now()
             ):
                 raise not_taken(message.name, dropped)
-        if attachment.is_idle:
+        if not attachment.outbox.ids:
             return SENT
 
         def follow(finish: Finish) -> None:
@@ -91,6 +88,11 @@ class Express:
             )
 
         return self._loop.begin(follow)
+
+
+def _raise_any(error: Exception | None) -> None:
+    if error:
+        raise error
 
 
 def _is_quick(message: Secured) -> bool:

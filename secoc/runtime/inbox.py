@@ -6,9 +6,9 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from secoc.runtime.express import Express
+import can
 
-Delivery = tuple[int, bytes, int, float, bool]  # id, data, flags, timestamp, and whether it was received
+from secoc.runtime.express import Express
 
 _LONGEST_WAIT_S = 3600.0
 _GIVEN_BACK_S = 0.005  # in which the node's thread reads what this one could not
@@ -19,7 +19,7 @@ class Inbox:
 
     def __init__(self, capacity: int) -> None:
         self.dropped, self.is_closed = 0, False
-        self._frames: deque[Delivery] = deque(maxlen=capacity)
+        self._frames: deque[can.Message] = deque(maxlen=capacity)
         self._waiters: list[None] = []
         self._express: Express | None = None
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -37,29 +37,29 @@ class Inbox:
         if self._express:
             self._express.attachment.share(self._poll, wanted=False)
 
-    def put(self, delivery: Delivery) -> None:
+    def put(self, message: can.Message) -> None:
         self.dropped += len(self._frames) == self._frames.maxlen
-        self._frames.append(delivery)
+        self._frames.append(message)
         if self._waiters:
             os.eventfd_write(self._bell, 1)
 
-    def take(self, deadline: float) -> Delivery | None:
+    def take(self, deadline: float) -> can.Message | None:
         """None once `time.monotonic` has reached the deadline, or it is closed and empty."""
         frames, is_late = self._frames, False
         while True:
             if frames:
                 try:
-                    delivery = frames.popleft()
+                    message = frames.popleft()
                 except IndexError:  # another thread was quicker
                     continue
                 if frames and self._waiters:
                     os.eventfd_write(self._bell, 1)
-                return delivery
+                return message
             if is_late or self.is_closed:
                 return None
             is_late = (wait_s := deadline - time.monotonic()) <= 0
             if not is_late:
-                self._wait(min(wait_s, _LONGEST_WAIT_S))
+                self._wait(self._poll, wait_s if wait_s < _LONGEST_WAIT_S else _LONGEST_WAIT_S)
 
     def close(self) -> None:
         self.is_closed = True
@@ -69,30 +69,24 @@ class Inbox:
         """Not in `close`, since another thread may be waiting still."""
         os.close(self._bell)
 
-    def _wait(self, seconds: float) -> None:
-        express = self._express
+    def _wait(self, poll: select.epoll, seconds: float) -> None:
+        express, waiters = self._express, self._waiters
         try:
-            if self._await(self._poll, seconds) and express and not express.read():
-                self._await(self._bell_alone, min(seconds, _GIVEN_BACK_S))
-        except BaseException:
+            waiters.append(None)  # before the last look, so that no frame can come unannounced
+            try:
+                ready = () if self._frames else poll.poll(seconds, 2)
+            finally:
+                waiters.pop()
+            for descriptor, _ in ready:
+                if descriptor == self._bell:
+                    self._silence_bell()
+                elif express and not express.read():
+                    express.give_back()
+                    self._wait(self._bell_alone, min(seconds, _GIVEN_BACK_S))
+        except BaseException:  # such as Ctrl-C
             if express:
                 express.give_back()
             raise
-
-    def _await(self, poll: select.epoll, seconds: float) -> bool:
-        """Whether the link has frames."""
-        self._waiters.append(None)  # before the last look, so that no frame can come unannounced
-        try:
-            ready = () if self._frames else poll.poll(seconds, 2)
-        finally:
-            self._waiters.pop()
-        has_frames = False
-        for descriptor, _ in ready:
-            if descriptor != self._bell:
-                has_frames = True
-            else:
-                self._silence_bell()
-        return has_frames
 
     def _silence_bell(self) -> None:
         with suppress(BlockingIOError):

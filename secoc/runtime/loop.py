@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
+from weakref import WeakSet
 
 from dbc.errors import SecocError
 from dbc.timings import STALL_S
@@ -43,7 +44,8 @@ class Loop:
         self.ended: Future[None] = Future()
         self.before_waiting: Callable[[], None] = lambda: None
         self.on_stall: Callable[[float], None] = lambda now: None  # before any frame, timer or call
-        self._process = os.getpid()
+        self.is_forked = False
+        _loops.add(self)
         self._poll = select.epoll()
         self._turn = threading.RLock()  # whoever holds it may touch the state machines
         self._has_turn: Callable[[], bool] = self._turn._is_owned  # type: ignore[attr-defined]
@@ -75,10 +77,6 @@ class Loop:
         """On its own thread, or on one that has stepped in."""
         return self._has_turn() or threading.current_thread() is self._thread
 
-    @property
-    def is_forked(self) -> bool:
-        return os.getpid() != self._process
-
     def check(self) -> None:
         """Raises SecocError if its thread will do no more for this process."""
         if self.is_forked:
@@ -96,7 +94,7 @@ class Loop:
 
     def step_in(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
         """Do quick work on the caller's thread, but only if the loop is asleep and nothing is due."""
-        if self._has_turn() or os.getpid() != self._process:
+        if self.is_forked or self._has_turn():
             return None
         try:
             if self._turn.acquire(False) and clock.now() < self._sleeps_until and not self._calls:
@@ -228,6 +226,15 @@ class Loop:
     def _closed(self) -> SecocError:
         cause = self.ended.exception() if self.ended.done() else None
         return SecocError(f"the node has stopped: {cause}" if cause else "the node is closed")
+
+
+def _note_fork() -> None:
+    for loop in _loops:
+        loop.is_forked = True
+
+
+_loops: WeakSet[Loop] = WeakSet()
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def _attempt(work: Callable[[], None], future: Future[Any]) -> None:

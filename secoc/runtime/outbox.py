@@ -43,7 +43,7 @@ class Outbox:
         self._frames: list[_Entry] = []  # both are heaps
         self._segments: list[_Entry] = []
         self._segment_left_at = -math.inf
-        self._waiting: Counter[int] = Counter()
+        self.ids: Counter[int] = Counter()  # of the frames that wait
         self._order = count()
         self._followers: dict[int, list[Callable[[str | None], None]]] = {}  # by an entry's order
 
@@ -51,7 +51,7 @@ class Outbox:
         return len(self._frames) + len(self._segments)
 
     def backlog(self, can_id: int) -> int:
-        return self._waiting[can_id]
+        return self.ids[can_id]
 
     def is_crowded_for(self, can_id: int) -> bool:
         """Whether it is half full, and a frame of this id would not go first."""
@@ -65,9 +65,7 @@ class Outbox:
         until = now + (_PATIENT_S if frame[0] in self._patient else self.max_age_s)
         # A payload never overtakes earlier trailers, since a receiver keeps only a few payloads waiting.
         companion = self._companion_of(frame[0])
-        self._push(
-            self._frames, priority(companion if companion in self._waiting else frame[0]), until, frame
-        )
+        self._push(self._frames, priority(companion if companion in self.ids else frame[0]), until, frame)
         if len(self._frames) > self.capacity:
             stale = [entry for entry in self._frames if entry.until < now]
             least_urgent = max(self._frames).rank  # of one id the oldest goes, since newer values matter more
@@ -132,7 +130,7 @@ class Outbox:
 
     def _push(self, heap: list[_Entry], rank: int, until: float, frame: Frame) -> None:
         heapq.heappush(heap, _Entry(rank, next(self._order), until, frame))
-        self._waiting[frame[0]] += 1
+        self.ids[frame[0]] += 1
 
     def _next_heap(self) -> list[_Entry]:
         if self._segments and (not self._frames or self._segments[0] < self._frames[0]):
@@ -141,9 +139,9 @@ class Outbox:
 
     def _forget(self, entry: _Entry, dropped_as: str | None) -> None:
         can_id = entry.frame[0]
-        self._waiting[can_id] -= 1
-        if not self._waiting[can_id]:
-            del self._waiting[can_id]
+        self.ids[can_id] -= 1
+        if not self.ids[can_id]:
+            del self.ids[can_id]
         if dropped_as:
             self.dropped[dropped_as] += 1
         for follower in self._followers.pop(entry.order, ()):

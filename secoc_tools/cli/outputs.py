@@ -15,7 +15,7 @@ BACKUP, DATABASE, DRIVE_KEYS, IMAGE = "a backup", "a DBC", "a file of drive keys
 
 ARXML = "an ARXML file"
 
-_OUTPUT_OPTIONS = ("output", "html")
+_OUTPUT_OPTIONS = ("output", "html", "junit")
 _INPUTS = "secoc.inputs"
 _HEAD_BYTES = 4096
 # What any vehicle's files begin with

@@ -117,8 +117,10 @@ def _obey_input(bench: "Restbus") -> None:
 @vehicle_argument
 @click.option("--node", required=True, help="The ECU under test, which must be running.")
 @click.option("--echo", metavar="IN.SIGNAL=OUT.SIGNAL", help="It copies that signal into this one.")
-@click.option("--counter", metavar="IN=DID", help="Or UDS reads here how many frames of IN it has taken.")
-@click.option("--probe", "function", metavar="IN=FILE:FUNCTION", help="Or this Python function returns that.")
+@click.option("--counter", metavar="IN=DID", help="Or this UDS value changes with each frame that it takes.")
+@click.option(
+    "--probe", "function", metavar="IN=FILE:FUNCTION", help="Or this Python function's result does."
+)
 @click.option("--power-cycle", metavar="COMMAND", help="A shell command that cuts its power and restores it.")
 @click.option("--boot-seconds", type=SECONDS, default=2, help="How long it may take to start after that.")
 @click.option("--timeout", type=SECONDS, default=10, metavar="SECONDS", help="How long to wait for the ECU.")
@@ -146,24 +148,27 @@ def test_ecu(
     from rich.progress import Progress
 
     from secoc_tools.ecu_test import reports
-    from secoc_tools.ecu_test.campaign import TESTS, Campaign
+    from secoc_tools.ecu_test.campaign import TESTS, Campaign, Result
     from secoc_tools.ecu_test.own_frames import OwnFrames
     from secoc_tools.ecu_test.rig import Rig
     from secoc_tools.report import terminal
     from secoc_tools.restbus import Restbus
 
-    role, results = vehicle.role(node), []
+    role, results = vehicle.role(node), list[Result]()
     for path in filter(None, (junit, html)):
         check_output(path, vehicle)
     own = OwnFrames(role.name)
     bench = Restbus(vehicle, role.name, keys=keys or None, buses=[bus.name for bus in role.buses], plane=own)
     make_probe = _probe_of(bench, role.name, **probes)
+    for path in filter(None, (junit, html)):  # so that an earlier run's results cannot pass for this one's
+        write_bytes(path, b"")
     console = terminal.console()
     with bench, Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         probe, bar = make_probe(), progress.add_task("Testing", total=TESTS)
         for result in Campaign(Rig(bench, probe, timeout), own, power_cycle, boot_seconds).results():
+            is_news = not results or result.text != results[-1].text
             results.append(result)
-            console.print(terminal.verdict_line(result.verdict, result.title, result.text))
+            console.print(terminal.verdict_line(result.verdict, result.title, result.text * is_news))
             progress.advance(bar)
     if junit:
         write_bytes(junit, reports.as_junit(role.name, results))

@@ -52,8 +52,9 @@ class Campaign:
             ("own_frames_verify", own.verify),
             ("own_counters_never_repeat", own.never_repeat),
         ):
-            for frame, what in list(own.examples):
-                rig.note("ECU", frame, what)
+            for each in list(own.examples):
+                if each.is_repeat == (judge == own.never_repeat):
+                    rig.note("ECU", each.frame, each.what, each.at)
             yield self._run(name, judge, judge)
 
     def _on_message(self, check: Callable[[], None]) -> None:

@@ -21,6 +21,7 @@ class Trial(NamedTuple):
     payload: bytes
     trailer: bytes
     cut_to: int | None = None  # bytes, of its last frame; at 0 a companion is left out
+    frames: tuple[Frame, ...] = ()  # in place of the carrier's own
 
 
 class Seal(NamedTuple):
@@ -49,6 +50,11 @@ class Forge:
         self._sender.rekey(Keying(((in_software(bytes(KEY_BYTES)), NoFreshness()),)))
 
     def send(self, pdu: Trial) -> None:
+        for frame in pdu.frames or self._carry(pdu):
+            self._transmit(*frame)
+
+    def _carry(self, pdu: Trial) -> list[Frame]:
+        """Its frames, unless it is in a container or in segments, and so is sent here."""
         message = self.message
         if pdu.cut_to is not None and not self._is_framed:
             pdu = pdu._replace(trailer=pdu.trailer[: pdu.cut_to])
@@ -58,8 +64,7 @@ class Forge:
         if pdu.cut_to is not None and frames:
             can_id, data, flags = frames.pop()
             frames += [(can_id, data[: pdu.cut_to], flags)] if pdu.cut_to or len(frames) == 0 else []
-        for frame in frames:
-            self._transmit(*frame)
+        return frames
 
     def genuine(self, seal: Seal, payload: bytes, what: str = "a genuine frame") -> Trial:
         return Trial(what, *self.codec.seal(seal.key, payload, seal.freshness, self.message.id))
@@ -83,6 +88,22 @@ class Forge:
             f"a change in {_place(bit)} of the trailer ({field})", pdu.payload, flipped(pdu.trailer, bit)
         )
 
+    def with_changes_that_cancel(self, pdu: Trial) -> Iterator[Trial]:
+        """For a comparison that adds up its differences."""
+        first = self.message.layout.freshness_bits
+        for apart in (each for each in (8, 16, 32) if each < self.message.layout.mac_bits):
+            trailer = flipped(flipped(pdu.trailer, first), first + apart)
+            yield Trial(f"a change in two bits of the MAC, {apart} apart", pdu.payload, trailer)
+
+    def has_zero_in_mac(self, pdu: Trial) -> bool:
+        return 0 in self.codec.read_trailer(pdu.trailer)[1][:-1]
+
+    def with_payload_slipped_in(self, pdu: Trial, other: Trial) -> Iterator[Trial]:
+        if self._has_two_frames:
+            (payload, trailer), (intruder, _) = self._carry(pdu), self._carry(other)
+            what = "a payload that came between another and its trailer"
+            yield other._replace(what=what, frames=(payload, intruder, trailer))
+
     def under_other_data_ids(self, seal: Seal, payload: bytes, others: list[int]) -> Iterator[Trial]:
         layout = self.message.layout
         for data_id in dict.fromkeys((layout.data_id ^ 1, layout.data_id ^ 0x100, 0, *others)):
@@ -97,7 +118,15 @@ class Forge:
         used = len(pdu.trailer.rstrip(b"\0"))
         for length in range(start + 1, start + used):
             if padded(length) == length or not self._is_framed:
-                yield pdu._replace(what=f"a frame with {length - start} bytes of its trailer", cut_to=length)
+                what = f"a frame that ends after byte {length - start} of its trailer"
+                yield pdu._replace(what=what, cut_to=length)
+
+    def with_short_payload(self, pdu: Trial) -> Iterator[Trial]:
+        """Its trailer is right for the payload that zeros would make of it."""
+        if self._has_two_frames and pdu.payload.endswith(b"\0") and not self.message.layout.dynamic:
+            (can_id, data, flags), trailer = self._carry(pdu)
+            if len(data) <= 8:
+                yield pdu._replace(what="a short payload", frames=((can_id, data[:-1], flags), trailer))
 
     def without_trailer(self, pdu: Trial) -> Iterator[Trial]:
         start, size = self._trailer_start, len(pdu.trailer)
@@ -106,11 +135,18 @@ class Forge:
         else:
             bare = pdu._replace(trailer=bytes(size), cut_to=padded(start))
             yield bare._replace(what="the payload alone, with its padding")
+        if self._has_two_frames:
+            payload, (can_id, _, flags) = self._carry(pdu)
+            yield pdu._replace(what="an empty companion", frames=(payload, (can_id, b"", flags)))
         spare = 8 * size - self.message.layout.freshness_bits
         head = int.from_bytes(pdu.trailer) >> spare << spare
         yield Trial("a trailer of zeros", pdu.payload, bytes(size))
         yield Trial("a MAC of zeros", pdu.payload, head.to_bytes(size))
         yield Trial("a MAC of ones", pdu.payload, (head | ((1 << spare) - 1)).to_bytes(size))
+
+    @property
+    def _has_two_frames(self) -> bool:
+        return self._is_framed and self.message.carrier == "companion"
 
     @property
     def _trailer_start(self) -> int:

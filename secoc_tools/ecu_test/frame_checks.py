@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from dbc.message import MULTIPLE, SESSION, SESSION_COUNTERS, SINGLE
-from keymgmt.hsm import KEY_BYTES, Use
-from keymgmt.hsm.backends import open_hsm
 from secoc_tools.ecu_test.forge import Seal, Trial, flipped
 from secoc_tools.ecu_test.probes import CannotTellError
 from secoc_tools.ecu_test.rig import FailedError, NotApplicableError, Rig
@@ -16,6 +14,7 @@ _GENUINE_FRAMES, _JUNK_FRAMES, _JUNK_PACE_S = 20, 300, 0.002
 _MOST_LOST = 0xFFFF
 _JUMPS = 5
 _BITS_AT_ONCE, _NAMED_BITS = 32, 4
+_SEARCHED_MACS = 500
 _SILENCE_S = 1.2
 
 
@@ -30,8 +29,9 @@ def takes_a_rollover(rig: Rig) -> None:
     window = _window(rig)
     if window > _MOST_LOST + 1:
         raise NotApplicableError("the counter's bits that are sent cannot roll over in a test")
+    passes_a_byte = window >= 32 and _counter_values(rig) > 1024
     with rig.holding_sync():
-        for _ in range(2):  # by halves, to just short of it
+        for _ in range(max(2, passes_a_byte * (256 // window + 1))):  # by halves, to just short of it
             short_by = (-_counter(rig, rig.seal()) - 4) % window
             for lost in (short_by // 2, short_by - short_by // 2):
                 _expect_after_loss(rig, max(lost - 2, 0), "a frame before a rollover")
@@ -53,7 +53,10 @@ def takes_the_longest_loss(rig: Rig) -> None:
 def takes_frames_after_junk(rig: Rig) -> None:
     """It refuses a flood of junk, and takes the next genuine frame."""
     with rig.holding_sync():
+        if rig.masters_sync:
+            rig.sync()
         pdu = rig.expect_taken(rig.fresh())
+        rig.expect_taken(rig.fresh())
         payload, size = rig.payload(), len(pdu.trailer)
         # With a short MAC, so many tries could hit it.
         junk = [
@@ -63,6 +66,8 @@ def takes_frames_after_junk(rig: Rig) -> None:
         if rig.takes_any(junk, _JUNK_PACE_S):
             raise FailedError(f"it has taken one of {len(junk)} frames with a random trailer")
         time.sleep(_JUNK_FRAMES * _JUNK_PACE_S / 4)
+        if rig.message.layout.freshness_full_bits and rig.takes_any([pdu._replace(what="a replay")]):
+            raise FailedError("it has taken a replay after junk")
         rig.expect_taken(rig.fresh("a genuine frame after junk"))
 
 
@@ -96,12 +101,32 @@ def refuses_changed_trailers(rig: Rig) -> None:
         return [rig.forge.with_trailer_bit_changed(genuine, bit) for bit in bits]
 
     _refuse_each(rig, rig.forge.trailer_bits, changed)
+    with rig.holding_sync():
+        if pairs := list(rig.forge.with_changes_that_cancel(rig.fresh())):
+            rig.expect_refused(pairs)
+        if pdu := _with_zero_in_mac(rig):  # at which a comparison of strings would stop
+            behind = rig.forge.with_trailer_bit_changed(pdu, rig.forge.trailer_bits[-1])
+            rig.expect_refused([behind._replace(what="a change behind a zero byte of the MAC")])
+
+
+def _with_zero_in_mac(rig: Rig) -> Trial | None:
+    if rig.message.scheme not in (SESSION, MULTIPLE, SINGLE) or _counter_values(rig) <= 1024:
+        return None
+    for number in range(1, _SEARCHED_MACS):
+        if rig.forge.has_zero_in_mac(pdu := rig.fresh()):
+            return pdu
+        if number % max(1, _window(rig) // 2) == 0:
+            rig.expect_taken(pdu)
+    return None
 
 
 def refuses_replays(rig: Rig) -> None:
     """It refuses a replay."""
     rig.need_freshness()
     with rig.holding_sync():
+        latest = rig.expect_taken(rig.fresh())._replace(what="a replay of the latest frame")
+        if rig.probe.shows(latest.payload, rig.shown):
+            rig.expect_refused([latest])
         for later in (1, 5):
             recorded = rig.expect_taken(rig.fresh())._replace(what="a replay")
             for _ in count():
@@ -137,21 +162,15 @@ def refuses_older_frames(rig: Rig) -> None:
 
 def refuses_wrong_keys(rig: Rig) -> None:
     """It refuses a wrong key."""
-    hsm, use = open_hsm("cryptography"), Use.MAC | Use.AEAD
-    keys = {"a random key": hsm.import_key(os.urandom(KEY_BYTES), use)}
-    keys |= {f"a key of {n:#04x} bytes": hsm.import_key(bytes([n] * KEY_BYTES), use) for n in (0, 0xFF)}
-    (node,) = rig.bench.left_out
-    for name in sorted(rig.bench.vehicle.roles[node].static_keys - {rig.message.key}):
-        holders = (each for each in rig.bench.stations.values() if name in each.role.static_keys)
-        if key := next((rig.on_loop(lambda: each.static.key(name)) for each in holders), None):  # noqa: B023
-            keys[f"its key {name}"] = key
-    with rig.holding_sync():
-        seal, payload = rig.seal(), rig.payload()
-        wrong = (
-            rig.forge.genuine(seal._replace(key=key), payload, f"a MAC under {what}")
-            for what, key in keys.items()
-        )
-        rig.expect_refused(list(wrong))
+    keys = list(rig.other_keys(rig.message.key).items())
+
+    def wrong(seal: Seal, numbers: Iterable[int]) -> list[Trial]:
+        payload, chosen = rig.payload(), (keys[number] for number in numbers)
+        return [
+            rig.forge.genuine(seal._replace(key=key), payload, f"a MAC under {what}") for what, key in chosen
+        ]
+
+    _refuse_each(rig, range(len(keys)), wrong)
 
 
 def refuses_wrong_data_ids(rig: Rig) -> None:
@@ -166,6 +185,8 @@ def refuses_wrong_data_ids(rig: Rig) -> None:
 def refuses_short_frames(rig: Rig) -> None:
     """It refuses a short frame."""
     with rig.holding_sync():
+        if pdus := list(rig.forge.with_short_payload(rig.fresh())):
+            rig.expect_refused(pdus)
         if not (pdus := list(rig.forge.cut_short(rig.fresh()))):
             raise NotApplicableError("CAN FD has no length between the payload's and the PDU's")
         rig.expect_refused(pdus)
@@ -174,6 +195,10 @@ def refuses_short_frames(rig: Rig) -> None:
 def refuses_missing_trailers(rig: Rig) -> None:
     """It refuses a missing trailer."""
     with rig.holding_sync():
+        if not rig.probe.shows(rig.shown, rig.shown):  # or its rightful payload would show too
+            unchanged = rig.forge.genuine(rig.seal(), rig.again(rig.shown))
+            if slipped := list(rig.forge.with_payload_slipped_in(unchanged, rig.fresh())):
+                rig.expect_refused(slipped)
         bare, *blank = rig.forge.without_trailer(rig.fresh())
         if rig.takes_any([bare] * 3) or rig.takes_any([bare], 10 * rig.pace_s):  # it may wait for the trailer
             raise FailedError(f"it has taken {bare.what}")
@@ -213,9 +238,7 @@ def _refuse_each(
                 taken.append(pdus[0].what)
             if len(taken) == _NAMED_BITS:
                 break
-        raise FailedError(
-            f"it has taken {'; '.join(taken) or f'a change in one of the 32 bits from bit {some_bits[0]} on'}"
-        )
+        raise FailedError(f"it has taken {'; '.join(taken) or 'one of these, but none when it came alone'}")
 
 
 def _expect_after_loss(rig: Rig, lost: int, what: str) -> None:

@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from dbc.errors import SecocError, some
 from dbc.message import NONE, Secured
@@ -22,6 +23,13 @@ _EXAMPLES = 50
 _SETTLING_S, _CATCHING_UP_S = 0.25, 1.0
 
 
+class _Example(NamedTuple):
+    at: float
+    frame: Frame
+    what: str
+    is_repeat: bool
+
+
 class OwnFrames(Plane):
     """As a bench's plane, it sees the verdicts on the node's messages, from one receiver of each."""
 
@@ -31,7 +39,8 @@ class OwnFrames(Plane):
         self.verified: Counter[str] = Counter()
         self.rejected: Counter[str] = Counter()
         self.repeated: Counter[str] = Counter()
-        self.examples: deque[tuple[Frame, str]] = deque(maxlen=_EXAMPLES)
+        self.examples: deque[_Example] = deque(maxlen=_EXAMPLES)
+        self._excuses_repeats = True
         self.excused_until = float("inf")  # it may not have the bench's period
         self.hurried_until = 0.0
 
@@ -62,17 +71,18 @@ class OwnFrames(Plane):
         self.hurried_until = time.monotonic() + _CATCHING_UP_S
 
     @contextmanager
-    def excused(self) -> Iterator[None]:
-        self.excused_until = float("inf")
+    def excused(self, *, repeats: bool = True) -> Iterator[None]:
+        self.excused_until, self._excuses_repeats = float("inf"), repeats
         try:
             yield
         finally:
             self.attend()
 
     def note(self, counts: Counter[str], what: str, frame: Frame | None) -> None:
-        if time.monotonic() > self.excused_until:
+        is_repeat = counts is self.repeated
+        if (now := time.monotonic()) > self.excused_until or (is_repeat and not self._excuses_repeats):
             counts[what] += 1
-            self.examples.extend([(frame, what)] if frame else [])
+            self.examples.extend([_Example(now, frame, what, is_repeat)] if frame else [])
 
     def verify(self) -> str:
         """Its own frames verify."""

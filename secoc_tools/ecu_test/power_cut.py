@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from secoc.core.port import Frame
+from secoc_tools.ecu_test.forge import Trial
 from secoc_tools.ecu_test.own_frames import OwnFrames
 from secoc_tools.ecu_test.probes import CannotTellError
 from secoc_tools.ecu_test.rig import FailedError, NotApplicableError, Rig
 
 _COMMAND_S = 120.0
 _DRIVE_FRAMES = 8
+_TRIPS_AHEAD, _RESETS_AHEAD = 2, 9
 _REPLAY_S = 1.5  # after the ECU is heard again
 _OFF_S = 0.1  # frames of its earlier life may still be under way
 
@@ -30,15 +32,23 @@ class PowerCycle:
             raise NotApplicableError("give --power-cycle")
         with rig.holding_sync():
             recording, payload = self._drive()
-            with self.own.excused():
+            forgeries, lure = self._forgeries(payload)
+            if rig.masters_sync:  # in case it stores a trip before it has checked the MAC
+                ahead = rig.clock.period + (_TRIPS_AHEAD << rig.clock.sync.reset_bits)
+                rig.send_raw(rig.forged_sync(ahead), "a forged sync")
+            with self.own.excused(repeats=False):
                 rig.board.is_muted = True
                 try:
                     self._cut(self.command)
-                    was_heard = self._replay(recording, payload)
+                    was_heard = self._replay(recording, forgeries)
                 finally:
                     rig.board.is_muted = False
                     if rig.masters_sync:
-                        rig.sync(new_trip=True)
+                        rig.sync(new_trip=True)  # only now may it send again, and so show what it has taken
+                if rig.message.layout.freshness_full_bits and rig.probe.has_taken([payload]):
+                    raise FailedError("after the power cut it has taken the recorded drive, or a forgery")
+                if rig.takes_any([lure]):
+                    raise FailedError("it has taken a forged frame as the first after the power cut")
                 began = time.monotonic()
                 if not rig.recover(rig.timeout_s):
                     raise FailedError(
@@ -81,6 +91,22 @@ class PowerCycle:
             time.sleep(rig.pace_s)
         return recording, payload
 
+    def _forgeries(self, payload: bytes) -> tuple[list[Frame | Trial], Trial]:
+        """Those for the time before its first sync, and one for just after it."""
+        rig = self.rig
+
+        def forged(pdu: Trial) -> Trial:
+            return rig.forge.with_trailer_bit_changed(pdu, rig.forge.trailer_bits[-1])
+
+        early = forged(rig.forge.genuine(rig.seal(), rig.again(payload)))
+        if not rig.masters_sync:
+            return [early], early
+        shift = rig.clock.sync.reset_bits
+        next_trip = ((rig.clock.period >> shift) + 1) << shift
+        unannounced = rig.in_period(next_trip + _RESETS_AHEAD, rig.again(payload))
+        lure = forged(rig.in_period(next_trip + 1, rig.again(payload)))
+        return [early, rig.forged_sync(next_trip + _RESETS_AHEAD), unannounced], lure
+
     def _cut(self, command: str) -> None:
         """Its output is not captured, since an ECU that it starts would keep the pipe open."""
         try:
@@ -93,7 +119,7 @@ class PowerCycle:
             raise CannotTellError(f"the command has exited with {status}")
         time.sleep(_OFF_S)
 
-    def _replay(self, recording: list[Frame], payload: bytes) -> bool:
+    def _replay(self, recording: list[Frame], forgeries: list[Frame | Trial]) -> bool:
         """Returns whether the ECU was heard meanwhile."""
         rig, heard = self.rig, list[float]()
         (node,) = rig.bench.left_out
@@ -112,9 +138,10 @@ class PowerCycle:
                 if not has_begun:
                     rig.probe.begin()
                 has_begun = True
-            for frame in recording:
-                rig.send_raw(frame, "the recorded drive")
+            for each in (*recording, *forgeries):
+                if isinstance(each, Trial):
+                    rig.send(each)
+                else:
+                    rig.send_raw(each, "the recorded drive" if each in recording else "a forged sync")
                 time.sleep(rig.pace_s)
-        if rig.message.layout.freshness_full_bits and rig.probe.has_taken([payload]):
-            raise FailedError("it has taken a frame of the recorded drive after the power cut")
         return bool(heard)

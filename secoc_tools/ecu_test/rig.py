@@ -1,9 +1,11 @@
 """A bench on which the tests, and not the cycle time, decide each frame of one message."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -11,12 +13,14 @@ from dbc.errors import SecocError
 from dbc.frames import frame_text, padded
 from dbc.message import MULTIPLE, NONE
 from dbc.timings import COMPANION_WAIT_S
+from keymgmt.hsm import KEY_BYTES, Key, Use
+from keymgmt.hsm.backends import open_hsm
 from keymgmt.session.time.sleep import SleepOrder
 from secoc.core.freshness import SendError
-from secoc.core.freshness.periods import NO_PERIOD
+from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 from secoc.core.freshness.static_sync import SyncClock
 from secoc.core.port import Frame
-from secoc_tools.ecu_test.forge import Forge, Seal, Trial
+from secoc_tools.ecu_test.forge import Forge, Seal, Trial, flipped
 from secoc_tools.ecu_test.probes import CannotTellError, Probe
 from secoc_tools.restbus import Restbus
 
@@ -42,6 +46,11 @@ class Noted(NamedTuple):
     sender: str
     frame: str
     remark: str
+
+
+def _taken(pdus: Sequence[Trial]) -> FailedError:
+    kinds = list(dict.fromkeys(pdu.what for pdu in pdus))
+    return FailedError(f"it has taken {'one of these: ' * (len(kinds) > 1)}{'; '.join(kinds)}")
 
 
 class Rig:
@@ -78,8 +87,8 @@ class Rig:
         self.bench.check()
         return self.bench.loop.call(work).result()
 
-    def note(self, sender: str, frame: Frame, remark: str = "") -> None:
-        self.lines.append(Noted(time.monotonic() - self._began, sender, frame_text(*frame), remark))
+    def note(self, sender: str, frame: Frame, remark: str = "", at: float | None = None) -> None:
+        self.lines.append(Noted((at or time.monotonic()) - self._began, sender, frame_text(*frame), remark))
 
     def payload(self, *avoided: bytes) -> bytes:
         """One that shows after the latest, and if the signal has enough values, after these too."""
@@ -116,6 +125,19 @@ class Rig:
         except SendError as error:
             raise CannotTellError(str(error)) from None
 
+    def other_keys(self, right: str | None) -> dict[str, Key]:
+        """By a description of each."""
+        values = {"a random key": os.urandom(KEY_BYTES), "a key of zeros": bytes(KEY_BYTES)}
+        values["a key of ones"] = b"\xff" * KEY_BYTES
+        hsm = open_hsm("cryptography")
+        keys = {what: hsm.import_key(value, Use.MAC | Use.AEAD) for what, value in values.items()}
+        (node,) = self.bench.left_out
+        for name in sorted(self.bench.vehicle.roles[node].static_keys - {right}):
+            holders = (each for each in self.bench.stations.values() if name in each.role.static_keys)
+            if key := next((self.on_loop(partial(each.static.key, name)) for each in holders), None):
+                keys[f"its key {name}"] = key
+        return keys
+
     def fresh(self, what: str = "a genuine frame") -> Trial:
         return self.forge.genuine(self.seal(), self.payload(), what)
 
@@ -149,7 +171,7 @@ class Rig:
     def expect_refused(self, pdus: Sequence[Trial], pace_s: float | None = None) -> None:
         """Then a genuine frame must still get through, or else the refusal has shown nothing."""
         if self.takes_any(pdus, pace_s):
-            raise FailedError(f"it has taken {' or '.join(dict.fromkeys(pdu.what for pdu in pdus))}")
+            raise _taken(pdus)
         self.confirm(pdus)
 
     def takes_any(self, pdus: Sequence[Trial], pace_s: float | None = None) -> bool:
@@ -165,7 +187,7 @@ class Rig:
     def confirm(self, refused: Sequence[Trial]) -> None:
         payloads = [pdu.payload for pdu in refused]
         if self.probe.has_taken(payloads):  # late
-            raise FailedError(f"it has taken {' or '.join(dict.fromkeys(pdu.what for pdu in refused))}")
+            raise _taken(refused)
         if not self.takes(self.forge.genuine(self.seal(), self.payload(*payloads))):
             raise CannotTellError(f"after {refused[-1].what} it has refused a genuine frame too")
 
@@ -228,6 +250,21 @@ class Rig:
         finally:
             if master:
                 self.on_loop(lambda: master.obey(SleepOrder.AWAKE))
+
+    def lose_sync(self) -> None:
+        """The bench goes on to the next period, and the ECU does not hear of it."""
+        self.on_loop(self.clock.advance)
+
+    def in_period(self, period: int, payload: bytes) -> Trial:
+        """The first frame of a period that the bench has not announced."""
+        clock = copy(self.clock)
+        clock.period = period
+        counter = PeriodCounter(clock, clock.sync.counters, self.message.layout.freshness_bits)
+        return self.forge.genuine(Seal(self.seal().key, counter.next()), payload)
+
+    def forged_sync(self, period: int) -> Frame:
+        right = self.on_loop(partial(self.clock.frame, period))
+        return self.sync_frame(flipped(right, self.clock.sync.counters.period_bits))
 
     def sync(self, *, new_trip: bool = False) -> None:
         clock, port = self.clock, self.bench.stations[self.clock.sync.master or ""].ports[self.board.bus.name]

@@ -1,23 +1,34 @@
 """The tests of what an ECU does with a static sync. Each one's docstring is its title."""
 
 import time
-from copy import copy
+from functools import partial
 
-from secoc.core.freshness.periods import PeriodCounter
-from secoc_tools.ecu_test.forge import Seal, Trial, flipped
+from secoc.core.freshness.static_sync import SyncClock
+from secoc_tools.ecu_test.forge import Trial, flipped
 from secoc_tools.ecu_test.rig import FailedError, Rig
 
 _AHEAD = 8  # periods; a receiver looks two either side of its own
 
 
 def follows_syncs(rig: Rig) -> None:
-    """It follows syncs through a rollover of the reset flag, and into a new trip."""
+    """It follows syncs through a rollover of the reset flag, into a new trip, and where some are lost."""
     flags = 1 << rig.clock.sync.flag_bits
     with rig.holding_sync():
         for number in range(2 * flags + 2):
             is_trip = number == flags + 1
             rig.sync(new_trip=is_trip)
             rig.expect_taken(rig.fresh(f"the first frame of a new {'trip' if is_trip else 'period'}"))
+        for _ in range(_AHEAD):
+            rig.lose_sync()
+        rig.sync()
+        rig.expect_taken(rig.fresh(f"a frame after {_AHEAD} lost syncs and one that came"))
+        if flags > 2 and not rig.message.e2e:
+            overtaken = rig.fresh("a frame that the next sync has overtaken")
+            rig.sync()
+            rig.expect_taken(overtaken)
+            rig.lose_sync()
+            rig.expect_taken(rig.fresh("a frame whose sync was lost"))
+        rig.sync()
 
 
 def refuses_forgeries_after_a_sync(rig: Rig) -> None:
@@ -59,7 +70,9 @@ def refuses_forged_syncs(rig: Rig) -> None:
                 if leap == _AHEAD
                 else []
             )
-            for data in (*forged, flipped(right, first_mac_bit), counters):
+            others = (SyncClock(sync, key, 0, print, print) for key in rig.other_keys(sync.key).values())
+            under_other_keys = [rig.on_loop(partial(other.frame, period)) for other in others]
+            for data in (*forged, flipped(right, first_mac_bit), counters, *under_other_keys):
                 rig.send_raw(rig.sync_frame(data), "a forged sync")
                 time.sleep(rig.pace_s)
             for data in (right[: (first_mac_bit + 7) // 8], right.rstrip(b"\0")[:-1][:7]):
@@ -67,7 +80,7 @@ def refuses_forged_syncs(rig: Rig) -> None:
                     rig.send_raw((sync.id, data[:8], 0), "a short sync")
                     time.sleep(rig.pace_s)
             try:
-                _expect_unmoved(rig, "a forged or short sync", _in_period(rig, period))
+                _expect_unmoved(rig, "a forged or short sync", [rig.in_period(period, rig.payload())])
             finally:  # past whatever it may have followed
                 rig.sync(new_trip=True)
                 rig.sync(new_trip=True)
@@ -102,13 +115,6 @@ def refuses_repeated_syncs(rig: Rig) -> None:
         rig.send_raw(rig.sync_frame(rig.on_loop(lambda: clock.frame(clock.period))), "the same sync again")
         time.sleep(2 * rig.pace_s)
         rig.expect_refused([recorded])
-
-
-def _in_period(rig: Rig, period: int) -> list[Trial]:
-    clock = copy(rig.clock)
-    clock.period = period
-    counter = PeriodCounter(clock, clock.sync.counters, rig.message.layout.freshness_bits)
-    return [rig.forge.genuine(Seal(rig.seal().key, counter.next()), rig.payload())]
 
 
 def _expect_unmoved(rig: Rig, what: str, in_its_period: list[Trial]) -> None:

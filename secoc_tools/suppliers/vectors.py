@@ -9,7 +9,7 @@ from dbc.model import Bus, Role, She, Vehicle
 from keymgmt import she
 from keymgmt.session.static_keys import in_software
 from secoc.core.freshness import Freshness, NoFreshness
-from secoc.core.freshness.periods import PeriodCounter
+from secoc.core.freshness.periods import NO_PERIOD, PeriodCounter
 from secoc.core.freshness.single_counter import SingleCounter
 from secoc.core.freshness.static_sync import SyncClock
 from secoc.core.port import Port
@@ -49,6 +49,7 @@ def she_vectors(chip: She) -> list[Step]:
             "auth_key": auth_key.hex(),
             "key": content.key.hex(),
             "counter": 1,
+            "flags": [flag.name for flag in content.flags],
         }
         steps.append(step | {name: value.hex() for name, value in update._asdict().items()})
     return steps
@@ -104,12 +105,19 @@ class _Story:
             self._counter.next()
         yield self._genuine("a frame after the longest loss, whose counter has rolled over")
         if clock:
+            crossing = self._genuine("a frame that the sync has overtaken")
             yield self._sync("the next sync", clock.advance(), accept=True)
+            yield crossing
             yield self._genuine("the first frame of that period")
             yield self._sync("an old sync", first_sync, accept=False)
             forged = flipped(clock.frame(clock.period + 8), clock.sync.counters.period_bits)
             yield self._sync("a forged sync", forged, accept=False)
             yield self._genuine("a frame after those")
+            clock.advance()
+            yield self._genuine("a frame whose sync was lost")
+            clock.period = NO_PERIOD
+            yield self._sync("the first sync of a new trip", clock.advance(), accept=True)
+            yield self._genuine("the first frame of that trip")
 
     def _payload(self) -> bytes:
         self._turn += 1
@@ -119,7 +127,7 @@ class _Story:
         seal, payload = Seal(self._key, self._counter.next()), self._payload()
         data = self._forge.codec.mac_input(payload, seal.freshness, self._message.id)
         parts = {
-            "freshness": f"{seal.freshness:x}",
+            "freshness": seal.freshness.to_bytes((self._message.layout.freshness_full_bits + 7) // 8).hex(),
             "mac_input": data.hex(),
             "cmac": self._key.cmac(data).hex(),
         }

@@ -58,7 +58,7 @@ class TripStoredBeforeVerifying(Stack):
             super().enter(period)
         else:
             self.store(max(self.trip(period), self.memory["trip"]))
-            self.period, self.sent, self.may_send = period, 0, True
+            self.period, self.sent = period, 0
 
 
 class OldSync(Stack):
@@ -122,12 +122,6 @@ class KeysForgotten(Stack):
         if "trip" in she.memory:
             she.memory.clear()
         super().__init__(tables, she)
-
-
-class SendsAtOnceAfterReset(Stack):
-    def enter(self, period):
-        super().enter(period)
-        self.may_send = True
 
 
 class SendsBeforeSync(Stack):

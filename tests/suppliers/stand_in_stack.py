@@ -31,7 +31,6 @@ class Stack:
         self.flags = 1 << self.sync.flag_bits
         self.window = 1 << self.rx.freshness_bits - self.sync.flag_bits
         self.period = None
-        self.may_send = False
         self.sent = 0
         self.last = (-1, 0)
         self.waiting = None
@@ -130,18 +129,15 @@ class Stack:
         )
 
     def enter(self, period):
-        new_trip = self.trip(period) != self.memory.get("trip")
-        if new_trip:
+        if self.trip(period) != self.memory.get("trip"):
             self.store(self.trip(period))
-        # The first period of a known trip may be one in which it sent before the power cut.
-        self.may_send = new_trip or self.period is not None
         self.period, self.sent = period, 0
 
     def store(self, trip):
         self.memory["trip"] = trip
 
     def next_frames(self, payload):
-        if not self.may_send or self.sent + 1 >> self.sync.counter_bits:
+        if self.period is None or self.sent + 1 >> self.sync.counter_bits:
             return []
         self.sent += 1
         return self.secure(payload, self.period, self.sent)

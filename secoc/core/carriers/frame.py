@@ -6,12 +6,17 @@ from dbc.frames import ERROR_PASSIVE, FD_FLAGS, padded
 from secoc.core.carriers.ends import Done, Sender, VerifyingReceiver, unheeded
 from secoc.core.port import Port
 from secoc.core.timers import Timers
-from secoc.core.verifier import Verified
+from secoc.core.verifier import Rejected, Verified
 
 
 class FrameSender(Sender):
     def _attach(self, timers: Timers) -> None:
+        layout = self.message.layout
         self._frame_bytes = self.message.length if self.message.carrier == "inline" else 0
+        # With a fixed length and no header, every frame has the same shape.
+        length = padded(max(layout.pdu_bytes, self._frame_bytes))
+        self._is_fixed = not (layout.dynamic or layout.header_bytes or self.message.within)
+        self._padding, self._usual_flags = bytes(length - layout.pdu_bytes), self._flags_for(length)
 
     def carry_now(
         self, can_id: int, payload: bytes, flags: int, now: float, done: Done = unheeded
@@ -19,8 +24,14 @@ class FrameSender(Sender):
         if not (sealed := self._seal(payload, can_id, now)):
             return self._send_plain(can_id, payload, flags, done)
         payload, trailer = sealed
-        pdu = self.codec.header(payload) + payload + trailer
-        return self._handed_over(self._transmit(can_id, pdu.ljust(self._frame_bytes, b"\0"), flags), done)
+        if self._is_fixed:
+            dropped = self._port.transmit(
+                can_id, payload + trailer + self._padding, flags or self._usual_flags
+            )
+        else:
+            pdu = self.codec.header(payload) + payload + trailer
+            dropped = self._transmit(can_id, pdu.ljust(self._frame_bytes, b"\0"), flags)
+        return self._handed_over(dropped, done) if dropped or done is not unheeded else None
 
 
 class FrameReceiver(VerifyingReceiver):
@@ -28,8 +39,14 @@ class FrameReceiver(VerifyingReceiver):
         self._inline = self.message.carrier == "inline"
         self._frame_bytes = self.message.length if self._inline else 0
         self._kept_flags = FD_FLAGS | ERROR_PASSIVE if self._inline or self.message.fd else 0
+        layout = self.message.layout
+        is_fixed = not (layout.dynamic or layout.header_bytes)
+        self._usual_bytes = padded(max(layout.pdu_bytes, self._frame_bytes)) if is_fixed else None
+        self._payload, self._trailer = slice(layout.length), slice(layout.length, layout.pdu_bytes)
 
     def _receive(self, can_id: int, data: bytes, flags: int, now: float) -> None:
+        if len(data) == self._usual_bytes:
+            return self._judge((data[self._payload], data[self._trailer]), can_id, data, flags, now)
         parts = self._codec.split(data, self._codec.trailer_bytes, self._frame_bytes)
         self._judge(parts, can_id, data, flags, now)
 
@@ -42,13 +59,14 @@ class FrameReceiver(VerifyingReceiver):
             return
         payload, trailer = parts
         verdict = self.verifier.verify(payload, trailer, can_id, arrived)
-        if isinstance(verdict, Verified):
+        if type(verdict) is Verified:
             if self._inline:  # programs get the whole frame, but bytes past the trailer are not under the MAC
                 data = (self._codec.header(verdict) + verdict + trailer).ljust(self._frame_bytes, b"\0")
             else:
                 data = verdict
             self.deliver(self.message, verdict, can_id, data, flags & self._kept_flags, arrived)
             return
+        assert isinstance(verdict, Rejected)
         self.verifier.give_up(verdict, payload, trailer, now, can_id, (can_id, data, flags))
         if self.verifier.observe:
             whole = self._inline or len(data) == padded(self.message.length)
