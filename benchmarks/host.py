@@ -178,6 +178,43 @@ def logs(folder):
     row("Its memory, 3,000,000 frames / 300,000", *reversed(memory_mb), "MB")
 
 
+def vector_logs(folder):
+    cli("provision", path := fleet(folder / "log", 10, 50))
+    with (folder / "plain.log").open("w") as plain:
+        plain.writelines(
+            f"({1 + n / 4000:.6f}) can0 {0x100000 + n % 50:08X}#{n:016X}\n" for n in range(300_000)
+        )
+    for suffix in ("blf", "asc"):
+        cli("protect", path, folder / "plain.log", "-o", log := folder / f"secured.{suffix}")
+        got = in_turns(
+            5,
+            ours=partial(whole_process, *SECOC, "verify", path, log),
+            peer=partial(whole_process, *PEER, "only_read", log),
+        )
+        seconds = ([took for took, _ in samples] for samples in got.values())
+        row(
+            f"`secoc verify` of 300,000 frames in {suffix.upper()} / python-can only reading it",
+            *seconds,
+            "s",
+        )
+
+
+def planning(folder):
+    """The next version has one more message."""
+
+    def continued(messages):
+        home = folder / str(messages)
+        if not home.exists():
+            cli("plan", fleet(home, 20, messages).with_name("pt.dbc"), "--fd", "-o", home / "first")
+            fleet(home / "next", 20, messages + 1)
+        began = time.perf_counter()
+        cli("plan", home / "next" / "pt.dbc", "--from", home / "first", "-o", home / "second")
+        return time.perf_counter() - began
+
+    got = in_turns(3, large=partial(continued, 5000), small=partial(continued, 500))
+    row("`plan --from`, 5,000 messages / 500", got["large"], got["small"], "s")
+
+
 def start_up(folder):
     cli("demo", "--copy-to", folder / "truck")
     cli("provision", folder / "truck")
@@ -258,7 +295,20 @@ def joins(folder):
 if __name__ == "__main__":
     benchmarks = {
         each.__name__: each
-        for each in (programs, pdus, gateway, maps, pump, restbus, logs, scale, start_up, joins)
+        for each in (
+            programs,
+            pdus,
+            gateway,
+            maps,
+            pump,
+            restbus,
+            logs,
+            vector_logs,
+            planning,
+            scale,
+            start_up,
+            joins,
+        )
     }
     for name in sys.argv[1:] or benchmarks:
         with scratch() as scratch_folder, running(scratch_folder, "bus", ready="listening"):

@@ -70,5 +70,12 @@ def log_reader(path):
         CMAC.new(KEY, bytes(message.data), ciphermod=AES).digest()
 
 
+def only_read(path):
+    import can
+
+    for _ in can.LogReader(path):
+        pass
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -60,6 +60,7 @@ class Pump:
         self,
         chunk: bytes,
         offset: int,
+        form: tuple[int, float, bool],
         channels: list[tuple[str, int]],
         now: float,
         timestamp: float,
@@ -68,7 +69,7 @@ class Pump:
         deliveries: list[_Delivery],
         /,
     ) -> tuple[int, int, float, float, str | None, str]:
-        """Run whole lines of a candump log, until one needs Python or the time `due` has come.
+        """Run whole records of a log, until one needs Python or the time `due` has come.
 
         Returns the new offset, the number of lines, `now`, and the last timestamp, channel and direction.
         """

@@ -338,7 +338,7 @@ def _annotation(
 def _verification(
     vehicle: Vehicle, keys: LogKeys, log: LogReader, write: Write | None, report: Report, setting: str | None
 ) -> Verification:
-    """Other formats spend their time in being read, so the pump would not help."""
+    """The pump helps only with formats that it can read."""
     carried = choose_for_log(listening_role(vehicle), setting).carried
     if not (carried and log.can_be_skimmed):
         return Verification(vehicle, keys, write, report)

@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -25,7 +25,7 @@ from secoc_tools.recording.formats.records import (
     Write,
 )
 from secoc_tools.recording.formats.rewinding import Rewindable
-from secoc_tools.recording.formats.skimming import Skimmer, SkimmerError, skimmed_lines
+from secoc_tools.recording.formats.skimming import Skimmer, SkimmerError, skim, skimmed_lines
 
 _CANDUMP = ("", ".log", ".txt", ".candump")
 _READERS = {**dict.fromkeys(_CANDUMP, candump.read), ".asc": asc.read, ".csv": tables.read, ".trc": trc.read}
@@ -56,7 +56,7 @@ class LogReader:
         self.cut_off: InputError | None = None
         self._count = 0
         self.transfer: Any = None  # see TransferReader
-        self.skimmer: Skimmer | None = None  # if it `can_be_skimmed`, this gets most lines instead
+        self.skimmer: Skimmer | None = None  # if it `can_be_skimmed`, this gets most records instead
         self._lines: Lines | None = None
         self._stream: IO[bytes] | None = None  # in place of the path
 
@@ -76,7 +76,7 @@ class LogReader:
 
     @property
     def can_be_skimmed(self) -> bool:
-        return type(self) is LogReader and _suffix(self.path) in _CANDUMP
+        return type(self) is LogReader and _suffix(self.path) in (*_CANDUMP, ".asc", ".blf")
 
     @property
     def position(self) -> int:
@@ -126,9 +126,9 @@ class LogReader:
             raise InputError(cannot("read", self.path, error)) from None
         if _is_gzipped(self.path):
             raw = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
-        if self.skimmer:
+        if self.skimmer and suffix in _READERS:
             self._lines = skimmed_lines(raw, self.skimmer)
-            return candump.read(self._lines, self.source)
+            return _READERS[suffix](self._lines, self.source)
         if suffix in _READERS:
             self._lines = Lines(cast(Any, raw), encoding="utf-8-sig", errors="replace")
             return _READERS[suffix](self._lines, self.source)
@@ -136,7 +136,13 @@ class LogReader:
             return _BINARY_READERS[suffix](raw)
         from secoc_tools.recording.formats import binary  # only here, since it loads python-can
 
-        return binary.read_blf(raw) if suffix == ".blf" else binary.read_other(self.path, suffix)
+        if suffix != ".blf":
+            return binary.read_other(self.path, suffix)
+        skip = partial(skim, self.skimmer, count=self._count_skimmed) if self.skimmer else None
+        return binary.read_blf(raw, skip)
+
+    def _count_skimmed(self, records: int) -> None:
+        self._count += records
 
 
 def _open_with_progress(path: Path) -> Any:

@@ -1,5 +1,6 @@
-"""Check a candump log on the native plane. The pump reads its usual lines, and Python the others."""
+"""Check a log on the native plane. The pump reads its usual records, and Python the others."""
 
+import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -13,13 +14,14 @@ from secoc.native.ends import NativeReceiver
 from secoc.native.plane import NativePlane
 from secoc.native.records import HopKind, PumpHop
 from secoc.native.table import TableDraft
-from secoc_tools.recording.formats.records import Write
+from secoc_tools.recording.formats.records import Form, Write
 from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.playback import LONGEST_GAP_S, LogKeys
 from secoc_tools.recording.verify import Verification
 
 # So many rejections are reported at their own lines. Later ones come in bunches, which is far quicker.
 _PLACED_REJECTIONS = 1000
+_LIKE_AN_ID = re.compile("[a-f][0-9a-f]?|[a-f][0-9a-f]{0,7}x", re.IGNORECASE)  # as a name in an ASC file
 
 
 class NativeVerification(Verification):
@@ -32,6 +34,8 @@ class NativeVerification(Verification):
         carried: Collection[Message],
     ) -> None:
         self._carried, self._rejections = carried, 0
+        names = (name for bus in vehicle.buses.values() for name in bus.messages)
+        self._has_hex_names = any(map(_LIKE_AN_ID.fullmatch, names))
         super().__init__(vehicle, keys, write, partial(self._count_and_report, report))
         self._expiry = self.time.timers.timer(self._expire)
         self._load()
@@ -40,14 +44,22 @@ class NativeVerification(Verification):
         log.skimmer = self
         return super().run(log)
 
-    def skim(self, chunk: bytes, offset: int) -> tuple[int, int]:
+    def skim(self, chunk: bytes, offset: int, form: Form) -> tuple[int, int]:
         time, plane = self.time, self._plane
         assert time.latest is not None
         channels = [(channel, plane.links[bus]) for channel, bus in time.buses.items()]
         deliveries: list[tuple[int, int, bytes, int, float, str, str]] = []
         plane.commit()
         offset, lines, now, latest, last_channel, last_direction = plane.pump.scan(
-            chunk, offset, channels, time.now, time.latest, time.timers.next, LONGEST_GAP_S, deliveries
+            chunk,
+            offset,
+            (*form, self._has_hex_names),
+            channels,
+            time.now,
+            time.latest,
+            time.timers.next,
+            LONGEST_GAP_S,
+            deliveries,
         )
         for subject, can_id, data, flags, timestamp, channel, direction in deliveries:
             self._arrive(now, timestamp, channel, direction)

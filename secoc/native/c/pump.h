@@ -450,17 +450,6 @@ double backlog_reached(const Pump *pump, const End *end);
 bool backlog_wants_python(const Pump *pump);
 void backlog_ring(Pump *pump);
 
-/* candump.c */
-typedef struct {
-    double timestamp;
-    const char *channel;
-    size_t channel_length;
-    char direction; /* 0 if the line has none */
-    Frame frame;
-} LogLine;
-
-const char *candump_read(const char *text, const char *end, LogLine *line);
-
 static inline uint32_t end_number(const Pump *pump, const End *end)
 {
     return (uint32_t)(end - pump->ends);

@@ -1,5 +1,6 @@
-/* Run the lines of a candump log through a pump that has no thread, for as long as Python is not needed. */
+/* Run the records of a log through a pump that has no thread, for as long as Python is not needed. */
 #include "binding.h"
+#include "logs.h"
 
 #include <string.h>
 
@@ -76,19 +77,26 @@ PyObject *scan(PumpObject *self, PyObject *arguments)
     const char *chunk;
     Py_ssize_t size, offset, lines = 0;
     PyObject *channels, *deliveries;
+    static LogReader *const readers[] = {candump_read, asc_read, blf_read};
+    LogForm form;
+    unsigned int kind;
+    int has_hex_names;
     double now, due;
-    if (!PyArg_ParseTuple(arguments, "y#nOddddO!", &chunk, &size, &offset, &channels, &now,
-                          &playback.timestamp, &due, &playback.longest_gap_s, &PyList_Type, &deliveries)) {
+    if (!PyArg_ParseTuple(arguments, "y#n(Idp)OddddO!", &chunk, &size, &offset, &kind, &form.began_s,
+                          &has_hex_names, &channels, &now, &playback.timestamp, &due, &playback.longest_gap_s,
+                          &PyList_Type, &deliveries)) {
         return NULL;
     }
     read_channels(&playback, channels, pump);
-    if (!expect(!pump->running && offset >= 0 && offset <= size, "log")) {
+    form.has_hex_names = has_hex_names != 0;
+    if (!expect(!pump->running && offset >= 0 && offset <= size && kind < sizeof readers / sizeof *readers,
+                "log")) {
         return NULL;
     }
     const char *text = &chunk[offset];
     while (!backlog_wants_python(pump)) {
         LogLine line;
-        const char *next = candump_read(text, &chunk[size], &line);
+        const char *next = readers[kind](text, &chunk[size], &form, &line);
         const Channel *channel = next != NULL ? channel_of(&playback, &line) : NULL;
         double then = channel != NULL ? now + step_to(&playback, line.timestamp) : now;
         if (channel == NULL || then >= due || then >= pump->halves_due) {

@@ -39,10 +39,13 @@ def read(lines: Lines, source: LogSource) -> Iterator[Record]:
         cells = line.split()
         if not records.is_decimal(cells[0]):
             header.take(line.strip())
+            lines.skimmable = None
             continue
         time = records.decimal(cells[0]) + (time if header.relative else 0)
         if frame := _frame(cells[1:], line, header):
-            yield records.checked(round(time + header.shift_s, 6), *frame)
+            if not (lines.skimmable or header.relative or header.base != 16):
+                lines.skimmable = records.Form(records.Kind.ASC, header.shift_s)
+            yield records.checked(records.to_microseconds(time + header.shift_s), *frame)
         elif lines.unfinished:
             raise CutOff
     if header.in_block:

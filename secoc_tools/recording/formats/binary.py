@@ -3,7 +3,7 @@
 import io
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
@@ -14,7 +14,7 @@ from dbc.frames import ERROR, FD_FLAGS
 from dbc.limits import MAX_LOG_BLOCK_BYTES
 from secoc.links.messages import to_frame, to_message
 from secoc_tools.recording.formats import records
-from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, LogSource, Record
+from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, Form, Kind, LogSource, Record
 
 _FILE_HEAD = struct.Struct("<4sL8xQ")  # signature, the header's size, the file's size
 # The signature, the header's size and version, and the object's size and type
@@ -31,13 +31,19 @@ _SUFFIXES = ".log, .asc, .blf, .csv, .trc, .mf4 or .pcap"
 _DAMAGED = "the file is damaged after this frame"
 
 
-def read_blf(file: IO[bytes]) -> Iterator[Record]:
+def read_blf(file: IO[bytes], skim: Callable[[bytes, int, Form], int] | None = None) -> Iterator[Record]:
+    """`skim` takes the usual objects from an offset on, and returns where it has stopped."""
     head = file.read(_FILE_HEAD.size).ljust(_FILE_HEAD.size, b"\0")
     signature, head_bytes, file_bytes = _FILE_HEAD.unpack(head)
     if signature != b"LOGG" or not _LEAST_HEAD_BYTES <= head_bytes <= MAX_LOG_BLOCK_BYTES:
         raise BadRecord("it does not begin as a BLF file does")
     head += file.read(head_bytes - len(head))
-    for entries in _frame_objects(_blocks(file, file_bytes - head_bytes)):
+    form: Form | None = None
+
+    def skip(block: bytes, offset: int) -> int:
+        return skim(block, offset, form) if skim and form else offset
+
+    for entries in _frame_objects(_blocks(file, file_bytes - head_bytes), skip if skim else None):
         objects = b"".join(entries)
         size = _OBJECT_HEAD.size + _BLOCK_HEAD.size + len(objects)
         block = _OBJECT_HEAD.pack(b"LOBJ", _OBJECT_HEAD.size, 1, size, _BLOCK) + _BLOCK_HEAD.pack(
@@ -45,6 +51,7 @@ def read_blf(file: IO[bytes]) -> Iterator[Record]:
         )
         reader = can.BLFReader(io.BytesIO(head + block + objects))
         yield from _records(map(partial(_dated, reader.start_timestamp), reader, entries))
+        form = form or (Form(Kind.BLF, reader.start_timestamp) if entries else None)
 
 
 def _dated(began_s: float, message: can.Message, entry: bytes) -> can.Message:
@@ -89,12 +96,17 @@ def _unpacked(block: bytes) -> bytes:
     return data
 
 
-def _frame_objects(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
+def _frame_objects(
+    blocks: Iterable[bytes], skip: Callable[[bytes, int], int] | None
+) -> Iterator[list[bytes]]:
     """An object may reach from one block into the next, and up to three zeros follow it."""
     rest = b""
     for block in blocks:
         rest, end, objects = rest + block, 0, []
-        while (start := rest.find(b"LOBJ", end, end + 8)) >= 0 and start + _OBJECT_HEAD.size <= len(rest):
+        while True:
+            end = skip(rest, end) if skip else end
+            if (start := rest.find(b"LOBJ", end, end + 8)) < 0 or start + _OBJECT_HEAD.size > len(rest):
+                break
             _, _, version, size, kind = _OBJECT_HEAD.unpack_from(rest, start)
             if size < _OBJECT_HEAD.size or version not in (1, 2):
                 raise BadRecord(_DAMAGED)
@@ -104,6 +116,8 @@ def _frame_objects(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
             end = start + size
             if kind in _FRAME_OBJECTS and not _is_request(rest[start:end]):
                 objects.append(rest[start:end])
+            if skip and objects:  # each in its turn
+                yield [objects.pop()]
         yield objects
         rest = rest[end:]
         if start < 0 and len(rest) >= 8:
@@ -144,7 +158,9 @@ def _records(messages: Iterable[can.Message]) -> Iterator[Record]:
         channel = message.channel if isinstance(message.channel, str) else f"can{message.channel or 0}"
         direction = "" if message.is_rx or can_id & ERROR else SENT
         flags = flags or (FD_FLAGS if len(data) > 8 else 0)
-        yield records.checked(round(message.timestamp, 6), channel, can_id, data, flags, direction)
+        yield records.checked(
+            records.to_microseconds(message.timestamp), channel, can_id, data, flags, direction
+        )
 
 
 class BlfWriter:

@@ -9,6 +9,7 @@ from dbc.frames import ERROR, fd_flags, frame_text, parse_frame
 from secoc_tools.recording.formats import records
 from secoc_tools.recording.formats.records import BadRecord, Lines, LogSource, Record, Write
 
+_USUAL = records.Form(records.Kind.CANDUMP)
 _DIRECTIONS = {"R": "R", "T": "T", "r": "R", "t": "T"}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _DROPS = re.compile(r"\s*DROPCOUNT: dropped ([0-9]{1,18})", re.IGNORECASE)
@@ -39,13 +40,13 @@ def read(lines: Lines, source: LogSource) -> Iterator[Record]:
                 can_id, data, flags = parse_frame(frame, source.is_whole_pdu)
             except ValueError as error:
                 raise BadRecord(error) from None
-            logged, lines.skimmable = True, not can_id & ERROR
+            logged, lines.skimmable = True, None if can_id & ERROR else _USUAL
             yield time, channel, can_id, data, flags, direction
         elif drops := _DROPS.match(line):
             source.dropped += int(drops[1])
         elif not (parts[0][0] == "#" or (can_id & ERROR and line[0] == "\t")):  # -e explains an error so
             record = screen.read(_COLOUR.sub("", line), timed=logged)
-            can_id, lines.skimmable = record[2], False
+            can_id, lines.skimmable = record[2], None
             yield record
 
 

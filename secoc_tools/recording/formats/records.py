@@ -1,9 +1,12 @@
 """What all formats share."""
 
 import io
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
 
 from dbc.frames import ERROR, EXTENDED, ID_MASK, REMOTE, fault
 from dbc.limits import MAX_LOG_LINE_CHARS
@@ -42,12 +45,25 @@ class LogSource:
     dropped: int = 0  # frames that the logger says it has lost
 
 
+class Kind(IntEnum):
+    """The formats whose usual records the pump can read, by its numbers."""
+
+    CANDUMP = 0
+    ASC = 1
+    BLF = 2
+
+
+class Form(NamedTuple):
+    kind: Kind
+    began_s: float = 0.0  # which is added to each time
+
+
 class Lines(io.TextIOWrapper):
     """Counts lines, skips empty ones, and refuses endless ones."""
 
     number = 0
     last = "\n"
-    skimmable = False  # whether its reader could do without the usual lines that come next
+    skimmable: Form | None = None  # set while its reader could do without the usual lines that come next
 
     def __next__(self) -> str:  # type: ignore[override]
         while line := self.readline(MAX_LOG_LINE_CHARS):
@@ -73,6 +89,10 @@ def decimal(text: str) -> float:
     if not is_decimal(text) or abs(number := float(text.replace(",", "."))) > _LATEST_S * 1e6:
         raise BadRecord(f"the time {text[:40]!r} is no number")
     return number
+
+
+def to_microseconds(seconds: float) -> float:
+    return math.floor(seconds * 1e6 + 0.5) / 1e6
 
 
 def whole(text: str, what: str, base: int = 10) -> int:

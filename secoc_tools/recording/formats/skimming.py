@@ -1,9 +1,10 @@
-"""Let something faster take the usual lines of a log, before Python decodes them."""
+"""Let something faster take the usual records of a log, before Python decodes them."""
 
 import io
+from collections.abc import Callable
 from typing import IO, Any, Protocol, cast
 
-from secoc_tools.recording.formats.records import Lines
+from secoc_tools.recording.formats.records import Form, Lines
 
 _CHUNK_BYTES = 1 << 16
 
@@ -13,11 +14,24 @@ class SkimmerError(Exception):
 
 
 class Skimmer(Protocol):
-    def skim(self, chunk: bytes, offset: int) -> tuple[int, int]:
-        """Take whole lines from `offset` on. Returns the new offset, and how many they were."""
+    def skim(self, chunk: bytes, offset: int, form: Form) -> tuple[int, int]:
+        """Take whole records from `offset` on. Returns the new offset, and how many they were."""
 
     def settle(self) -> None:
-        """Finish with those lines, which have been counted by now."""
+        """Finish with those records, which have been counted by now."""
+
+
+def skim(skimmer: Skimmer, chunk: bytes, offset: int, form: Form, count: Callable[[int], None]) -> int:
+    """All that it will take. Returns the new offset."""
+    try:
+        while True:
+            offset, taken = skimmer.skim(chunk, offset, form)
+            if not taken:
+                return offset
+            count(taken)
+            skimmer.settle()
+    except OSError as error:
+        raise SkimmerError(error) from None
 
 
 def skimmed_lines(raw: IO[bytes], skimmer: Skimmer) -> Lines:
@@ -39,11 +53,8 @@ class _Rest(io.BufferedIOBase):
         return True
 
     def read1(self, size: int = -1, /) -> bytes:
-        if self._between_lines and self.lines.skimmable:
-            try:
-                self._skim()
-            except OSError as error:
-                raise SkimmerError(error) from None
+        if self._between_lines and (form := self.lines.skimmable):
+            self._offset = skim(self._skimmer, self._chunk, self._offset, form, self._count)
         if self._offset == len(self._chunk):
             self._chunk, self._offset = self._raw.read1(_CHUNK_BYTES), 0
         end = self._chunk.find(b"\n", self._offset) + 1 or len(self._chunk)
@@ -51,10 +62,5 @@ class _Rest(io.BufferedIOBase):
         self._between_lines = piece.endswith(b"\n")
         return piece
 
-    def _skim(self) -> None:
-        while True:
-            self._offset, taken = self._skimmer.skim(self._chunk, self._offset)
-            if not taken:
-                return
-            self.lines.number += taken
-            self._skimmer.settle()
+    def _count(self, lines: int) -> None:
+        self.lines.number += lines
