@@ -52,7 +52,7 @@ class SlotContent:
 def update(uid: bytes, slot: int, auth_slot: int, auth_key: bytes, new: SlotContent) -> Messages:
     """M1 to M3 for the device, and the M4 and M5 that a device with this UID will answer."""
     if not may_authorise(auth_slot, slot):
-        raise InputError(f"slot {auth_slot} cannot authorise an update of slot {slot}; see docs/keys.md")
+        raise InputError(f"slot {auth_slot} cannot authorise an update of slot {slot}; see docs/hsm.md")
     m1 = uid + bytes([(slot << 4) | auth_slot])
     head = ((new.counter << 100) | (new.flags << 94)).to_bytes(16)
     m2 = AES.new(derive(auth_key, _ENCRYPTION), AES.MODE_CBC, iv=bytes(16)).encrypt(head + new.key)

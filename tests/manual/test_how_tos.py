@@ -141,6 +141,20 @@ def test_another_makers_ecu(tutorial, spawn, open_bus):
     brake.expect("BrakeRequest verified Deceleration=2.5")
 
 
+def test_a_suppliers_ecu(spawn, open_bus):
+    page, path = Terminals("suppliers.md", spawn), Path("mixed/vehicle.toml")
+    page.run("demo", "plan", "export-arxml", "plan")
+    path.write_text(path.read_text().replace("[nodes.Brake]\n", blocks("suppliers.md", "toml")[0]))
+    page.run("kit")
+    (stand_in,) = (block.split() for block in blocks("suppliers.md", "sh") if block.startswith("python"))
+    spawn(ROOT / stand_in[1], *stand_in[2:], command=(sys.executable,)).expect("running")
+    page.run("provision", "keys load")
+    assert page.start("test-ecu").popen.wait() == 0, Path("brake.html").read_text()
+    Path("test_brake.py").write_text(blocks("suppliers.md", "python")[0])
+    shell("python -m pytest -q test_brake.py")
+    assert not page.left
+
+
 def test_recordings(tutorial, spawn):
     Path("plain.log").write_text("(0.00) chassis 080#C4090100\n")
     cli("protect", "vehicle", "plain.log", "-o", "crash.log")
