@@ -205,11 +205,19 @@ def planning(folder):
     def continued(messages):
         home = folder / str(messages)
         if not home.exists():
-            cli("plan", fleet(home, 20, messages).with_name("pt.dbc"), "--fd", "-o", home / "first")
+            cli(
+                "plan",
+                fleet(home, 20, messages).with_name("pt.dbc"),
+                "--fd",
+                "--bitrate",
+                1_000_000,
+                "-o",
+                home / "first",
+            )
             fleet(home / "next", 20, messages + 1)
-        began = time.perf_counter()
-        cli("plan", home / "next" / "pt.dbc", "--from", home / "first", "-o", home / "second")
-        return time.perf_counter() - began
+        return whole_process(
+            *SECOC, "plan", home / "next" / "pt.dbc", "--from", home / "first", "-o", home / "second"
+        )[0]
 
     got = in_turns(3, large=partial(continued, 5000), small=partial(continued, 500))
     row("`plan --from`, 5,000 messages / 500", got["large"], got["small"], "s")

@@ -2,7 +2,7 @@
 
 import difflib
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Severity = Literal["error", "finding", "warning"]
@@ -58,6 +58,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def spelled(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` spells, give or take what `folded` takes away."""
+    if isinstance(known, Mapping) and name in known:
+        return name
     wanted = folded(name)
     alike = [candidate for candidate in known if folded(candidate) == wanted]
     if name in alike:

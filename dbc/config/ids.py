@@ -39,6 +39,7 @@ class IdSpace:
         ranges: Sequence[range] = (),
         spare_addresses: Iterable[int] = (),
     ) -> None:
+        self._run_ends: dict[int, int] = {}
         self._taken, self._spare_addresses = set(taken), spare_addresses
         self._addresses = None if addresses is None else dict(addresses)
         self._reserved = {j1939_pgn(can_id) for can_id in foreign if can_id & EXTENDED}
@@ -57,7 +58,7 @@ class IdSpace:
         if self._ranges:
             return self._first(chain(*(_losing_to(can_id, ids) for ids in self._ranges), self._last_ones()))
         if can_id & EXTENDED:
-            return self._first(range(can_id + 1, (EXTENDED | ID_MASK) + 1))
+            return self._first(range(self._past_taken(can_id + 1), (EXTENDED | ID_MASK) + 1))
         end = MAX_STANDARD_ID + 1 if can_id in _DIAGNOSTICS else _DIAGNOSTICS.start
         same_base = range(EXTENDED | (can_id << 18) | 0x800, (EXTENDED | ID_MASK) + 1)
         return self._first(chain(range(can_id + 1, end), same_base))
@@ -95,6 +96,15 @@ class IdSpace:
         whatever_fits = (can_id | (each << 26) for each in range(7, -1, -1) for can_id in free)
         preferred = (can_id for can_id in ids if can_id > above)
         return self._first(chain(preferred, whatever_fits if self._ranges else ()))
+
+    def _past_taken(self, can_id: int) -> int:
+        """It remembers each run of taken ids, or thousands in a row would be gone through again and again."""
+        passed = []
+        while can_id in self._taken:
+            passed.append(can_id)
+            can_id = self._run_ends.get(can_id, can_id + 1)
+        self._run_ends |= dict.fromkeys(passed, can_id)
+        return can_id
 
     def _last_ones(self) -> Iterable[int]:
         if self._ranges:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dbc.config import schema
-from dbc.config.document import Place
+from dbc.config.document import Place, Source
 from dbc.config.drafts import Draft
 from dbc.config.load import build_vehicle
 from dbc.config.resolve import Resolver
@@ -18,6 +18,7 @@ from dbc.planner.editing import Editor
 class Revision:
     def __init__(self, editor: Editor, databases: Mapping[str, Database]) -> None:
         self.editor, self._databases = editor, databases
+        self._parsed: tuple[str, schema.Document] | None = None
         self.news: dict[str, list[str]] = defaultdict(list)
 
     def note(self, what: str, labels: list[str]) -> None:
@@ -29,21 +30,27 @@ class Revision:
             self.editor.set((*at, key), value)
 
     def document(self) -> schema.Document:
-        source = self.editor.source
-        document = source.parse()
-        if document is None:
-            raise VehicleError(source.problems)
-        return document
+        return self._document_of(self.editor.source)
 
     def resolved(self) -> Resolver:
-        document = self.document()
-        return Resolver(self.editor.source, document, {bus: self._databases[bus] for bus in document.buses})
+        document = self._document_of(source := self.editor.source)
+        return Resolver(source, document, {bus: self._databases[bus] for bus in document.buses})
 
     def drafts(self) -> list[Draft]:
         return drafts_of(self.resolved())
 
     def build(self) -> Vehicle:
-        return build_vehicle(self.editor.source, self.document(), self._databases)
+        source = self.editor.source
+        return build_vehicle(source, self._document_of(source), self._databases)
+
+    def _document_of(self, source: Source) -> schema.Document:
+        """Most steps change nothing, so it is parsed only if the text is another."""
+        if self._parsed is None or self._parsed[0] != source.text:
+            scratch = Source(source.path, source.text)
+            if (document := scratch.parse()) is None:
+                raise VehicleError(scratch.problems)
+            self._parsed = source.text, document
+        return self._parsed[1]
 
 
 def drafts_of(resolved: Resolver) -> list[Draft]:

@@ -64,7 +64,7 @@ Outcome end_send_now(Pump *pump, End *end, const Frame *payload, uint32_t route)
 static bool may_have_stood_still(const Pump *pump, const End *end)
 {
     return end->standing.key_count != 0 &&
-           is_adrift(end, end->standing.keys, pump->now, SECOC_STALL_MS / 1000.0);
+           is_adrift(end, &end->standing.first, pump->now, SECOC_STALL_MS / 1000.0);
 }
 
 Outcome end_send(Pump *pump, End *end, const Frame *payload, uint32_t route)

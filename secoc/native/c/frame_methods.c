@@ -191,7 +191,8 @@ PyObject *vitals(PumpObject *self, PyObject *arguments)
         return NULL;
     }
     pump_lock(self->pump);
-    double verified_at = self->pump->ends[number].carried_at, failed_at = self->pump->ends[number].failed_at;
+    double verified_at = self->pump->ends[number].carried_at,
+           failed_at = self->pump->evidence[number].failed_at;
     pump_unlock(self->pump);
     return Py_BuildValue("dd", verified_at, failed_at);
 }
@@ -204,8 +205,8 @@ PyObject *suspect(PumpObject *self, PyObject *arguments)
         return NULL;
     }
     pump_lock(self->pump);
-    Frame frame = self->pump->ends[number].suspect;
-    bool fits = self->pump->ends[number].suspected_of == outcome;
+    Frame frame = self->pump->evidence[number].suspect;
+    bool fits = self->pump->evidence[number].suspected_of == outcome;
     pump_unlock(self->pump);
     if (!fits) {
         Py_RETURN_NONE;

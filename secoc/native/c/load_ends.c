@@ -84,7 +84,8 @@ PyObject *describe_end(PumpObject *self, PyObject *arguments)
     }
     End end = {.layout = read_layout(shape), .row = pump->link_count + number, .standing.lacking = NO_KEY};
     end.data_id = (uint16_t)number_field(shape, "data_id", UINT16_MAX);
-    end.carried_at = end.failed_at = -INFINITY;
+    end.evidence = &pump->evidence[number];
+    end.carried_at = end.evidence->failed_at = -INFINITY;
     end.link = index_field(shape, "link", pump->link_count);
     end.carrier = (uint8_t)number_field(shape, "carrier", SECOC_COMPANION);
     end.companion_id = optional_field(shape, "companion_id", NONE);
@@ -118,7 +119,7 @@ static void read_keys(Change *change, PyObject *values, const End *ends)
     if (!expect(PyErr_Occurred() || PyTuple_Size(change->counters) == key_count, "number of counters")) {
         return;
     }
-    if ((standing->keys = calloc(key_count + 1U, sizeof(Key))) == NULL) {
+    if (key_count > 1U && (standing->others = calloc(key_count - 1U, sizeof(Key))) == NULL) {
         PyErr_NoMemory();
         return;
     }
@@ -127,7 +128,7 @@ static void read_keys(Change *change, PyObject *values, const End *ends)
         PyObject *value = PyList_GetItem(values, at);
         Counter *counter = PyCapsule_GetPointer(PyTuple_GetItem(change->counters, at), COUNTER_CAPSULE);
         if (counter != NULL && expect(PyBytes_Size(value) == SECOC_BLOCK_BYTES, "key") &&
-            !key_open(&standing->keys[at], (const uint8_t *)PyBytes_AsString(value),
+            !key_open(key_at(standing, at), (const uint8_t *)PyBytes_AsString(value),
                       &ends[change->end].layout, counter)) {
             PyErr_SetString(PyExc_RuntimeError, "OpenSSL refuses an AES key");
         }
@@ -177,6 +178,7 @@ static void swap_in(PumpObject *self, const Tick *ticks, uint32_t tick_count, Ch
         Standing replaced = pump->ends[changes[at].end].standing;
         pump->ends[changes[at].end].standing = changes[at].standing;
         changes[at].standing = replaced;
+        secoc_wipe(&replaced, sizeof replaced);
     }
     pump_unlock(pump);
     for (uint32_t at = 0; at < change_count; at++) {

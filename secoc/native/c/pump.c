@@ -35,10 +35,14 @@ Pump *pump_new(uint32_t link_count, uint32_t end_count)
     pthread_mutex_init(&pump->lock, NULL);
     pump->halves_due = pump->sleeps_until = INFINITY;
     pump->links = calloc(link_count + 1U, sizeof *pump->links);
-    pump->ends = calloc(end_count + 1U, sizeof *pump->ends);
+    pump->evidence = calloc(end_count + 1U, sizeof *pump->evidence);
+    if ((pump->ends = aligned_alloc(CACHE_LINE, (end_count + 1U) * sizeof *pump->ends)) != NULL) {
+        memset(pump->ends, 0, (end_count + 1U) * sizeof *pump->ends);
+    }
     pump->backlog.capacity = secoc_max(link_count, 1) * BACKLOG_ITEMS;
     pump->backlog.items = malloc(pump->backlog.capacity * sizeof *pump->backlog.items);
-    if (open_descriptors(pump) && pump->links != NULL && pump->ends != NULL && pump->backlog.items != NULL) {
+    if (open_descriptors(pump) && pump->links != NULL && pump->ends != NULL && pump->evidence != NULL &&
+        pump->backlog.items != NULL) {
         pump->link_count = link_count;
         pump->end_count = end_count;
         for (uint32_t link = 0; link < link_count; link++) {
@@ -72,6 +76,7 @@ void pump_free(Pump *pump)
     free(pump->buckets);
     free(pump->rows);
     free(pump->ends);
+    free(pump->evidence);
     free(pump->links);
     free(pump);
 }

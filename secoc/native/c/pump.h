@@ -23,6 +23,7 @@
 #define SEGMENT_CAPACITY 2400U /* four transfers of 4,095 bytes */
 #define TRANSFER_PATTERNS 4U
 #define LATENCY_BUCKETS 10U
+#define CACHE_LINE 64U
 #define NONE UINT32_MAX
 #define FLAG_FD 0x04U
 
@@ -97,7 +98,8 @@ typedef struct {
 
 /* What Python may change about an end. */
 typedef struct {
-    Key *keys; /* the likeliest first */
+    Key first; /* the likeliest, and usually the only one */
+    Key *others;
     uint32_t key_count;
     Outcome lacking;   /* while it has none */
     double unbroken_s; /* once its time is in doubt, the message goes on only with shorter gaps */
@@ -124,8 +126,17 @@ typedef struct {
     Half payloads[COMPANION_PAYLOADS]; /* the oldest first */
 } Halves;
 
+/* What only a rejection reads. */
 typedef struct {
-    secoc_layout layout;
+    double failed_at;
+    Outcome suspected_of;
+    Frame suspect;                    /* the latest that it has refused */
+    uint32_t recent[REMEMBERED_PDUS]; /* hashes of those that it has accepted, only to name the reason */
+} Evidence;
+
+/* All that a usual frame reads lies here, in three cache lines, apart from its counter and OpenSSL's key. */
+typedef struct {
+    _Alignas(CACHE_LINE) secoc_layout layout;
     uint16_t data_id;
     uint8_t carrier;
     uint8_t dbc_length;
@@ -135,14 +146,11 @@ typedef struct {
     uint32_t link;
     uint32_t row;
     uint32_t in_backlog; /* while any of its frames wait there, later ones must too */
-    Standing standing;
-    double carried_at; /* when it last sealed a PDU, or when the last one that verified had arrived */
-    double failed_at;
-    Halves *halves;
-    Outcome suspected_of;
     uint32_t accepted;
-    uint32_t recent[REMEMBERED_PDUS]; /* hashes, only to name the reason */
-    Frame suspect;                    /* the latest that it has refused */
+    double carried_at; /* when it last sealed a PDU, or when the last one that verified had arrived */
+    Halves *halves;
+    Evidence *evidence;
+    Standing standing;
 } End;
 
 /* ---- The table ---- */
@@ -356,6 +364,7 @@ struct Pump {
     double halves_due;
     Link *links;
     End *ends;
+    Evidence *evidence; /* by end */
     Row *rows;
     Bucket *buckets;
     uint32_t link_count;
@@ -411,6 +420,7 @@ bool table_make(Table *table, const Pump *pump, uint32_t hop_count, uint32_t ent
 void table_add(Table *table, uint32_t link, Match match, uint32_t value, const Entry *entry);
 const Entry *table_find(const Table *table, uint32_t link, uint32_t id);
 bool table_has_segments(const Table *table, const Entry *entry, uint32_t id);
+void table_warm(const Pump *pump, uint32_t link, const Frame *frames, uint32_t count);
 void table_free(Table *table);
 
 /* router.c */
@@ -449,6 +459,11 @@ bool backlog_take_hop(Pump *pump, Item *item);
 double backlog_reached(const Pump *pump, const End *end);
 bool backlog_wants_python(const Pump *pump);
 void backlog_ring(Pump *pump);
+
+static inline Key *key_at(Standing *standing, uint32_t number)
+{
+    return number == 0 ? &standing->first : &standing->others[number - 1U];
+}
 
 static inline uint32_t end_number(const Pump *pump, const End *end)
 {

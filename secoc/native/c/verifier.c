@@ -38,11 +38,11 @@ bool key_open(Key *key, const uint8_t *value, const secoc_layout *layout, Counte
 void standing_free(Standing *standing)
 {
     for (uint32_t at = 0; at < standing->key_count; at++) {
-        secoc_aes_use_key(&standing->keys[at].aes, SECOC_KEY_NONE, NULL, false);
-        secoc_wipe(&standing->keys[at], sizeof(Key));
+        secoc_aes_use_key(&key_at(standing, at)->aes, SECOC_KEY_NONE, NULL, false);
+        secoc_wipe(key_at(standing, at), sizeof(Key));
     }
-    free(standing->keys);
-    standing->keys = NULL;
+    free(standing->others);
+    standing->others = NULL;
     standing->key_count = 0;
 }
 
@@ -58,7 +58,7 @@ Outcome seal(Pump *pump, End *end, const secoc_pdu *pdu, uint8_t *trailer)
     if (end->standing.key_count == 0) {
         return end->standing.lacking;
     }
-    Key *key = &end->standing.keys[0];
+    Key *key = key_at(&end->standing, 0);
     if (is_adrift(end, key, pump->now, end->standing.unbroken_s)) { /* no receiver would deliver it */
         return NO_SYNC;
     }
@@ -103,7 +103,7 @@ static void accept(Pump *pump, End *end, const secoc_pdu *pdu)
 {
     count(pump, end->row, CARRIED);
     end->carried_at = pump->arrived;
-    end->recent[end->accepted++ % REMEMBERED_PDUS] = fingerprint(pdu);
+    end->evidence->recent[end->accepted++ % REMEMBERED_PDUS] = fingerprint(pdu);
 }
 
 /* In a recording that begins in the middle of a period, try higher values that end in the same bits. */
@@ -127,7 +127,7 @@ static bool opens_after_gap(Pump *pump, Key *key, const secoc_pdu *pdu, uint32_t
 Outcome verify(Pump *pump, End *end, const secoc_pdu *pdu)
 {
     for (uint32_t number = 0; number < end->standing.key_count; number++) {
-        Key *key = &end->standing.keys[number];
+        Key *key = key_at(&end->standing, number);
         secoc_window window = window_of(key->counter, pdu);
         secoc_freshness candidates[SECOC_CANDIDATES];
         /* Someone may have held it back, along with the syncs. */
@@ -153,7 +153,7 @@ static bool was_accepted(const End *end, const secoc_pdu *pdu)
     uint32_t wanted = fingerprint(pdu);
     bool found = false;
     for (uint32_t at = 0; at < REMEMBERED_PDUS; at++) {
-        found |= end->recent[at] == wanted;
+        found |= end->evidence->recent[at] == wanted;
     }
     return found;
 }
@@ -161,7 +161,7 @@ static bool was_accepted(const End *end, const secoc_pdu *pdu)
 static bool was_overtaken(Pump *pump, End *end, const secoc_pdu *pdu)
 {
     for (uint32_t number = 0; number < end->standing.key_count; number++) {
-        Key *key = &end->standing.keys[number];
+        Key *key = key_at(&end->standing, number);
         secoc_window window = window_of(key->counter, pdu);
         secoc_freshness value;
         if (secoc_freshness_overtaken(&window, key->counter->before, &value) &&
@@ -175,7 +175,7 @@ static bool was_overtaken(Pump *pump, End *end, const secoc_pdu *pdu)
 static bool is_late(Pump *pump, End *end, const secoc_pdu *pdu)
 {
     for (uint32_t number = 0; number < end->standing.key_count; number++) {
-        Key *key = &end->standing.keys[number];
+        Key *key = key_at(&end->standing, number);
         secoc_window window = window_of(key->counter, pdu);
         secoc_freshness values[SECOC_CANDIDATES];
         for (uint32_t left = secoc_freshness_late(&window, values); left != 0; left--) {
@@ -192,7 +192,7 @@ static bool finds_place(Pump *pump, End *end, const secoc_pdu *pdu)
 {
     bool may_have_missed = pump->now >= end->carried_at + SECOC_LEAST_GAP_MS / 1000.0;
     for (uint32_t number = 0; may_have_missed && number < end->standing.key_count; number++) {
-        Key *key = &end->standing.keys[number];
+        Key *key = key_at(&end->standing, number);
         secoc_window window = window_of(key->counter, pdu);
         secoc_freshness value;
         if (secoc_pdu_search(pdu, use(pump, key), &key->cmac, &window, &value)) {
@@ -208,7 +208,7 @@ void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict, const 
 {
     if (verdict == BAD_MAC && was_accepted(end, pdu)) {
         verdict = REPLAY;
-    } else if (verdict == BAD_MAC && pump->arrived >= end->standing.keys[0].counter->clock->trusted_until) {
+    } else if (verdict == BAD_MAC && pump->arrived >= end->standing.first.counter->clock->trusted_until) {
         verdict = NO_SYNC;
     } else if (verdict == BAD_MAC && was_overtaken(pump, end, pdu)) {
         verdict = REORDERED;
@@ -222,10 +222,10 @@ void give_up(Pump *pump, End *end, const secoc_pdu *pdu, Outcome verdict, const 
 
 void reject(Pump *pump, End *end, Outcome reason, const Frame *frame)
 {
-    end->failed_at = pump->now;
+    end->evidence->failed_at = pump->now;
     if (end->standing.listening) {
-        end->suspect = *frame;
-        end->suspected_of = reason;
+        end->evidence->suspect = *frame;
+        end->evidence->suspected_of = reason;
         count(pump, end->row, reason);
     }
 }
