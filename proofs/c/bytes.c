@@ -1,20 +1,18 @@
 /* For every size up to a frame's: copying by words stays inside both places, and misses no byte. */
 #include <assert.h>
-#include <stdlib.h>
 
 #include "frames.h"
 
-uint8_t nondet_length(void);
-
+/* One size after another, which CBMC solves in seconds where an unknown size takes it minutes. */
 int main(void)
 {
-    uint32_t size = nondet_length();
-    uint32_t at = nondet_length();
-    __CPROVER_assume(size <= SECOC_FD_BYTES);
-    uint8_t *to = malloc(size);
-    const uint8_t *from = malloc(size);
-    __CPROVER_assume((to != NULL) && (from != NULL));
-    secoc_copy(to, from, size);
-    assert((at >= size) || (to[at] == from[at]));
+    for (uint32_t size = 0U; size <= SECOC_FD_BYTES; size++) {
+        uint8_t *to = __CPROVER_allocate(size, 0);
+        const uint8_t *from = __CPROVER_allocate(size, 0);
+        secoc_copy(to, from, size);
+        for (uint32_t at = 0U; at < size; at++) {
+            assert(to[at] == from[at]);
+        }
+    }
     return 0;
 }

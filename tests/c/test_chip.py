@@ -110,7 +110,7 @@ class TestDrivers:
 
     def test_a_small_fifo_gets_keys_if_they_come_in_small_blocks(self, chips):
         b = chips(
-            "STAB",
+            "STABC",
             top="nodes.B.isotp_block_frames = 2",
             chip={"receive_queue": 6},
             toml=MANY_TOML,

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.c
 
 # The longest loop of each, and its bug.
 PROOFS = {
-    "bytes.c": (17, "while (left > 4U) {", "while (left > 8U) {"),
+    "bytes.c": (66, "while (left > 4U) {", "while (left > 8U) {"),
     "freshness.c": (3, "unused = low > window->last.low;", ""),
     "pdu.c": (9, "(length > layout->length)", "false"),
     "segments_in.c": (5, "length > node->tables->channels[channel].capacity", "false"),

@@ -175,9 +175,6 @@ void link_read(Pump *pump, uint32_t number)
     if (read < 0 && errno != EAGAIN && errno != EINTR) {
         lose(pump, number, errno);
     }
-    if (read > 1) {
-        table_warm(pump, number, frames, (uint32_t)read);
-    }
     clock_gettime(CLOCK_REALTIME, &wall);
     double wall_time = (double)wall.tv_sec + 1e-9 * (double)wall.tv_nsec;
     for (int at = 0; at < read; at++) {

@@ -420,7 +420,6 @@ bool table_make(Table *table, const Pump *pump, uint32_t hop_count, uint32_t ent
 void table_add(Table *table, uint32_t link, Match match, uint32_t value, const Entry *entry);
 const Entry *table_find(const Table *table, uint32_t link, uint32_t id);
 bool table_has_segments(const Table *table, const Entry *entry, uint32_t id);
-void table_warm(const Pump *pump, uint32_t link, const Frame *frames, uint32_t count);
 void table_free(Table *table);
 
 /* router.c */

@@ -6,8 +6,6 @@
 #define J1939_PRIORITY 0x1C000000U
 #define J1939_DESTINATION 0x0000FF00U
 #define J1939_FIRST_BROADCAST 240U
-#define FEW_ENDS 512U       /* these stay in the cache */
-#define SCHEDULE_BYTES 704U /* OpenSSL's context, and the key schedule that it mostly allocates next */
 #define GOLDEN_RATIO 0x9E3779B97F4A7C15U
 
 static const Entry unlisted = {.end = NONE, .message = NONE, .companion_id = NONE, .use = USE_PATTERNS};
@@ -74,57 +72,6 @@ const Entry *table_find(const Table *table, uint32_t link, uint32_t id)
         }
     }
     return slot->key != 0 ? &slot->entry : &unlisted;
-}
-
-static void fetch(const void *memory, size_t bytes)
-{
-    for (size_t at = 0; at < bytes; at += CACHE_LINE) {
-        __builtin_prefetch((const char *)memory + at);
-    }
-}
-
-static void fetch_behind(const Pump *pump, const End *end)
-{
-    if (end->standing.key_count != 0) {
-        fetch(end->standing.first.counter, 1);
-        fetch(end->standing.first.aes.schedule, SCHEDULE_BYTES);
-        fetch(pump->rows[end->row], 1);
-    }
-}
-
-/*
- * With thousands of messages, a frame would wait for memory at each step of its way. So a batch takes those
- * steps side by side first, and the waits overlap. It changes nothing.
- */
-void table_warm(const Pump *pump, uint32_t link, const Frame *frames, uint32_t count)
-{
-    const Table *table = &pump->table;
-    const End *ends[BATCH_FRAMES];
-    const Hop *hops[BATCH_FRAMES];
-    uint32_t end_count = 0, hop_count = 0;
-    for (uint32_t at = 0; at < count && pump->end_count > FEW_ENDS; at++) {
-        const Entry *entry = table_find(table, link, frames[at].can_id);
-        if (entry->use == USE_RECEIVE) {
-            fetch(ends[end_count++] = &pump->ends[entry->end], sizeof(End));
-        }
-    }
-    for (uint32_t at = 0; at < end_count; at++) {
-        Hops exits = table->exits[end_number(pump, ends[at])];
-        fetch_behind(pump, ends[at]);
-        fetch(&ends[at]->evidence->recent[ends[at]->accepted % REMEMBERED_PDUS], 1);
-        if (exits.count != 0) {
-            fetch(hops[hop_count++] = &table->hops[exits.first], sizeof(Hop));
-        }
-    }
-    for (uint32_t at = end_count = 0; at < hop_count; at++) {
-        fetch(&pump->rows[hops[at]->row][LATENCY_NS], 2U * CACHE_LINE);
-        if (hops[at]->kind == HOP_SECURE) {
-            fetch(ends[end_count++] = &pump->ends[hops[at]->subject], sizeof(End));
-        }
-    }
-    for (uint32_t at = 0; at < end_count; at++) {
-        fetch_behind(pump, ends[at]);
-    }
 }
 
 /* Whether frames of this id belong to transfers. */
