@@ -13,6 +13,7 @@ from itertools import islice, repeat
 import can
 
 from benchmarks.common import PEER, built_peers, in_turns, row, running, scratch, source, two_buses
+from benchmarks.programs import programs
 from keymgmt.session.time.frames import AWAKE
 from secoc.links.link import FD_FRAME
 from tests.support import frame as can_frame
@@ -78,3 +79,6 @@ if __name__ == "__main__":
     row("The same / python-can with no security", got["native"], got["plain"], "frames/s")
     row("The same / python-can with PyCryptodome", got["native"], got["secure"], "frames/s")
     row("The same / the Python plane", got["native"], got["python"], "frames/s")
+    os.sched_setaffinity(0, range(os.cpu_count()))
+    with scratch() as scratch_folder, interface("programs0") as channel:
+        programs(scratch_folder, "socketcan", channel, rounds=3)
