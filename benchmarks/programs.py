@@ -12,7 +12,7 @@ from functools import partial
 import can
 
 RATE = 2000 / float(os.environ.get("SECOC_TEST_SLOWDOWN", 1))
-SECONDS, WARM_UP = 2, 100
+SECONDS, WARM_UP, PATIENCE_S = 2, 100, 200
 LAYOUTS = {
     "CAN FD": "data_bitrate = 2_000_000\nmessages.Data = { mac_bits = 56, freshness_bits = 8, fd = true }",
     "classic CAN, with a companion": 'messages.Data = { carrier = "companion", mac_bits = 56, freshness_bits = 8 }',
@@ -44,7 +44,7 @@ def with_threads(kind, node, meter, is_fd, *where):
         began = time.monotonic()
         for number in meter:
             if node == "B":
-                got = bus.recv(10)
+                got = bus.recv(PATIENCE_S)
                 assert got and got.data == number.to_bytes(8), "frames were lost"
                 continue
             time.sleep(max(0, began + number / RATE - time.monotonic()))

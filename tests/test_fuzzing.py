@@ -10,6 +10,7 @@ def test_flag_bits_in_an_error_frames_id_do_not_make_it_another_kind():
     assert parse_frame("E0000004#01") == (ERROR | 4, b"\1", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", SEEDS)
 @given(edits=st.lists(st.tuples(st.floats(0, 1), st.integers(0, 4), st.binary(max_size=4)), max_size=4))
 def test_no_input_makes_a_parser_raise(target, edits):

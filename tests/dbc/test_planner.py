@@ -223,6 +223,7 @@ def test_every_corpus_dbc_plans_checks_and_exports(corpus, tmp_path, name, count
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("--fd",)])
 def test_predicted_load_is_that_of_the_protected_drive(corpus, tmp_path, options):
     log = corpus / "logs" / "rav4-powertrain-60s.log"

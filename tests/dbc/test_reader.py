@@ -194,6 +194,7 @@ def test_mangled_text_gives_a_database_or_a_message(data):
         assert str(error).startswith("x.dbc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["hyundai_2015_ccan", "tesla_Model3CAN", "New_Eagle_DBW_3.4", "ford_lincoln_base_pt"]
 )

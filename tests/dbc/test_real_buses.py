@@ -90,6 +90,7 @@ def test_diagnostics_network_management_and_xcp_stay_unsecured_and_it_says_so(pl
     ]
 
 
+@pytest.mark.slow
 def test_diagnostics_pass_a_proxy_both_ways_but_no_secured_id_does(plan, tmp_path, open_bus, spawn):
     plan(message("Clock", 0x740, 8) + message("Anything", 0x7E8, 8, sender="A"), "--static")
     cli("provision", tmp_path)

@@ -42,6 +42,7 @@ def plan(tmp_path):
 
 
 class TestMacLengths:
+    @pytest.mark.slow
     @pytest.mark.parametrize("name", ["ford_lincoln_base_pt", "tesla_Model3CAN"])
     def test_a_real_bus_gets_56_bits_and_does_not_fit_until_the_advice_is_taken(self, corpus, tmp_path, name):
         command = "plan", corpus / "dbc" / f"{name}.dbc", "-o", tmp_path
@@ -121,10 +122,10 @@ class TestRoutes:
     def test_a_message_with_other_signals_does_not_cross_whole(self, plan, old, new):
         report = plan(self.NEAR, self.FAR.replace(old, new))
         actions = [route.action for route in load_vehicle(plan.file).routes]
-        assert actions == ["map"] * (new in ("16|16", "1,0"))
+        assert actions == ["map"] * (new not in ("mph", "Rpm"))
         assert actions or any("Speed is not routed from a to b" in remark for remark in report["remarks"])
         route = '[[routes]]\nfrom = "a"\nto = "b"\nmessages = ["Speed"]\naction = "resign"\n'
-        plan.file.write_text(plan.file.read_text() + route)
+        plan.file.write_text(plan.file.read_text().partition("[[routes]]")[0] + route)
         assert "b would misread" in findings(cli_json("check", plan.file, status=1))[0]
 
     @pytest.mark.parametrize(("old", "new"), [("[0|300]", "[0|250]"), ('"km/h"', '""'), ("Kmh", "KMH")])

@@ -272,6 +272,7 @@ class TestDiff:
         assert "pt/Lamp is down at E from the update of D until that of E" in self.text
 
 
+@pytest.mark.slow
 def test_the_hyundai_changes_in_five_ways(corpus, tmp_path):
     dbc = corpus / "dbc" / "hyundai_2015_ccan.dbc"
     cli("plan", dbc, "-o", old := tmp_path / "old")

@@ -45,6 +45,7 @@ def bus(truck, spawn):
         yield open_bus
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("each_live_plane")
 def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_path):
     port = free_port()
@@ -103,6 +104,7 @@ def test_gateway_with_metrics_logs_systemd_and_reload(truck, bus, spawn, tmp_pat
     assert gateway.stop() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("each_live_plane")
 def test_proxy_secures_unchanged_programs(truck, bus, spawn):
     spawn("keyserver", truck, *QUIET)
@@ -114,6 +116,7 @@ def test_proxy_secures_unchanged_programs(truck, bus, spawn):
     assert program.recv(PATIENCE_S).data == b"true"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("each_live_plane")
 def test_status_rotate_revoke_replace_and_the_audit_log(truck, bus, spawn):
     assert "not running" in cli("keys", "status", truck, status=1).stderr

@@ -25,6 +25,7 @@ class TestWithNoLogin:
         sessions = [b"\x10\x01", b"\x10\x81", b"\x10\x02", b"\x10\x03", b"\x10", b"\x10\x01\x02"]
         assert list(map(w.ask, sessions)) == [True, True, 0x34, 0x34, 0x34, 0x34]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("bits", [11, 29])
     @pytest.mark.parametrize(("tester_fd", "ecu_fd"), [(0, 0), (0, 1), (1, 0), (1, 1)])
     def test_long_transfers_cross_both_ways_or_not_at_all(self, shop, bits, tester_fd, ecu_fd):
@@ -63,6 +64,7 @@ class TestWithNoLogin:
         w.raw(b"\x10\x0a\x22abcde", b"\x10\x0a\x2eabcde", b"\x21wxyz...", b"\x21wxyz...", b"\x30\0\0")
         assert [data for _, data, _ in w.on_chassis] == [b"\x10\x0a\x22abcde"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("fd", [False, True])
     @pytest.mark.parametrize("seed", range(4))
     def test_no_hostile_sequence_gets_a_forbidden_request_through(self, shop, seed, fd):

@@ -18,6 +18,7 @@ def running(open_bus, spawn):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("action", "far"), [("resign", 'carrier = "append"'), ("strip", None)])
 def test_an_inline_header_does_not_cross(tmp_path, open_bus, running, action, far):
     path = running(routed_vehicle(tmp_path, {"a": (8, HEADED), "b": (3, far)}, ("a", "b", action)))
@@ -39,6 +40,7 @@ def test_check_refuses_a_route_that_would_lose_bytes(tmp_path, action, near, far
     assert "bytes on a and" in cli("check", path, status=1).stdout
 
 
+@pytest.mark.slow
 def test_a_gateway_that_runs_such_a_route_says_so_and_resigns_nothing_cut(tmp_path, open_bus, spawn):
     path = routed_vehicle(tmp_path, {"a": (8, ""), "b": (8, 'carrier = "inline"')}, ("a", "b", "resign"))
     cli("provision", path)
@@ -71,6 +73,7 @@ def test_a_chain_of_routes(tmp_path, open_bus, running, keys, first, second):
     assert arrives(source, sink, frame(0x100, b"data"))
 
 
+@pytest.mark.slow
 def test_a_route_to_a_bus_that_is_down_counts_drops(tmp_path, open_bus, spawn):
     path = routed_vehicle(tmp_path, {"a": (4, None), "b": (4, None)}, ("a", "b", "pass"))
     path.write_text(

@@ -13,6 +13,7 @@ from tests.conftest import missing
 from tests.support import QUIET, STATIC, cli, cli_json, message, write_vehicle
 
 
+@pytest.mark.slow
 def test_a_passphrase_added_under_a_running_service_leaves_no_key_in_the_clear(truck, spawn):
     server = spawn("keyserver", truck, *QUIET).expect("service_started")
     truck.with_name("phrase").write_text("correct horse")
@@ -60,6 +61,7 @@ def test_nothing_is_revoked_if_the_new_store_cannot_be_written(truck, spawn, tmp
     assert str(tmp_path / "new") in error
 
 
+@pytest.mark.slow
 def test_an_ecu_is_replaced_while_the_old_one_runs_from_the_same_folder(truck, spawn):
     service = spawn("keyserver", truck, *QUIET)
     old = spawn("dump", truck, "--node", "Brake").expect("Listening")
@@ -69,6 +71,7 @@ def test_an_ecu_is_replaced_while_the_old_one_runs_from_the_same_folder(truck, s
     cli("send", truck, "--node", "Brake", "BrakeStatus")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["the mode", "a message for others"])
 def test_a_bus_never_shares_a_run_that_secures_less_than_its_own_file(tmp_path, open_bus, change):
     dbc = message() + message("Lock", 0x200, receivers="C")
@@ -95,6 +98,7 @@ def test_only_the_key_service_s_socket_takes_a_revocation(truck, spawn):
     assert "only the key service" in answer.get("error", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("running", [True, False])
 @pytest.mark.parametrize("command", ["revoke", "replace"])
 def test_shutting_out_the_gateway_comes_with_a_warning(truck, spawn, command, running):
@@ -104,6 +108,7 @@ def test_shutting_out_the_gateway_comes_with_a_warning(truck, spawn, command, ru
     assert "routes" not in cli("keys", command, truck, "Doors").stderr
 
 
+@pytest.mark.slow
 def test_a_broken_file_does_not_keep_an_operator_from_a_running_daemon(truck, spawn):
     gateway = spawn("gateway", truck, *QUIET).expect("joined: ")
     truck.write_text(truck.read_text() + "\n[oops")

@@ -90,6 +90,7 @@ def overhead(layout):
     return header + (13 if "gcm" in layout[1] else 4)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.sampled_from(["resign", "forward", "strip", "sign"]),

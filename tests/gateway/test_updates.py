@@ -20,6 +20,7 @@ from tests.support import QUIET, arrives, cli, cli_json, frame, free_port, messa
 SERVICE = 'key_service.node = "S"'
 
 
+@pytest.mark.slow
 def test_the_manuals_steps(tmp_path, open_bus, spawn, monkeypatch):
     vehicle = tmp_path / "vehicle"
     for folder, dbc in {"old": message(), "new": message() + message("Horn", 0x200)}.items():

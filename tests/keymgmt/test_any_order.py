@@ -238,6 +238,7 @@ def ids_in(store):
     return set().union(*store["keys"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))]
 )

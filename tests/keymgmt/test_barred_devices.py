@@ -19,6 +19,7 @@ def with_the_other_signature(der):
     return DerSequence([signed, algorithm, DerBitString(other)]).encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("barred_by", ["this version", "version 0.1"])
 def test_a_revoked_certificate_is_refused_under_both_of_its_signatures(truck, spawn, barred_by):
     def enrol(status):

@@ -56,6 +56,7 @@ class TestAKeyStaysWithItsMessage:
         assert not radio_can_brake(garage)
         assert arrives(garage.start("Cruise"), garage.running["Brake"], REQUEST)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("how", ["--fresh", "remove the file"])
     def test_starting_again_over_the_stores(self, garage, how):
         if how != "--fresh":
@@ -112,6 +113,7 @@ class TestAKeyStaysWithItsMessage:
 
 
 class TestRestoring:
+    @pytest.mark.slow
     def test_with_an_ecu_off_no_key_comes_back_and_the_status_names_it(self, garage):
         garage.with_phrase("backup", "-o", garage.folder / "backup")
         known = set().union(*(key_ids(garage, node) for node in ("Brake", "Cruise", "Radio")))
@@ -174,6 +176,7 @@ class TestExporting:
         assert "revoked" in self.export(garage, node="Radio", status=2).stderr
         assert not (garage.folder / "image").exists()
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("new_keys_are_made", [False, True])
     def test_a_new_image_has_the_revocation_and_no_void_key(self, garage, new_keys_are_made):
         void = key_ids(garage, "Radio")
@@ -187,6 +190,7 @@ class TestExporting:
         assert not any(each.to_bytes(4) in image for each in void)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["running", "asleep", "its timekeepers are dead"])
 def test_a_drives_keys_are_extracted_only_once_its_run_has_ended(garage, open_bus, state):
     garage.edit('timekeepers = ["Brake", "Cruise"]', 'timekeepers = ["Radio"]')
@@ -263,6 +267,7 @@ def test_protect_uses_a_stored_static_key_only_when_told_to(tmp_path):
     assert len(outputs) == 2
 
 
+@pytest.mark.slow
 def test_a_killed_receiver_of_a_single_counter_delivers_nothing_twice(tmp_path, spawn, open_bus):
     path = write_vehicle(tmp_path, STATIC + "messages.Door = { data_id = 1 }")
     cli("provision", path)

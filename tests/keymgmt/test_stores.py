@@ -145,6 +145,7 @@ def failing_at(monkeypatch, step, error):
         guard(name, getattr(os, name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [PowerCut, OSError(28, "No space left on device")])
 def test_provisioning_survives_a_failure_at_every_step(tmp_path, monkeypatch, error):
     toml = 'messages.Door = {}\nmessages.Lock = { key = "k", data_id = 9 }'

@@ -80,6 +80,7 @@ def test_a_gateway_outlasts_the_loss_of_its_links(path, spawn):
         assert arrives(source, sink, frame(0x100, b"2222"), 0x140)
 
 
+@pytest.mark.slow
 def test_top_says_which_plane_carries_each_message(tmp_path, open_bus, spawn):
     routed(tmp_path, [secured(), secured(ISOTP)], route("a", "b", "resign"), session=True)
     cli("provision", tmp_path)

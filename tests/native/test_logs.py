@@ -90,6 +90,7 @@ def test_a_log_with_forgeries_gaps_and_unusual_lines(drive):
     assert all(reason in said for reason in ("bad_mac", "replay", "no_trailer", "log.log:"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bad", ["(1.0) can0 100#123", "(1.0) can0 800#12", "(1.0) can0 555#" + "00" * 9, "junk"]
 )
@@ -121,6 +122,7 @@ def as_vector_log(path, lines, suffix, began_s=0):
     return log.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("began_s", [0, 1_790_000_000])
 @pytest.mark.parametrize("suffix", [".asc", ".blf"])
 def test_vectors_formats_with_a_forgery(drive, suffix, began_s, monkeypatch):

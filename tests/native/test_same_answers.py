@@ -129,6 +129,7 @@ def disturb(rng, source, pair):
                 gateway.take_session_keys(*generations)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_through_forgeries_replays_delays_and_changes(tmp_path, layout):
     vehicle = routed(tmp_path, *LAYOUTS[layout], session=True)

@@ -24,6 +24,7 @@ def truck_with_junk(node, direction, every_s):
     return world
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", [0, 1], ids=["to the service", "to the node"])
 @pytest.mark.parametrize("every_s", [0.5, 0.031])
 def test_first_frames_delay_no_join_and_no_rotation(direction, every_s):

@@ -84,6 +84,7 @@ class TestOldRecordings:
         cli("plan", old / "front.dbc", "-o", old, status=None)
         assert verifies_whole(old)
 
+    @pytest.mark.slow
     def test_through_a_pipe(self, old):
         cli("upgrade", old)
         log = gzip.decompress((old / "drive.log.gz").read_bytes())

@@ -18,6 +18,7 @@ def ids_from(bus):
     return {each.arbitration_id for each in drained(bus)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changed", [BRAKE.replace("(1,0)", "(10,0)"), BRAKE.replace(": 4", ": 40")], ids=["scale", "length"]
 )
@@ -107,6 +108,7 @@ class TestAFormerCompanionsId:
         garage.edit("former_ids = [0x101]", "")
         assert cli_json("diff", old, garage.vehicle)["takes_ids"] == ["pt/Lamp"]
 
+    @pytest.mark.slow
     @pytest.mark.usefixtures("plane")
     def test_a_proxy_follows(self, garage, spawn, open_bus):
         garage.plan(DBC + self.LAMP, "--except", "Lamp")
@@ -138,6 +140,7 @@ def test_a_message_with_no_receiver_is_named_once(garage):
     assert [event.message for event in events if event.kind == "not_received"] == ["Orphan"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("plane")
 def test_a_gateway_does_not_carry_what_would_be_misread(tmp_path, spawn, open_bus):
     near = (VOLUME + STATUS).replace("Brake\n", "Gateway\n")

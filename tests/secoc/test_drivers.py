@@ -174,6 +174,7 @@ def test_nothing_secured_leaves_unsecured(vehicle):
                 a.send(wrong)
 
 
+@pytest.mark.slow
 def test_python_cans_logger_and_player(vehicle, tmp_path, spawn):
     (tmp_path / "in.log").write_text("(1.0) pt 100#01020304\n")
 
@@ -219,6 +220,7 @@ def test_any_python_can_interface_even_if_it_is_unplugged(vehicle, monkeypatch):
         assert a.status()["buses"]["pt"]["dropped"] == {"link_down": 1}
 
 
+@pytest.mark.slow
 def test_a_slow_device_key_blocks_neither_the_event_loop_nor_a_rotation(truck, monkeypatch):
     threads = []
 
@@ -257,6 +259,7 @@ def test_a_flood_of_events_gives_a_few_lines():
     assert str(lines[-1]) == "suppressed: rejected: 9970 more"
 
 
+@pytest.mark.slow
 def test_dump_send_and_top(truck, service, spawn):
     dump = spawn("dump", truck, "--node", "Brake", "--json", "-n", 2).expect("Listening")
     cli("send", truck, "--node", "Cruise", "080#E8030100")
@@ -271,6 +274,7 @@ def test_dump_send_and_top(truck, service, spawn):
     )
 
 
+@pytest.mark.slow
 def test_static_sync_live_as_master_and_follower_through_a_restart(tmp_path, spawn):
     toml = 'profile = "toyota"\nkey = "k"\nsync = { master = "M", period_ms = 50 }\nmessages.Door = {}'
     cli("provision", path := write_vehicle(tmp_path, toml, message(length=8)))
@@ -292,6 +296,7 @@ def test_static_sync_live_as_master_and_follower_through_a_restart(tmp_path, spa
         assert until(lambda: b.status()["messages"][0]["verified"] > verified + 5)
 
 
+@pytest.mark.slow
 def test_the_examples(truck, service, spawn):
     brake = spawn(truck.parent, command=(sys.executable, ROOT / "examples" / "brake.py")).expect(
         "no BrakeRequest"

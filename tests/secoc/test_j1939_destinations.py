@@ -25,6 +25,7 @@ def provisioned(folder, toml, dbc=TORQUE):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("carrier", ["append", "companion", "isotp"])
 def test_the_pgn_is_secured_to_every_destination_and_priority(tmp_path, open_bus, carrier):
     path = provisioned(
@@ -69,6 +70,7 @@ def test_a_destination_with_a_message_of_its_own_keeps_it(tmp_path):
     assert "ToDisplay has the PGN and source of" in cli("check", path).stdout
 
 
+@pytest.mark.slow
 def test_the_proxy_signs_and_strips_any_destination(tmp_path, open_bus, spawn):
     path = provisioned(tmp_path, SECURED)
     for node in "AB":

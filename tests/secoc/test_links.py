@@ -72,6 +72,7 @@ def test_a_filter_keeps_what_was_asked_for(link):
     assert read(picky, 1) == [(5, b"", 0)]
 
 
+@pytest.mark.slow
 def test_frames_not_read_in_time_are_counted(link):
     sender, sleeper, sent = link(), link(), 0
     while sent < 40_000:

@@ -101,6 +101,7 @@ def test_straight_after_plan_and_provision_ecus_talk_with_no_service(planned, op
     assert stores(planned) == before
 
 
+@pytest.mark.slow
 def test_a_bench_with_the_service_and_no_timekeeper(planned, open_bus, spawn):
     planned.write_text(
         planned.read_text().replace(json.dumps(timekeepers(planned)), '["Suspension", "Radar"]')
@@ -119,6 +120,7 @@ def test_a_bench_with_the_service_and_no_timekeeper(planned, open_bus, spawn):
     assert cli_json("keys", "status", planned)["time"]["chassis"]["keeping"]
 
 
+@pytest.mark.slow
 def test_the_released_examples_run_on_what_plan_now_writes(planned, open_bus, spawn):
     shutil.copy(TRUCK / "chassis.dbc", planned.parent)
     spawn("keyserver", planned, *QUIET)
@@ -128,6 +130,7 @@ def test_the_released_examples_run_on_what_plan_now_writes(planned, open_bus, sp
     assert cruise.out == "braking at 7.5 bar\n"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("each_live_plane")
 def test_a_gateway_that_hosts_the_service_restarts_with_most_ecus_off(truck, open_bus, spawn):
     gateway = spawn("gateway", truck, *QUIET)

@@ -39,6 +39,7 @@ def ready(garage, node):
     return bus
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("timeout", [None, 0.1])
 def test_a_send_on_a_sleeping_bus_has_left_when_it_returns(garage, program, timeout):
     brake = ready(garage, "Brake")
@@ -73,6 +74,7 @@ def test_an_isotp_receiver_that_was_off_gets_no_old_payloads(tmp_path, open_bus)
     assert sender.status()["messages"][0]["not_sent"]["too_old"] > 10
 
 
+@pytest.mark.slow
 def test_the_timestamp_is_the_frames_arrival(garage, program):
     cruise = ready(garage, "Cruise")
     text = "print('open')\nwhile True:\n    got = bus.recv()\n    print(got.data.decode(), got.timestamp)"
@@ -85,6 +87,7 @@ def test_the_timestamp_is_the_frames_arrival(garage, program):
     assert float(brake.expect("stop 1").out.split()[-1]) == pytest.approx(sent_at, abs=0.4)
 
 
+@pytest.mark.slow
 def test_a_proxy_that_was_stopped_passes_on_nothing_stale(garage, spawn, open_bus, each_live_plane):
     cruise, plain, port = ready(garage, "Cruise"), open_bus("inside"), free_port()
     proxy = spawn("proxy", garage.vehicle, "--node", "Brake", "--plain", "inside", "--metrics", port)
@@ -138,6 +141,7 @@ bus.shutdown()
     assert arrives(garage.start("Cruise"), garage.running["Brake"], frame(0x100, b"next"))
 
 
+@pytest.mark.slow
 def test_a_gateway_routes_on_when_the_services_store_is_damaged(truck, spawn, open_bus, monkeypatch):
     store, port = truck.parent / "keys" / "@service" / "store.json", free_port()
     store.write_text("damaged")
@@ -170,6 +174,7 @@ class TestObserveMode:
         open_bus("pt", observed.vehicle, "Radio").send(frame(0x200, b"loud"))
         assert [got.data for got in drained(wire) if got.arbitration_id in (0x200, 0x201)] == [b"loud"]
 
+    @pytest.mark.slow
     def test_status_top_diff_and_the_metrics_show_who_observes(self, garage, spawn, open_bus):
         later, port = garage.copy("later"), free_port()
         garage.edit(

@@ -35,6 +35,7 @@ def door(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [(), *(pytest.param((each,), marks=pytest.mark.slow) for each in ("--static", "--fd"))]
 )

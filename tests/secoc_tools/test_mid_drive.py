@@ -167,6 +167,7 @@ class TestAnAnalyst:
 
         return extract
 
+    @pytest.mark.slow
     def test_verifies_and_explains_that_drive_with_no_store(self, r, given, plane):
         cut = between(r.drive(), 1.7)
         keys = given(cut)

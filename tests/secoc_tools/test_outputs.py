@@ -86,6 +86,7 @@ class TestExitStatus:
         log = (here.folder / "drive.log").read_text() + "(2.9) pt 200#00000000\n"
         assert cli_json_of(log)["only_bare"] == ["pt/Volume"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("output", [[], ["-o", "-"], ["--json"]])
     def test_or_for_a_forged_log_whose_reader_has_left(self, here, output):
         here.edit("100#0000001D", "100#0000001E", here.folder / "drive.log")
@@ -114,6 +115,7 @@ def cli_json_of(log):
     return cli_json("verify", "vehicle", "edited.log", status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["rotate", "revoke"])
 @pytest.mark.parametrize("log_has_the_change", [False, True])
 def test_keys_that_are_older_than_the_log_are_no_attack(garage, open_bus, change, log_has_the_change):

@@ -36,6 +36,7 @@ def test_a_few_seeds_hold(vehicle, seeds):
     assert result["restarts"] > 10
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_in_another_process():
     command = [sys.executable, "-m", "secoc_tools", "simulate", MIXED, "--seed", "5", "--json"]
     output = subprocess.run(
@@ -85,6 +86,7 @@ def never_asks_again(patch):
     patch.setattr("keymgmt.session.time.clock.Clock.doubt", lambda *_: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "invariant"),
     [

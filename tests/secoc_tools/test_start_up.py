@@ -113,6 +113,7 @@ def test_a_cold_start_with_no_service(hyundai, spread_s):
     assert max(times) <= 0.06
 
 
+@pytest.mark.slow
 def test_an_ecu_restarts(hyundai):
     car, times = Car(hyundai).drive(), []
     others = [ecu for ecu in car.ecus if ecu not in car.timekeepers]

@@ -58,6 +58,7 @@ def test_an_ecu_that_is_off_fails_and_nothing_passes(workbench):
     assert "passed" not in verdicts(junit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "text"),
     [

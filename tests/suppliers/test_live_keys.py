@@ -62,6 +62,7 @@ class Forgetful(StockEcu):
         self.has_lost = bool(self._load(request[4:]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [StockEcu, Awkward, pytest.param(Forgetful, marks=pytest.mark.slow)])
 def test_a_loaded_ecu_talks_to_a_secoc_node_with_no_key_service(workbench, kind):
     workbench.fit(kind=kind)
@@ -151,6 +152,7 @@ def test_revoking_a_node_with_session_keys_alone_exits_with_0(running):
     assert running.status()["forgeable"] == []
 
 
+@pytest.mark.slow
 def test_a_replaced_stock_ecu_is_not_heard_after_the_rotation(running):
     assert "can still forge: pt/Request" in running.keys("replace", "Brake").output
     running.fit(flash="second")
@@ -176,6 +178,7 @@ def test_a_replaced_sync_master_goes_on_beyond_the_old_ones_trips(running):
     assert echoes(cruise, 5)
 
 
+@pytest.mark.slow
 def test_keyserver_sends_the_sync_where_every_ecu_is_a_suppliers(tmp_path, open_bus, spawn):
     path = plan_mixed(tmp_path, "--stack", "Cruise=autosar", "--stack", "Dash=legacy")
     with closing(Workbench(path)) as workbench:

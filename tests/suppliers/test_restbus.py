@@ -16,6 +16,7 @@ def on_socketcan(path):
     return path
 
 
+@pytest.mark.slow
 def test_a_bench_takes_a_few_lines(workbench, restbus):
     workbench.fit()
     workbench.first_load()
@@ -56,6 +57,7 @@ def test_mistakes_are_named(workbench, restbus):
             bench.set(name, signals)
 
 
+@pytest.mark.slow
 def test_it_stops_when_it_hears_an_id_that_it_would_send(workbench, spawn, open_bus):
     process = spawn("restbus", workbench.path, "--except", "Brake").expect("Running 3 messages")
     open_bus("pt").send(frame(0x102, b"ab"))
@@ -72,6 +74,7 @@ def test_it_sends_nothing_onto_a_vehicle_that_is_running(workbench, restbus, ope
     assert {each.arbitration_id for each in iter(lambda: wire.recv(0.05), None)} == {0x102}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [("restbus", "--except", "Brake"), ("test-ecu", "--node", "Brake", "--echo", ECHO)]
 )
@@ -81,6 +84,7 @@ def test_off_softcan_it_wants_to_be_told_which_keys(workbench, command):
     assert "--stored-keys" in error
 
 
+@pytest.mark.slow
 def test_lines_of_its_input_set_signals(workbench, open_bus):
     wire, command = open_bus("pt"), [sys.executable, "-m", "secoc_tools", "restbus", workbench.path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -44,7 +44,7 @@ def read(lines: Lines, source: LogSource) -> Iterator[Record]:
         time = records.decimal(cells[0]) + (time if header.relative else 0)
         if frame := _frame(cells[1:], line, header):
             if not (lines.skimmable or header.relative or header.base != 16):
-                lines.skimmable = records.Form(records.Kind.ASC, header.shift_s)
+                lines.skimmable = records.Form(records.Skimmed.ASC, header.shift_s)
             yield records.checked(records.to_microseconds(time + header.shift_s), *frame)
         elif lines.unfinished:
             raise CutOff

@@ -14,7 +14,7 @@ from dbc.frames import ERROR, FD_FLAGS
 from dbc.limits import MAX_LOG_BLOCK_BYTES
 from secoc.links.messages import to_frame, to_message
 from secoc_tools.recording.formats import records
-from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, Form, Kind, LogSource, Record
+from secoc_tools.recording.formats.records import SENT, BadRecord, CutOff, Form, LogSource, Record, Skimmed
 
 _FILE_HEAD = struct.Struct("<4sL8xQ")  # signature, the header's size, the file's size
 # The signature, the header's size and version, and the object's size and type
@@ -51,7 +51,7 @@ def read_blf(file: IO[bytes], skim: Callable[[bytes, int, Form], int] | None = N
         )
         reader = can.BLFReader(io.BytesIO(head + block + objects))
         yield from _records(map(partial(_dated, reader.start_timestamp), reader, entries))
-        form = form or (Form(Kind.BLF, reader.start_timestamp) if entries else None)
+        form = form or (Form(Skimmed.BLF, reader.start_timestamp) if entries else None)
 
 
 def _dated(began_s: float, message: can.Message, entry: bytes) -> can.Message:

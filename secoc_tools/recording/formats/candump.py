@@ -9,7 +9,7 @@ from dbc.frames import ERROR, fd_flags, frame_text, parse_frame
 from secoc_tools.recording.formats import records
 from secoc_tools.recording.formats.records import BadRecord, Lines, LogSource, Record, Write
 
-_USUAL = records.Form(records.Kind.CANDUMP)
+_USUAL = records.Form(records.Skimmed.CANDUMP)
 _DIRECTIONS = {"R": "R", "T": "T", "r": "R", "t": "T"}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _DROPS = re.compile(r"\s*DROPCOUNT: dropped ([0-9]{1,18})", re.IGNORECASE)

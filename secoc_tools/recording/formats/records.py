@@ -45,7 +45,7 @@ class LogSource:
     dropped: int = 0  # frames that the logger says it has lost
 
 
-class Kind(IntEnum):
+class Skimmed(IntEnum):
     """The formats whose usual records the pump can read, by its numbers."""
 
     CANDUMP = 0
@@ -54,7 +54,7 @@ class Kind(IntEnum):
 
 
 class Form(NamedTuple):
-    kind: Kind
+    kind: Skimmed
     began_s: float = 0.0  # which is added to each time
 
 
