@@ -1,6 +1,6 @@
 """One node's static keys: which freshness each message uses, its syncs, and what is stored."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from functools import cache, partial
 
@@ -58,9 +58,9 @@ class StaticKeys:
             self._keys[name] = self._open(name)
         return self._keys[name]
 
-    def renew(self, names: Iterable[str], revocations: int = 0) -> set[str]:
-        """Open these keys again. Returns those that have changed, whose messages must take them."""
-        changed = {name: key for name in names if (key := self._open(name)) is not self._keys.get(name)}
+    def renew(self, keys: Mapping[str, Key | None], revocations: int) -> set[str]:
+        """Returns the names of those that have changed, whose messages must take them."""
+        changed = {name: key for name, key in keys.items() if key is not self._keys.get(name)}
         buses = [bus for bus in self._role.buses if bus.name in self._on_restart and _uses(bus, changed)]
         if buses:
             with suppress(SecocError):  # what was reserved before still holds

@@ -141,9 +141,13 @@ class Station:
             self._follow_wallet()
 
     def renew_static_keys(self, names: Iterable[str], revocations: int = 0) -> None:
-        """These may have other values now."""
-        changed = self.static.renew(names, revocations)
-        self._take_static_keys(lambda message: message.key in changed and message.scheme != MULTIPLE)
+        """These may have other values now. If any cannot be opened, the earlier ones go all the same."""
+        keys: dict[str, Key | None] = dict.fromkeys(names)
+        try:
+            keys = {name: self._open_static_key(name) for name in keys}
+        finally:
+            changed = self.static.renew(keys, revocations)
+            self._take_static_keys(lambda message: message.key in changed and message.scheme != MULTIPLE)
 
     def obey(self, order: SleepOrder) -> None:
         self.static.obey(order)

@@ -5,6 +5,7 @@ import pytest
 from dbc.errors import VehicleError
 from dbc.frames import EXTENDED
 from tests.gateway.layouts import INLINE, ISOTP, J1939, plain, route, routed, secured
+from tests.support import cli, message, write_vehicle
 
 SESSION = 'profile = "session"'
 OBSERVE = 'mode = "observe"'
@@ -260,3 +261,11 @@ def test_a_forwarded_inline_frame_must_keep_its_length(across):
     near = secured(INLINE, "length_bytes = 4", "mac_bits = 56", "freshness_bits = 8", length=12, fd=True)
     (problem,) = across(near, "forward", secured(length=16, fd=True))
     assert problem.endswith("its frame has 12 bytes on a and 16 on b; use resign")
+
+
+def test_a_forwarded_message_keeps_its_name(tmp_path):
+    (tmp_path / "far.dbc").write_text(message("Gate", sender="G", receivers="C"))
+    toml = 'secured = true\n[buses.far]\ndbc = "far.dbc"\n[[routes]]\nfrom = "pt"\nto = "far"\n'
+    toml += 'action = "forward"\nmessages = ["Door"]\nfar_names.Door = "Gate"\n'
+    path = write_vehicle(tmp_path, toml, top='key_service.node = "G"\ngateway.node = "G"')
+    assert "a forwarded message keeps its name" in cli("check", path, status=None).output

@@ -9,8 +9,11 @@ from e2e.p11 import e2e_p11_check
 from dbc.config.load import load_vehicle
 from dbc.conversion import Bitfield, raw_span
 from dbc.database import Definition, Signal
+from dbc.errors import InputError
 from dbc.frames import EXTENDED
 from gateway.routing import signals
+from gateway.routing.router import check_fit
+from gateway.routing.table import build_table
 from tests.ecu import Ecu
 from tests.gateway.layouts import J1939, plain, route, routed, secured
 from tests.support import MIXED, cli, cli_json, flipped
@@ -322,3 +325,12 @@ class TestTransfers:
         assert (
             open_gateway(routed(tmp_path, [self.side()] * 2, *routes)).carry(*self.frames()) == self.frames()
         )
+
+
+def test_a_reload_cannot_add_a_map_whose_key_or_link_the_run_lacks(files):
+    vehicle = load_vehicle(files())
+    role, table = vehicle.role(vehicle.gateway.node), build_table(vehicle.routes)
+    far_buses = tuple(bus for bus in role.buses if bus.name != "chassis")
+    for lesser in (role._replace(sends=()), role._replace(buses=far_buses, receives=())):
+        with pytest.raises(InputError, match="this run has no key or link"):
+            check_fit(table, Ecu(vehicle, "", role=lesser).station)

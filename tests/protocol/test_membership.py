@@ -457,3 +457,50 @@ class TestFailures:
         )
         b.wait(0.5)
         assert (b["B"].events["joined"], b.inject(recorded), b.flows()) == (joins + 1, False, True)
+
+
+def test_a_node_that_is_just_in_step_waits_until_others_can_hear_it(bench):
+    b = bench("TA", toml=STORED)
+    b.start("B", 0.05)
+    assert (membership(b).ready, membership(b).is_settled()) == (True, False)
+    b.wait(0.2)
+    assert membership(b).is_settled()
+
+
+def test_a_new_mode_is_told_to_the_service_once(bench):
+    b = bench("STAB", toml=STORED)
+    station = b["B"].machine
+    for joins in (1, 0):
+        said = news(b, "B", lambda: b["B"].run(partial(station.observe, set(station.receivers))), 1)
+        assert (said.get("joined", 0), b.status("S")["observing"]) == (joins, ["B"])
+
+
+@pytest.mark.parametrize(("bus", "idle_s", "asks"), [("pt", 0, True), ("other", 0, False), ("pt", 10, False)])
+def test_a_node_that_has_missed_frames_asks_for_the_time_unless_it_sleeps(bench, bus, idle_s, asks):
+    b = bench("TAB", toml=STORED)
+    b.send(seconds=0.3 + idle_s)
+    b["B"].run(
+        lambda: (
+            b["B"].machine.ports["pt"].on_gap(b.world.schedule.now)
+            if bus == "pt"
+            else membership(b).doubt(bus, 0)
+        )
+    )
+    assert (b.time_ids["B"] in [frame[0] for frame in b.wait(0.1) if len(frame[1]) == 8]) == asks
+
+
+def test_a_sleeping_node_that_has_stood_still_stays_silent(bench):
+    b = bench("TAB", toml=STORED)
+    b.wait(10)
+    b["B"].run(lambda: b["B"].machine.resume(b.world.schedule.now))
+    assert b.wait(1) == []
+
+
+def test_a_frame_that_came_while_the_node_stood_still_is_not_held(bench):
+    b = bench("TAB", toml=STORED)
+    b.deafen("B", [0x100])
+    (frame,) = (each for each in b.send() if each[0] == 0x100)
+    port, now = b["B"].machine.ports["pt"], b.world.schedule.now
+    membership(b).domains["pt"].messages.hold(sending=True)
+    port.replay(port.receive, frame, now - 0.3, now)
+    assert row(b, "B")["verified"] == 1

@@ -175,6 +175,13 @@ class TestASecuredContainer:
         frames = [on_the_bus(sealed(0x30, each, n + 1), pad) for n, each in enumerate(contents)]
         assert verify(*frames, status=0) == (len(frames), {}, list(map(on_the_bus, contents)))
 
+    def test_a_zero_after_its_pdus_may_be_filling_or_the_start_of_the_trailer(self, plan):
+        plan(boxed("SHORT", inner=False, outer=True))
+        content, mac = packed("SHORT", {1: b"abc"}), CMAC(AES(KEY))
+        mac.update(b"\0\x30" + content + (256).to_bytes(8))
+        frames = sealed(0x30, content + b"\0", 1), content + b"\0" + mac.finalize()[:3] + b"\0"
+        assert verify(*frames, status=0)[:2] == (2, {})
+
     @pytest.mark.parametrize("own", [None, {"USE_SECURED_PDU_HEADER": "SECURED-PDU-HEADER-08-BIT"}])
     @pytest.mark.parametrize("inner", [False, True])
     @pytest.mark.parametrize("header", HEADERS)

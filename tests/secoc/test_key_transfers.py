@@ -200,3 +200,13 @@ def test_a_message_that_waits_for_a_token_is_given_again(node, service):
     node.underway = None
     underway.then()
     assert node.messages == [(1, LONG)]
+
+
+def test_the_service_may_leave_former_ids_twice(tmp_path):
+    toml = "messages.Door = {}\nformer_key_ids.A = [0x500, 0x501]"
+    service = End(load_vehicle(write_vehicle(tmp_path, toml, top='key_service.node = "S"')), "service")
+    for _ in range(2):
+        service.channels.leave_former_ids()
+    service.hear(0x500, b"\x01a")
+    service.hear(service.up, b"\x01b")
+    assert [message for _, message in service.messages] == [b"b"]

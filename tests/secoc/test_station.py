@@ -3,10 +3,17 @@
 import pytest
 
 from dbc.config.load import load_vehicle
+from dbc.errors import SecocError
 from dbc.frames import EXTENDED, REMOTE
+from keymgmt.session.time.sleep import SleepOrder
+from secoc.core.counters import CounterStore
+from secoc.core.keying import NO_KEYS
+from secoc.core.port import Port
+from secoc.core.station import Station
+from secoc.core.timers import Timers
 from secoc_tools.simulation.world import World
 from tests.ecu import Ecu
-from tests.support import STATIC, flipped, message, write_vehicle
+from tests.support import STATIC, flipped, message, quiet, write_vehicle
 
 DOOR = STATIC + "messages.Door.data_id = 7\n"
 BYSTANDER = message("Other", 0x300, sender="C", receivers="D")
@@ -156,3 +163,48 @@ def test_a_wrap_of_the_trip_leaves_the_keys_of_other_schemes_alone(vehicle):
     keying = a.sender().keying
     a.station._restart_counters("pt")
     assert a.sender().keying is keying
+
+
+def test_a_station_with_only_static_keys_takes_every_order(tmp_path):
+    ecu = Ecu(load_vehicle(write_vehicle(tmp_path, f"{STATIC}messages.Door.data_id = 1")), "B")
+    ecu.station.obey(SleepOrder.ASLEEP)
+    ecu.station.resume(0)
+    ecu.ports["pt"].on_gap(0)
+    assert ecu.hear((0x100, bytes(8), 0)) == []
+    assert ecu.counts()["rejected"] == {"resync": 1}
+
+
+def test_a_station_with_no_store_has_no_key_and_says_so(tmp_path):
+    vehicle = load_vehicle(write_vehicle(tmp_path, f"{STATIC}messages.Door.data_id = 1"))
+    ports = {"pt": Port(vehicle.buses["pt"], quiet, quiet)}
+    options = {"static_key": None, "counters": CounterStore(), "deliver": quiet, "report": quiet}
+    station = Station(vehicle, vehicle.role("A"), ports, Timers(float), **options)
+    with pytest.raises(SecocError, match="has no store"):
+        station.static.key("k")
+
+
+def test_a_message_for_which_the_files_name_no_real_receiver_is_reported_once(tmp_path):
+    dbc = message(receivers="UnknownReceiver") + message("Other", 0x110, receivers="B")
+    ecu = Ecu(load_vehicle(write_vehicle(tmp_path, "secured = true", dbc, 'key_service.node = "S"')), "B")
+    assert ecu.hear(*[(0x100, bytes(8), 0)] * 2) == []
+    assert [event.message for event in ecu.events if event.kind == "not_received"] == ["Door"]
+
+
+def test_e2e_is_filled_in_and_counted(tmp_path):
+    toml = f"{STATIC}messages.Door = {{ data_id = 1, e2e = {{ profile = 5, data_id = 7 }} }}"
+    sender, receiver = (Ecu(load_vehicle(write_vehicle(tmp_path, toml)), name) for name in "AB")
+    for _ in range(2):
+        receiver.hear(*sender.send(sender.station.with_e2e(sender.sender().message, bytes(4))))
+    receiver.hear(*sender.send(bytes(4)))
+    assert receiver.counts()["e2e"] == {"ok": 2, "bad_crc": 1}
+
+
+@pytest.mark.parametrize(("carrier", "plain"), [("append", b"abcd"), ("inline", b"abcd" + bytes(4))])
+def test_an_observed_message_with_no_key_goes_as_the_dbc_draws_it(tmp_path, carrier, plain):
+    toml = f'{STATIC}messages.Door = {{ data_id = 1, mode = "observe", carrier = "{carrier}" }}'
+    ecu = Ecu(load_vehicle(write_vehicle(tmp_path, toml, message(length=len(plain)))), "A")
+    ecu.sender().rekey(NO_KEYS)
+    assert ecu.send(b"abcd") == [(0x100, plain, 0)]
+    ecu.drops[0x100] = "bus_off"
+    assert ecu.send(b"abcd") == []
+    assert (ecu.counts()["sent_plain"], ecu.counts()["not_sent"]) == (1, {"bus_off": 1})

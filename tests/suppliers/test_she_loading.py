@@ -155,3 +155,14 @@ def test_a_revoked_ecu_gets_none(vehicle):
     keys(vehicle, "revoke", "Brake", status=1)
     with pytest.raises(SecocError, match="is revoked"):
         load(vehicle, chip)
+
+
+def test_the_service_knows_each_ecu_that_it_has_keyed(vehicle):
+    load(vehicle, Chip())
+    with open_store(vehicle, "@service", "read") as service:
+        assert sorted(service.contents.keyed_nodes) == ["Brake", "Cruise", "Dash"]
+
+
+def test_a_key_of_the_service_cannot_be_imported(vehicle):
+    file = vehicle.path.with_name("delivery.hex")
+    assert "the key service makes the key" in keys(vehicle, "import", "pt_sync", file, status=2).stderr

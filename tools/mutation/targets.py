@@ -16,19 +16,31 @@ def each_of(folder, names, tests):
     return {f"{folder}/{name}.py": tests for name in names.split()}
 
 
-CARRIERS = tests_in("secoc", "carriers", "senders", "containers") + tests_in("protocol", "gaps")
-STATIC = tests_in(
-    "secoc", "stored_counters", "edited_counters", "single_counter", "static_sync", "other_makers"
+CONTAINERS = tests_in("secoc", "containers", "container_parts")
+CARRIERS = tests_in("secoc", "carriers", "senders", "station") + tests_in("protocol", "gaps") + CONTAINERS
+SUPPLIED = tests_in("protocol", "static_rotation") + tests_in("suppliers", "she_loading")
+STATIC = (
+    tests_in("secoc", "stored_counters", "edited_counters", "single_counter", "static_sync", "other_makers")
+    + SUPPLIED
 )
-FOLDERS = tests_in("keymgmt", "folders", "provision")
-ROUTING = tests_in("gateway", "hops")
+FOLDERS = tests_in("keymgmt", "folders", "provision") + SUPPLIED
+ROUTING = tests_in("gateway", "hops", "maps", "diagnostics")
 BYTES = tests_in("protocol", "bytes")
 TIME = tests_in("protocol", "runs", "clock", "timekeeper", "member")
 TIME_ON_THE_BENCH = tests_in("protocol", "time", "sleep")
 KEYS = tests_in("protocol", "wallet", "agent", "issuer", "peers", "service")
-KEYS_ON_THE_BENCH = tests_in("protocol", "joins", "changes", "updates", "senders")
+KEYS_ON_THE_BENCH = tests_in("protocol", "joins", "changes", "updates", "senders") + SUPPLIED
 MEMBERSHIP = tests_in(
-    "protocol", "membership", "joins", "time", "sleep", "pacing", "reports", "gaps", "moved_ids"
+    "protocol",
+    "membership",
+    "joins",
+    "time",
+    "sleep",
+    "pacing",
+    "reports",
+    "gaps",
+    "moved_ids",
+    "static_rotation",
 )
 TARGETS = {
     "secoc/core/pdu.py": tests_in("secoc", "pdu", "pdu_parts", "other_makers"),
@@ -50,7 +62,7 @@ TARGETS = {
     ),
     **each_of("secoc/core/carriers", "ends frame companion isotp", CARRIERS),
     "secoc/core/key_channels.py": tests_in("secoc", "key_transfers"),
-    **dict.fromkeys(("dbc/container.py", "secoc/core/containers.py"), tests_in("secoc", "containers")),
+    **dict.fromkeys(("dbc/container.py", "secoc/core/containers.py"), CONTAINERS),
     **each_of("secoc/core/session", "membership working_keys bus_time", MEMBERSHIP),
     **each_of("gateway/routing", "router table", ROUTING),
     "dbc/config/route_rules.py": tests_in("dbc", "route_rules"),
@@ -58,7 +70,7 @@ TARGETS = {
     "keymgmt/store.py": tests_in("keymgmt", "key_store") + FOLDERS,
     **each_of("keymgmt/storage", "folder provision static_keys", FOLDERS),
     **each_of("keymgmt/enrolment", "exchange identity", tests_in("keymgmt", "enrolment")),
-    **each_of("keymgmt/session", "derivation messages time/frames", BYTES + KEYS),
+    **each_of("keymgmt/session", "derivation messages time/frames", BYTES + KEYS + SUPPLIED),
     **each_of("keymgmt/session/time", "runs clock timekeeper member sleep", TIME + TIME_ON_THE_BENCH),
     **each_of(
         "keymgmt/session",
