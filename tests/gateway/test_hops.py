@@ -14,7 +14,7 @@ from secoc.core.keying import NO_KEYS
 from tests.ecu import Ecu
 from tests.gateway.layouts import COMPANION, INLINE, ISOTP, J1939, plain, route, routed, secured
 from tests.gateway.planes import Gateway
-from tests.support import flipped, message
+from tests.support import flipped, message, write_vehicle
 
 HEADED = f"{INLINE}, header_bytes = 1"
 OBSERVE = 'mode = "observe"'
@@ -491,3 +491,11 @@ def test_a_message_whose_key_is_anothers_does_not_keep_the_gateway_from_starting
     Router(lambda: 0).load(build_table(vehicle.routes), g.station)
     g.hear(*Ecu(vehicle, "Source").send())
     assert g.take() == []
+
+
+def test_a_gateway_with_no_ids_of_its_own_takes_no_log_in(tmp_path):
+    (tmp_path / "obd.dbc").write_text(message("Ping", 0x300, sender="Tester", receivers="G"))
+    toml = '[buses.obd]\ndbc = "obd.dbc"\n[[routes]]\nfrom = "obd"\nto = "pt"\naction = "diagnose"\nnodes = ["B"]'
+    path = write_vehicle(tmp_path, toml, top='gateway.node = "G"\nnodes.B.uds_ids = [0x7E0, 0x7E8]')
+    labels = [hop.label for hop in build_table(load_vehicle(path).routes).hops]
+    assert sorted(labels) == ["from B", "functional", "to B"]

@@ -109,3 +109,9 @@ def test_a_pdu_that_has_waited_for_the_time_comes_in_a_frame_of_its_own(ends):
     ((listener, *frame),) = held
     listener(*frame)
     assert frames == [("Multi", b"abcd")]
+
+
+def test_a_plain_container_reaches_a_program_whole(ends):
+    _, receiver = ends("SHORT", "--except", "Multi", inner=False)
+    receiver.hear((0x90, b"\0\0\x12\x02ab", 5))
+    assert receiver.plain == [0x90]

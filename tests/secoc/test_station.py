@@ -208,3 +208,20 @@ def test_an_observed_message_with_no_key_goes_as_the_dbc_draws_it(tmp_path, carr
     ecu.drops[0x100] = "bus_off"
     assert ecu.send(b"abcd") == []
     assert (ecu.counts()["sent_plain"], ecu.counts()["not_sent"]) == (1, {"bus_off": 1})
+
+
+def test_a_key_that_is_opened_again_keeps_its_counter(tmp_path):
+    ecu = Ecu(load_vehicle(write_vehicle(tmp_path, f"{STATIC}messages.Door.data_id = 1")), "A")
+    first = ecu.send()
+    ecu.station.renew_static_keys(["k"])
+    assert [frames[0][1][4] for frames in (first, ecu.send())] == [1, 2]
+
+
+def test_a_gap_on_one_bus_excuses_no_forgery_on_another(tmp_path):
+    toml = (
+        f'{STATIC}messages.Door.data_id = 1\n[buses.body]\ndbc = "pt.dbc"\n{STATIC}messages.Door.data_id = 2'
+    )
+    ecu = Ecu(load_vehicle(write_vehicle(tmp_path, toml)), "B")
+    ecu.ports["body"].on_gap(0)
+    ecu.hear((0x100, bytes(8), 0), bus="pt")
+    assert ecu.counts()["rejected"] == {"bad_mac": 1}
