@@ -27,7 +27,7 @@ static void fill_with_zeros(uint8_t *data, uint32_t start, uint32_t end)
 
 /* Make a frame of `length` bytes of the first `used` of its data. */
 static void shape_frame(secoc_frame *frame, const secoc_shape *shape, uint8_t *data, uint32_t used,
-                   uint32_t length)
+                        uint32_t length)
 {
     fill_with_zeros(data, used, length);
     frame->data = data;
@@ -53,7 +53,7 @@ static secoc_result send_apart(secoc_node *node, const secoc_message *message, c
     }
     frame.id = message->second;
     shape_frame(&frame, shape, node->trailer, shape->layout.trailer_bytes,
-           secoc_padded(shape->layout.trailer_bytes));
+                secoc_padded(shape->layout.trailer_bytes));
     return secoc_transmit_soon(node, &frame) ? SECOC_OK : SECOC_PORT_FAILED;
 }
 
@@ -90,7 +90,8 @@ secoc_result secoc_frame_send_plain(secoc_node *node, const secoc_message *messa
     } else {
         secoc_copy(node->out, pdu->payload, used);
     }
-    shape_frame(&frame, message->shape, node->out, used, secoc_padded(secoc_max(used, inline_bytes(message))));
+    shape_frame(&frame, message->shape, node->out, used,
+                secoc_padded(secoc_max(used, inline_bytes(message))));
     if (!secoc_transmit(node, &frame)) {
         return SECOC_PORT_FAILED;
     }

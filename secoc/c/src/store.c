@@ -52,7 +52,8 @@ static secoc_result open_newest(secoc_node *node)
     if (node->port->bank_bytes < SECOC_ROW_BYTES) {
         return SECOC_NO_STORE;
     }
-    uint32_t bank = (SECOC_WITH_SESSION && (claimed_sequence(node, 1U) >= claimed_sequence(node, 0U))) ? 1U : 0U;
+    uint32_t bank =
+        (SECOC_WITH_SESSION && (claimed_sequence(node, 1U) >= claimed_sequence(node, 0U))) ? 1U : 0U;
     if (!load(node, bank)) {
         bank ^= 1U;
         if (!load(node, bank)) {
