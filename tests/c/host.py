@@ -1,6 +1,7 @@
 """A simulated ECU that runs the C library. The simulator's faults reach it through its port."""
 
 import math
+from collections import Counter
 from functools import partial
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -94,7 +95,7 @@ class CHost(NodeHost):
         unused = {"random": has_trng, "mac": has_she, "read": role.static_keys, "busy": False}
         self.without = {name for name, is_there in unused.items() if not is_there}  # of the port's functions
         self.keys_used, self.plain, self.aes_budget = set(), [], aes_budget
-        self.takes_frames, self._plant = True, plant
+        self.takes_frames, self._plant, self._sends = True, plant, Counter()
         self._flashed = self._aes = self._tables = None
         self.starts, self._hsm_resets, self._kept_time = 0, 0, False
 
@@ -119,7 +120,11 @@ class CHost(NodeHost):
         observer.offered(message, data)
         if isinstance(message, Secured):
             observer.sealed(message, None, data, 0, self.revoked_in)
-        self.result = self.machine.send_frame(message.id, data, message.flags, bus)
+        self._sends[message] += 1
+        if message in self._tables.messages and self._sends[message] % 3:  # both calls get their turns
+            self.result = self.machine.send(self._tables.messages.index(message), data)
+        else:
+            self.result = self.machine.send_frame(message.id, data, message.flags, bus)
 
     def _boot(self, ports):
         if self._flashed is not self.hardware.keys.contents:

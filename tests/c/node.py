@@ -11,6 +11,10 @@ from tests.c.binding import CEvent, CFrame, CPort, Handle, Result, State, Status
 _bounds = cache(bounds)
 
 
+class Disowned(bytes):
+    """A right result, with which the port yet reports a failure."""
+
+
 class CNode:
     """An exception in the port fails that call and every later one, and is raised when the library returns.
 
@@ -126,7 +130,7 @@ class CNode:
         return self._fill(block, self._platform.random(16))
 
     def _fill(self, block, value):
-        return value is not None and bool(ctypes.memmove(block, value, 16))
+        return value is not None and ctypes.memmove(block, value, 16) and not isinstance(value, Disowned)
 
     def _now_ms(self):
         return self._platform.now_ms() & 0xFFFF_FFFF

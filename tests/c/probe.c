@@ -31,6 +31,11 @@ int probe_timekeeper(const secoc_node *node)
     return (run != NULL) ? run->now.timekeeper : -1;
 }
 
+int probe_free_rows(const secoc_node *node)
+{
+    return (int)node->tables->store_capacity - ((node->store[6] << 8) | node->store[7]);
+}
+
 /* As if each message had been sent and received so often in this period. */
 void probe_set_counters(secoc_node *node, uint32_t counter)
 {

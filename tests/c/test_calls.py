@@ -1,11 +1,13 @@
 """What "secoc.h" promises of each call."""
 
+from ctypes import c_size_t
+
 import pytest
 from msgspec.structs import replace
 
 from dbc.frames import FD_FLAGS, REMOTE
 from secoc_tools.firmware.tables import Tables
-from tests.c.binding import FOREVER, CEvent, Result, Status
+from tests.c.binding import FOREVER, CEvent, Controller, Result, Status
 from tests.c.build import load
 from tests.c.flash import Flash
 from tests.c.node import CNode
@@ -41,8 +43,23 @@ class TestSend:
     @pytest.mark.parametrize("length", [0, 3, 5, 64, 65, 70_000])
     def test_a_wrong_length(self, bench, length):
         b = bench()
-        assert send(b, A_DOOR, bytes(length)) == Result.BAD_LENGTH
+        assert send(b, A_DOOR, bytes(length)) == send(b, A_LONG, bytes(length)) == Result.BAD_LENGTH
         assert counts(b["B"]) == {}
+
+    def test_a_length_that_is_right_only_in_its_low_bits(self, bench):
+        node = bench()["A"].machine
+        assert node.call("secoc_send", A_DOOR, b"open", c_size_t(2**32 + 4)) == Result.BAD_LENGTH
+
+    @pytest.mark.parametrize("carrier", ["append", "inline"])
+    def test_in_observe_mode_with_no_time_it_goes_as_the_dbc_draws_it(self, bench, carrier):
+        keys = f'mode = "observe", carrier = "{carrier}", mac_bits = 24, freshness_bits = 8'
+        length = 8 if carrier == "inline" else 4
+        dbc = DBC.replace("Door: 4", f"Door: {length}")
+        b = bench("A", dbc=dbc, toml=TOML.replace("Door = {}", f"Door = {{ {keys} }}"))
+        assert send(b, A_DOOR, b"open", seconds=0.3) == Result.OK
+        assert [data for can_id, data, _ in b.frames if can_id == 0x100] == [b"open".ljust(length, b"\0")]
+        b["A"].takes_frames = False
+        assert send(b, A_DOOR, b"open") == Result.PORT_FAILED
 
     def test_a_payload_with_the_padding_of_can_fd(self, bench):
         b = bench(dbc=DBC.replace("Door: 4", "Door: 10"))
@@ -169,8 +186,64 @@ class TestReceive:
         keys = 'mode = "observe", dynamic_length = true, mac_bits = 24, freshness_bits = 8'
         b, delivered = bench(toml=TOML.replace("Door = {}", f"Door = {{ {keys} }}")), []
         b["B"].deliver = lambda secured, *delivery: delivered.append(delivery)
-        b.inject([(0x100, b"open", 0)])
+        b.inject([(0x100, b"open", 0), (0x100, bytes(64), FD_FLAGS)])
         assert delivered == [(False, 0x100, b"open", 0)]
+
+    def test_of_payloads_with_no_trailer_32_wait(self, bench):
+        names = [f"Pair{number}" for number in range(20)]
+        dbc = DBC + "".join(message(name, 0x200 + 2 * at, 8) for at, name in enumerate(names))
+        b = bench(dbc=dbc, toml=TOML + "".join(f'messages.{name}.carrier = "companion"\n' for name in names))
+        assert b.flows("Pair0")
+        for number in range(35):
+            b["B"].machine.receive(0x200, bytes([number]) * 8)
+        assert counts(b["B"]) == {"VERIFIED": 1, "NO_TRAILER": 3}
+
+    def test_a_trailer_with_a_wrong_link_verifies_nothing(self, bench):
+        keys = (
+            'carrier = "companion", link_position_bits = 0, link_bits = 8, mac_bits = 40, freshness_bits = 16'
+        )
+        b = bench(toml=TOML.replace("Door = {}", f"Door = {{ {keys} }}"))
+        b.deafen("B", range(0x100, 0x110))
+        payload, (can_id, trailer, flags) = [each for each in b.send() if each[0] in range(0x100, 0x110)]
+        b.deafen("B", [])
+        assert not b.inject([payload, (can_id, trailer[:-1] + bytes([trailer[-1] ^ 1]), flags)])
+        assert counts(b["B"]) == {"BAD_LINK": 1}
+        assert b.inject([(can_id, trailer, flags)])
+
+    def test_in_observe_mode_held_sends_leave_before_a_new_one(self, bench):
+        b, delivered = bench(toml=TOML.replace("Door = {}", 'Door = { mode = "observe" }')), []
+        b["B"].deliver = lambda secured, verified, can_id, data, flags: delivered.append(data)
+        b.wait(20)
+        transmit = b["A"].transmit
+        b["A"].transmit = lambda bus, can_id, *rest: can_id != 0x100 and transmit(bus, can_id, *rest)
+        send(b, A_DOOR, b"1111", seconds=0.1)
+        b["A"].transmit = transmit
+        send(b, A_DOOR, b"2222")
+        assert delivered == [b"1111", b"2222"]
+
+    def test_a_node_that_stood_still_with_no_timekeeper_goes_on_as_before(self, bench):
+        b = bench()
+        b.stop("TU")
+        assert b.drive(5, "Door") == 0
+        now_ms = b["B"].now_ms
+        b["B"].now_ms = lambda: now_ms() + 2000
+        assert b.flows()
+
+    def test_a_frame_too_long_to_be_held_is_rejected(self, bench):
+        b = bench()
+        b.wait(20)
+        b.inject([(0x100, bytes(64), FD_FLAGS)])
+        assert counts(b["B"]) == {"BAD_LENGTH": 1}
+
+    def test_on_a_large_bus_too_it_knows_other_nodes_ids_and_lookalikes(self, bench):
+        names = [f"Far{number}" for number in range(80)]
+        dbc = DBC + "".join(message(name, 0x200 + at, receivers="C") for at, name in enumerate(names))
+        toml = TOML + "".join(f"messages.{name} = {{}}\n" for name in [*names, "Twin"]) + "time_ids.T = 0x10"
+        b = bench("TB", dbc=dbc + message("Twin", 0x8000_0010, receivers="C"), toml=toml)
+        plain = [(0x555, b"open", 0), (0x8000_1200, b"open", 0)]
+        b.inject([*plain, *((can_id, b"open", 0) for can_id in (0x200, 0x8000_0200, 0x8000_0100))])
+        b.inject([(0x8000_0010, b"open", 0)])
+        assert (b["B"].plain, counts(b["B"])) == (plain, {"WRONG_FRAME_TYPE": 1})
 
     def test_a_wake_loses_no_message(self, bench):
         names = [f"Pair{number}" for number in range(12)]
@@ -212,6 +285,8 @@ def test_a_call_from_inside_the_port_does_nothing(bench):
 
     def deliver(*_):
         node.sleep()
+        node.allow_erases(False)
+        node.call("secoc_note_controller", 0, Controller.BUS_OFF)
         results.extend(
             [node.send(LOCK, b"lock"), node.send_frame(0x555, b""), node.receive(0x555, b""), node.poll()]
         )
@@ -219,7 +294,7 @@ def test_a_call_from_inside_the_port_does_nothing(bench):
     b["B"].deliver = deliver
     b.send()
     assert results == [Result.BUSY, Result.BUSY, False, 0]
-    assert node.has(Status.AWAKE)
+    assert node.has(Status.AWAKE) and b.flows("Lock")
 
 
 def test_a_sleeping_node_needs_no_poll(bench):
@@ -299,6 +374,14 @@ class TestJ1939:
         frames = [(can_id, b"abc", 0) for can_id in (0x8CF0_0404, 0x8C00_2104)]
         b.inject(frames)
         assert b["B"].plain == frames[:1]
+
+    def test_sends_to_two_destinations_are_both_held(self, b):
+        b.wait(20)
+        ids = [0x9800_2103, 0x9800_2203]
+        b["B"].deliver = lambda *_: None
+        for can_id in ids:
+            b["A"].run(b["A"].machine.send_frame, can_id, b"abc")
+        assert sorted(can_id for can_id, *_ in b.wait(0.2) if can_id in ids) == ids
 
     def test_the_destination_is_under_the_mac(self, b):
         b.deafen("B", [0x9800_2103])

@@ -5,11 +5,14 @@ from functools import partial
 
 import pytest
 
+from dbc.config.load import load_vehicle
 from dbc.frames import priority
 from keymgmt.session import messages
 from keymgmt.session.messages import Order
+from secoc_tools.simulation.world import World
 from tests.c.binding import CEvent, Controller, Result, Status
 from tests.c.chip import HSM_BLOCK_S, ChipHost
+from tests.c.host import CHost
 from tests.c.real_nodes import REAL_NODES, Drive, planned, revocation, rotation, timekeeper_reset
 from tests.protocol.bench import DBC, TOML, Bench
 from tests.protocol.test_joins import Joined
@@ -153,12 +156,56 @@ class TestDrivers:
         assert b.flows()
         note = partial(b["A"].run, b["A"].machine.call, "secoc_note_controller")
         note(0, Controller.BUS_OFF)
+        note(0, Controller.BUS_OFF)
         note(1, Controller.ACTIVE)
         assert not b.flows() and b["A"].result == Result.PORT_FAILED
         for state in (Controller.ACTIVE, Controller.OVERRUN):
             note(0, state)
             assert b.time_ids["A"] in [frame[0] for frame in b.wait(0.01)]
             assert b.drive(0.5, "Door") == 0
+
+    def test_what_was_refused_before_a_bus_off_is_not_sent_after_it(self, bench):
+        b = bench(toml=TOML.replace("Door = {}", 'Door = { carrier = "companion", companion_id = 0x101 }'))
+        transmit = b["A"].transmit
+        b["A"].transmit = lambda bus, can_id, *rest: can_id != 0x101 and transmit(bus, can_id, *rest)
+        b.send()
+        for state in (Controller.BUS_OFF, Controller.ACTIVE):
+            b["A"].run(b["A"].machine.call, "secoc_note_controller", 0, state)
+            b.wait(0.02)
+        b["A"].transmit = transmit
+        assert 0x101 not in [frame[0] for frame in b.wait(0.1)]
+
+    def test_a_request_that_has_not_left_is_not_made_again(self, bench):
+        b, offered = bench("T"), []
+        b["A"].transmit = lambda bus, can_id, data, flags: offered.append((can_id, data))
+        b.start("A", seconds=0.5)
+        assert len({data for can_id, data in offered if can_id == b.time_ids["A"]}) == 1
+
+    def test_a_frame_that_one_bus_refuses_holds_up_none_on_another(self, tmp_path):
+        (tmp_path / "a.dbc").write_text(message("Door", sender="A", receivers="B"))
+        (tmp_path / "b.dbc").write_text(message("Door", sender="A", receivers="C"))
+        buses = "".join(
+            f'[buses.{n}]\ndbc = "{n}.dbc"\nmessages.Door = {{}}\ntime_ids.A = 0x20\n' for n in "ab"
+        )
+        (tmp_path / "vehicle.toml").write_text(f'format = 3\nkey_service.node = "S"\n{buses}')
+        world = World(load_vehicle(tmp_path), make_host=CHost)
+        transmit = world.nodes["A"].transmit
+        world.nodes["A"].transmit = lambda bus, *rest: bus == 1 and transmit(bus, *rest)
+        world.start()
+        world.schedule.run(0.3)
+        world.send(world.vehicle.buses["b"].messages["Door"])
+        world.schedule.run(0.02)
+        assert world.observer.delivered == 1
+
+    def test_a_refused_segment_is_not_overtaken(self, bench):
+        toml = TOML.replace("data_bitrate = 2_000_000", "")
+        b = bench("ST", top="nodes.S.isotp_separation_ms = 2", toml=toml)
+        transmit, refusals = b["A"].transmit, iter(range(8))
+        b["A"].transmit = lambda bus, can_id, data, flags: (
+            (data[0] != 0x21 or next(refusals, None) is None) and transmit(bus, can_id, data, flags)
+        )
+        b.start("A", seconds=0.5)
+        assert b["A"].machine.has(Status.JOINED) and next(refusals, None) is None
 
     def test_of_several_senders_the_latest_is_tried_first(self, bench):
         b = bench(toml=TOML.replace("Door = {}", 'Door = { senders = ["A", "C", "T"] }'))
@@ -189,7 +236,8 @@ class TestStore:
 
     def test_while_erases_are_forbidden_a_rotation_waits_after_one_write(self, chips):
         b = chips("STUABC")
-        b["B"].machine.allow_erases(False)
+        for _ in range(2):
+            b["B"].machine.allow_erases(False)
         b.rotate()
         assert b.drive(6, "Door", "Lock") == 0
         assert (len(seals(b["B"])), erases(b["B"])) == (1, [])
@@ -227,6 +275,18 @@ class TestStore:
             )
             assert joined.to_node(joined.page(Order.KEYS, entries, ahead=page))
         assert joined.b["A"].machine.count(CEvent.STORE_FAILED) == 1
+
+    def test_a_page_that_erases_one_key_twice_makes_no_more_room(self, bench):
+        joined = Joined(bench("STAB"))
+        node, rows = joined.b["A"].machine, []
+        for page in range(20):
+            added = [(bytes([255, page, n] * 2), [(7, bytes(24))]) for n in range(2)]
+            erased = [(bytes([255, page - 1, 0] * 2), [])] * 2 if page else []
+            assert joined.to_node(
+                joined.page(Order.KEYS, b"".join(map(messages.pack_entry, erased + added)), ahead=page)
+            )
+            rows.append(node.call("probe_free_rows"))
+        assert min(rows) == rows[-1] == 0
 
     def test_an_image_with_more_keys_than_that_opens_without_those_of_other_messages(self, bench):
         b = bench("T", toml=MANY_TOML, dbc=MANY_DBC)

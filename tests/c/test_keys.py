@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from keymgmt.records import Holdings
 from keymgmt.session import messages
 from keymgmt.session.messages import Kind, Order
-from keymgmt.storage.image import SEAL
+from keymgmt.storage.image import SEAL, pack_bank
 from tests.c.binding import CEvent, Result, Status
 from tests.c.host import segments
+from tests.c.node import Disowned
 from tests.protocol.bench import TOML
 from tests.protocol.test_bytes import stored_key
 from tests.protocol.test_joins import Joined
@@ -98,6 +99,42 @@ class TestStore:
         assert b["B"].plain == [(0x555, b"", 0)]
         assert b.time_ids["B"] not in [frame[0] for frame in b.frames]
 
+    def test_nor_is_a_store_whole_if_a_row_faults(self, bench):
+        b = bench("B")
+        b["B"].without.remove("read")
+        b.stop("B")
+        b["B"].flash.faulting.add((0, 128))
+        b.start("B", seconds=0)
+        assert b["B"].result == Result.NO_STORE
+
+    def test_or_if_ram_has_no_room_for_its_fixed_rows(self, bench):
+        b = bench("B")
+        b.stop("B")
+        b["B"].flash.load(pack_bank("B", b.stored("B"), (bytes(16),) * 2, bytes(16), [b"row"] * 40))
+        b.start("B", seconds=0)
+        assert b["B"].result == Result.NO_STORE
+
+    def test_a_row_with_no_key_is_no_key(self, bench):
+        b = bench()
+        b.stop("B")
+        damage(b["B"], 128 + 8, bytes(4), sealed=True)
+        b.start("B")
+        assert (b.flows(), b.flows("Lock")) == (False, True)
+
+    def test_a_key_that_does_not_unwrap_verifies_nothing(self, bench):
+        b = bench()
+        b.stop("B")
+        damage(b["B"], 128 + 12, b"junk", sealed=True)
+        b.start("B")
+        assert (b.flows(), b.flows("Lock"), b["B"].events["rejected"]) == (False, True, 1)
+
+    def test_while_its_flash_takes_no_erase_it_does_not_claim_to_be_storing(self, bench):
+        b = bench("STAB")
+        b["B"].may_write = lambda offset: offset is not None
+        b.rotate()
+        b.drive(3, "Door")
+        assert b["B"].machine.has(Status.ERASE_WANTED) and not b["B"].machine.has(Status.STORING)
+
     def test_a_port_with_no_flash(self, bench):
         node = bench()["B"].machine
         node.port.bank_bytes, node.port.banks[:] = 0, [None, None]
@@ -179,6 +216,13 @@ class TestService:
         assert b.stored("A").keys == {}
         assert b["A"].machine.stopped
         assert b["A"].events["revoked"] == 1
+
+    def test_a_revoked_spare_has_nothing_to_erase(self, bench):
+        b = bench("ST")
+        b["A"].hardware.keys.set_holdings(Holdings())
+        b.revoke("A")
+        b.start("A", seconds=1)
+        assert (b["A"].machine.stopped, b["A"].flash.log) == (True, [])
 
     def test_a_message_that_differs_is_reported_by_its_data_id(self, bench):
         b, told = bench("STA"), []
@@ -419,6 +463,33 @@ class TestChips:
         joined.b["A"].hardware.hsm_failing = True
         head = messages.plain(Kind.RECEIPT)
         assert not joined.to_node(head + (head + bytes(4))[:5])
+
+    def test_a_right_block_is_not_believed_if_the_port_reports_a_failure(self, bench):
+        b = bench("STAB")
+        host, works = b["A"], b["A"].cipher
+        for call in range(200):
+            calls = iter(range(10**9))
+            host.cipher = lambda block, n=call, made=calls: (Disowned if next(made) == n else bytes)(
+                works(block)
+            )
+            b.restart("A", seconds=0.15)
+            if next(calls) <= call:
+                break
+            assert host.machine.count(CEvent.CRYPTO_FAILED) == 1
+        assert call > 10
+
+    def test_nor_is_a_refusal_then(self, bench):
+        b = bench("ST")
+        b.revoke("A")
+        works, own_id = b["A"].cipher, b.wire.bus.key_ids["A"][0]
+
+        def cipher(block):
+            has_proved = sum(can_id == own_id and data[0] < 0x20 for can_id, data, _ in b.frames) > 1
+            return (Disowned if has_proved else bytes)(works(block))
+
+        b["A"].cipher = cipher
+        b.start("A", seconds=0.5)
+        assert b["A"].machine.count(CEvent.BAD_KEY_MESSAGE) and not b["A"].machine.stopped
 
     def test_while_aes_fails_no_tag_is_right_by_luck(self, bench):
         b = bench(toml=TOML.replace("Door = {}", "Door = { mac_bits = 4, freshness_bits = 4 }"))

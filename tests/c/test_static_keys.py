@@ -1,57 +1,23 @@
 """Static keys on a C node: beside Python nodes, through power cuts, and in a SHE."""
 
+from collections import Counter
 from random import Random
 
 import pytest
 
+from keymgmt.storage.image import pack_bank
 from secoc_tools.firmware.tables import Tables
 from secoc_tools.simulation.hosts import NodeHost
 from tests.c.binding import CEvent, Result, Status
 from tests.c.chip import ChipHost
 from tests.c.flash import Flash
 from tests.c.host import CHost
+from tests.c.static_bus import COUNTED, DBC, count, lost, toml
+from tests.c.test_keys import damage
 from tests.protocol.bench import Bench
 from tests.support import message
 
 pytestmark = pytest.mark.c
-
-DBC = "BU_: A B M\n" + message("Door", 0x100) + message("Other", 0x110, sender="M", receivers="A")
-COUNTED = ["autosar-1", "autosar-3"]
-
-
-def toml(profile, more="", top=""):
-    keys = f'profile = "{profile}", key = "k", data_id = 1, cycle_ms = 10{more and ", "}{more}'
-    master = 'sync.master = "M"\n' if profile in ("autosar-3", "toyota") else ""
-    return f"{master}{top}\nmessages.Door = {{ {keys} }}\n"
-
-
-@pytest.fixture
-def bus(tmp_path):
-    """The nodes that are named run in C, and the others in Python."""
-    made = []
-
-    def make(profile, in_c="ABM", more="", keys="", top="", host=CHost, dbc=DBC, seed=0, **chip):
-        def make_host(stage, role):
-            return host(stage, role, **chip) if role.name in in_c else NodeHost(stage, role)
-
-        made.append(Bench(tmp_path, "", top, toml(profile, more, keys), seed, dbc, make_host))
-        made[-1].start([name for name in "ABM" if made[-1][name].role.static_keys], seconds=0.1)
-        return made[-1]
-
-    yield make
-    assert [violation for each in made for violation in each.world.observer.violations] == []
-
-
-def lost(b, frames, seconds=0.01, settle_s=0.05):
-    before = b.world.observer.delivered
-    for _ in range(frames):
-        b.send(seconds=seconds)
-    b.wait(settle_s)
-    return frames - (b.world.observer.delivered - before)
-
-
-def count(b, name, event):
-    return b[name].machine.count(event)
 
 
 @pytest.mark.parametrize("in_c", ["A", "B", "M", "ABM"])
@@ -126,6 +92,24 @@ def test_a_receiver_finds_its_place_again(bus, profile, missed, most_lost):
     b.deafen("B", [])
     assert 0 < lost(b, 20) <= most_lost
     assert count(b, "B", CEvent.RESYNC)
+
+
+def test_junk_does_not_verify_at_a_place_that_it_has_just_found(bus):
+    b = bus("autosar-1", "B")
+    b.deafen("B", [0x100])
+    lost(b, 600, 0.001)
+    b.deafen("B", [])
+    assert not b.flows() and count(b, "B", CEvent.RESYNC)
+    assert not b.inject([(0x100, bytes(8), 0)])
+    assert b.flows()
+
+
+def test_between_two_polls_only_one_bad_frame_is_examined(bus):
+    b = bus("autosar-3")
+    ((_, data, _),) = b.send()
+    for _ in range(3):
+        b["B"].machine.receive(0x100, data)
+    assert [count(b, "B", each) for each in (CEvent.REPLAY, CEvent.BAD_MAC)] == [1, 2]
 
 
 def test_and_from_very_far_behind(bus):
@@ -229,6 +213,45 @@ class TestCounters:
             successor.start()
             assert not b.inject(b.frames)
 
+    def test_later_ones_in_flash_count_for_more_than_the_images(self, bus):
+        b = bus("autosar-1", "A")
+        lost(b, 5)
+        b.stop("B")
+        successor = CHost(b.world, b["B"].role)
+        successor.hardware, successor.ledger = b["B"].hardware, b["B"].ledger
+        successor.start()
+        lost(b, 300)
+        successor.restart()
+        assert not b.inject(b.frames)
+
+    def test_more_fall_due_at_once_than_a_row_holds(self, bus):
+        names = [f"More{number}" for number in range(8)]
+        keys = "".join(
+            f'messages.{name} = {{ profile = "autosar-1", key = "k", data_id = {10 + at} }}\n'
+            for at, name in enumerate(names)
+        )
+        dbc = DBC + "".join(message(name, 0x200 + at) for at, name in enumerate(names))
+        b = bus("autosar-1", keys=keys, dbc=dbc)
+        for name in names:  # with no poll between them
+            secured = b.wire.bus.messages[name]
+            b["A"]._send(secured, b.world.next_payload(secured))
+        b.send()
+        assert b.world.observer.delivered == 9
+        b.restart("B")
+        assert not b.inject(b.frames)
+
+    def test_a_payload_that_comes_after_its_trailer_waits_for_the_flash_too(self, bus):
+        b = bus("autosar-1", more='carrier = "companion"')
+        b.deafen("B", range(0x800))
+        payload, trailer = b.send()
+        b.deafen("B", [])
+        b.inject([trailer, payload])
+        b.wait(0.05)
+        assert count(b, "B", CEvent.VERIFIED) == 1
+        b.inject([payload])
+        b.wait(2)
+        assert count(b, "B", CEvent.NO_TRAILER) == 1
+
     def test_one_outlasts_firmware_that_lacks_its_message(self, bus):
         b = bus("autosar-1", top="stores.checkpoint_ms = 100")
         lost(b, 20)
@@ -266,6 +289,20 @@ class TestCounters:
         b = bus("autosar-1", more="freshness_full_bits = 8")
         assert lost(b, 260) == 5
         assert b["A"].result == Result.COUNTER_SPENT
+        assert not b.inject(b.frames)
+
+    def test_nor_does_one_of_64_bits(self, bus):
+        b = bus("autosar-1", "")
+        lost(b, 3)
+        b.stop("AB")
+        successor = CHost(b.world, b["B"].role)
+        successor.hardware, successor.ledger = b["B"].hardware, Counter()
+        values = successor.hardware.counters.values
+        values.update(dict.fromkeys(values, 2**64 - 1))
+        successor.start()
+        b.wait(0.1)
+        b.inject(b.frames)
+        assert (successor.machine.count(CEvent.VERIFIED), successor.events["rejected"]) == (0, 3)
 
     def test_a_master_stops_at_its_last_trip(self, bus):
         b = bus("autosar-3", keys="sync.trip_bits = 2\nsync.reset_bits = 2")
@@ -350,6 +387,28 @@ class TestKeys:
         assert not b.flows()
         assert count(b, "B", CEvent.NO_KEY) == 1
 
+    def test_a_key_in_a_form_that_it_does_not_know_is_none(self, bus):
+        for keys in ("", 'timekeepers = ["M"]\nmessages.Other = {}'):
+            b = bus("autosar-1", keys=keys)
+            b.stop("A")
+            damage(b["A"], 128 + 6, b"\3", sealed=True)
+            b.start("A")
+            assert not b.flows() and b["A"].result == Result.NO_KEY
+
+    @pytest.mark.parametrize("failing", [{"k"}, {"l"}, {"k", "l"}])
+    def test_a_slot_that_fails_keeps_no_other_key_from_use(self, bus, failing):
+        third = 'messages.Third = { profile = "autosar-1", key = "l", data_id = 3 }'
+        b = bus("autosar-1", "A", keys=third, dbc=DBC + message("Third", 0x120), has_she=True)
+        b.stop("A")
+        b["A"].flash.load(pack_bank("A", b.stored("A"), None, bytes(16)))
+        mac = b["A"].mac
+        b["A"].mac = lambda name, data: None if name in failing else mac(name, data)
+        b.start("A")
+        assert [b.flows(), b.flows("Third")] == ["k" not in failing, "l" not in failing]
+        failing.clear()
+        b.wait(0.2)
+        assert b.flows() and b.flows("Third")
+
     @pytest.mark.parametrize("lack", ["read", "counter_bytes"])
     def test_a_port_that_cannot_keep_counters_does_not_start(self, bus, lack):
         node = bus("autosar-1")["B"].machine
@@ -367,36 +426,3 @@ class TestKeys:
         b.rotate()
         assert b.drive(3, "Door", "Other", "Third") == 0
         assert b["A"].events["keys_stored"] == 2
-
-
-class TestMaster:
-    def syncs(self, b, seconds):
-        return sum(frame[0] == b.wire.bus.sync.id for frame in b.wait(seconds))
-
-    def test_it_is_silent_when_it_is_ordered_to_sleep(self, bus):
-        b = bus("autosar-3")
-        node = b["M"].machine
-        b["M"].run(node.sleep)
-        b.send()
-        assert (self.syncs(b, 3), node.has(Status.AWAKE)) == (0, False)
-        b["M"].run(node.wake)
-        assert (self.syncs(b, 2.5), node.has(Status.AWAKE)) == (3, True)
-
-    def test_it_takes_no_sync_from_another(self, bus):
-        b = bus("autosar-3")
-        b.inject(b.frames[:1])
-        assert not count(b, "M", CEvent.BAD_TIME_FRAME)
-
-    def test_a_sync_that_cannot_leave_is_not_counted(self, bus):
-        b = bus("autosar-3")
-        b["M"].run(b["M"].machine.call, "secoc_note_controller", 0, 1)
-        assert self.syncs(b, 10) == 0
-        b["M"].run(b["M"].machine.call, "secoc_note_controller", 0, 0)
-        assert [data[4] for _, data, _ in b.wait(0.2)] == [2]
-
-    def test_a_short_or_forged_sync_is_rejected(self, bus):
-        b = bus("autosar-3")
-        can_id, data, _ = b.frames[0]
-        b.inject([(can_id, data[:7], 0), (can_id, b"\1" + data[1:], 0)])
-        assert count(b, "B", CEvent.BAD_TIME_FRAME) == 2
-        assert b.flows()

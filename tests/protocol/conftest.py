@@ -12,6 +12,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("core", cores)
 
 
+def ours_in_c(stage, role):
+    return (NodeHost if role.name in stage.vehicle.loadable else CHost)(stage, role)
+
+
 @pytest.fixture
 def core():
     return NodeHost
@@ -23,7 +27,7 @@ def bench(tmp_path, core):
     made = []
 
     def make(*arguments, **options):
-        made.append(Bench(tmp_path, *arguments, make_host=core, **options))
+        made.append(Bench(tmp_path, *arguments, make_host=core if core is NodeHost else ours_in_c, **options))
         return made[-1]
 
     yield make

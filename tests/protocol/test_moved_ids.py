@@ -42,7 +42,8 @@ class Update(Bench):
         horn, before = self.next.buses["pt"].messages["Horn"], self.world.observer.delivered
         if horn in getattr(self["A"].machine, "blockade", ()):
             return False
-        self["A"].send(horn, b"toot")
+        for _ in range(2):
+            self["A"].send(horn, b"toot")
         self.wait(0.1)
         return self.world.observer.delivered > before
 
@@ -75,6 +76,16 @@ def test_the_old_id_serves_until_the_update_is_finished(tmp_path, core, taken, o
     assert b.drive(3, "Door", "Lamp0") == 0
     assert (b.taken in [can_id for can_id, *_ in b.frames[start:]], b.status("S")["pending"]) == (False, [])
     assert b.world.observer.violations == []
+
+
+def test_frames_in_quick_succession_are_blocked_too(tmp_path, core):
+    b = Update(tmp_path, core, TAKEN["node"], "--bitrate", 500_000, "--fd", "--data-bitrate", 2_000_000)
+    for name in "STAB":
+        b.update(name)
+    assert all(b.flows(seconds=0.002) for _ in range(5)) and not b.horn_sounds()
+    b.world.finish_update(force=False)
+    assert b.drive(10, "Door") == 0
+    assert all(b.flows(seconds=0.002) for _ in range(5)) and b.horn_sounds()
 
 
 @pytest.mark.python_only

@@ -58,6 +58,13 @@ def test_a_node_that_was_off_gets_them_when_it_joins_and_then_starts_alone(b):
     assert flowing(b) == ["Door", "Lock", "Lamp"]
 
 
+def test_a_revoked_node_stops_using_them(b):
+    b["S"].hardware.keys.revoke("C")
+    b["S"].command(lambda station: station.expel("C"))
+    b.drive(3, "Door")
+    assert flowing(b) == ["Door"]
+
+
 @pytest.mark.python_only
 class TestInPython:
     def test_the_rotation_waits_for_the_pool(self, b):
