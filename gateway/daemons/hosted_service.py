@@ -117,7 +117,8 @@ class HostedService:
                 server.replace(node, opened or named)
             except SecocError as error:
                 raise type(error)(str(error).replace(str(opened or named), str(named))) from None
-        return {**server.status(), "outcome": outcome(vehicle, self._store, node, request.command)._asdict()}
+        store, warnings, _ = outcome(vehicle, self._store, node, request.command)  # the status has the rest
+        return {**server.status(), "outcome": {"store": store, "warnings": warnings}}
 
 
 def _host_settings(vehicle: Vehicle, other: Vehicle) -> object:

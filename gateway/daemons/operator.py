@@ -37,10 +37,9 @@ def session_node(vehicle: Vehicle, node: str, others: Iterable[str] = ()) -> str
 class Aftermath(NamedTuple):
     """What the operator must know after an order about one node."""
 
-    store: str  # the node's usual folder
+    store: str  # the node's usual folder; one with a SHE has none
     warnings: Sequence[str]
     forgeable: Sequence[str]  # under the service's static keys, until those are rotated
-    has_she: bool
 
 
 def outcome(vehicle: Vehicle, service: KeyStore, node: str, command: str) -> Aftermath:
@@ -54,9 +53,8 @@ def outcome(vehicle: Vehicle, service: KeyStore, node: str, command: str) -> Aft
     if command == "revoke" and node in vehicle.roles:
         for name in sorted(vehicle.role(node).imported_keys):
             warnings.append(f"It still knows the static key {name}; replace that with `secoc keys import`.")
-    return Aftermath(
-        str(store_folder(vehicle, node)), warnings, forgeable(vehicle, service), node in vehicle.shes
-    )
+    store = "" if node in vehicle.shes else str(store_folder(vehicle, node))
+    return Aftermath(store, warnings, forgeable(vehicle, service))
 
 
 def forgeable(vehicle: Vehicle, service: KeyStore) -> list[str]:
@@ -147,7 +145,7 @@ def _order(
     vehicle: Vehicle | BrokenFile, request: Request, descriptors: Sequence[int] = ()
 ) -> tuple[Mapping[str, object], Aftermath]:
     status = ask(vehicle, SERVICE, request, descriptors)
-    return status, Aftermath(**status.pop("outcome"))
+    return status, Aftermath(**status.pop("outcome"), forgeable=status.get("forgeable", []))
 
 
 def _audit_recovery(vehicle: Vehicle, vehicle_id: str, result: Recovery) -> None:

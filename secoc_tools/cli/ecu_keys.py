@@ -126,7 +126,7 @@ def replace(vehicle: Vehicle | BrokenFile, node: str, output: Path | None) -> No
       secoc keys replace vehicle/vehicle.toml Brake
     """
     outcome = operator.replace(vehicle, node, output)
-    if outcome.has_she:
+    if not outcome.store:
         say("The old ECU is revoked. Fit the new one, and run `secoc keys load` with its --auth-key.")
     else:
         say(f"The new store is in {output or outcome.store}; put it on the ECU.")

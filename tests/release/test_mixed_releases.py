@@ -49,7 +49,8 @@ def test_a_vehicle_of_mixed_releases_joins_talks_rotates_and_revokes(released, s
     receivers["Brake"].stop()
     start("senders", "send", vehicle, "--node", "Brake", "--bus", "front", "Paired", "Value=7", "-n", 9999)
     receivers["Display"].expect("Paired verified Value=7")  # a companion, forwarded
-    assert start("senders", "keys", "revoke", vehicle, "Display").wait() == 0
+    revocation = start("senders", "keys", "revoke", vehicle, "Display")
+    assert revocation.wait() == 0, revocation.out + revocation.err
     assert receivers["Display"].expect("revoked").wait() == 1
 
 
