@@ -1,12 +1,13 @@
 """On a real kernel, with can-utils and the kernel's ISO-TP as the other side."""
 
+import errno
 import os
 import random
 import re
 import socket
 import subprocess
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import can
@@ -310,8 +311,12 @@ def test_no_hostile_sequence_gets_a_forbidden_request_into_the_kernels_isotp(tmp
             for can_id, data, _ in shop.on_chassis:
                 link.write(can_id, data, FD_FLAGS * fd)
             shop.on_chassis.clear()
-            with suppress(TimeoutError):
-                while True:
+            while True:
+                try:
                     arrived.append(ecu.recv())
+                except TimeoutError:
+                    break
+                except OSError as error:  # the kernel's word for segments out of order
+                    assert error.errno == errno.EILSEQ
     assert len(arrived) > 30
     assert all(map(is_open, arrived))

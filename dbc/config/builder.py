@@ -88,6 +88,9 @@ class Builder:
         nodes = [node for name in table.timekeepers if (node := self._resolved.secoc_node(name, at))]
         if len(set(nodes)) < len(nodes):
             self._source.report(at, f"{nodes[0]} is named twice; remove one")
+        for node in filter(self._resolved.is_stranger, nodes):
+            text = f"no DBC has the timekeeper {node}; name another, or declare it with [nodes.{node}]"
+            self._source.report(at, text, "warning")
         return list(dict.fromkeys(nodes))
 
     def _read_id_ranges(self, bus: str) -> tuple[range, ...]:

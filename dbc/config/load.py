@@ -52,7 +52,7 @@ def build_vehicle(
     vehicle = Builder(source, document, databases or read_databases(files)).vehicle()
     lengths = [message.length for bus in vehicle.buses.values() for message in bus.messages.values()]
     check_limit(source.path, sum(lengths), MAX_VEHICLE_PAYLOAD_BYTES, "bytes in all messages together")
-    problems = source.problems + list(rules.problems(vehicle))
+    problems = source.problems + list(dict.fromkeys(rules.problems(vehicle)))
     if any(problem.severity == "error" for problem in problems):
         raise VehicleError(problems)
     return replace(vehicle, problems=tuple(problems))

@@ -107,6 +107,10 @@ class Resolver:
         check_limit(self._source.where(at), len(self._nodes | self._new_nodes), MAX_NODES, "nodes")
         return name.strip()
 
+    def is_stranger(self, node: str) -> bool:
+        """Whether nothing but its name says that it exists."""
+        return node not in self._nodes and node not in (self.gateway, self.service)
+
     def secoc_node(self, name: str | None, at: Place) -> str | None:
         """One that has a part which only secoc can play."""
         if (node := self.node(name, at)) in self.legacy or node in self.autosar:

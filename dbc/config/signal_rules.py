@@ -32,7 +32,7 @@ def source_problems(sources: list[SignalSource], sent: Container[Message], where
             yield Problem("error", where, f"the gateway sends {message.label}; read it where it comes from")
         if not message.timeout_ms:
             text = f"{message.label} has no cycle time, so its values last {USUAL_TIMEOUT_MS} ms"
-            yield Problem("warning", where, f"{text}; set its timeout_ms")
+            yield Problem("warning", message.where, f"{text}; set its timeout_ms")
     for message, signal in sources:
         span, payload = signal.byte_span, message.payload_bytes
         covered = message.covered_bytes if isinstance(message, Secured) else payload

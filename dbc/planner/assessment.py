@@ -158,6 +158,8 @@ def _budget_problems(bus: Bus, figures: dict[str, Any]) -> Iterator[Problem]:
     anyway = set(figures["late_before"])
     if names := [name for name in figures["late"] if name not in anyway]:
         text = f"on {bus.name}, {len(names)} can miss their cycle time because of security: {some(names)}"
+        if figures["unknown_rate"]:
+            text += "; each message with no known rate is taken to delay them once, so set its cycle_ms"
         yield Problem("finding", bus.where, text)
     if names := figures["late_before"]:
         text = f"on {bus.name}, {len(names)} can miss their cycle time even unsecured: {some(names)}"

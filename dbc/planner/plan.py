@@ -84,6 +84,8 @@ class Plan:
             for what, number in self._placeholders.items()
         ]
         remarks += [*routing.announce(self.proposal.routes), *self.proposal.refusals.values()]
+        if len(self._request.databases) > 1:
+            remarks.append(f"{self._hub} is the gateway; to choose another ECU, edit `node` under [gateway]")
         if len(self._request.databases) > 1 and not any(self.proposal):
             remarks.append("the DBCs share no message, so no route is proposed")
         remarks += [
@@ -179,7 +181,7 @@ class Plan:
         request, document, notes = self._request, self.document, self.notes
         notes[()] += [
             "Written by `secoc plan`, and yours to edit. Next: `secoc check`, then `secoc provision`.",
-            "When a DBC changes, run `secoc plan --from` on this file, which keeps your edits. Each "
+            "When a DBC changes, run the same `secoc plan` again, which keeps your edits. Each "
             "`meaning` records a message's signals for that.",
         ]
         if not request.static:

@@ -246,7 +246,7 @@ def dev_ca(vehicle: Vehicle, output: Path, testers: Sequence[str]) -> None:
     if service:
         say("For enrolment, name ca.pem and service.* in [key_service.enrolment].")
     if vehicle.diagnostics.roles:
-        say("For testers, name ca.pem as `ca` in [diagnostics].")
+        say("For testers, name ca.pem as `ca` in [diagnostics]. Their files are tester-NAME.pem and .key.")
 
 
 def _tester(vehicle: Vehicle, text: str) -> tuple[str, str]:

@@ -29,6 +29,7 @@ class Result(NamedTuple):
 class Campaign:
     def __init__(self, rig: Rig, own: OwnFrames, power_cycle: str | None, boot_s: float) -> None:
         self._rig, self._own, self._power_cut = rig, own, PowerCycle(rig, own, power_cycle, boot_s)
+        self._can_cut = power_cycle is not None
         self._blind = ""  # why the ECU's verdicts cannot be seen
         rig.on_sync.append(own.note_extra_sync)
         if isinstance(rig.probe, EchoProbe):
@@ -44,8 +45,9 @@ class Campaign:
         time.sleep(1.0 if self._blind else 0)  # for its own frames
         for check in (*frame_checks.CHECKS, *sync_checks.CHECKS):
             yield self._run(check.__name__, check, partial(self._on_message, partial(check, rig)))
+        cut = self._power_cut.run
         yield self._run(
-            "survives_a_power_cut", PowerCycle.run, partial(self._on_message, self._power_cut.run)
+            "survives_a_power_cut", PowerCycle.run, partial(self._on_message, cut) if self._can_cut else cut
         )
         rig.lines.clear()
         for name, judge in (

@@ -80,7 +80,8 @@ class EchoProbe(Probe):
                 time.sleep(self.delay_s)
                 self._images[self._value_in(payload)] = self._latest
         if not self._has_heard:
-            raise CannotTellError(f"the ECU has sent no {self.out.name} that the bench can read")
+            advice = "" if self.out.cycle_ms else "; it must be sent cyclically, so give it a cycle_ms"
+            raise CannotTellError(f"the ECU has sent no {self.out.name} that the bench can read{advice}")
         if not all(changes) or len(set(self._images.values())) < len(payloads):
             assert self.signal
             raise CannotTellError(

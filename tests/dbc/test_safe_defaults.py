@@ -120,3 +120,12 @@ class TestFormerIds:
         before = bus(f"data_bitrate = 2_000_000\nmessages.Door = {{ {keys} }}")
         ids = given_up(None, before, bus("", later_dbc))
         assert (0x100 in ids, before.key_sync_id in ids) == (is_given_up, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"), [("B", ""), ("S", ""), ("Clock", "[nodes.Clock]"), ("Gone", None)]
+)
+def test_a_timekeeper_that_no_file_has_is_named(tmp_path, name, declared):
+    toml, top = f'timekeepers = ["{name}"]\nmessages.Door = {{}}', f'key_service.node = "S"\n{declared or ""}'
+    problems = load_vehicle(write_vehicle(tmp_path, toml, message("Door"), top)).problems
+    assert any("no DBC has the timekeeper" in problem.text for problem in problems) == (declared is None)

@@ -147,6 +147,8 @@ def test_a_suppliers_ecu(spawn, open_bus):
     path.write_text(path.read_text().replace("[nodes.Brake]\n", blocks("suppliers.md", "toml")[0]))
     page.run("kit")
     (stand_in,) = (block.split() for block in blocks("suppliers.md", "sh") if block.startswith("python"))
+    for wrong in (["mixed", "Brak", *stand_in[4:]], [*stand_in[2:5], "Brake.Request=BrakeStatus.Pressure"]):
+        assert spawn(ROOT / stand_in[1], *wrong, command=(sys.executable,)).wait() == 2
     spawn(ROOT / stand_in[1], *stand_in[2:], command=(sys.executable,)).expect("running")
     page.run("provision", "keys load")
     assert page.start("test-ecu").popen.wait() == 0, Path("brake.html").read_text()
@@ -188,7 +190,7 @@ def test_an_offline_board(tmp_path):
     assert "rejected forged" in shell(f"cd / && {tmp_path}/board/bin/secoc demo").stdout
 
 
-def test_flashing_an_ecu(tmp_path, spawn, open_bus):
+def test_flashing_an_ecu(spawn):
     cli("demo", "--copy-to", "sample")
     cli("plan", "sample/chassis.dbc", "sample/body.dbc", "-o", "two-buses")
     path, page = Path("two-buses/vehicle.toml"), Terminals("diagnostics.md", spawn)
@@ -202,11 +204,8 @@ def test_flashing_an_ecu(tmp_path, spawn, open_bus):
             for row in cli_json("top", path)["messages"]
         )
     )
-    chassis = open_bus("chassis")
+    _, script, *arguments, _ = blocks("diagnostics.md", "sh")[1].splitlines()[0].split()
+    spawn(ROOT / script, *arguments, command=(sys.executable,)).expect("running")
     tester = spawn("-c", blocks("diagnostics.md", "python")[0], command=(sys.executable,))
-    assert (
-        until(lambda: (got := chassis.recv(1)) and got.arbitration_id == 0x7E0 and got.data)[:3]
-        == b"\2\x11\1"
-    )
-    chassis.send(frame(0x7E8, b"\2\x51\1"))
     assert tester.wait() == 0, tester.err
+    assert tester.out.split() == ["PositiveResponse", "AuthenticationRequired", "PositiveResponse"]
