@@ -13,7 +13,7 @@ test: $(VENV)/.test bytecode
 
 # One of these installs the released commit, so it needs git and pip's index.
 test-slow: $(VENV)/.test bytecode
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not vcan" --durations 40
+	$(BIN)/pytest -q -n 4 --dist worksteal -m "slow and not vcan"
 
 test-faults: $(VENV)/.test bytecode
 	$(BIN)/pytest -q -n 3 --dist worksteal -m faults

@@ -45,11 +45,12 @@ def seals(host):
     return [bank for bank, offset in host.flash.log if offset == 0]
 
 
-class TestRealNodes:
-    @pytest.fixture(scope="class", params=REAL_NODES)
-    def drive(self, request, corpus, tmp_path_factory):
-        return partial(Drive, planned(corpus, tmp_path_factory.mktemp("real"), request.param), request.param)
+@pytest.fixture(scope="module", params=REAL_NODES)
+def drive(request, corpus, tmp_path_factory):
+    return partial(Drive, planned(corpus, tmp_path_factory.mktemp("real"), request.param), request.param)
 
+
+class TestRealNodes:
     def test_a_rotation_takes_three_writes_and_no_call_over_a_millisecond_and_loses_nothing(self, drive):
         drive = drive(erase_s=2, block_s=HSM_BLOCK_S)
         blocks, _ = rotation(drive)
