@@ -84,7 +84,7 @@ prove-spin:
 bench: bytecode
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.firmware
-	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/python -m benchmarks.vcan
+	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1800 tools/with-vcan $(BIN)/python -m benchmarks.vcan
 
 # The two halves can run side by side, with `make -j2 soak`. `restarts` needs the corpus; set SECOC_CORPUS.
 soak: soak-simulated soak-live

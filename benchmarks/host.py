@@ -227,7 +227,8 @@ def start_up(folder):
     cli("demo", "--copy-to", folder / "truck")
     cli("provision", folder / "truck")
     bus, resident = load_vehicle(folder / "truck" / "vehicle.toml").buses["chassis"], []
-    program = f"import can; can.Bus(interface='secoc', vehicle='{folder}/truck/vehicle.toml', node='Brake')"
+    plain = "import sys; sys.modules['asammdf'] = None; import can, cantools"  # as without the extra `mf4`
+    program = f"{plain}; can.Bus(interface='secoc', vehicle='{folder}/truck/vehicle.toml', node='Brake')"
 
     def node():
         with closing(open_link(bus)) as link:
@@ -243,7 +244,7 @@ def start_up(folder):
 
     def peer():
         began = time.perf_counter()
-        subprocess.run([sys.executable, "-c", "import can, cantools"], check=True)
+        subprocess.run([sys.executable, "-c", plain], check=True)
         return time.perf_counter() - began
 
     got = in_turns(9, ours=node, peer=peer)

@@ -44,6 +44,16 @@ class _Printable(logging.Formatter):
         return printable(super().format(record))
 
 
+def _import_can_quickly() -> None:
+    """python-can loads asammdf wherever that is installed, which takes half a second and 60 MB."""
+    if "asammdf" not in sys.modules:
+        sys.modules["asammdf"] = None  # type: ignore[assignment]
+        try:
+            import_module("can")
+        finally:
+            del sys.modules["asammdf"]
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULE_OF)
@@ -51,6 +61,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
         if os.name == "nt":
             raise click.ClickException("secoc does not run on Windows; use Linux")
+        _import_can_quickly()
         module = _MODULE_OF.get(cmd_name)
         return module and getattr(import_module(f"secoc_tools.cli.{module}"), cmd_name.replace("-", "_"))
 
