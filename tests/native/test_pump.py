@@ -10,7 +10,7 @@ from keymgmt.hsm import Key
 from secoc.core.keying import NO_KEYS
 from secoc.links.link import FD_FRAME
 from tests.ecu import Ecu
-from tests.gateway.layouts import COMPANION, plain, route, secured
+from tests.gateway.layouts import COMPANION, ISOTP, plain, route, secured
 from tests.support import flipped
 
 ALL = ("id = 0x400", "mask = 0x400")
@@ -61,6 +61,17 @@ class TestAheadOfPython:
         far.clock.period = 20
         assert far.hear(*g.take()) == [b"1111", b"2222"]
         assert g.counts()["not_sent"] == {} == verifier_of(g).rejected
+
+    def test_what_such_a_frame_leaves_to_python_does_not_queue_a_second_time(self, pumped):
+        g = pumped([secured(), secured(ISOTP)], route("a", "b", "resign"))
+        (sender,), sent_by_then = g.station.senders.values(), []
+        sync = listen(g, partial(setattr, g.clock, "period", 20))
+        later = listen(g, lambda: sent_by_then.append(sender.sent), "b")
+        source = Ecu(g.vehicle, "Source")
+        source.clock.period = 20
+        run_without_python(g, sync, *source.send())
+        g.hear(later, bus="b")
+        assert sent_by_then == [1]
 
     def test_a_forgery_that_has_waited_is_rejected_once(self, g, source):
         sync = listen(g, lambda: None)

@@ -51,9 +51,17 @@ static void remove_first(Pump *pump)
     backlog->taken = false;
 }
 
+static void move_last_to_front(Backlog *backlog)
+{
+    backlog->first = (backlog->first + backlog->capacity - 1U) % backlog->capacity;
+    backlog->items[backlog->first] = backlog->items[(backlog->first + backlog->count) % backlog->capacity];
+}
+
+/* What the frame leaves for Python takes its place, or a signal would be older than the requests after it. */
 static void resume(Pump *pump, const Item *item)
 {
     End *end = &pump->ends[item->subject];
+    uint32_t behind = pump->backlog.count;
     pump->source = item->source;
     pump->arrived = item->arrived;
     pump->chain = item->chain;
@@ -63,6 +71,9 @@ static void resume(Pump *pump, const Item *item)
         end_send_now(pump, end, &item->frame, NONE);
     }
     chain_finish(pump);
+    for (uint32_t added = pump->backlog.count - behind; added != 0; added--) {
+        move_last_to_front(&pump->backlog);
+    }
 }
 
 static uint32_t lost_link(const Pump *pump)
