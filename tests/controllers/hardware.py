@@ -17,7 +17,7 @@ _N_SLCAN, _SIOCGIFNAME = 17, 0x8910
 
 def shell(command):
     done = subprocess.run(command.replace("sudo ", ""), shell=True, capture_output=True, text=True)
-    assert done.returncode == 0, f"{command}: {done.stderr}"
+    assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
     return done.stdout
 
 

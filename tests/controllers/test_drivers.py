@@ -1,6 +1,7 @@
 """Nodes on the kernel's drivers for SJA1000 and slcan."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import pairwise
 
@@ -87,20 +88,23 @@ def test_an_overrun_is_counted_as_one(tmp_path, controllers):
 
 
 def test_the_separation_time_holds_after_a_stall(tmp_path, controllers):
-    path = on(tmp_path, "can0", STATIC + "messages.Door.data_id = 1", dbc=message(length=280))
+    path = on(tmp_path, "can0", STATIC + "messages.Door.data_id = 1", dbc=message(length=700))
     with (
         secure(path, "A") as a,
         can.Bus("can1", "socketcan", can_filters=[{"can_id": 0x100, "can_mask": 0x7FF}]) as receiver,
         closing(SocketcanLink("can1", False)) as flow,
+        ThreadPoolExecutor() as pool,
     ):
-        a.send(frame(0x100, bytes(280)))  # for 4 s, since the guest can take one to set up the stall
+        # For 10 s, since the guest can take several to set up the stall.
+        sending = pool.submit(a.send, frame(0x100, bytes(700)))
         receiver.recv(PATIENCE_S)
         flow.write(0x101, b"\x30\x00\x64", 0)
         times = [receiver.recv(PATIENCE_S).timestamp]
         with no_ack("can0"):
             time.sleep(0.4)
-        while len(times) < 40:
+        while len(times) < 100:
             times.append(receiver.recv(PATIENCE_S).timestamp)
+    sending.result()
     gaps = [later - earlier for earlier, later in pairwise(times)]
     assert min(gaps) >= 0.1
     assert max(gaps) >= 0.25

@@ -16,7 +16,8 @@ from tests.support import PATIENCE_S, QUIET, cli_json, frame
 pytestmark = pytest.mark.controllers
 
 FRAME_BITS, FRAME_BYTES = 135, 16  # on the wire, and as the kernel's queue counts it
-LOAD = 0.35  # of frames with a higher priority; the guest's timers run a little slow
+LOAD = 0.38  # of frames with a higher priority
+LOADERS = 4  # the guest's timers are late by half a millisecond each time, which matters less in a long cycle
 
 
 @pytest.fixture
@@ -58,17 +59,14 @@ def test_256_kb_cross_from_500k_to_a_loaded_250k_bus(tmp_path, spawn, plane):
         can.Bus("chassis", "secoc", vehicle=far_end, node="Sensor", timeout_s=PATIENCE_S) as sensor,
         can.Bus("fast", "socketcan", can_filters=[{"can_id": 0, "can_mask": 0x7FF}]) as other_ecus,
     ):
-        other_ecus.send_periodic(
-            frame(0x300, bytes(8)), FRAME_BITS / 250_000 / LOAD
-        )  # which the kernel times
+        for _ in range(LOADERS):  # which the kernel times
+            other_ecus.send_periodic(frame(0x300, bytes(8)), LOADERS * FRAME_BITS / 250_000 / LOAD)
         start, wheels = time.monotonic(), sensor.send_periodic(frame(0x100, bytes(4)), 0.1)
         seconds = flash_through_the_guard(path, *ends, wheels, bootloader, 256 * 1024)
         loaded_s = time.monotonic() - start
     ecu.close()
     status = cli_json("top", path)
     other_load = status["routes"][-1]["forwarded"] / loaded_s * FRAME_BITS / 250_000
-    print(
-        f"{plane}: {seconds:.1f} s at {other_load:.0%} load, dropped {status['buses']['chassis']['dropped']}"
-    )
+    print(f"{plane}: {seconds:.1f} s at {other_load:.0%} load; {status['buses']}")
     assert other_load >= 0.3
     assert status["buses"]["chassis"]["dropped"] == {}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -86,7 +87,11 @@ def test_a_gateways_life(tmp_path, controllers, slcan, spawn):
     files = write_files(Path("/etc/secoc"), ("can0", "can2", slcan.name))
     ecus = write_files(tmp_path, ("can1", "can3", "vcan0"))
     secoc("provision /etc/secoc")
-    assert "a TPM 2.0" in secoc("doctor /etc/secoc --node G")
+    checked = secoc("doctor /etc/secoc --node G; test $? = 1")
+    assert "a TPM 2.0" in checked
+    assert re.findall(r"^problem +(\w+)", checked, re.MULTILINE) == [
+        "stores"
+    ]  # this machine plays the ECUs too
 
     # A cold start, and traffic
     shell("mount --make-rshared /")
