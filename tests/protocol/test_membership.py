@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from dbc.errors import SecocError
 from dbc.frames import FD_FLAGS
+from dbc.timings import HOLD_S
 from keymgmt.session.time import frames
+from keymgmt.session.time.sleep import SleepOrder
 from secoc.core.session import working_keys
 from secoc.core.session.bus_time import BusTime
 from tests.protocol.bench import TOML
@@ -496,11 +498,106 @@ def test_a_sleeping_node_that_has_stood_still_stays_silent(bench):
     assert b.wait(1) == []
 
 
-def test_a_frame_that_came_while_the_node_stood_still_is_not_held(bench):
+@pytest.mark.parametrize(("lag_s", "at_once"), [(0.2, 0), (HOLD_S, 1)])
+def test_a_frame_is_held_unless_it_came_while_the_node_stood_still(bench, lag_s, at_once):
     b = bench("TAB", toml=STORED)
     b.deafen("B", [0x100])
     (frame,) = (each for each in b.send() if each[0] == 0x100)
-    port, now = b["B"].machine.ports["pt"], b.world.schedule.now
-    membership(b).domains["pt"].messages.hold(sending=True)
-    port.replay(port.receive, frame, now - 0.3, now)
-    assert row(b, "B")["verified"] == 1
+    port, now, messages = (
+        b["B"].machine.ports["pt"],
+        b.world.schedule.now,
+        membership(b).domains["pt"].messages,
+    )
+    messages.hold(sending=True)
+    port.lag_s = lag_s
+    port.receive(*frame, now)
+    assert row(b, "B")["verified"] == at_once
+    messages.release(now)
+    verifier = b["B"].machine.receivers[b.wire.bus.messages["Door"]].verifier
+    assert verifier.vitals.verified_at == pytest.approx(now - lag_s)
+
+
+def test_whoever_waits_for_a_held_payload_hears_that_it_was_not_sent(bench):
+    b, told = bench("TA", toml=STORED), []
+    b.stop("T")
+    b.wait(10)
+    b["A"].machine.senders[b.wire.bus.messages["Door"]].send(
+        0x100, b"data", 0, b.world.schedule.now, told.append
+    )
+    b["A"].wake()
+    b.wait(0.3)
+    assert [error.reason for error in told] == ["no_sync"]
+
+
+def test_what_goes_out_plain_counts_as_offered(bench):
+    b = bench("A", toml=STORED.replace("Door = {}", 'Door.mode = "observe"'))
+    b.send()
+    assert membership(b, "A").domains["pt"].messages.traffic() == (1, 0)
+
+
+def test_a_message_is_unbroken_for_its_time_out_or_else_three_periods(bench):
+    b = bench("TB", toml=STORED.replace("Door = {}", "Door.timeout_ms = 500"))
+    assert {each.verifier.keying.unbroken_s for each in b["B"].machine.receivers.values()} == {0.5, 3}
+
+
+def test_a_station_passes_on_the_orders_to_sleep_and_to_wake(bench):
+    b = bench("TB", toml=STORED)
+    for order in (SleepOrder.ASLEEP, SleepOrder.AWAKE):
+        b["B"].run(b["B"].machine.obey, order)
+        assert b.time("B")["asleep"] is (order is SleepOrder.ASLEEP)
+
+
+def test_a_node_that_has_lost_its_sync_key_drops_that_buses_runs(bench, monkeypatch):
+    node = membership(bench("TB", toml=STORED))
+    monkeypatch.setattr(node.wallet, "held", lambda subject: ())
+    node.drop_runs(1)
+    assert node.domains["pt"].time.runs.sending is None
+
+
+class TestSettling:
+    def test_a_node_that_has_lost_the_time_again_is_not_settled(self, bench):
+        b = bench("TB", toml=STORED)
+        b["B"].run(membership(b).wake)
+        b.stop("T")
+        b.wait(5)
+        assert not membership(b).is_settled()
+
+    def test_it_waits_for_the_bus_that_was_last_to_get_the_time(self, bench):
+        b = bench("TB", toml=STORED)
+        membership(b)._known_at["other"] = b.world.schedule.now
+        assert not membership(b).is_settled()
+
+    @pytest.mark.parametrize(("after_s", "settled"), [(0.59, False), (0.61, True)])
+    def test_it_gives_a_service_that_it_has_heard_a_moment_to_serve_it(self, bench, after_s, settled):
+        b = bench("T", toml=STORED)
+        b.start("B", after_s)
+        membership(b).agent.service_heard = True
+        assert membership(b).is_settled() is settled
+
+
+class TestStandingStill:
+    def resume(self, b):
+        b["A"].run(b["A"].machine.resume, b.world.schedule.now)
+        return b["A"].machine.senders[b.wire.bus.messages["Door"]]
+
+    def test_a_node_asks_at_once_as_one_that_wakes_and_holds_its_payloads_until_the_answer(self, bench):
+        b = bench("TA", toml=STORED)
+        b.wait(0.3)
+        sender = self.resume(b)
+        assert sender.diverted
+        said = [frames.kind_of(data) for can_id, data, _ in b.wait(0.015) if can_id == b.time_ids["A"]]
+        assert (frames.TimeKind.WAKING_TAIL in said, sender.diverted) == (True, False)
+
+    def test_with_no_answer_they_go_on_after_a_moment(self, bench):
+        b = bench("TA", toml=STORED)
+        b.stop("T")
+        sender = self.resume(b)
+        b.wait(HOLD_S + 0.001)
+        assert not sender.diverted
+
+    def test_no_answer_is_awaited_from_a_timekeeper_that_was_lost_before(self, bench):
+        b = bench("TA", toml=STORED)
+        b["A"].run(membership(b, "A").wake)
+        b.stop("T")
+        b.wait(5)
+        assert not self.resume(b).diverted

@@ -86,6 +86,11 @@ class TestInPython:
         b.wait(2)
         assert b["S"].hardware.keys.ledger.static.exposed == set()
 
+    def test_only_the_master_files_its_period_under_the_keys_name_too(self, b):
+        """So it counts on under the next value, whatever becomes of the messages."""
+        name = f"@{b.wire.bus.sync.key}/0/period"
+        assert [name in b[node].machine.static._store.values for node in "AC"] == [True, False]
+
     def test_a_master_that_is_told_to_sleep_sends_no_sync(self, b):
         sync_id = b.wire.bus.sync.id
         for order, syncs in ((SleepOrder.ASLEEP, 0), (SleepOrder.AWAKE, 3)):

@@ -4,6 +4,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.frames import EXTENDED, REMOTE
+from dbc.timings import MOVE_GRACE_S
 from secoc.core.ids import Purpose, id_table
 from tests.ecu import Ecu
 from tests.support import message, write_vehicle
@@ -12,6 +13,7 @@ DBC = (
     "BU_: A B C D\n" + message() + message("Lamp", 0x200) + message("Other", 0x300, sender="C", receivers="D")
 )
 FORMER = "former_ids = [0x200]\nmessages.Door = {}\nmessages.Lamp.secured = false\n"
+MOVED = FORMER.replace("former_ids = [0x200]", "former_time_ids.A = 0x200")
 CHANGED = 'meaning = "00:00000000"'
 LAMP = (0x200, b"lamp", 0)
 
@@ -45,6 +47,17 @@ class TestAFormerId:
         c = Ecu(vehicle(FORMER), "C")
         assert len(c.station.blockade) == 1
         assert "remove the id from `former_ids`" in next(iter(c.station.blockade.values()))
+
+
+def test_a_message_on_a_moved_id_is_blocked_for_as_long_as_that_serves(vehicle):
+    b, changes = Ecu(vehicle(MOVED), "B"), []
+    b.station.watch_ids(lambda: changes.append(blocked(b)))
+    b.station.moves.begin()
+    assert b.station.ids["pt"][0x200].purpose is Purpose.TIME
+    b.station.moves.clear()
+    b.wait(MOVE_GRACE_S)
+    assert changes == [["Lamp"], ["Lamp"], []]
+    assert [event.kind for event in b.events] == ["blocked", "unblocked"]
 
 
 def test_a_changed_message_is_blocked_at_its_own_nodes(vehicle):

@@ -18,7 +18,7 @@ GO_ON = b"\x30\x00\x00"
 
 
 class End:
-    def __init__(self, vehicle, side):
+    def __init__(self, vehicle, side, **options):
         self.now, self.frames, self.messages, self.useful = 1.0, [], [], True
         self.underway = None
         self.timers = Timers(lambda: self.now)
@@ -27,7 +27,7 @@ class End:
             for name, bus in vehicle.buses.items()
         }
         self.up, self.down = vehicle.buses["pt"].key_ids["A"]
-        self.channels = KeyChannels(self.ports, self.timers, side, ["A"], self._take)
+        self.channels = KeyChannels(self.ports, self.timers, side, ["A"], self._take, **options)
 
     def hear(self, can_id, *frames, gap_s=0):
         for data in frames:
@@ -210,3 +210,31 @@ def test_the_service_may_leave_former_ids_twice(tmp_path):
     service.hear(0x500, b"\x01a")
     service.hear(service.up, b"\x01b")
     assert [message for _, message in service.messages] == [b"b"]
+
+
+def test_moved_ids_are_a_further_route_until_the_service_leaves_them(tmp_path):
+    toml = f"former_key_ids.A = [0x500, 0x501]\n{TWO_BUSES}"
+    moved = load_vehicle(write_vehicle(tmp_path, toml, top='key_service.node = "S"'))
+    service, unaware = End(moved, "service", former=True), End(moved, "service")
+    for _ in range(3):
+        for end in (service, unaware):
+            end.hear(0x500, b"\x02hi")
+        service.channels.send("A", 2, b"ho")
+        service.channels.leave_former_ids()
+    assert (service.messages, unaware.messages) == ([(2, b"hi")], [])
+    assert [can_id for _, (can_id, *_) in service.frames] == [0x501, service.down, service.down]
+
+
+def test_a_message_that_waits_behind_a_slow_transfer_does_not_go_stale(node, service):
+    for message in (bytes(300), b"second"):
+        service.channels.send("A", 0, message)
+    node.hear(node.down, service.frames.pop()[1][1])
+    node.frames.clear()
+    service.hear(service.up, b"\x30\x00\x28")
+    for _ in range(30):
+        service.wait(0.041)
+    service.channels.send("A", 0, b"third")
+    for _ in range(30):
+        service.wait(0.041)
+    talk(node, service)
+    assert [message for _, message in node.messages] == [bytes(300), b"second", b"third"]

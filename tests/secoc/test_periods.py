@@ -217,3 +217,17 @@ def test_no_forged_bits_lead_to_a_value_beyond_the_last(sent_bits):
         each for sent in range(1 << sent_bits) for each in receiver.overtaken(sent) + receiver.late(sent)
     ]
     assert 0 < max(suspects) < value(255, 0)
+
+
+@pytest.mark.parametrize(("wraps", "is_found"), [(0, False), (1, True), (4, True), (5, False)])
+def test_a_sender_that_has_outrun_the_bits_sent_is_searched_for(wraps, is_found):
+    receiver, genuine = counter_at(5), value(5, 1 + 4 * wraps)
+    assert receiver.search(genuine % 16, genuine.__eq__, 0) is is_found
+    assert (receiver.value == genuine) is is_found
+
+
+def test_the_search_ends_with_the_period():
+    receiver, tried = counter_at(5), []
+    receiver.accept(value(5, 58))
+    receiver.search(value(5, 59) % 16, tried.append, 0)
+    assert tried == [value(5, 63)]

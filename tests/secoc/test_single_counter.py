@@ -180,3 +180,7 @@ def test_profile_2_lets_replays_through(tmp_path):
     rig = Rig(tmp_path, DOOR.replace("autosar-1", "autosar-2"))
     (frame,) = rig.send(b"data")
     assert rig.hear(frame, frame, flipped(frame)) == [b"data", b"data"]
+
+
+def test_a_receiver_that_has_stored_ahead_recognises_even_its_senders_first_value():
+    assert SingleCounter(100, 64, 8, None).search(1, (1).__eq__, 0)

@@ -225,3 +225,20 @@ def test_a_gap_on_one_bus_excuses_no_forgery_on_another(tmp_path):
     ecu.ports["body"].on_gap(0)
     ecu.hear((0x100, bytes(8), 0), bus="pt")
     assert ecu.counts()["rejected"] == {"bad_mac": 1}
+
+
+def test_a_sender_with_no_key_sends_plain_only_while_it_observes(vehicle):
+    a, told = Ecu(vehicle(DOOR), "A"), []
+    a.sender().rekey(NO_KEYS)
+    a.station.observe(a.vehicle.secured)
+    a.sender().send(0x100, b"data", 0, 0, told.append)
+    assert (a.take(), told) == ([(0x100, b"data", 0)], [None])
+    a.station.observe(())
+    with pytest.raises(SecocError, match="lacks its key"):
+        a.send()
+
+
+def test_an_inline_pdu_for_a_container_keeps_its_spare_bytes(vehicle):
+    a = Ecu(vehicle(DOOR + 'carrier = "inline"\nmessages.Door.length_bytes = 2', message(length=8)), "A")
+    pdu = a.sender().sealed_pdu(b"on", 0)
+    assert (pdu[:3], pdu[6:]) == (b"on\1", b"\0\0")

@@ -109,7 +109,10 @@ class Mutator:
                 continue
             reaching = set().union(*(self._reached_by[source, line] for line in lines)) & self.tests.keys()
             tests = sorted(reaching, key=lambda test: self._seconds[test] / (1 + 4 * kills[test]))
-            module = compile(ast.fix_missing_locations(tree), path, "exec")
+            try:
+                module = compile(ast.fix_missing_locations(tree), path, "exec")
+            except SyntaxError:  # it has removed what a `nonlocal` names
+                continue
             if killer := self.first_to_fail(tests, functions, module):
                 kills[killer] += 1
                 continue

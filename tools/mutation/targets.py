@@ -16,11 +16,16 @@ def each_of(folder, names, tests):
     return {f"{folder}/{name}.py": tests for name in names.split()}
 
 
-CONTAINERS = tests_in("secoc", "containers", "container_parts")
-CARRIERS = tests_in("secoc", "carriers", "senders", "station") + tests_in("protocol", "gaps") + CONTAINERS
+CONTAINERS = tests_in("secoc", "containers", "container_parts") + tests_in("dbc", "container")
+CARRIERS = (
+    tests_in("secoc", "carriers", "senders", "station", "ends_in_time")
+    + tests_in("protocol", "gaps")
+    + CONTAINERS
+)
 SUPPLIED = tests_in("protocol", "static_rotation") + tests_in("suppliers", "she_loading")
 STATIC = (
     tests_in("secoc", "stored_counters", "edited_counters", "single_counter", "static_sync", "other_makers")
+    + tests_in("secoc", "renewed_keys")
     + SUPPLIED
 )
 FOLDERS = tests_in("keymgmt", "folders", "provision") + SUPPLIED
@@ -53,7 +58,7 @@ TARGETS = {
         "station reception ids blockade",
         [
             *tests_in("secoc", "station", "recordings", "j1939", "blockade"),
-            *tests_in("protocol", "reports", "moved_ids"),
+            *tests_in("protocol", "membership", "reports", "moved_ids"),
             *tests_in("native", "pump"),
             *STATIC,
             *CARRIERS,
@@ -62,7 +67,8 @@ TARGETS = {
     ),
     **each_of("secoc/core/carriers", "ends frame companion isotp", CARRIERS),
     "secoc/core/key_channels.py": tests_in("secoc", "key_transfers"),
-    **dict.fromkeys(("dbc/container.py", "secoc/core/containers.py"), CONTAINERS),
+    "dbc/container.py": CONTAINERS,
+    "secoc/core/containers.py": CARRIERS,
     **each_of("secoc/core/session", "membership working_keys bus_time", MEMBERSHIP),
     **each_of("gateway/routing", "router table", ROUTING),
     "dbc/config/route_rules.py": tests_in("dbc", "route_rules"),
