@@ -192,10 +192,9 @@ def _guarding_hops(route: Route, *, with_login: bool) -> Iterator[Hop]:
 def _transfer_hops(hops: Sequence[Hop]) -> Iterator[tuple[str, Hop]]:
     """Where a plain PGN is routed, and no pattern carries the transport protocol itself."""
     wanting = {(hop.arrives_on, hop.route.target): hop for hop in hops if hop.takes_transfers}
-    for hop in (each for each in hops if each.route.pattern):
-        value, mask = hop.route.pattern or (0, 0)
+    for route, (value, mask) in ((hop.route, hop.route.pattern) for hop in hops if hop.route.pattern):
         if not (value ^ _transport_pattern(CONTROL_PGN)[0]) & mask & _PDU_FORMAT:
-            wanting.pop((hop.route.source, hop.route.target), None)
+            wanting.pop((route.source, route.target), None)
     for (near, far), hop in wanting.items():
         listening = (
             (near, CONTROL_PGN, "transfer"),

@@ -269,3 +269,29 @@ def test_a_forwarded_message_keeps_its_name(tmp_path):
     toml += 'action = "forward"\nmessages = ["Door"]\nfar_names.Door = "Gate"\n'
     path = write_vehicle(tmp_path, toml, top='key_service.node = "G"\ngateway.node = "G"')
     assert "a forwarded message keeps its name" in cli("check", path, status=None).output
+
+
+@pytest.mark.parametrize(
+    ("action", "far", "too_long_on"),
+    [
+        ("pass", plain(J1939, can_id=TORQUE, length=20), ""),
+        ("pass", plain(length=20), "b"),
+        ("sign", secured(ISOTP, length=20), ""),
+    ],
+)
+def test_a_long_plain_pgn_crosses_only_to_a_side_that_can_carry_it(across, action, far, too_long_on):
+    said = across(plain(J1939, can_id=TORQUE, length=20), action, far)
+    assert "".join(text[-1] for text in said if "do not fit one plain frame" in text) == too_long_on
+
+
+def test_patterns_that_only_overlap_are_no_loop(said):
+    out = route("a", "b", "pass", "id = 0x18DA00F1", "mask = 0x1FFF00FF")
+    back = route("b", "a", "pass", "id = 0x18DAF100", "mask = 0x1FFFFF00")
+    assert not any("loop" in text for text in said([plain(), plain()], out, back))
+
+
+def test_but_one_inside_another_is(said):
+    out = route("a", "b", "pass", "id = 0x200", "mask = 0x700")
+    assert any(
+        "loop" in text for text in said([plain(), plain()], out, route("b", "a", "pass", "id = 0x210"))
+    )

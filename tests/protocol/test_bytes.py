@@ -13,6 +13,7 @@ from keymgmt.chain import HEAD_BYTES
 from keymgmt.hsm import WRAPPED_BYTES
 from keymgmt.session import derivation, messages
 from keymgmt.session.time import frames
+from keymgmt.session.time.frames import FIRST_FLOOR_BELOW
 from secoc.core.key_channels import KeyChannels
 from secoc.core.port import Port
 from secoc.core.timers import Timers
@@ -162,3 +163,24 @@ def test_only_awake_is_shorter_than_eight_bytes():
 def test_the_planner_has_the_protocols_figures():
     assert derivation.CODE_BYTES + messages.KEY_ID.size + WRAPPED_BYTES == planned.STORED_KEY_BYTES
     assert planned.STORE_HEAD_BYTES == WRAPPED_BYTES + 4 + HEAD_BYTES
+
+
+def test_the_master_key_of_a_she():
+    """A change here would lock every keyed ECU out."""
+    assert derivation.she_master_key(key(b"m" * 16), "Brake", 7) == kdf(
+        b"m" * 16, b"secoc she", code("Brake") + b"\0\0\0\7"
+    )
+
+
+@pytest.mark.parametrize(
+    ("frame", "is_ours"),
+    [(frames.AWAKE, True), (b"\x90" + bytes(7), True), (b"\x40" + bytes(7), False), (bytes(8), False)],
+)
+def test_a_time_frame_is_told_from_another_devices_by_its_form(frame, is_ours):
+    assert frames.is_well_formed(frame) is is_ours
+
+
+def test_a_floor_is_never_below_the_first_period():
+    pair_key, early = key(b"p" * 16), frames.Beacon(RUN, 0, retiring=False)
+    answer = frames.answer_frame(pair_key, early, -FIRST_FLOOR_BELOW, "A", NONCE)
+    assert frames.read_answer(pair_key, early, "A", NONCE, answer) == 0

@@ -286,3 +286,10 @@ class TestSleep:
         member = Alone("A").answered_by("T")
         member.rouse(member.rests())
         assert member.gets("B") == "WAKING"
+
+
+def test_a_timekeeper_that_has_stood_still_does_not_answer_from_its_old_run():
+    keeper = Alone("T")
+    keeper.begins()
+    keeper.hear("A", frames.AWAKE, keeper.now + 400)
+    assert not keeper.timekeeper.serving

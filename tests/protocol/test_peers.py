@@ -159,3 +159,17 @@ class TestSessions:
         talk.ask(quiet)
         talk.probe(20)
         assert talk.session.page.order == Order.LIST
+
+
+@pytest.mark.parametrize(
+    ("flags", "observing"), [(0, None), (ReplyFlags.OBSERVING, True), (ReplyFlags.ENFORCING, False)]
+)
+def test_a_reply_may_tell_the_nodes_mode(asked, flags, observing):
+    asked.reply(flags=flags)
+    assert asked.observing is observing
+
+
+@pytest.mark.parametrize(("flags", "storing"), [(0, True), (ReplyFlags.REFUSED, False)])
+def test_a_node_that_refuses_a_page_is_not_storing_it(asked, flags, storing):
+    asked.reply(flags=flags | ReplyFlags.STORING | ReplyFlags.UNSTORED)
+    assert (asked.session.storing, asked.session.unstored) == (storing, not storing)

@@ -130,3 +130,7 @@ def test_it_sends_in_no_run_that_it_has_slept_in(runs):
     answered(runs, OLD)
     runs.distrust()
     assert runs.sending is None
+
+
+def test_a_run_is_trusted_until_its_silence_and_the_wait_for_an_answer_are_over(runs):
+    assert answered(runs, OLD, now=1).trusted_until == 1 + SILENCE_S + 0.25

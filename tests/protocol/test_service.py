@@ -491,3 +491,37 @@ class TestUpdates:
         assert car.ids("A", clearance) == []
         car.service.finish_update(force=True)
         assert car.run(0).ids("A", clearance)
+
+
+def test_a_new_receiver_leaves_the_other_holders_able_to_start_alone():
+    car = settled(running="")
+    car.start_service(C_HEARS_DOOR)
+    assert car.run(1).status("cannot_start_alone") == ["C"]
+
+
+def test_what_a_node_says_of_its_mode_counts_for_more_than_the_files():
+    car = Switchboard(vehicle_of(STORED + 'mode = "observe"'), "")
+    assert car.status("observing") == ["B", "C"]
+    car.service.peers["A"].observing, car.service.peers["B"].observing = True, False
+    assert car.status("observing") == ["A", "C"]
+
+
+class TestStepsTogether:
+    """So that a node writes its store once for each step, and not once for each key."""
+
+    def is_switched(self, car, subject):
+        state = car.service.changes.state(subject)
+        return state.switched or state.next is None
+
+    def test_stored_keys_wait_for_a_node_that_is_still_answering_and_others_do_not(self):
+        car = settled(WITH_GCM)
+        car.stop("C")
+        rotated(car)
+        assert [self.is_switched(car, subject) for subject in (DOOR, LOCK, SECRET)] == [False, False, True]
+
+    def test_a_key_that_is_never_stored_holds_up_no_other(self):
+        car = settled(
+            vehicle_of(f"messages.Door.data_id = 1\n{VOLATILE}".replace('"gcm"', '"gcm", receivers = ["C"]'))
+        )
+        car.stop("C")
+        assert self.is_switched(rotated(car), DOOR)

@@ -1,9 +1,14 @@
 """The key service's static keys, at secoc nodes beside a supplier's ECU. A is the master, and B is bought."""
 
+import math
+
 import pytest
+from msgspec.structs import replace
 
 from dbc.errors import SecocError
+from keymgmt.session.static_keys import wanted_in_she
 from keymgmt.session.time.sleep import SleepOrder
+from keymgmt.static_state import STATIC
 from tests.support import message
 
 DBC = (
@@ -72,9 +77,42 @@ class TestInPython:
         station.service.issuer.new_key = lambda subject: None
         rotate(b)
         assert (b.status("S")["rotating"], len(flowing(b))) == (True, 3)
+        assert not station.service.changes.step(b.world.schedule.now)
         station.service.issuer.new_key = draw
         b.drive(2, "Lamp")
         assert (b.status("S")["rotating"], flowing(b)) == (False, ["Lamp"])
+
+    def test_each_rotation_begins_at_once_and_has_a_generation_and_keys_of_its_own(self, b):
+        service, store, seen = b["S"].machine.service, b["S"].hardware.keys, []
+        b.stop("U")
+        for generation in (store.ledger.generation + 1, store.ledger.generation + 2):
+            service.changes.rotate_static()
+            assert (service.changes.deadline, store.ledger.generation) == (-math.inf, generation)
+            service.changes.step(b.world.schedule.now)
+            seen += [state.current.id for name, state in store.ledger.keys.items() if name.startswith(STATIC)]
+        assert (len(set(seen)), store.ledger.stale) == (len(seen), {"A", "C"})
+
+    def test_keys_that_were_drawn_before_a_revocation_are_not_used(self, b):
+        changes = b["S"].machine.service.changes
+        changes._next_static["static/any"] = None
+        b.revoke("C")
+        assert changes._next_static == {}
+
+    @pytest.mark.parametrize(
+        ("loaded", "state"), [("nothing", "not loaded"), ("old", "not loaded"), ("all", "loaded")]
+    )
+    def test_a_she_is_loaded_once_it_has_the_keys_that_are_in_use(self, b, loaded, state):
+        store = b["S"].hardware.keys
+        wanted = wanted_in_she(b.world.vehicle, store.ledger, "B")
+        slots = {"nothing": {}, "old": dict.fromkeys(wanted, 999), "all": wanted}[loaded]
+        she = replace(store.ledger.static.she("B"), loaded=slots)
+        store.set_static_state(replace(store.ledger.static, shes={"B": she}))
+        assert b.status("S")["nodes"]["B"] == state
+
+    def test_replacing_a_she_counts_as_a_revocation(self, b):
+        store = b["S"].hardware.keys
+        store.replace_she("B")
+        assert store.contents.revocations == 1
 
     def test_a_revocation_marks_the_keys_and_the_rotation_clears_them(self, b):
         b.revoke("C")

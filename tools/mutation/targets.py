@@ -29,12 +29,12 @@ STATIC = (
     + SUPPLIED
 )
 FOLDERS = tests_in("keymgmt", "folders", "provision") + SUPPLIED
-ROUTING = tests_in("gateway", "hops", "maps", "diagnostics")
+ROUTING = tests_in("gateway", "hops", "table", "maps", "diagnostics")
 BYTES = tests_in("protocol", "bytes")
 TIME = tests_in("protocol", "runs", "clock", "timekeeper", "member")
 TIME_ON_THE_BENCH = tests_in("protocol", "time", "sleep")
 KEYS = tests_in("protocol", "wallet", "agent", "issuer", "peers", "service")
-KEYS_ON_THE_BENCH = tests_in("protocol", "joins", "changes", "updates", "senders") + SUPPLIED
+KEYS_ON_THE_BENCH = tests_in("protocol", "joins", "changes", "updates", "senders", "moved_ids") + SUPPLIED
 MEMBERSHIP = tests_in(
     "protocol",
     "membership",
@@ -71,7 +71,7 @@ TARGETS = {
     "secoc/core/containers.py": CARRIERS,
     **each_of("secoc/core/session", "membership working_keys bus_time", MEMBERSHIP),
     **each_of("gateway/routing", "router table", ROUTING),
-    "dbc/config/route_rules.py": tests_in("dbc", "route_rules"),
+    "dbc/config/route_rules.py": tests_in("dbc", "route_rules") + tests_in("gateway", "table"),
     **each_of("dbc", "config/addresses trailer_signals planner/former_ids", tests_in("dbc", "safe_defaults")),
     "keymgmt/store.py": tests_in("keymgmt", "key_store") + FOLDERS,
     **each_of("keymgmt/storage", "folder provision static_keys", FOLDERS),
