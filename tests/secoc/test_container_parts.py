@@ -4,6 +4,7 @@ import pytest
 
 from dbc.config.load import load_vehicle
 from dbc.errors import InputError
+from secoc.core.containers import _all_of
 from secoc.core.freshness import SendError
 from secoc.core.ids import Purpose
 from secoc.core.keying import NO_KEYS
@@ -151,6 +152,13 @@ class TestCollecting:
         packer.after_leaving(told.append)(error := SendError("no_sync", ""))
         assert told == [error]
 
+    def test_a_whole_frame_fails_with_the_first_of_its_pdus_that_does(self):
+        told, error = [], SendError("no_sync", "")
+        one_done = _all_of(2, told.append)
+        for end in (error, None):
+            one_done(end)
+        assert told == [error]
+
     def test_a_frame_that_the_bus_drops_is_told_once(self, ends):
         (sender, _), told = ends("SHORT"), []
         sender.drops[0x90] = "bus_off"
@@ -204,9 +212,9 @@ class TestUnpacking:
         for name in ("Speed", "Torque"):
             put(sender, name, b"abcd")
         (frame,), got = sender.wait(1), unpacked_at(receiver)
-        for receiver.now in (0, 0.09995, 0.1):
+        for receiver.now in (0.1, 0.19995, 0.2):
             receiver.hear(frame)
-        assert [arrived for name, *_, arrived in got if name == "Multi"] == [0, 0.09995]
+        assert [arrived for name, *_, arrived in got if name == "Multi"] == [0.1, 0.19995]
 
     def test_a_frame_with_nothing_but_old_pdus_is_a_replay(self, ends):
         sender, receiver = ends("NO", update_bits=False)
