@@ -53,3 +53,8 @@ def test_an_absent_pdu_has_its_update_bit_cleared_whatever_the_filling():
 def test_waiting_saves_frames(wait_ms, threshold, frames_per_s):
     slots = tuple(Slot(name, 4, number, wait_ms=wait_ms, cycle_ms=10) for number, name in enumerate("AB", 1))
     assert Container(SHORT_HEADER, 64, slots, threshold=threshold).frames_per_s == frames_per_s
+
+
+def test_with_a_threshold_of_one_byte_each_pdu_may_have_a_frame():
+    slots = tuple(Slot(name, 1, place, wait_ms=20, cycle_ms=10) for place, name in enumerate("ABCD"))
+    assert Container(NO_HEADER, 8, slots, threshold=1).frames_per_s == 400

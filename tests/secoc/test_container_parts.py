@@ -236,7 +236,7 @@ class TestASecuredContainer:
         sender, receiver = pair
         assert receiver.hear(*sender.send((LAMP * 3).ljust(32, b"\0"), "Multi")) == [LAMP * 3]
 
-    @pytest.mark.parametrize("content", [b"", b"\0\0\x11\x03abc\0", LAMP * 3 + b"\0\0\0\0\1\2\3\4\5\6"])
+    @pytest.mark.parametrize("content", [b"", b"\0\0\x11\x03abc\0", LAMP * 3 + b"\1\2"])
     def test_it_may_be_empty_or_filled_up(self, pair, content):
         sender, receiver = pair
         port = receiver.ports["car"]
