@@ -88,8 +88,9 @@ class NativeRouter(Router):
             if not isinstance(sender, NativeSender):
                 subject = next(self._subjects)
                 self._python_hops[subject] = self._compile(hop, station)
+                kind = HopKind.PYTHON_LAST if hop.work == "guard" else HopKind.PYTHON
                 return records.PumpHop(
-                    HopKind.PYTHON, row, subject=subject, resigns=hop.resigns, value=value, mask=mask
+                    kind, row, subject=subject, resigns=hop.resigns, value=value, mask=mask
                 )
             kind, subject = HopKind.SECURE, sender.end.number
         port = station.ports[route.target]

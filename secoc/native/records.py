@@ -93,6 +93,7 @@ class HopKind(IntEnum):
     RELAY = 0  # to the link `target`, as it is
     SECURE = auto()  # through the end `subject`
     PYTHON = auto()  # to the handler `subject`
+    PYTHON_LAST = auto()  # the same, once nothing else waits for Python
     COUNT = auto()
 
 

@@ -20,6 +20,7 @@ def controllers():
         shell(f"ip link set dev {name} down")
         shell(f"ip link set dev {name} type can bitrate 500000 restart-ms 100")
         shell(f"ip link set dev {name} txqueuelen 16 up")
+        shell(f"tc qdisc delete dev {name} root || true")  # or an earlier test's open plug would stay
         pace(name)
         interrupts_on_cpu(name, 0)  # QEMU's bus takes no time, so a receiver on another CPU would overrun
 

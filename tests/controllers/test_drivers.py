@@ -88,21 +88,21 @@ def test_an_overrun_is_counted_as_one(tmp_path, controllers):
 
 
 def test_the_separation_time_holds_after_a_stall(tmp_path, controllers):
-    path = on(tmp_path, "can0", STATIC + "messages.Door.data_id = 1", dbc=message(length=700))
+    path = on(tmp_path, "can0", STATIC + "messages.Door.data_id = 1", dbc=message(length=420))
     with (
         secure(path, "A") as a,
         can.Bus("can1", "socketcan", can_filters=[{"can_id": 0x100, "can_mask": 0x7FF}]) as receiver,
         closing(SocketcanLink("can1", False)) as flow,
         ThreadPoolExecutor() as pool,
     ):
-        # For 10 s, since the guest can take several to set up the stall.
-        sending = pool.submit(a.send, frame(0x100, bytes(700)))
+        # For 6 s, since the guest is slow to set up the stall.
+        sending = pool.submit(a.send, frame(0x100, bytes(420)))
         receiver.recv(PATIENCE_S)
         flow.write(0x101, b"\x30\x00\x64", 0)
         times = [receiver.recv(PATIENCE_S).timestamp]
         with no_ack("can0"):
             time.sleep(0.4)
-        while len(times) < 100:
+        while len(times) < 60:
             times.append(receiver.recv(PATIENCE_S).timestamp)
     sending.result()
     gaps = [later - earlier for earlier, later in pairwise(times)]

@@ -1,6 +1,7 @@
 """What only the native plane has to get right: it runs ahead of Python, and owns counters and queues."""
 
 import errno
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -10,7 +11,9 @@ from keymgmt.hsm import Key
 from secoc.core.keying import NO_KEYS
 from secoc.links.link import FD_FRAME
 from tests.ecu import Ecu
+from tests.gateway.diagnosed import Workshop, write_diagnosed
 from tests.gateway.layouts import COMPANION, ISOTP, plain, route, secured
+from tests.gateway.planes import NativeGateway
 from tests.support import flipped
 
 ALL = ("id = 0x400", "mask = 0x400")
@@ -285,3 +288,18 @@ def test_reloads_that_change_the_routes_do_not_grow_the_table(pumped):
             g.carry((0x400, b"", 0), (0x401, b"", 0))
             assert g.tally("forwarded") == [1]
     assert max(g.plane.accounts) <= g.plane.free_row + 1
+
+
+def test_a_request_that_waits_for_python_is_judged_by_a_speed_that_came_after_it(native, tmp_path):
+    w = Workshop(write_diagnosed(tmp_path), NativeGateway)
+    with closing(w.gateway) as g:
+        w.drive(speed=0)
+        w.log_in()
+        for bus, frames in (
+            ("obd", [(0x7E0, b"\2\x11\1", 0)]),
+            ("chassis", w.sensor.send(b"\1\0\0\0", "Wheels")),
+        ):
+            g.write(*frames, bus=bus)
+            g.plane.pump.step(g.now)
+        g.settle()
+        assert [(can_id, data[:4]) for can_id, data, _ in g.take()] == [(0x7E8, b"\3\x7f\x11\x22")]

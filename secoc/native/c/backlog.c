@@ -3,6 +3,9 @@
  *
  * The pump runs ahead of Python, which may not have read the latest time frame yet. So a PDU that fails
  * while Python is behind takes its place in the line, and gets its verdict when Python has caught up.
+ *
+ * Diagnostics come hundreds of segments at a time, and are judged by the vehicle's latest state. So they wait
+ * in a line of their own, which comes last.
  */
 #include "pump.h"
 
@@ -14,13 +17,13 @@ static bool is_for_end(const Item *item)
 }
 
 /* Returns false if there is no room. */
-bool backlog_put(Pump *pump, ItemKind kind, uint32_t subject, const Frame *frame)
+static bool put(Pump *pump, Line *line, ItemKind kind, uint32_t subject, const Frame *frame)
 {
     Backlog *backlog = &pump->backlog;
     if (pump->links[pump->source].in_backlog == BACKLOG_ITEMS) {
         return false;
     }
-    Item *item = &backlog->items[(backlog->first + backlog->count++) % backlog->capacity];
+    Item *item = &line->items[(line->first + line->count++) % backlog->capacity];
     *item = (Item){kind, subject, pump->source, pump->arrived, *frame, pump->chain};
     pump->links[pump->source].in_backlog++;
     backlog->frames += kind == ITEM_FRAME;
@@ -30,6 +33,17 @@ bool backlog_put(Pump *pump, ItemKind kind, uint32_t subject, const Frame *frame
     return true;
 }
 
+bool backlog_put(Pump *pump, ItemKind kind, uint32_t subject, const Frame *frame)
+{
+    return put(pump, &pump->backlog.usual, kind, subject, frame);
+}
+
+bool backlog_put_hop(Pump *pump, const Hop *hop, const Frame *frame)
+{
+    Line *line = hop->kind == HOP_PYTHON_LAST ? &pump->backlog.last : &pump->backlog.usual;
+    return put(pump, line, ITEM_HOP, hop->subject, frame);
+}
+
 /* Whether a frame that has failed will be tried again. */
 bool backlog_defer(Pump *pump, End *end, const Frame *frame)
 {
@@ -37,31 +51,32 @@ bool backlog_defer(Pump *pump, End *end, const Frame *frame)
            backlog_put(pump, ITEM_RECEIVE, end_number(pump, end), frame);
 }
 
-static void remove_first(Pump *pump)
+static void remove_first(Pump *pump, Line *line)
 {
     Backlog *backlog = &pump->backlog;
-    const Item *item = &backlog->items[backlog->first];
+    const Item *item = &line->items[line->first];
     pump->links[item->source].in_backlog--;
     backlog->frames -= item->kind == ITEM_FRAME;
     if (is_for_end(item)) {
         pump->ends[item->subject].in_backlog--;
     }
-    backlog->count--;
-    backlog->first = backlog->count == 0 ? 0U : (backlog->first + 1U) % backlog->capacity;
-    backlog->taken = false;
+    line->count--;
+    line->first = line->count == 0 ? 0U : (line->first + 1U) % backlog->capacity;
+    backlog->taken = NULL;
 }
 
-static void move_last_to_front(Backlog *backlog)
+static void move_last_to_front(Line *line, uint32_t capacity)
 {
-    backlog->first = (backlog->first + backlog->capacity - 1U) % backlog->capacity;
-    backlog->items[backlog->first] = backlog->items[(backlog->first + backlog->count) % backlog->capacity];
+    line->first = (line->first + capacity - 1U) % capacity;
+    line->items[line->first] = line->items[(line->first + line->count) % capacity];
 }
 
-/* What the frame leaves for Python takes its place, or a signal would be older than the requests after it. */
+/* What the frame leaves for Python takes its place, and does not queue a second time. */
 static void resume(Pump *pump, const Item *item)
 {
     End *end = &pump->ends[item->subject];
-    uint32_t behind = pump->backlog.count;
+    Line *line = &pump->backlog.usual;
+    uint32_t behind = line->count;
     pump->source = item->source;
     pump->arrived = item->arrived;
     pump->chain = item->chain;
@@ -71,8 +86,8 @@ static void resume(Pump *pump, const Item *item)
         end_send_now(pump, end, &item->frame, NONE);
     }
     chain_finish(pump);
-    for (uint32_t added = pump->backlog.count - behind; added != 0; added--) {
-        move_last_to_front(&pump->backlog);
+    for (uint32_t added = line->count - behind; added != 0; added--) {
+        move_last_to_front(line, pump->backlog.capacity);
     }
 }
 
@@ -109,47 +124,54 @@ static bool take_flagged(Pump *pump, Item *item)
 bool backlog_take(Pump *pump, Item *item)
 {
     Backlog *backlog = &pump->backlog;
-    if (backlog->taken) {
-        remove_first(pump);
+    Line *line = &backlog->usual;
+    if (backlog->taken != NULL) {
+        remove_first(pump, backlog->taken);
     }
-    while (backlog->count != 0) {
-        *item = backlog->items[backlog->first];
+    while (line->count != 0) {
+        *item = line->items[line->first];
         if (!is_for_end(item) || pump->ends[item->subject].standing.diverted) {
             break;
         }
-        remove_first(pump);
+        remove_first(pump, line);
         resume(pump, item);
     }
     links_flush(pump);
     if (take_flagged(pump, item)) {
         return true;
     }
-    backlog->taken = backlog->count != 0;
-    return backlog->taken;
+    line = line->count != 0 ? line : &backlog->last;
+    if (line->count != 0) {
+        *item = line->items[line->first];
+        backlog->taken = line;
+    }
+    return backlog->taken != NULL;
 }
 
 /* The first item, which is then finished with, if it is for one of Python's hops. */
 bool backlog_take_hop(Pump *pump, Item *item)
 {
-    const Backlog *backlog = &pump->backlog;
-    if (backlog->count == 0 || backlog->items[backlog->first].kind != ITEM_HOP) {
+    Line *line = &pump->backlog.usual;
+    if (line->count == 0 || line->items[line->first].kind != ITEM_HOP) {
         return false;
     }
-    *item = backlog->items[backlog->first];
-    remove_first(pump);
+    *item = line->items[line->first];
+    remove_first(pump, line);
     return true;
 }
 
 /* The time up to which all frames of this end have been dealt with. */
 double backlog_reached(const Pump *pump, const End *end)
 {
-    return end->in_backlog == 0 ? pump->now : pump->backlog.items[pump->backlog.first].arrived;
+    const Line *line = &pump->backlog.usual;
+    return end->in_backlog == 0 ? pump->now : line->items[line->first].arrived;
 }
 
 bool backlog_wants_python(const Pump *pump)
 {
     const Backlog *backlog = &pump->backlog;
-    return backlog->count != 0 || (backlog->news && !backlog->muted) || lost_link(pump) != NONE;
+    return backlog->usual.count + backlog->last.count != 0 || (backlog->news && !backlog->muted) ||
+           lost_link(pump) != NONE;
 }
 
 /* Make the bell readable exactly while Python has something to take. */

@@ -38,12 +38,12 @@ static void set_time(Pump *pump, double now)
 /* What Python sends for an item goes on with that item's chain. */
 static void begin_call(Pump *pump, const Call *call, uint32_t link)
 {
-    const Backlog *backlog = &pump->backlog;
     pump_lock(pump);
+    const Line *taken = pump->backlog.taken;
     set_time(pump, call->now);
     pump->source = link;
     pump->arrived = call->now;
-    pump->chain = backlog->taken ? backlog->items[backlog->first].chain : (Chain){0};
+    pump->chain = taken != NULL ? taken->items[taken->first].chain : (Chain){0};
 }
 
 static PyObject *finish_call(Pump *pump)

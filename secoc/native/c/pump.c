@@ -40,9 +40,10 @@ Pump *pump_new(uint32_t link_count, uint32_t end_count)
         memset(pump->ends, 0, (end_count + 1U) * sizeof *pump->ends);
     }
     pump->backlog.capacity = secoc_max(link_count, 1) * BACKLOG_ITEMS;
-    pump->backlog.items = malloc(pump->backlog.capacity * sizeof *pump->backlog.items);
+    pump->backlog.usual.items = malloc(pump->backlog.capacity * sizeof(Item));
+    pump->backlog.last.items = malloc(pump->backlog.capacity * sizeof(Item));
     if (open_descriptors(pump) && pump->links != NULL && pump->ends != NULL && pump->evidence != NULL &&
-        pump->backlog.items != NULL) {
+        pump->backlog.usual.items != NULL && pump->backlog.last.items != NULL) {
         pump->link_count = link_count;
         pump->end_count = end_count;
         for (uint32_t link = 0; link < link_count; link++) {
@@ -72,7 +73,8 @@ void pump_free(Pump *pump)
     close(pump->waker);
     close(pump->backlog.bell);
     table_free(&pump->table);
-    free(pump->backlog.items);
+    free(pump->backlog.usual.items);
+    free(pump->backlog.last.items);
     free(pump->buckets);
     free(pump->rows);
     free(pump->ends);
@@ -216,8 +218,8 @@ int pump_start(Pump *pump)
         return EINVAL;
     }
     /* Touch it now, so that the first stall of Python costs no page faults and does not look like a leak. */
-    if (pump->backlog.count == 0) {
-        memset(pump->backlog.items, 0, pump->backlog.capacity * sizeof *pump->backlog.items);
+    if (pump->backlog.usual.count == 0) {
+        memset(pump->backlog.usual.items, 0, pump->backlog.capacity * sizeof(Item));
     }
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);

@@ -159,6 +159,7 @@ typedef enum {
     HOP_RELAY,
     HOP_SECURE,
     HOP_PYTHON,
+    HOP_PYTHON_LAST,
     HOP_COUNT
 } HopKind;
 
@@ -333,11 +334,16 @@ typedef struct {
 
 typedef struct {
     Item *items;
-    uint32_t capacity;
     uint32_t first;
     uint32_t count;
-    uint32_t frames; /* any of which may bring a new period or new keys */
-    bool taken;      /* Python is at work on the first */
+} Line;
+
+typedef struct {
+    Line usual;
+    Line last;         /* for when no other waits */
+    Line *taken;       /* Python is at work on its first item, unless this is NULL */
+    uint32_t capacity; /* of each line */
+    uint32_t frames;   /* any of which may bring a new period or new keys */
     bool news;
     bool muted;
     bool ringing;
@@ -452,6 +458,7 @@ void companions_expire(Pump *pump);
 
 /* backlog.c */
 bool backlog_put(Pump *pump, ItemKind kind, uint32_t subject, const Frame *frame);
+bool backlog_put_hop(Pump *pump, const Hop *hop, const Frame *frame);
 bool backlog_defer(Pump *pump, End *end, const Frame *frame);
 bool backlog_take(Pump *pump, Item *item);
 bool backlog_take_hop(Pump *pump, Item *item);

@@ -154,8 +154,8 @@ static void leave(Pump *pump, const Hop *hop, const Frame *frame)
 {
     if (hop->kind == HOP_COUNT) {
         count(pump, hop->row, CARRIED);
-    } else if (hop->kind == HOP_PYTHON) {
-        if (!backlog_put(pump, ITEM_HOP, hop->subject, frame)) {
+    } else if (hop->kind >= HOP_PYTHON) {
+        if (!backlog_put_hop(pump, hop, frame)) {
             drop(pump, hop, QUEUE_FULL);
         }
     } else if (pump->now - pump->arrived > SECOC_STALE_MS / 1000.0) { /* it would look fresh over there */
