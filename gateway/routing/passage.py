@@ -54,6 +54,11 @@ def opening_of(data: bytes) -> Opening | None:
     return None
 
 
+def ages(data: bytes) -> bool:
+    """A later segment does not. A slow gateway may fall far behind a block, and judges each as it leaves."""
+    return not data or data[0] >> 4 != _CONSECUTIVE
+
+
 def relay(port: Port, can_id: int, data: bytes, flags: int) -> str | None:
     if len(data) > 8 and not port.bus.fd:
         return "unfit"

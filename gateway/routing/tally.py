@@ -28,7 +28,9 @@ class Tally:
         self.dropped[reason] += 1
 
 
-def counted(emit: Emit, tally: Tally, clock: Callable[[], float]) -> Callable[[int, bytes, int, float], bool]:
+def counted(
+    emit: Emit, tally: Tally, clock: Callable[[], float], ages: Callable[[bytes], bool] = lambda data: True
+) -> Callable[[int, bytes, int, float], bool]:
     """What it returns takes the time of a frame's arrival, and says whether the frame has left."""
     latencies = tally.latencies
 
@@ -36,7 +38,7 @@ def counted(emit: Emit, tally: Tally, clock: Callable[[], float]) -> Callable[[i
         now = clock()
         try:
             # On the far side it would look fresh, and a new trailer would vouch for that.
-            dropped = "too_old" if now - arrived > STALE_S else emit(can_id, data, flags, now)
+            dropped = "too_old" if now - arrived > STALE_S and ages(data) else emit(can_id, data, flags, now)
         except SendError as error:
             dropped = error.reason
         except InputError:

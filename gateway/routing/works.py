@@ -10,6 +10,7 @@ from dbc.routes import Route
 from gateway.routing.diagnostics import Askers, Doorway
 from gateway.routing.emitters import emitter, limited, relay_on
 from gateway.routing.login import Examiner
+from gateway.routing.passage import ages
 from gateway.routing.signals import Mapper
 from gateway.routing.table import Hop, HopName, Table
 from gateway.routing.tally import Tally, counted
@@ -72,7 +73,8 @@ class Works:
             return partial(self._doorways[hop.route.source].take_state, hop.reads)
         if hop.work == "guard":
             way = self._doorways[hop.route.source].ways.get(hop.way)
-            return counted(way, self._tallies[hop.name], self._station.timers.clock) if way else ignore
+            tally, clock = self._tallies[hop.name], self._station.timers.clock
+            return counted(way, tally, clock, ages) if way else ignore
         return self._transfer_handler(hop)
 
     def status(self, now: float) -> list[DiagnosticsStatus]:

@@ -9,7 +9,7 @@ from gateway.routing.router import check_fit
 from gateway.routing.table import build_table
 from tests.arxml import boxed
 from tests.ecu import Ecu
-from tests.gateway.diagnosed import write_diagnosed
+from tests.gateway.diagnosed import Workshop, write_diagnosed
 from tests.gateway.layouts import J1939, plain, route, routed, secured
 from tests.gateway.planes import Gateway
 from tests.support import message
@@ -105,3 +105,11 @@ class TestContainers:
     def test_one_with_secured_pdus_is_not_routed_whole(self, vehicle):
         with pytest.raises(VehicleError, match="route those by their names"):
             vehicle(route("car", "far", "pass", 'messages = ["Multi"]'))
+
+
+def test_a_slow_gateway_drops_an_old_request_but_finishes_a_transfer(tmp_path):
+    gateway = Workshop(write_diagnosed(tmp_path), Gateway).gateway
+    port, first, later = gateway.ports["obd"], b"\x10\x09\x22abcde", b"\x21fgh"
+    for data, arrived in ((b"\2\x3e\0", -2), (first, 0), (later, -2)):
+        port.replay(port.receive, (0x7E0, data, 0), arrived, 0)
+    assert [data for _, data, _ in gateway.take("chassis")] == [first, later]
