@@ -18,7 +18,7 @@ def gateway_restarts(folder, number):
     provision(vehicle := load_vehicle(copy_truck(folder)))
     routed, first_frames, pauses = [], [], []
 
-    def at_doors(bus, message, can_id, data, flags, status):
+    def at_doors(bus, message, can_id, data, flags, status, arrived):
         if status == "verified" and message.name == "VehicleSpeed":
             routed.append(time.monotonic())
 
@@ -30,7 +30,7 @@ def gateway_restarts(folder, number):
         chassis = vehicle.buses["chassis"]
         port = steering.station.ports["chassis"]
         ids = [chassis.time_ids["chassis", speaker] for speaker in ("Gateway", "@service")]
-        taps = dict.fromkeys(ids, lambda can_id, data, flags, now: first_frames.append(now))
+        taps = dict.fromkeys(ids, lambda *frame: first_frames.append(time.monotonic()))
         steering.loop.call(lambda: port.tap(taps, port.fallback, None)).result()
         chatter(brake, [chassis.messages["VehicleSpeed"]], 0.02)
         for _ in range(number):
@@ -38,10 +38,12 @@ def gateway_restarts(folder, number):
             first_frames.clear()
             began = time.monotonic()
             gateway = Process(["gateway", vehicle.path, *QUIET], folder / "gateway")
-            until(lambda: routed)
-            pauses.append((first_frames[0] - began, routed[0] - first_frames[0]))
-            time.sleep(0.5)
-            gateway.kill()
+            try:
+                until(lambda: routed)
+                pauses.append((first_frames[0] - began, routed[0] - first_frames[0]))
+                time.sleep(0.5)
+            finally:
+                gateway.kill()
             time.sleep(0.05)
     own, more = zip(*pauses, strict=True)
     print(

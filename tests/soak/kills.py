@@ -36,7 +36,7 @@ def kills(folder, number):
     journal = os.open(folder / "journal", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
 
     def note(*words):
-        os.write(journal, f"{time.monotonic()} {' '.join(map(str, words))}\n".encode())
+        os.write(journal, f"{' '.join(map(str, words))}\n".encode())
 
     def sender():
         seal = Codec.seal
@@ -66,7 +66,7 @@ def kills(folder, number):
         os._exit(1)
 
     def receiver():
-        started(vehicle, "B", lambda bus, m, can_id, data, flags, status: note(m.name, data.hex()))
+        started(vehicle, "B", lambda bus, message, can_id, data, *_: note(message.name, data.hex()))
 
     running, recorded = {role: start(role) for role in (sender, receiver, service)}, []
     with closing(open_link(vehicle.buses["pt"])) as link:
@@ -87,18 +87,8 @@ def kills(folder, number):
         os.waitpid(child, 0)
     for owner in ("A", "B", SERVICE):
         open_store(vehicle, owner).close()
-    seen, first, ages, killed_at = Counter(), {}, [0.0], 0.0
-    for when, kind, *rest in map(str.split, (folder / "journal").read_text().splitlines()):
-        seen[kind] += 1
-        killed_at = float(when) if rest == ["receiver"] else killed_at
-        if kind != "killed" and (earlier := first.setdefault((kind, *rest), float(when))) != float(when):
-            seen[f"{kind} twice"] += 1
-            ages.append(killed_at - earlier)
-            first[kind, *rest] = float(when)
-    print(f"{dict(seen)}; the oldest static replay was first delivered {max(ages):.3f} s before a kill")
-    return (
-        not (seen["failed"] or seen["nonce twice"] or seen["Session twice"] or seen["Stored twice"])
-        and seen["Session"]
-        and seen["Stored"]
-        and max(ages) < 3 * CHECKPOINT_S
-    )
+    notes = [line.split() for line in (folder / "journal").read_text().splitlines()]
+    seen = Counter(kind for kind, *_ in notes)
+    twice = [each for each, count in Counter(map(tuple, notes)).items() if count > 1 and each[0] != "killed"]
+    print(f"{dict(seen)}; {len(twice)} nonces or payloads came twice")
+    return not (seen["failed"] or twice) and all(seen[name] for name in ("Session", "Static", "Stored"))
