@@ -239,7 +239,8 @@ class Vehicle:
             return self.roles[name]
         if name := spelled(node, self.legacy_nodes):
             raise InputError(
-                f'{name} has stack = "legacy" in {self.path}, so it runs no secoc and has no keys'
+                f'{name} has stack = "legacy" in {self.path}, so it runs no secoc and has no keys; '
+                "to play it, open the plain bus with python-can"
             )
         hint = suggest(node, self.roles) or "; name senders and receivers there"
         raise InputError(f"{self.path} has no node {node!r}{hint}")

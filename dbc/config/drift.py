@@ -48,11 +48,13 @@ def report_drift(source: Source, resolved: Resolver, vehicle: Vehicle, retired: 
 
 
 def undecided(resolved: Resolver, bus: str) -> list[Draft]:
-    """The messages of which the files say nothing, on a bus that secures others."""
+    """The messages of which the files say nothing, on a bus that secures others.
+
+    A route's action says whether its ends are secured, except for `map`.
+    """
     drafts = resolved.drafts[bus].values()
     if not any(draft.secured for draft in drafts):
         return []
     routed = {draft for route in resolved.routes for pair in route.pairs for draft in pair}
-    routed.update(resolved.built.values())
     open_ones = (draft for draft in drafts if "secured" not in draft.keys and not draft.is_unsupported)
     return [draft for draft in open_ones if draft not in routed and not draft.is_spoken_for]

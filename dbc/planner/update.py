@@ -86,6 +86,8 @@ class Update:
         else:
             self._conclude(vehicle)
         self.text, self.vehicle = self._file.editor.text, self._file.build()
+        if restacked:
+            self._remarks += suppliers.remarks_on(self.vehicle)
 
     @property
     def remarks(self) -> list[str]:

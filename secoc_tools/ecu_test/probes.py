@@ -80,7 +80,8 @@ class EchoProbe(Probe):
                 time.sleep(self.delay_s)
                 self._images[self._value_in(payload)] = self._latest
         if not self._has_heard:
-            advice = "" if self.out.cycle_ms else "; it must be sent cyclically, so give it a cycle_ms"
+            advice = "; check that it runs on this bus and has its keys"
+            advice += "" if self.out.cycle_ms else ", and that it sends this cyclically, as a cycle_ms says"
             raise CannotTellError(f"the ECU has sent no {self.out.name} that the bench can read{advice}")
         if not all(changes) or len(set(self._images.values())) < len(payloads):
             assert self.signal

@@ -16,7 +16,7 @@ from gateway.routing.router import check_fit
 from gateway.routing.table import build_table
 from tests.ecu import Ecu
 from tests.gateway.layouts import J1939, plain, route, routed, secured
-from tests.support import MIXED, cli, cli_json, flipped
+from tests.support import MIXED, cli, cli_json, flipped, message
 
 
 @pytest.fixture
@@ -334,3 +334,17 @@ def test_a_reload_cannot_add_a_map_whose_key_or_link_the_run_lacks(files):
     for lesser in (role._replace(sends=()), role._replace(buses=far_buses, receives=())):
         with pytest.raises(InputError, match="this run has no key or link"):
             check_fit(table, Ecu(vehicle, "", role=lesser).station)
+
+
+def test_a_new_far_message_is_blocked_until_plan_has_secured_it_though_its_route_came_first(tmp_path):
+    near, far, path = tmp_path / "a.dbc", tmp_path / "b.dbc", tmp_path / "v" / "vehicle.toml"
+    near.write_text(message())
+    far.write_text(message("Lamp", sender="C", receivers="D"))
+    cli("plan", near, far, "-o", path.parent)
+    far.write_text(far.read_text() + message("Shown", 0x300, sender="Gateway", receivers="D"))
+    way = (
+        '[[routes]]\nfrom = "a"\nto = "b"\naction = "map"\nmessage = "Shown"\nsignals.Value = "Door.Value"\n'
+    )
+    path.write_text(path.read_text() + way)
+    assert "Shown: it has joined the DBC" in cli("check", path, status=1).output
+    assert cli_json("plan", near, far, "-o", path.parent)["secured"] == 3

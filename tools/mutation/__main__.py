@@ -13,6 +13,7 @@ import tempfile
 import time
 import types
 from collections import Counter, defaultdict
+from contextlib import suppress
 from itertools import pairwise
 from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
@@ -127,8 +128,12 @@ class Mutator:
     def first_to_fail(self, tests, functions, module):
         running = RawValue("i")
         if child := os.fork():
-            return tests[running.value] if os.waitpid(child, 0)[1] else None
+            _, status = os.waitpid(child, 0)
+            with suppress(ProcessLookupError):  # a test that ends at once leaves its hub running
+                os.killpg(child, signal.SIGKILL)
+            return tests[running.value] if status else None
         try:
+            os.setpgid(0, 0)
             gc.disable()
             self._is_mutated = True
             codes = {(code.co_qualname, code.co_firstlineno): code for code in code_objects(module)}
@@ -152,6 +157,7 @@ class Mutator:
 def main(sources):
     mutator, tests = Mutator(sources), sorted({test for source in sources for test in TARGETS[source]})
     with tempfile.TemporaryDirectory() as folder:
+        tempfile.tempdir = folder  # and its temporary files
         options = ["-q", "-s", "-p", "no:xdist", "-p", "no:cacheprovider", "--timeout=0"]
         if status := pytest.main([*options, "--basetemp", f"{folder}/tests", *tests], [mutator]):
             return status

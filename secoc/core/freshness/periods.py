@@ -67,7 +67,9 @@ class PeriodCounter(Freshness):
             self.value = value
             return value
         if self._period == NO_PERIOD:
-            raise SendError("no_sync", "no sync has been received yet; is the sync master running?")
+            raise SendError(
+                "no_sync", "no sync has been received yet; is the ECU under `sync.master` running?"
+            )
         raise SendError(
             "counter_spent", "the message counter is spent until the next sync; send less, or sync more often"
         )
