@@ -223,13 +223,15 @@ def test_away_from_the_vehicle_only_the_history_can_show_that(garage):
     assert "extract on the vehicle" in result.stderr
 
 
-def test_git_adds_no_secret(garage, program):
+def test_git_adds_no_secret(garage, program, spawn):
     garage.start_service()
     garage.run("dev-ca", "-o", garage.vehicle / "certificates")
     garage.run("export", "Brake", "-o", garage.vehicle / "brake [1].img")
     garage.run("replace", "Radio", "-o", garage.vehicle)
     (garage.folder / "ids").write_text("VIN1\n")
-    cli("provision", garage.vehicle, "--ids", garage.folder / "ids", "-o", garage.vehicle / "line")
+    # It forks, which QEMU's user mode cannot do beside the service's threads.
+    line = spawn("provision", garage.vehicle, "--ids", garage.folder / "ids", "-o", garage.vehicle / "line")
+    assert line.wait() == 0
     git = program("git"), "-C", garage.folder
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "add", "vehicle"], check=True)

@@ -74,6 +74,14 @@ def junk(bus):
     return can_id, data.ljust(padded(len(data)), b"\0"), FD_FLAGS
 
 
+def open_every_transfer(vehicle):
+    """Each key channel makes its four reassemblers on first use, which random junk takes an hour to reach."""
+    for bus in vehicle.buses.values():
+        with closing(open_link(bus, ())) as link:
+            for can_id in [can_id for pair in bus.key_ids.values() for can_id in pair] * 4:
+                link.write(can_id, b"\x10\x40" + bytes(6), 0)
+
+
 def endurance(folder, seconds):
     """The gateway with its key service, and a monitor, under traffic, junk, rotations and restarts."""
     provision(vehicle := load_vehicle(copy_truck(folder)))
@@ -89,6 +97,7 @@ def endurance(folder, seconds):
         monitor = _spawn(stack, folder, "dump", vehicle.path, "--node", "Tester", kind=MeteredProcess)
         monitor.expect("Listening")
         runs = {name: boot(name) for name in ("Brake", "Radar", "Cruise", "Engine", "Lights", "Telematics")}
+        open_every_transfer(vehicle)
         bus, usage, rounds = vehicle.buses["chassis"], Usage(seconds, gateway=gateway, monitor=monitor), 0
         while usage.running():
             ask(vehicle, SERVICE, Request("rotate"))
