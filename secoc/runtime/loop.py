@@ -31,7 +31,8 @@ _READS_AFTER_STALL, _LONGEST_CATCH_UP_S = 600, 1.0  # enough to empty any link's
 _FORKED = "the node belongs to the process that opened it, and this is a forked child; send through that one"
 
 # Of the threads that wait for a descriptor in this way, only the one that has registered first is woken.
-READABLE = select.EPOLLIN | select.EPOLLEXCLUSIVE
+_EPOLLEXCLUSIVE = 1 << 28  # a Python that was built for old systems, as conda's is, lacks the name
+READABLE = select.EPOLLIN | _EPOLLEXCLUSIVE
 
 Finish = Callable[[Exception | None], None]
 

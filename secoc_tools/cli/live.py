@@ -179,8 +179,9 @@ def send(
     role, bus = vehicle.role(node), bus and bus_named(vehicle, bus).name
     name, parsed = _frame_to_send(role, bus, frame, values)
     built = None if "#" in frame else role.message(frame, bus)
+    deadline = time.monotonic() + timeout
     with _running(vehicle, node, _DEAF, timeout, wary=True) as live:
-        live.loop.call(partial(_check_keys_are_current, live)).result()
+        _wait_for_current_keys(live, deadline)
         deadline = time.monotonic() + timeout
         while count:
             try:
@@ -193,12 +194,19 @@ def send(
                 time.sleep(0.01)
 
 
-def _check_keys_are_current(live: LiveNode) -> None:
-    agent = live.station.membership and live.station.membership.agent
-    if agent and agent.service_heard and not (agent.served or live.role.only_observes):
-        raise SecocError(
-            f"the key service has not confirmed the keys of {live.role.name}; see `secoc keys status`"
-        )
+def _wait_for_current_keys(live: LiveNode, deadline: float) -> None:
+    """A service that has answered may have newer keys, however slow it is."""
+    membership = live.station.membership
+    if not membership or live.role.only_observes:
+        return
+    while membership.agent.service_heard and not membership.agent.served:
+        live.check()
+        if time.monotonic() > deadline:
+            raise SecocError(
+                f"the key service has not confirmed the keys of {live.role.name}; see `secoc keys status`"
+            )
+        live.loop.call(membership.keep_asking).result()
+        time.sleep(0.01)
 
 
 def _frame_to_send(role: Role, bus: str | None, frame: str, values: Sequence[str]) -> tuple[str, Frame]:

@@ -5,12 +5,17 @@ import json
 import shutil
 import sys
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from itertools import count
 
 import can
 import pytest
 
 import secoc
+from dbc.config.load import load_vehicle
+from gateway.daemons.keyserver import KeyServer
+from keymgmt.session.messages import Kind, kind_of
+from keymgmt.session.peers import Peer
 from tests.support import (
     PATIENCE_S,
     QUIET,
@@ -22,6 +27,7 @@ from tests.support import (
     frame,
     free_port,
     message,
+    quiet,
     until,
     write_vehicle,
 )
@@ -88,6 +94,22 @@ def test_after_kill_9_a_replay_of_the_whole_drive_delivers_nothing(tiny, open_bu
     running["B"].expect("100#02020202")
     assert "100#01010101" not in printed()
     assert stores(tiny) == before
+
+
+@pytest.mark.parametrize(("lost_pages", "timeout", "status"), [(2, PATIENCE_S, 0), (99, 2, 1)])
+def test_send_waits_for_a_slow_service_until_its_timeout(tiny, monkeypatch, lost_pages, timeout, status):
+    pages, send = count(), Peer.send
+
+    def lose_pages(peer, route, sent):
+        if kind_of(sent) != Kind.PAGE or next(pages) >= lost_pages:
+            send(peer, route, sent)
+
+    monkeypatch.setattr(Peer, "send", lose_pages)
+    monkeypatch.setattr("secoc.core.session.membership.KEYS_WAIT_S", 0.1)
+    monkeypatch.setattr("secoc.core.session.membership.SERVICE_WAIT_S", PATIENCE_S)
+    with closing(KeyServer(load_vehicle(tiny), quiet)):
+        said = cli("send", tiny, "--node", "A", "Door", "--timeout", timeout, status=status).stderr
+    assert ("has not confirmed the keys of A" in said) == bool(status)
 
 
 def test_straight_after_plan_and_provision_ecus_talk_with_no_service(planned, open_bus):
