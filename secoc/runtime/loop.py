@@ -51,6 +51,7 @@ class Loop:
         self._turn = threading.RLock()  # whoever holds it may touch the state machines
         self._has_turn: Callable[[], bool] = self._turn._is_owned  # type: ignore[attr-defined]
         self._sleeps_until = -math.inf
+        self._looked_at = clock.now()  # for a stall
         self._readers: dict[int, Callable[[], object]] = {}
         self._calls: deque[tuple[Callable[[], None], Future[Any]]] = deque()
         self._unfinished: set[Future[None]] = set()
@@ -196,7 +197,10 @@ class Loop:
             self._catch_up(_READS_AFTER_STALL if stalled or self._notice_stall() else _CATCH_UP_READS)
 
     def _notice_stall(self) -> bool:
-        if stalled := (now := clock.now()) > self.timers.next + STALL_S:
+        """A timer that was set to a time long past has been late only since then."""
+        now, due = clock.now(), max(self.timers.next, self._looked_at)
+        self._looked_at = now
+        if stalled := now > due + STALL_S:
             self.on_stall(now)
         return stalled
 

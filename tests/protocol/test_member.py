@@ -175,6 +175,15 @@ class TestServing:
     def test_it_yields_only_to_an_earlier_one(self, other, yields):
         assert serving("U").answered_by(other).timekeeper.serving != yields
 
+    def test_it_yields_even_if_it_asks_again_before_its_next_tick(self):
+        member = serving("U")
+        member.gets("T", *beacon(run_of("T")))
+        for frame in answer(run_of("T"), "U", member.clock.request.nonce):
+            member.hear("T", frame, member.now)
+        member.clock.ask(member.now)
+        member.tick(member.now)
+        assert not member.timekeeper.serving
+
     @pytest.mark.parametrize(("after_s", "asks_at", "lag_s"), [(1, 4, 2), (2, 4, 3), (1, 59, 2), (1, 63, 0)])
     def test_after_that_it_gives_the_other_more_time_for_a_minute(self, after_s, asks_at, lag_s):
         member = serving("U")

@@ -56,3 +56,22 @@ def test_a_link_that_is_never_empty_does_not_keep_a_timer_waiting(clock, link):
         theirs.send(b"junk")
         loop.start()
         assert fired.get(timeout=PATIENCE_S) <= 3
+
+
+@pytest.mark.parametrize(("held_up_s", "stalls"), [(0, []), (1, [101])])
+def test_a_timer_that_is_set_to_the_past_is_no_stall(clock, link, held_up_s, stalls):
+    (ours, theirs), fired, seen = link, SimpleQueue(), []
+
+    def read():
+        ours.recv(16)
+        loop.timers.timer(fired.put).set(0)
+        clock.now += held_up_s
+
+    with closing(Loop("test")) as loop:
+        loop.on_stall = seen.append
+        loop.watch(ours.fileno(), read)
+        clock.now = 100
+        theirs.send(b"frame")
+        loop.start()
+        fired.get(timeout=PATIENCE_S)
+    assert seen == stalls

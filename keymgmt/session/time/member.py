@@ -127,7 +127,9 @@ class Member:
         elif kind is None or speaker not in self.domain.timekeepers:
             return False
         else:
-            return self.clock.hear(speaker, frame, now) or not self.awake
+            is_of_use = self.clock.hear(speaker, frame, now)
+            self._yield_if_answered(now)  # at once, or its next request would wipe out the answer
+            return is_of_use or not self.awake
         return True
 
     def overhear(self, frame: bytes, now: float) -> bool:
@@ -179,16 +181,18 @@ class Member:
         if sending and self.sleep.order is not SleepOrder.ASLEEP and self.sleep.should_announce(now):
             self.announce(now)
 
+    def _yield_if_answered(self, now: float) -> None:
+        timekeeper, request = self.timekeeper, self.clock.request
+        is_outranked = request and request.best and request.best.place < len(self._before_it)
+        if timekeeper and timekeeper.serving and request and is_outranked:
+            timekeeper.stop()
+            # The other may only have been slow.
+            self._lag_s, self._yielded_at = min(2 * (now - request.made_at), LONGEST_KEEPER_LAG_S), now
+
     def _keep_time(self, timekeeper: Timekeeper, now: float) -> None:
         request = self.clock.request
         if self.awake and now >= self._begins_at:
             self._begin(timekeeper, now)
-        elif timekeeper.serving and request and request.best and request.best.place < len(self._before_it):
-            timekeeper.stop()
-            self._lag_s = min(
-                2 * (now - request.made_at), LONGEST_KEEPER_LAG_S
-            )  # the other may only have been slow
-            self._yielded_at = now
         if not timekeeper.has_keys:
             timekeeper.stop()
         if not timekeeper.serving:
