@@ -162,6 +162,15 @@ class TestServing:
             member.now = at
             assert member.asked_by("A", nonce).count("ANSWER") == answered
 
+    @pytest.mark.parametrize(("waited_s", "answered"), [(0.5, 0), (0.48, 2)])
+    def test_nor_does_it_answer_a_retry_that_came_before_its_answer_left(self, waited_s, answered):
+        member = serving("T")
+        member.asked_by("A")
+        member.sent.clear()
+        for frame in frames.request_frames(ONE, waking=False):
+            member.hear("A", frame, 1.5, waited_s)
+        assert kinds(member.sent).count("ANSWER") == answered
+
     def test_its_own_node_hears_its_syncs(self):
         assert serving("T").clock.runs.followed.period == 2
 

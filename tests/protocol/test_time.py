@@ -16,6 +16,17 @@ class TestStart:
         assert b.flows()
         assert b.keeping() == timekeeper
 
+    @pytest.mark.python_only
+    @pytest.mark.parametrize(("lag_s", "periods"), [(0, 10), (0.5, 2)])
+    def test_a_timekeeper_that_reads_late_hurries_its_periods_less(self, bench, lag_s, periods):
+        b = bench("TA")
+        b["T"].machine.ports["pt"].lag_s = lag_s
+        b.restart("A", seconds=1)
+        before = b.time("T")["period"]
+        for _ in range(20):
+            b.restart("A", seconds=0.05)
+        assert b.time("T")["period"] - before == periods
+
     def test_nothing_is_written(self, bench):
         b = bench()
         writes = [host.hardware.store_writes for host in b.world.hosts]

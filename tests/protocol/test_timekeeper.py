@@ -151,6 +151,11 @@ class TestFloors:
         assert serving.floor("A", ONE) == (3, 3)
         assert serving.until(1.5) == approx([1.15])
 
+    @pytest.mark.parametrize(("waited_s", "ends_at"), [(0.09, 0.15), (0.3, 0.35), (5, 1.05)])
+    def test_a_request_that_has_waited_hurries_it_less(self, serving, waited_s, ends_at):
+        serving.answer({"A": ONE}, serving.now, waited_s)
+        assert serving.until(1.1) == approx([ends_at])
+
     def test_a_period_that_is_old_enough_ends_at_once_for_a_node_that_must_wait(self, serving):
         serving.now = 0.05 + 0.1
         assert serving.floor("A", ONE) == (2, 2)

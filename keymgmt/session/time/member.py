@@ -114,7 +114,7 @@ class Member:
         if self.timekeeper:
             self._keep_time(self.timekeeper, now)
 
-    def hear(self, speaker: str, frame: bytes, now: float) -> bool:
+    def hear(self, speaker: str, frame: bytes, now: float, waited_s: float = 0.0) -> bool:
         """Returns False for a frame that is of no use. Call `tick` afterwards."""
         self._reach(now)
         kind = frames.kind_of(frame)
@@ -123,7 +123,7 @@ class Member:
         elif kind == TimeKind.REQUEST_HEAD:
             self._heads[speaker] = frame
         elif kind in (TimeKind.REQUEST_TAIL, TimeKind.WAKING_TAIL):
-            self._request(speaker, frame, now)
+            self._request(speaker, frame, now, waited_s)
         elif kind is None or speaker not in self.domain.timekeepers:
             return False
         else:
@@ -219,7 +219,7 @@ class Member:
         if recent:
             timekeeper.answer({node: self._requests[node][0] for node in recent}, now)
 
-    def _request(self, speaker: str, tail: bytes, now: float) -> None:
+    def _request(self, speaker: str, tail: bytes, now: float, waited_s: float) -> None:
         if speaker not in self._heads:
             return
         nonce = frames.read_request(self._heads[speaker], tail)
@@ -231,9 +231,10 @@ class Member:
         timekeeper = self.timekeeper
         if timekeeper and timekeeper.serving:
             # A slow timekeeper reads a node's retries all at once, and one answer does for them all.
-            just_answered = repeated and now < self._answered_at.get(speaker, -math.inf) + REQUEST_RETRY_S / 2
+            answered_at = self._answered_at.get(speaker, -math.inf)
+            just_answered = repeated and now - waited_s < answered_at + REQUEST_RETRY_S / 2
             if self.sleep.order is not SleepOrder.ASLEEP and timekeeper.has_keys and not just_answered:
-                timekeeper.answer({speaker: nonce}, now)
+                timekeeper.answer({speaker: nonce}, now, waited_s)
                 self._answered_at[speaker] = now
         elif timekeeper and repeated and self.awake:
             self.clock.doubt(now)

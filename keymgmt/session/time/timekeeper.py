@@ -5,6 +5,7 @@
   one lies beyond all that it may have used.
 - A run that it has left without a sync for three periods is over, since others have given it up.
 - Each new request brings the next period forward, so that the asker soon finds every counter at its start.
+- A period lasts as long as that request has waited to be read, or its own node's unread frames would expire.
 """
 
 import math
@@ -36,7 +37,7 @@ class _Served:
     switch_at: float
     period: int = 0
     advanced_at: float = -math.inf
-    hurry: bool = False
+    hurried_s: float = math.inf  # how long this period lasts, if a request has cut it short
     switched: bool = False
     floors: dict[str, tuple[bytes, int]] = field(default_factory=dict)  # each node's latest nonce and floor
     newcomers: set[str] = field(default_factory=set)  # which have asked with only one nonce
@@ -115,11 +116,11 @@ class Timekeeper:
             if now >= self._period_end(run):
                 self._advance(run, now)
 
-    def answer(self, nonces: dict[str, bytes], now: float) -> None:
+    def answer(self, nonces: dict[str, bytes], now: float, waited_s: float = 0.0) -> None:
         """Answer these nodes' requests, under one beacon for each run."""
         self._resume(now)
         for run in self._runs:
-            floors = {node: self._floor(run, node, nonce, now) for node, nonce in nonces.items()}
+            floors = {node: self._floor(run, node, nonce, now, waited_s) for node, nonce in nonces.items()}
             if max(floors.values()) > run.period and now >= self._period_end(run):
                 self._advance(run, now)
             beacon = self._beacon(run)
@@ -149,12 +150,12 @@ class Timekeeper:
                     return True
         return False
 
-    def _floor(self, run: _Served, node: str, nonce: bytes, now: float) -> int:
+    def _floor(self, run: _Served, node: str, nonce: bytes, now: float, waited_s: float) -> int:
         earlier = run.floors.get(node)
         if earlier and earlier[0] == nonce:  # a retry
             return earlier[1]
         floor = run.period + 1 if earlier else run.period
-        run.floors[node], run.hurry = (nonce, floor), True
+        run.floors[node], run.hurried_s = (nonce, floor), max(SHORTEST_PERIOD_S, waited_s)
         (run.newcomers.discard if earlier else run.newcomers.add)(node)
         if self.taking_over and not earlier:
             run.switch_at = min(max(run.switch_at, now + STRAGGLER_S), run.began_at + LONGEST_TAKEOVER_S)
@@ -177,11 +178,11 @@ class Timekeeper:
         return run.began_at + self._lifetime_s
 
     def _period_end(self, run: _Served) -> float:
-        return run.advanced_at + (SHORTEST_PERIOD_S if run.hurry else self._period_s)
+        return run.advanced_at + min(run.hurried_s, self._period_s)
 
     def _advance(self, run: _Served, now: float, periods: int = 1) -> None:
         run.period += periods
-        run.advanced_at, run.hurry = now, False
+        run.advanced_at, run.hurried_s = now, math.inf
         sync = frames.sync_frame(self._sync_key(), run.id, run.period, switched=run.switched)
         for frame in (*self._beacon_frames(self._beacon(run)), sync):
             self._send(frame)

@@ -188,7 +188,7 @@ class BusTime:
         if self._ended or self._overhear(can_id, data, flags, now):
             return
         try:
-            if not self.member.hear(speaker, data, now):
+            if not self.member.hear(speaker, data, now, self._port.lag_s):
                 return self._port.reject("sync", "bad_mac", (can_id, data, flags))
         except SecocError as error:
             self._on_failure(error)
