@@ -106,7 +106,7 @@ def test_the_observer_catches_planted_bugs(monkeypatch, plant, invariant):
 
 
 def same_floor_after_a_restart(patch):
-    patch.setattr(Timekeeper, "_floor", lambda self, run, node, nonce, now: run.period)
+    patch.setattr(Timekeeper, "_floor", lambda self, run, *_: run.period)
 
 
 def answer_for_any_nonce(patch):
