@@ -40,8 +40,10 @@ lint: $(VENV)/.dev
 	tools/lint-c
 
 # On a real kernel: this host's if it has vcan0 to vcan3, else Debian's in QEMU.
+# The guest would take minutes to collect the files that have no such test.
 test-vcan: $(VENV)/.test bytecode
-	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1000 tools/with-vcan $(BIN)/pytest -q -m vcan -p no:cacheprovider
+	SECOC_TEST_SLOWDOWN=10 WITH_VCAN_TIMEOUT=1500 tools/with-vcan $(BIN)/pytest -q -m vcan -p no:cacheprovider \
+	    $$(grep -rl --include='test_*.py' 'mark\.vcan' tests)
 
 # In QEMU, on SJA1000 controllers and a TPM, under systemd. It needs swtpm, softhsm2, can-utils and systemd.
 test-controllers: $(VENV)/.test bytecode

@@ -126,12 +126,17 @@ def frame(can_id, data, fd=False):
     return can.Message(arbitration_id=can_id, data=data, is_extended_id=can_id > 0x7FF, is_fd=fd)
 
 
+def offer(sender, sent):
+    """For a test that sends until it sees the frame. The sender may be between two runs."""
+    with suppress(can.CanOperationError):
+        sender.send(sent)
+
+
 def arrives(sender, receiver, sent, can_id=None):
     """Send until it comes out at the other end."""
 
     def attempt():
-        with suppress(can.CanOperationError):  # it may be between two runs
-            sender.send(sent)
+        offer(sender, sent)
         while got := receiver.recv(0.05):
             if got.arbitration_id == (can_id or sent.arbitration_id) and got.data == sent.data:
                 return True

@@ -31,6 +31,7 @@ class Campaign:
         self._rig, self._own, self._power_cut = rig, own, PowerCycle(rig, own, power_cycle, boot_s)
         self._can_cut = power_cycle is not None
         self._blind = ""  # why the ECU's verdicts cannot be seen
+        self._last_result_at = time.monotonic()  # so the first test's time includes learning the echo
         rig.on_sync.append(own.note_extra_sync)
         if isinstance(rig.probe, EchoProbe):
             self._listen_for(rig.probe)
@@ -80,7 +81,6 @@ class Campaign:
         rig.lines.extend(lines)
 
     def _run(self, name: str, titled: object, check: Callable[[], str | None]) -> Result:
-        began = time.monotonic()
         verdict: Literal["passed", "failed", "skipped"]
         try:
             verdict, text = "passed", check() or ""
@@ -91,7 +91,8 @@ class Campaign:
         except FailedError as error:
             verdict, text = "failed", str(error)
         lines = self._rig.on_loop(lambda: [self._rig.lines.popleft() for _ in range(len(self._rig.lines))])
-        return Result(name, titled.__doc__ or name, verdict, text, time.monotonic() - began, lines)
+        began, self._last_result_at = self._last_result_at, time.monotonic()
+        return Result(name, titled.__doc__ or name, verdict, text, self._last_result_at - began, lines)
 
     def _listen_for(self, probe: EchoProbe) -> None:
         """Verified or not: an ECU that has been misled sends under the wrong counters."""

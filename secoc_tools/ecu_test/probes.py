@@ -16,6 +16,7 @@ Teach = Callable[
 
 _REMEMBERED_VALUES = 4096
 _PALETTE = 3
+_LESSONS = 5
 
 
 class CannotTellError(SecocError):
@@ -71,24 +72,23 @@ class EchoProbe(Probe):
         return self._latest != before
 
     def learn(self, payloads: Sequence[bytes], teach: Teach) -> None:
-        """Two rounds, since at first it may show a value already."""
-        for _ in range(2):
-            changes = []
-            for payload in payloads:
-                before, had_heard = self._latest, self._has_heard
-                changes.append(teach(payload, lambda: self._latest != before) and had_heard)  # noqa: B023
-                time.sleep(self.delay_s)
-                self._images[self._value_in(payload)] = self._latest
+        """The first round does not count, since it may show a value already. A hiccup costs another."""
+        self._teach_each(payloads, teach)
+        for _ in range(_LESSONS):
+            changes = self._teach_each(payloads, teach)
+            if all(changes) and len(set(self._images.values())) >= len(payloads):
+                return
+            if not any(changes):
+                break
         if not self._has_heard:
             advice = "; check that it runs on this bus and has its keys"
             advice += "" if self.out.cycle_ms else ", and that it sends this cyclically, as a cycle_ms says"
             raise CannotTellError(f"the ECU has sent no {self.out.name} that the bench can read{advice}")
-        if not all(changes) or len(set(self._images.values())) < len(payloads):
-            assert self.signal
-            raise CannotTellError(
-                f"{self.out.name}.{self._copy} does not follow {self.message.name}.{self.signal.name}, so "
-                "the ECU refuses genuine frames, or has other keys"
-            )
+        assert self.signal
+        raise CannotTellError(
+            f"{self.out.name}.{self._copy} does not follow {self.message.name}.{self.signal.name}, so "
+            "the ECU refuses genuine frames, or has other keys"
+        )
 
     def begin(self) -> None:
         self._before = self._latest
@@ -105,6 +105,16 @@ class EchoProbe(Probe):
 
     def note_rest(self) -> None:
         self._at_rest = self._latest
+
+    def _teach_each(self, payloads: Sequence[bytes], teach: Teach) -> list[bool]:
+        """Returns whether each has changed the echo."""
+        changes = []
+        for payload in payloads:
+            before, had_heard = self._latest, self._has_heard
+            changes.append(teach(payload, lambda: self._latest != before) and had_heard)  # noqa: B023
+            time.sleep(self.delay_s)
+            self._images[self._value_in(payload)] = self._latest
+        return changes
 
     def _value_in(self, payload: bytes) -> object:
         assert self.signal

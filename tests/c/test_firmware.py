@@ -13,7 +13,7 @@ import pytest
 from keymgmt.storage.image import SEAL
 from secoc_tools.firmware.folder import LIBRARY
 from tests.c.build import HERE, WARNINGS, fetched, run
-from tests.support import QUIET, ROOT, cli, cli_json, frame, until
+from tests.support import QUIET, ROOT, cli, cli_json, frame, offer, until
 
 pytestmark = pytest.mark.c
 
@@ -77,7 +77,7 @@ def test_the_engine_on_a_board(truck, tmp_path, spawn, open_bus, request, board)
     # With no key service, and with no other timekeeper at first.
     wire, engine = open_bus("powertrain"), power_on()
     retarder = open_bus("powertrain", truck, "Retarder")
-    until(lambda: retarder.send(frame(RETARDER_STATUS, b"ab")) or "verified RetarderStatus" in engine.out)
+    until(lambda: offer(retarder, frame(RETARDER_STATUS, b"ab")) or "verified RetarderStatus" in engine.out)
     retarder.shutdown()
     gearbox = open_bus("powertrain", truck, "Gearbox")
     assert exchanges(gearbox)

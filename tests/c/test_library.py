@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.c.build import HERE, run
-from tests.support import PATIENCE_S, ROOT, cli, frame, message, until, write_vehicle
+from tests.support import PATIENCE_S, ROOT, cli, frame, message, offer, until, write_vehicle
 
 pytestmark = pytest.mark.c
 
@@ -83,7 +83,7 @@ def test_counters_stay_in_the_image_through_a_kill_and_a_new_export(tmp_path, sp
     run("make", "-C", tmp_path / "b", "CFLAGS=-O0 -Wall -Wextra -Wconversion -Werror")
     sender, wire, other = open_bus("pt", path, "A"), open_bus("pt"), open_bus("other")
     node = spawn(image, command=[tmp_path / "b" / "secoc-node"]).expect("listening")
-    until(lambda: sender.send(frame(0x100, b"open")) or "100#6F70656E" in node.out)
+    until(lambda: offer(sender, frame(0x100, b"open")) or "100#6F70656E" in node.out)
     node.kill()
     cli("keys", "export", path, "B", "-o", image)
     node = spawn(image, "softcan:other", command=[tmp_path / "b" / "secoc-node"]).expect("listening")

@@ -9,7 +9,7 @@ import pytest
 from dbc.config.load import load_vehicle
 from dbc.frames import ID_MASK
 from tests.c.build import fetched, run
-from tests.support import PATIENCE_S, QUIET, ROOT, cli, cli_json, frame, until
+from tests.support import PATIENCE_S, QUIET, ROOT, cli, cli_json, frame, offer, until
 
 pytestmark = pytest.mark.c
 
@@ -59,7 +59,7 @@ def test_both_ways_and_through_a_rotation(built, truck, image, spawn, open_bus, 
     node = spawn(image, command=command).expect("listening as Engine")
     until(lambda: cli_json("keys", "status", truck, status=None)["nodes"]["Engine"] == "joined")
     cli("keys", "rotate", truck, "--force", status=None)
-    until(lambda: gearbox.send(frame(TORQUE_REQUEST, b"abc")) or "0C110003#616263" in node.out)
+    until(lambda: offer(gearbox, frame(TORQUE_REQUEST, b"abc")) or "0C110003#616263" in node.out)
     assert re.fullmatch(r"\(\d+\.\d{6}\) powertrain 0C110003#616263", node.out.splitlines()[0])
     assert node.stop() == 0
     assert image.read_bytes() != flashed

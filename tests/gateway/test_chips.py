@@ -28,7 +28,19 @@ from keymgmt.hsm.backends import open_hsm
 from keymgmt.storage.folder import open_store
 from tests.conftest import SOFTHSM
 from tests.gateway.test_hardware_keys import on_token, secure
-from tests.support import KEY, PATIENCE_S, QUIET, arrives, cli, cli_json, frame, quiet, until, write_truck
+from tests.support import (
+    KEY,
+    PATIENCE_S,
+    QUIET,
+    arrives,
+    cli,
+    cli_json,
+    frame,
+    offer,
+    quiet,
+    until,
+    write_truck,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -88,7 +100,7 @@ def test_a_node_and_the_service_run_on_each_tokens_mechanisms(tmp_path, masked, 
     spawn("keyserver", truck, *QUIET, **seeing).expect("started:")
     brake = spawn("dump", truck, "--node", "Brake", **seeing).expect("joined")
     with secure(truck, "Cruise") as cruise:
-        assert until(lambda: cruise.send(frame(0x80, b"stop")) or "73746F70" in brake.out)
+        assert until(lambda: offer(cruise, frame(0x80, b"stop")) or "73746F70" in brake.out)
 
 
 def test_a_token_without_aes_is_named(tmp_path, masked, spawn):

@@ -15,7 +15,7 @@ from keymgmt.enrolment.exchange import Applicant, Registrar, tls_context
 from keymgmt.hsm import POOL_USE
 from keymgmt.hsm.backends import open_hsm
 from tests.protocol.bench import Bench
-from tests.support import QUIET, arrives, cli, cli_json, frame, until, write_truck
+from tests.support import QUIET, arrives, cli, cli_json, frame, offer, until, write_truck
 
 
 def on_token(table, options):
@@ -96,7 +96,7 @@ def test_a_lost_token_is_named_fails_closed_and_recovers(tmp_path, token, sofths
             (softhsm_folder / "tokens").rmdir()
             shutil.move(softhsm_folder / "unplugged", softhsm_folder / "tokens")
         dump.expect("joined", 2 if "Brake" in table else 1)
-        assert until(lambda: cruise.send(frame(0x80, b"back")) or "6261636B" in dump.out)
+        assert until(lambda: offer(cruise, frame(0x80, b"back")) or "6261636B" in dump.out)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from secoc.core.pdu import Codec
 from tests.garage import REQUEST
-from tests.support import arrives, frame, until
+from tests.support import arrives, frame, offer, until
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_a_signal_handler_may_use_the_bus_in_the_middle_of_a_send(pair):
         patch.setattr(
             Codec, "seal", lambda *a: (is_main() and signal.raise_signal(signal.SIGUSR1)) or seal(*a)
         )
-        until(lambda: cruise.send(numbered(1)) or statuses)
+        until(lambda: offer(cruise, numbered(1)) or statuses)
     signal.signal(signal.SIGUSR1, before)
     assert arrives(cruise, brake, numbered(2))
 
