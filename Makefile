@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 RESTARTS ?= 100000
+# Many containers set it, and then every run of pytest spends 10 s compiling the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-c test-pump test-arm test-slow test-faults lint test-vcan test-controllers test-oldest test-install test-compose coverage bench soak soak-simulated soak-live fuzz mutate prove prove-spin bytecode
 
@@ -104,7 +106,7 @@ soak-live: $(VENV)/.test bytecode
 	$(BIN)/python -m tests.soak endurance 1800
 	$(BIN)/python -m tests.soak four_buses 600
 
-# Tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile its modules.
+# The emulated guests would take minutes to compile the modules.
 bytecode: $(VENV)/.base
 	$(BIN)/python -m compileall -q dbc keymgmt secoc gateway secoc_tools
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -20,6 +21,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SOFTHSM = Path("/usr/lib/softhsm/libsofthsm2.so")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Python would otherwise search all collected tests for garbage, and stall a live node for half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -98,9 +98,11 @@ class Mutator:
 
     def mutate(self, source):
         path, tree = os.path.abspath(source), ast.parse(Path(source).read_text())
+        gc.unfreeze()  # or `get_objects` would leave out all that the tests have imported
         functions = [
             f for f in gc.get_objects() if type(f) is types.FunctionType and f.__code__.co_filename == path
         ]
+        gc.freeze()
         names = Counter(f"{source} {change}" for _, change in mutants(tree))
         survivors, kills = [], Counter()
         for lines, change in mutants(tree):
