@@ -1,6 +1,7 @@
 """Rules of the source that import-linter cannot express."""
 
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -82,3 +83,14 @@ def test_a_users_module_with_one_of_our_names_is_named_as_the_cause(tmp_path, na
     (tmp_path / f"{name}.py").write_text("")
     run = subprocess.run([sys.executable, "-c", "import secoc"], cwd=tmp_path, capture_output=True, text=True)
     assert str(tmp_path / f"{name}.py") in run.stderr.splitlines()[-1]
+
+
+def test_a_group_that_repeats_possessively_is_atomic():
+    """Before Python 3.11.5, and so on Debian 12, any other keeps what a failed repetition has consumed."""
+    openings = []
+    for text in map(ast.unparse, TREES.values()):
+        for repeat in re.finditer(r"\)[*+?]\+", text):
+            before = text[: repeat.start() + 1]
+            tails = (before[at:] for at in reversed(range(len(before))))
+            openings.append(next(tail for tail in tails if tail.count("(") == tail.count(")"))[:3])
+    assert set(openings) == {"(?>"}

@@ -16,7 +16,7 @@ _VARIABLES = {
     ),
     "ENVVAR_DATA_": re.compile(r"\w++\s*+:\s*+[0-9]++", re.ASCII),
 }
-_LABELS = re.compile(r'(?<!\S)(-?[0-9]{1,20}+)\s*+("(?:\\"|[^"])*+")')
+_LABELS = re.compile(r'(?<!\S)(-?[0-9]{1,20}+)\s*+("(?>\\"|[^"])*+")')
 _WORD = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 

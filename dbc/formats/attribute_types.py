@@ -14,7 +14,7 @@ class AttributeType(NamedTuple):
 
     @classmethod
     def read(cls, kind: str, rest: str) -> "AttributeType | None":
-        labels = [unquote(label) for label in re.findall(r'"(?:\\"|[^"])*+"', rest)]
+        labels = [unquote(label) for label in re.findall(r'"(?>\\"|[^"])*+"', rest)]
         known = kind.upper() in ("INT", "HEX", "FLOAT", "STRING") or (kind.upper() == "ENUM" and labels)
         bounds = [_number(word) or 0 for word in (*rest.split(), "0", "0")[:2]]
         return cls(kind.upper(), labels, bounds) if known else None

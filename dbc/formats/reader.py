@@ -181,7 +181,7 @@ class _Reader:
         elif (signal := message.signals.get(fields["name"])) is None:
             self._leave_out(statement, "names no signal")
         elif statement.keyword == "VAL_":
-            pairs = re.findall(r'([^\s"]++)\s*+("(?:\\"|[^"])*+")', fields["pairs"])
+            pairs = re.findall(r'([^\s"]++)\s*+("(?>\\"|[^"])*+")', fields["pairs"])
             values = ((real(number), unquote(text)) for number, text in pairs)
             signal.choices = {int(number): text for number, text in values if abs(number) <= 1 << 64}
         elif statement.keyword == "SIG_VALTYPE_":

@@ -13,16 +13,16 @@ _PARTS = {
     "<int>": r"[0-9]{1,6}+",
     "<real>": r"[-+]?(?:[0-9]{1,400}+(?:\.[0-9]{0,400}+)?|\.[0-9]{1,400}+)(?:e[-+]?[0-9]{1,4})?",
     "<name>": r'[^\s:;,"]++',
-    "<text>": r'"(?:\\"|[^"])*+"',
-    "<line>": r'"(?:\\"|[^"\n])*+"',
-    "<value>": r'(?:"(?:\\"|[^"\n])*+"(?=\s*+;)|"[^"]*+"|[^\s;"]++)',
+    "<text>": r'"(?>\\"|[^"])*+"',
+    "<line>": r'"(?>\\"|[^"\n])*+"',
+    "<value>": r'(?:"(?>\\"|[^"\n])*+"(?=\s*+;)|"[^"]*+"|[^\s;"]++)',
     "<end>": r"(?:\s*+(?P<semicolon>;)|(?=[^\S\n]*+(?:\n|\Z)))",
     "~": r"[^\S\n]*+",
     " ": r"\s*+",
 }
 _GRAMMAR = {
     "VERSION": r"[^\n]*",
-    "NS_": r"~:?(?: [A-Z_]++(?=[^\S\n]*+\n|(?:[^\S\n]++[A-Z_]++)++~\n))*",
+    "NS_": r"~:?(?: [A-Z_]++(?=[^\S\n]*+\n|(?>[^\S\n]++[A-Z_]++)++~\n))*",
     "BS_": r"~:?~(?P<rate>[0-9]{0,9})[^\n]*",
     "BU_": r"~:?(?P<names>[^\n]*(?:\n[^\S\n]++(?![A-Z]++_\s)\w++~(?=\n))*)",
     "BO_": r" (?P<id><id>)~(?P<name>[^:\n]*+):~(?P<length><id>)(?P<senders>[^\n]*?)(?=\sSG_\s|\n|\Z)",
@@ -33,23 +33,23 @@ _GRAMMAR = {
     "CM_": r" (?:BO_ (?P<id><id>)|SG_ (?P<signal_id><id>) (?P<signal><name>)"
     r"|BU_ (?P<node><name>)|EV_ <name>)? "
     r"(?P<text><line>|<text>(?=\s*+;))<end>",
-    "VAL_": r" (?P<id><id>)? (?P<name><name>)(?P<pairs>(?: <real> <line>)*+)<end>",
+    "VAL_": r" (?P<id><id>)? (?P<name><name>)(?P<pairs>(?> <real> <line>)*+)<end>",
     "SIG_VALTYPE_": r" (?P<id><id>) (?P<name><name>) :? (?P<type>[012])<end>",
     "SG_MUL_VAL_": r" (?P<id><id>) (?P<name><name>) (?P<selector><name>)"
-    r"(?P<ranges>(?: <int> - <int>~,?)++)<end>",
+    r"(?P<ranges>(?> <int> - <int>~,?)++)<end>",
     "BA_DEF_": r' (?P<scope>(?:BO|SG|BU|EV)_)? "(?P<name>[^"\n]*+)" (?P<type>[a-z]++)'
-    r"(?P<labels>(?: <line>(?: ,)?)*+)[^;\n\"]*+<end>",
+    r"(?P<labels>(?> <line>(?: ,)?)*+)[^;\n\"]*+<end>",
     "BA_DEF_REL_": r' (?P<scope>BU_\w++)? "(?P<name>[^"\n]*+)" (?P<type>[a-z]++)'
-    r"(?P<labels>(?: <line>(?: ,)?)*+)[^;\n\"]*+<end>",
+    r"(?P<labels>(?> <line>(?: ,)?)*+)[^;\n\"]*+<end>",
     "BA_DEF_DEF_": r' "(?P<name>[^"\n]*+)"~(?P<value><value>)<end>',
     "BA_DEF_DEF_REL_": r' "(?P<name>[^"\n]*+)"~(?P<value><value>)<end>',
-    "BA_": r' "(?P<name>[^"\n]*+)" (?:BO_ (?P<id><id>)|SG_ (?P<signal_id><id>) (?P<signal><name>)'
+    "BA_": r' "(?P<name>[^"\n]*+)" (?>BO_ (?P<id><id>)|SG_ (?P<signal_id><id>) (?P<signal><name>)'
     r"|BU_ (?P<node><name>)|EV_ (?P<variable><name>))?+~(?P<value><value>)<end>",
     "BA_REL_": r' "(?P<name>[^"\n]*+)" (?P<relation>BU_\w++) (?P<node><name>) '
     r"(?:SG_ (?P<id><id>) (?P<signal><name>)|(?P<subject><name>))~(?P<value><value>)<end>",
     **dict.fromkeys(
         ("VAL_TABLE_", "EV_", "ENVVAR_DATA_", "SIG_GROUP_", "SGTYPE_", "SIG_TYPE_REF_", "CAT_DEF_", "CAT_"),
-        r'(?:<line>|[^;\n"])*+<end>',
+        r'(?><line>|[^;\n"])*+<end>',
     ),
 }
 
@@ -61,7 +61,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 _PATTERNS = {keyword: _compile(pattern) for keyword, pattern in _GRAMMAR.items()}
 _KEYWORDS = "|".join(sorted(_GRAMMAR, key=len, reverse=True))
-_GAP = re.compile(r"(?:[\s\x1a]++|//[^\n]*+)*+")
+_GAP = re.compile(r"(?>[\s\x1a]++|//[^\n]*+)*+")
 _KEYWORD = re.compile(rf"(?:{_KEYWORDS})(?![a-z_])", re.IGNORECASE)
 _NEXT_STATEMENT = re.compile(rf"\n[^\S\n]*+(?:{_KEYWORDS})(?![a-z_])|\Z", re.IGNORECASE)
 
