@@ -86,6 +86,12 @@ class TestBeginning:
         assert member.clock.runs.sending.id.timekeeper == name
         assert "ANSWER" not in kinds(member.sent)
 
+    def test_its_wait_counts_from_when_it_sends_the_request(self):
+        member = Alone("U").answered_by("T")
+        member.clock.ask(member.now)
+        member.now += 0.2
+        assert member.begins() == approx(0.245)
+
     def test_a_node_that_is_no_timekeeper_only_asks(self):
         member = Alone("A")
         member.until(0.05)

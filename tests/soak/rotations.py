@@ -1,5 +1,6 @@
 """Every ECU of the Hyundai DBC starts at once, and no frame may be lost through the rotations."""
 
+import gc
 import multiprocessing
 import os
 import time
@@ -24,6 +25,7 @@ class Ecus:
         self._vehicle = vehicle
         self._ready = FORK.Barrier(len(vehicle.session_roles))
         self._sending, self._stopping, self._statuses = FORK.Event(), FORK.Event(), FORK.Queue()
+        gc.freeze()  # or each ECU's collections would walk and copy the planner's heap, for 0.4 s
         for role in vehicle.session_roles:
             FORK.Process(target=self._run, args=[role.name], daemon=True).start()
         assert self._sending.wait(PATIENCE_S)

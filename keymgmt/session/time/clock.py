@@ -143,6 +143,8 @@ class Clock:
             self.ask(now)
         request = self.unanswered
         if request and now >= request.retry_at:
+            if not request.tries:
+                request.made_at = now  # nobody could have answered while the node itself was slow to ask
             request.retry_at = now + min(
                 REQUEST_RETRY_S * 2 ** min(request.tries, 8), LONGEST_REQUEST_RETRY_S
             )
