@@ -314,9 +314,10 @@ def test_no_hostile_sequence_gets_a_forbidden_request_into_the_kernels_isotp(tmp
             while True:
                 try:
                     arrived.append(ecu.recv())
-                except TimeoutError:
-                    break
-                except OSError as error:  # the kernel's word for segments out of order
-                    assert error.errno == errno.EILSEQ
+                except OSError as error:
+                    if error.errno is None:  # Python's own time-out, so all has been read
+                        break
+                    # The kernel's words for segments out of order, and for a transfer left unfinished.
+                    assert error.errno in (errno.EILSEQ, errno.ETIMEDOUT)
     assert len(arrived) > 30
     assert all(map(is_open, arrived))
