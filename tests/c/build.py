@@ -19,7 +19,9 @@ SOURCES = sorted((LIBRARY / "src").glob("*.c"))
 WARNINGS = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Werror"]
 
 COVERAGE = os.environ.get("SECOC_C_COVERAGE")
-COMPILER = ["clang", "-fprofile-instr-generate", "-fcoverage-mapping"] if COVERAGE else ["gcc"]
+# With this and %c, the counts are mapped to their file. xdist kills a worker that takes 10 s to exit.
+_COUNTING = ["-fprofile-instr-generate", "-fcoverage-mapping", "-mllvm", "-runtime-counter-relocation"]
+COMPILER = ["clang", *_COUNTING] if COVERAGE else ["gcc"]
 COMPILER += [*WARNINGS, "-fPIC", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
 
 
@@ -70,7 +72,7 @@ def _load(files, plant):
         sources += [wrong, "-w", "-I", LIBRARY / "src"]
     if COVERAGE:
         sources.append(
-            f"-fprofile-instr-generate={os.devnull if plant else f'{COVERAGE}/{folder.name}.profraw'}"
+            f"-fprofile-instr-generate={os.devnull if plant else f'{COVERAGE}/{folder.name}%c.profraw'}"
         )
     run(
         *COMPILER,
