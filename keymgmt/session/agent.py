@@ -333,8 +333,7 @@ class Agent:
         self._owner.drop_runs(now)
         self._owner.keys_changed(now)
         if reason == Reason.REVOKED:
-            # So that it does not start alone again. This may fail, since its folder may have been replaced.
-            self._wallet.save(lambda error: None)
+            self._wallet.save_last()  # so that it does not start alone again
         self._report(Event("stopped", self.why_stopped, reason=Reason(reason).name.lower()))
         return True
 

@@ -1,6 +1,8 @@
 """A node's keys, and how the service changes them. Those for GMAC and GCM are never stored."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 from msgspec.structs import replace
@@ -13,6 +15,7 @@ from keymgmt.session.derivation import (
     stored_subject_at,
     subject_code,
 )
+from keymgmt.session.errands import AT_ONCE, Errands
 from keymgmt.session.keyring import Keyring
 from keymgmt.session.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item
 from keymgmt.session.needs import Need
@@ -23,9 +26,9 @@ from keymgmt.store import KeyStore
 class Wallet:
     """A change takes effect at once. `save` then stores it, in one write."""
 
-    def __init__(self, store: KeyStore, node: str, needs: list[Need]) -> None:
+    def __init__(self, store: KeyStore, node: str, needs: list[Need], disk: Errands = AT_ONCE) -> None:
         self._store, self.needs = store, {need.subject: need for need in needs}
-        self.holdings = store.holdings
+        self._disk, self.holdings = disk, store.holdings
         self._volatile: dict[str, tuple[StoredKey, ...]] = {}
         self._subjects = {subject_code(subject): subject for subject in (*self.holdings.keys, *self.needs)}
         # A key that came ahead of the files which name it stays under its code, since a start writes nothing.
@@ -54,11 +57,19 @@ class Wallet:
         }
 
     def save(self, on_failure: Callable[[SecocError], None]) -> None:
+        """It may raise UnderwayError, so that frames and the time need not wait for the disk."""
         try:
             if self.unstored:
-                self._store.set_holdings(self.holdings)
+                self._disk.run(self.holdings, partial(self._store.set_holdings, self.holdings))
         except SecocError as error:
             on_failure(error)
+
+    def save_last(self) -> None:
+        """At once, and after any write that is under way. It may fail, if the folder has been replaced."""
+        self._disk.wait()
+        with suppress(SecocError):
+            if self.unstored:
+                self._store.set_holdings(self.holdings)
 
     def set_generation(self, generation: int) -> None:
         self.holdings = replace(self.holdings, generation=generation)

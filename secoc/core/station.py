@@ -123,7 +123,13 @@ class Station:
         self._take_static_keys(lambda message: static_key is not None)
         self.ends = Ends(self.senders, self.receivers, ports, timers, plane, self.blockade, self.moves)
 
-    def join(self, store: KeyStore, random: Callable[[int], bytes], errands: Errands = AT_ONCE) -> None:
+    def join(
+        self,
+        store: KeyStore,
+        random: Callable[[int], bytes],
+        errands: Errands = AT_ONCE,
+        disk: Errands = AT_ONCE,
+    ) -> None:
         for message, receiver in self.receivers.items():
             receiver.verifier.listen(not message.has_session_key)
         if self.role.has_session_keys:
@@ -136,6 +142,7 @@ class Station:
                 report=self._report,
                 on_failure=self._failed,
                 errands=errands,
+                disk=disk,
                 on_keys=self._follow_wallet,
             )
             self._follow_wallet()

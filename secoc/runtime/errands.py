@@ -1,7 +1,8 @@
-"""Use a slow device key on a thread of its own, while the loop goes on with frames."""
+"""Use a slow device key or disk on a thread of its own, while the loop goes on with frames."""
 
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any, NamedTuple, TypeVar
 
 from keymgmt.session.errands import Errands, UnderwayError
@@ -11,36 +12,45 @@ T = TypeVar("T")
 
 
 class _Errand(NamedTuple):
-    ticket: Hashable
+    ticket: object
     result: Future[Any]
 
 
 class BackgroundErrands(Errands):
-    """One at a time. A message that needs the key meanwhile is dropped, and the protocol repeats it."""
+    """One at a time. A message that needs another meanwhile is dropped, and the protocol repeats it."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._worker = ThreadPoolExecutor(1, "secoc-device-key")
-        self._busy = False
+    def __init__(self, loop: Loop, name: str) -> None:
+        self._loop, self._name = loop, f"secoc-{name}"
+        self._worker: Thread | None = None  # an executor would refuse work once the main thread has ended
         self._finished: _Errand | None = None
 
-    def run(self, ticket: Hashable, work: Callable[[], T]) -> T:
+    def run(self, ticket: object, work: Callable[[], T]) -> T:
         if self._finished and self._finished.ticket == ticket:
             result: T = self._finished.result.result()
             return result
         underway = UnderwayError()
-        if not self._busy:
-            self._busy = True
-            errand = _Errand(ticket, self._worker.submit(work))
-            errand.result.add_done_callback(lambda _: self._loop.soon(lambda: self._finish(errand, underway)))
+        if not self._worker:
+            errand = _Errand(ticket, Future())
+            self._worker = Thread(
+                target=self._do, args=(errand, work, underway), name=self._name, daemon=True
+            )
+            self._worker.start()
         raise underway
 
-    def close(self) -> None:
-        self._worker.shutdown()
+    def wait(self) -> None:
+        if worker := self._worker:
+            worker.join()
+
+    def _do(self, errand: _Errand, work: Callable[[], object], underway: UnderwayError) -> None:
+        try:
+            errand.result.set_result(work())
+        except Exception as error:
+            errand.result.set_exception(error)
+        self._loop.soon(lambda: self._finish(errand, underway))
 
     def _finish(self, errand: _Errand, underway: UnderwayError) -> None:
         self._finished = errand
         try:
             underway.then()
         finally:
-            self._busy, self._finished = False, None
+            self._worker = self._finished = None

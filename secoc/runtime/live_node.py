@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -101,11 +101,13 @@ class LiveNode:
                 plane=plane,
                 owners=store.holdings.owners if store else None,
             )
-            errands = AT_ONCE
-            if hsm_settings(vehicle, role.name).backend.lower() in CHIPS:
-                errands = cleanup.enter_context(closing(BackgroundErrands(self.loop)))
+            is_chip = hsm_settings(vehicle, role.name).backend.lower() in CHIPS
+            errands = BackgroundErrands(self.loop, "device-key") if is_chip else AT_ONCE
+            disk = BackgroundErrands(self.loop, "store")
+            cleanup.callback(errands.wait)
+            cleanup.callback(disk.wait)
             if store:
-                self.station.join(store, os.urandom, errands)
+                self.station.join(store, os.urandom, errands, disk)
             self.express = {
                 name: Express(self.loop, self.station, each, in_software=_is_in_software(vehicle, role))
                 for name, each in self.attachments.items()

@@ -1,5 +1,6 @@
 """Which keys a node needs, holds and opens."""
 
+from functools import partial
 from hashlib import sha256
 from itertools import count
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from dbc.errors import InputError
 from keymgmt.hsm import Use
 from keymgmt.records import StoredKey
 from keymgmt.session.derivation import clearance_prefix, clearance_subject, owner_code, subject_code
+from keymgmt.session.errands import AT_ONCE
 from keymgmt.session.messages import NO_AGREEMENT, Item, kind_of, pack_items, unpack_items
 from keymgmt.session.needs import Files, Need, _grants, _one_for_each_subject, needs_of
 from keymgmt.session.owners import check_owners, usurpation
@@ -146,6 +148,14 @@ class TestWallet:
         give(wallet, DOOR, 1)
         wallet.save(failures.append)
         assert (len(failures), wallet.unstored, ids(wallet, DOOR)) == (1, True, [1])
+
+    def test_its_last_write_comes_after_one_that_is_under_way(self, stores, wallet, monkeypatch):
+        give(wallet, DOOR, 1)
+        late_write = partial(wallet._store.set_holdings, wallet.holdings)
+        monkeypatch.setattr(AT_ONCE, "wait", late_write)
+        wallet.erase_all()
+        wallet.save_last()
+        assert ids(wallet_of(stores), DOOR) == []
 
     def test_its_inventory_has_what_it_holds_or_needs(self, wallet):
         give(wallet, UNKNOWN, 1)

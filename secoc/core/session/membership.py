@@ -49,6 +49,7 @@ class Membership:
         report: Report,
         on_failure: Callable[[SecocError], None],
         errands: Errands,
+        disk: Errands,
         on_keys: Callable[[], None],
     ) -> None:
         self._on_keys = on_keys
@@ -56,7 +57,7 @@ class Membership:
         self._random, self._report, self._on_failure = random, report, on_failure
         self._started_at = self._progress_at = ends.timers.clock()  # the second moves when its keys change
         self._known_at: dict[str, float] = {}  # when it first had each bus's time
-        self.wallet = Wallet(store, role.name, needs_of(role))
+        self.wallet = Wallet(store, role.name, needs_of(role), disk)
         self._channels = KeyChannels(ends.ports, ends.timers, "node", [role.name], self._receive)
         self.agent = Agent(
             role.name,
