@@ -247,13 +247,16 @@ class Agent:
 
     def _page(self, join: _Join, route: int, body: bytes, now: float) -> bool:
         number, generation, order = messages.PAGE.unpack_from(body)
+        content = body[messages.PAGE.size :]
+        if order == Order.STOP:  # whatever its number, since it is sent once, and a reply may be missing
+            return bool(content) and self._stop(content[0], now)
         if number == join.pages and (order == Order.WELCOME) == (number == 0):
             try:
-                answer = self._carry_out(join, order, body[messages.PAGE.size :], now)
+                answer = self._carry_out(join, order, content, now)
             except struct.error:
                 return False
             if answer is None:
-                return self.step is Step.STOPPED
+                return False
             join.pages, join.answer = number + 1, answer
             self.served = generation != 0  # until then, the service has more to say
             if self.served:
@@ -302,8 +305,6 @@ class Agent:
             self.differences = list(dict.fromkeys(names))
             self._report(Event("mismatch", f"the service's files differ in {some(self.differences, 20)}"))
         else:
-            if order == Order.STOP and body:
-                self._stop(body[0], now)
             return None
         return b""
 

@@ -225,6 +225,11 @@ class TestNode:
         assert not joined.to_node(flipped(joined.page(Order.STOP, b"\2")))
         assert joined.b.flows()
 
+    def test_it_stops_though_the_service_has_missed_its_last_reply(self, joined):
+        assert joined.to_node(joined.page(Order.KEYS))
+        assert joined.to_node(joined.page(Order.STOP, b"\2"))
+        assert not joined.b.flows()
+
     def test_a_page_must_be_authentic_and_in_its_turn(self, joined):
         pages = flipped(joined.page(Order.KEYS)), joined.page(Order.KEYS, ahead=1), joined.page(Order.KEYS)
         assert [joined.to_node(page) for page in pages] == [False, False, True]

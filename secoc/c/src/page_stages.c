@@ -84,7 +84,8 @@ static void take_authentic_page(secoc_node *node)
     bool is_welcome = page.order == (uint8_t)SECOC_WELCOME;
     uint32_t number = secoc_load_big(&message_of(node)[SECOC_BODY]);
     uint32_t expected = answers_proof ? 0U : agent->pages;
-    if ((number == expected) && (is_welcome == answers_proof)) {
+    /* A STOP is sent once, and perhaps while the service lacks the last reply, so any number will do. */
+    if ((page.order == (uint8_t)SECOC_STOP) || ((number == expected) && (is_welcome == answers_proof))) {
         if (!secoc_carry_out(node, &page)) {
             drop_page(node, node->stopped);
             return;
