@@ -1,6 +1,7 @@
 """`keys load` and `keys rotate --static`, with ECUs on softcan."""
 
 import shutil
+import time
 from contextlib import closing
 
 import can
@@ -105,17 +106,25 @@ def test_a_rotation_changes_every_key_and_the_log_across_it_verifies(running, op
     wire, ecu = open_bus("pt"), running.fit()
     before = {slot: content.key for slot, content in ecu.she.slots.items()}
     assert echoes(running.cruise, 2)
+    began = time.time()
     assert "2 messages now pause for about" in running.keys("rotate", "--static").stderr
+    ended = time.time()
     assert echoes(running.cruise, 3)
     assert [slot for slot, content in ecu.she.slots.items() if content.key == before[slot]] == [1]
     running.close()
-    with can.Logger(running.folder / "drive.log") as log:
-        for each in drained(wire):
+    frames, drive, clear = drained(wire), running.folder / "drive.log", running.folder / "clear.log"
+    with can.Logger(drive) as log:
+        for each in frames:
             each.channel = "pt"
             log(each)
-    result = cli_json("verify", running.path, running.folder / "drive.log", status=None)
-    assert result["verified"] > 4
-    assert not {"bad_mac", "replay"} & result["reasons"].keys()
+    result = cli_json("verify", running.path, drive, "-o", clear, status=None)
+    with can.LogReader(clear) as log:
+        verified = {(each.arbitration_id, each.data[0]) for each in log}
+    assert {(REQUEST, 2), (STATUS, 2), (REQUEST, 3), (STATUS, 3)} <= verified
+    # The ECUs change keys one after the other, and the Brake goes on sending meanwhile.
+    meanwhile = sum(each.arbitration_id == STATUS and began < each.timestamp < ended for each in frames)
+    assert result["reasons"].get("bad_mac", 0) <= meanwhile
+    assert "replay" not in result["reasons"]
 
 
 @pytest.mark.slow
