@@ -107,8 +107,8 @@ class LogKeys:
         raise InputError(f"no store holds the key {name!r}; run `secoc provision`, or give --key {name}=FILE")
 
     def generations(self, name: str) -> list[Key]:
-        """Of a key of the service, the newest first."""
-        if name in self._given:
+        """The newest first. Only a key of the service has several."""
+        if name in self._given or name not in self._vehicle.pool_keys:
             return [self.static(name)]
         if name not in self._generations:
             self._generations[name] = list(map(in_software, values_of(self.service(), name)))

@@ -25,7 +25,7 @@ from secoc_tools.recording.formats.records import Write
 from secoc_tools.recording.logs import LogReader
 from secoc_tools.recording.old_keys import OldKeys
 from secoc_tools.recording.playback import PREVIEW_FRAMES, PREVIEW_PERIODS, LogKeys, LogTime
-from secoc_tools.recording.static_rotations import follow_rotations
+from secoc_tools.recording.static_syncs import follow_rotations, foresee_syncs
 from secoc_tools.recording.transfers import LoggedTransfer
 
 _EDGE_S = 0.025  # a payload and its companion lie closer together than this
@@ -70,7 +70,8 @@ class Verification:
             port.fallback, port.on_unpacked = partial(self._pass, name), self._pass_unpacked
 
     def look_ahead(self, log: LogReader) -> None:
-        """Read the first beacons early, so that the frames before them can be checked too."""
+        """Read the first syncs and beacons early, so that the frames before them can be checked too."""
+        foresee_syncs(self.station, self._keys, log)
         if self.follower is None:
             return
         vehicle, time = self.station.vehicle, LogTime(self.station.vehicle)

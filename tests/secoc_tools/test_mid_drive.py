@@ -19,6 +19,8 @@ DBC = message(length=4) + 'BA_ "GenMsgCycleTime" BO_ 256 10;\n'
 
 
 class Recorder:
+    protect_options = ()
+
     def __init__(self, folder, top=""):
         self.folder = folder
         self.path = write_vehicle(
@@ -30,7 +32,8 @@ class Recorder:
         """The lines of a new drive, with 100 frames a second."""
         lines = (f"({start + n / 100:.6f}) pt 100#{n:08X}\n" for n in range(100 * seconds))
         (self.folder / "plain.log").write_text("".join(lines))
-        return cli("protect", self.path, self.folder / "plain.log", "-o", "-").stdout.splitlines()
+        protected = cli("protect", self.path, self.folder / "plain.log", "-o", "-", *self.protect_options)
+        return protected.stdout.splitlines()
 
     def log(self, lines, name="cut.log"):
         (self.folder / name).write_text("\n".join(lines) + "\n")
@@ -43,6 +46,20 @@ class Recorder:
             report["rejected"] or report["replayed_runs"] or not report["verified"]
         )
         return report
+
+
+class StaticRecorder(Recorder):
+    protect_options = ("--stored-keys",)
+
+    def __init__(self, folder, profile):
+        toml = (
+            'sync = { id = 0x00F, key = "k", master = "A", period_ms = 1000 }\n'
+            f'messages.Door = {{ profile = "{profile}", key = "k", data_id = 0x100 }}'
+        )
+        self.folder, self.path = folder, write_vehicle(folder, toml, DBC, format=2)
+        (folder / "k.hex").write_text(bytes(range(16)).hex())
+        cli("provision", self.path)
+        cli("keys", "import", self.path, "k", folder / "k.hex")
 
 
 @pytest.fixture
@@ -108,6 +125,34 @@ def test_a_forgery_or_a_replay_among_the_first_frames_is_found(r, plane):
 def test_explain_starts_anywhere_too(r):
     cut = between(r.drive(), 1.7)
     assert cli_json("explain", r.path, "--log", r.log(cut), "--line", 1)["verdict"] == "verified"
+
+
+class TestUnderAStaticSync:
+    @pytest.fixture(params=["autosar-3", "toyota"])
+    def r(self, tmp_path, request):
+        return StaticRecorder(tmp_path, request.param)
+
+    @pytest.mark.parametrize("start", [0.5, 1.05, 1.7, 2.95])
+    def test_every_frame_verifies_wherever_the_log_begins(self, r, start):
+        cut = between(r.drive(), start)
+        assert counts(r.verify(cut)) == (data_frames(cut), 0, 0)
+
+    def test_also_from_a_pipe_and_for_explain(self, r):
+        cut = between(r.drive(), 1.7)
+        assert ", 0 rejected" in cli("verify", r.path, "-", stdin="\n".join(cut)).stdout
+        assert cli_json("explain", r.path, "--log", r.log(cut), "--line", 1)["verdict"] == "verified"
+
+    def test_a_forgery_a_replay_and_a_forged_sync_among_the_first_frames_are_found(self, r):
+        cut = between(r.drive(), 1.7)
+        sync = next(line for line in cut if " 00F#" in line).partition(")")[2]
+        forged = [line[:-1] + f"{int(line[-1], 16) ^ 1:X}" for line in (cut[0], f"(1.700000){sync}")]
+        report = r.verify([*forged, *cut[:5], cut[3], *cut[5:]])
+        assert report["verified"] == data_frames(cut)
+        assert (report["reasons"], report["control_rejected"]) == ({"bad_mac": 1, "replay": 1}, {"sync": 1})
+
+    def test_the_end_of_an_earlier_trip_is_not_taken_for_a_forgery(self, r):
+        lines = r.drive()
+        assert r.verify(between(lines, 5.9) + moved(lines, 6))["reasons"] == {"no_sync": 10}
 
 
 class TestReplayedRuns:

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from dbc.message import SESSION_COUNTERS, Secured
+from dbc.message import SESSION_COUNTERS, Counters, Secured
 from dbc.model import Vehicle
 from keymgmt.events import Report
 from keymgmt.session.follower import Followed, Follower
@@ -24,7 +24,8 @@ def follow_recording(vehicle: Vehicle, source: KeySource, ends: Ends, report: Re
     def counter_of(followed: Followed, message: Secured, sender: str) -> Any:
         run = followed.run
         if (message, sender) not in run.counters:
-            gap = _gap(vehicle, message, followed.first_period)
+            period_ms = vehicle.key_service.sync_period_ms
+            gap = gap_before(followed.first_period, message, period_ms, SESSION_COUNTERS)
             run.counters[message, sender] = ends.plane.session_counter(run, message, gap)
         return run.counters[message, sender]
 
@@ -80,9 +81,9 @@ def timekeepers_on(vehicle: Vehicle, bus: str) -> dict[int, tuple[str, str]]:
     }
 
 
-def _gap(vehicle: Vehicle, message: Secured, first_period: int) -> Gap | None:
+def gap_before(first_period: int, message: Secured, period_ms: float, widths: Counters) -> Gap | None:
     """How far its counter may have got before the recording began, at twice its usual rate."""
-    frames = 2 * vehicle.key_service.sync_period_ms / (message.cycle_ms or _SHORTEST_CYCLE_MS)
-    window = 2 ** (message.layout.freshness_bits - SESSION_COUNTERS.flag_bits)
+    frames = 2 * period_ms / (message.cycle_ms or _SHORTEST_CYCLE_MS)
+    window = 2 ** (message.layout.freshness_bits - widths.flag_bits)
     wraps = min(math.floor(frames / window), _MOST_WRAPS)
     return Gap(first_period, wraps) if first_period > 1 and wraps else None
