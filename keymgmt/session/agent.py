@@ -1,6 +1,6 @@
 """A node's side of the key service: it joins in the background, and then does what each page says.
 
-- A page is carried out once, in its order, and stored before it is acknowledged.
+- A page is carried out once, in its order. It is stored before its reply, unless that says otherwise.
 - A late answer still counts: a nonce is good until it is answered, and a proof until the next one.
 - Once it is authentically superseded or revoked, it stays stopped.
 """
@@ -68,6 +68,9 @@ class Owner(Protocol):
     @property
     def observing(self) -> bool: ...
 
+    def converse(self, step: Callable[[], object]) -> object:
+        """Take the step as if a message had caused it: not when asleep, and minding that the HSM may fail."""
+
     def keys_changed(self, now: float) -> None: ...
 
     def drop_runs(self, now: float) -> None:
@@ -81,6 +84,7 @@ class _Join:
     key: Key
     pages: int = 0  # that it has carried out
     answer: bytes = b""  # to the latest of them
+    is_answered: bool = True
     tries: int = 0
 
 
@@ -264,13 +268,27 @@ class Agent:
             self._owner.keys_changed(now)
         elif number != join.pages - 1:
             return False
-        self._route = route
-        self._wallet.save(self._not_stored)
-        if join is self._join:  # unless the change itself has made it join again
-            mode = ReplyFlags.OBSERVING if self._owner.observing else ReplyFlags.ENFORCING
-            head = messages.REPLY.pack(number, mode | (ReplyFlags.UNSTORED if self._wallet.unstored else 0))
-            self._channels.send(self._node, route, messages.seal(join.key, Kind.REPLY, head + join.answer))
+        self._route, join.is_answered, was_storing = route, False, self._wallet.storing
+        self._wallet.save(self._stored)
+        # The reply waits for the write only until the next page, since a revocation may wait behind it.
+        if was_storing or not self._wallet.storing:
+            self._reply()
         return True
+
+    def _stored(self, error: SecocError | None) -> None:
+        if error:
+            self._report(Event("store_failed", f"{error}; after a restart this node needs the key service"))
+        self._owner.converse(self._reply)
+
+    def _reply(self) -> None:
+        join = self._join
+        if join is None or join.is_answered:  # the change itself may have made it join again
+            return
+        join.is_answered = True
+        mode = ReplyFlags.OBSERVING if self._owner.observing else ReplyFlags.ENFORCING
+        unstored = ReplyFlags.UNSTORED if self._wallet.unstored else 0
+        head = messages.REPLY.pack(join.pages - 1, mode | unstored)
+        self._channels.send(self._node, self._route, messages.seal(join.key, Kind.REPLY, head + join.answer))
 
     def _carry_out(self, join: _Join, order: int, body: bytes, now: float) -> bytes | None:
         """The body of the reply, or None if the page is refused."""
@@ -337,6 +355,3 @@ class Agent:
             self._wallet.save_last()  # so that it does not start alone again
         self._report(Event("stopped", self.why_stopped, reason=Reason(reason).name.lower()))
         return True
-
-    def _not_stored(self, error: SecocError) -> None:
-        self._report(Event("store_failed", f"{error}; after a restart this node needs the key service"))

@@ -1,6 +1,6 @@
-"""Work that can take a second: on the device key in a secure element or a TPM, or on the disk."""
+"""Work on the device key, which takes a secure element or a TPM up to a second."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,12 +16,9 @@ class UnderwayError(Exception):
 class Errands:
     """Does the work at once. A driver's subclass may do it elsewhere, so that frames need not wait."""
 
-    def run(self, ticket: object, work: Callable[[], T]) -> T:
-        """`ticket` names the work. After an UnderwayError, all before this call is done again."""
+    def run(self, ticket: Hashable, work: Callable[[], T]) -> T:
+        """`ticket` names the work. Call this before changing anything, since it may raise UnderwayError."""
         return work()
-
-    def wait(self) -> None:
-        """Until no work is under way."""
 
 
 AT_ONCE = Errands()

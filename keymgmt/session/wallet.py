@@ -1,7 +1,6 @@
 """A node's keys, and how the service changes them. Those for GMAC and GCM are never stored."""
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 
@@ -9,13 +8,13 @@ from msgspec.structs import replace
 
 from dbc.errors import SecocError
 from keymgmt.hsm import Key
-from keymgmt.records import StoredKey
+from keymgmt.records import Holdings, StoredKey
 from keymgmt.session.derivation import (
     is_volatile_subject,
     stored_subject_at,
     subject_code,
 )
-from keymgmt.session.errands import AT_ONCE, Errands
+from keymgmt.session.disk import DIRECT, Disk
 from keymgmt.session.keyring import Keyring
 from keymgmt.session.messages import MAX_KEYS, NO_AGREEMENT, Entry, Inventory, Item
 from keymgmt.session.needs import Need
@@ -26,9 +25,10 @@ from keymgmt.store import KeyStore
 class Wallet:
     """A change takes effect at once. `save` then stores it, in one write."""
 
-    def __init__(self, store: KeyStore, node: str, needs: list[Need], disk: Errands = AT_ONCE) -> None:
+    def __init__(self, store: KeyStore, node: str, needs: list[Need], disk: Disk = DIRECT) -> None:
         self._store, self.needs = store, {need.subject: need for need in needs}
-        self._disk, self.holdings = disk, store.holdings
+        self._disk = disk
+        self.holdings = self._last_saved = store.holdings
         self._volatile: dict[str, tuple[StoredKey, ...]] = {}
         self._subjects = {subject_code(subject): subject for subject in (*self.holdings.keys, *self.needs)}
         # A key that came ahead of the files which name it stays under its code, since a start writes nothing.
@@ -37,9 +37,11 @@ class Wallet:
 
     @property
     def unstored(self) -> bool:
-        """A new generation or new owners alone are not worth a write."""
-        stored = self._store.holdings
-        return replace(self.holdings, generation=stored.generation, owners=stored.owners) != stored
+        return self.storing or self._differs_from(self._store.holdings)
+
+    @property
+    def storing(self) -> bool:
+        return self._disk.busy
 
     def held(self, subject: str) -> tuple[StoredKey, ...]:
         return (self._volatile if is_volatile_subject(subject) else self.holdings.keys).get(
@@ -56,20 +58,16 @@ class Wallet:
             if (ids := tuple(key.id for key in self.held(subject))) or subject in self.needs
         }
 
-    def save(self, on_failure: Callable[[SecocError], None]) -> None:
-        """It may raise UnderwayError, so that frames and the time need not wait for the disk."""
-        try:
-            if self.unstored:
-                self._disk.run(self.holdings, partial(self._store.set_holdings, self.holdings))
-        except SecocError as error:
-            on_failure(error)
+    def save(self, then: Callable[[SecocError | None], None]) -> None:
+        """If that takes a write, `then` is told how it has ended."""
+        if self._differs_from(self._last_saved if self.storing else self._store.holdings):
+            self._last_saved = self.holdings
+            self._disk.write(partial(self._write, self.holdings), then)
 
     def save_last(self) -> None:
-        """At once, and after any write that is under way. It may fail, if the folder has been replaced."""
+        """It waits for the disk. It may fail, since the folder may have been replaced."""
+        self.save(lambda error: None)
         self._disk.wait()
-        with suppress(SecocError):
-            if self.unstored:
-                self._store.set_holdings(self.holdings)
 
     def set_generation(self, generation: int) -> None:
         self.holdings = replace(self.holdings, generation=generation)
@@ -119,6 +117,17 @@ class Wallet:
 
     def erase_all(self) -> None:
         self.revoke(self.holdings.revocations, self.holdings.head, ())
+
+    def _differs_from(self, other: Holdings) -> bool:
+        """A new generation or new owners alone are not worth a write."""
+        return replace(self.holdings, generation=other.generation, owners=other.owners) != other
+
+    def _write(self, holdings: Holdings) -> SecocError | None:
+        try:
+            self._store.set_holdings(holdings)
+        except SecocError as error:
+            return error
+        return None
 
 
 def _only(

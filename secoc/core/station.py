@@ -13,6 +13,7 @@ from dbc.timings import SETTLING_S
 from keymgmt.events import Event, Report
 from keymgmt.hsm import HsmError, Key, KeyLostError
 from keymgmt.session.derivation import static_subject
+from keymgmt.session.disk import DIRECT, Disk
 from keymgmt.session.errands import AT_ONCE, Errands
 from keymgmt.session.owners import usurpation
 from keymgmt.session.time.sleep import SleepOrder
@@ -128,7 +129,7 @@ class Station:
         store: KeyStore,
         random: Callable[[int], bytes],
         errands: Errands = AT_ONCE,
-        disk: Errands = AT_ONCE,
+        disk: Disk = DIRECT,
     ) -> None:
         for message, receiver in self.receivers.items():
             receiver.verifier.listen(not message.has_session_key)

@@ -1,6 +1,6 @@
-"""Use a slow device key or disk on a thread of its own, while the loop goes on with frames."""
+"""Use a slow device key on a thread of its own, while the loop goes on with frames."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from threading import Thread
 from typing import Any, NamedTuple, TypeVar
@@ -12,19 +12,19 @@ T = TypeVar("T")
 
 
 class _Errand(NamedTuple):
-    ticket: object
+    ticket: Hashable
     result: Future[Any]
 
 
 class BackgroundErrands(Errands):
-    """One at a time. A message that needs another meanwhile is dropped, and the protocol repeats it."""
+    """One at a time. A message that needs the key meanwhile is dropped, and the protocol repeats it."""
 
-    def __init__(self, loop: Loop, name: str) -> None:
-        self._loop, self._name = loop, f"secoc-{name}"
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
         self._worker: Thread | None = None  # an executor would refuse work once the main thread has ended
         self._finished: _Errand | None = None
 
-    def run(self, ticket: object, work: Callable[[], T]) -> T:
+    def run(self, ticket: Hashable, work: Callable[[], T]) -> T:
         if self._finished and self._finished.ticket == ticket:
             result: T = self._finished.result.result()
             return result
@@ -32,12 +32,12 @@ class BackgroundErrands(Errands):
         if not self._worker:
             errand = _Errand(ticket, Future())
             self._worker = Thread(
-                target=self._do, args=(errand, work, underway), name=self._name, daemon=True
+                target=self._do, args=(errand, work, underway), name="secoc-device-key", daemon=True
             )
             self._worker.start()
         raise underway
 
-    def wait(self) -> None:
+    def close(self) -> None:
         if worker := self._worker:
             worker.join()
 

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ from secoc.runtime import clock
 from secoc.runtime.attachment import Attachment
 from secoc.runtime.connection import Connection
 from secoc.runtime.counter_file import CounterFile
+from secoc.runtime.disk import BackgroundDisk
 from secoc.runtime.errands import BackgroundErrands
 from secoc.runtime.express import Express
 from secoc.runtime.loop import Finish, Loop
@@ -101,10 +102,9 @@ class LiveNode:
                 plane=plane,
                 owners=store.holdings.owners if store else None,
             )
-            is_chip = hsm_settings(vehicle, role.name).backend.lower() in CHIPS
-            errands = BackgroundErrands(self.loop, "device-key") if is_chip else AT_ONCE
-            disk = BackgroundErrands(self.loop, "store")
-            cleanup.callback(errands.wait)
+            errands, disk = AT_ONCE, BackgroundDisk(self.loop)
+            if hsm_settings(vehicle, role.name).backend.lower() in CHIPS:
+                errands = cleanup.enter_context(closing(BackgroundErrands(self.loop)))
             cleanup.callback(disk.wait)
             if store:
                 self.station.join(store, os.urandom, errands, disk)

@@ -124,7 +124,7 @@ def test_a_revocation_holds_while_the_store_is_being_written(tmp_path, open_bus,
         until(lambda: near.send(source.loop.call(partial(sealed, b"good")).result()) or crossed(far))
         kept = source.loop.call(partial(sealed, b"evil")).result()
 
-    def slow_save(on_failure=None):
+    def slow_save(then=None):
         if membership.stopped or membership.wallet.holdings.revocations:
             writing.set()
             written.wait(PATIENCE_S)

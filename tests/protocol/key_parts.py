@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from dbc.config.load import load_vehicle
 from dbc.model import SERVICE
 from keymgmt.hsm import POOL_USE, HsmError
+from keymgmt.session.disk import Disk
 from keymgmt.session.issuer import Issuer, start_ledger
 from keymgmt.session.needs import Files
 from secoc_tools.simulation.hardware import Hardware
@@ -99,3 +100,22 @@ def is_destroyed(key):
     except (AssertionError, HsmError):
         return True
     return False
+
+
+class SlowDisk(Disk):
+    """Its writes end only when they are waited for."""
+
+    def __init__(self):
+        self.writes = []
+
+    @property
+    def busy(self):
+        return bool(self.writes)
+
+    def write(self, work, then):
+        self.writes.append((work, then))
+
+    def wait(self):
+        while self.writes:
+            work, then = self.writes.pop(0)
+            then(work())

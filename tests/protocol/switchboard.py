@@ -1,5 +1,7 @@
 """The service and real agents, joined by channels that take no time. There is no bus and no time protocol."""
 
+import operator
+
 from dbc.model import SERVICE
 from dbc.version import version_of
 from keymgmt.session import messages
@@ -20,6 +22,7 @@ class Owner:
         self.version, self.observing = version_of(vehicle), False
 
     keys_changed = drop_runs = staticmethod(quiet)
+    converse = staticmethod(operator.call)
 
 
 class Switchboard:

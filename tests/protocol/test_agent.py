@@ -16,7 +16,7 @@ from keymgmt.session.messages import Kind, Order, Reason
 from keymgmt.session.needs import needs_of
 from keymgmt.session.reports import Reporter, subject_of
 from keymgmt.session.wallet import Wallet
-from tests.protocol.key_parts import DOOR, INSTANT, CountingHardware, Outbox, Stores, vehicle_of
+from tests.protocol.key_parts import DOOR, INSTANT, CountingHardware, Outbox, SlowDisk, Stores, vehicle_of
 from tests.support import KEY
 
 FORGERY = subject_of(vehicle_of().roles["B"], Event("rejected", bus="pt", message="Door", reason="bad_mac"))
@@ -44,6 +44,9 @@ class Node(Agent):
             reporter=Reporter(role),
         )
         self.tick(0)
+
+    def converse(self, step):
+        step()
 
     def keys_changed(self, now):
         self.told.append("keys")
@@ -263,6 +266,16 @@ class TestWelcome:
         assert (joined.next_tick, joined.hardware.open_keys) == (-math.inf, 0)
 
 
+@pytest.fixture
+def slow_disk(joined):
+    joined.wallet._disk = SlowDisk()
+    return joined.wallet._disk
+
+
+def door_key(key_id):
+    return messages.pack_entry((subject_code(DOOR), [(key_id, b"wrapped")]))
+
+
 class TestPages:
     def test_each_is_carried_out_once_and_the_latest_is_acknowledged_again(self, joined):
         assert [joined.page(number, Order.KEYS, route=5) for number in (2, 1, 1, 0)] == [
@@ -285,10 +298,38 @@ class TestPages:
     @pytest.mark.parametrize("disk_full", [False, True])
     def test_keys_are_stored_before_they_are_acknowledged(self, joined, disk_full):
         joined.hardware.disk_full = disk_full
-        assert joined.page(1, Order.KEYS, messages.pack_entry((subject_code(DOOR), [(5, b"wrapped")])))
+        assert joined.page(1, Order.KEYS, door_key(5))
         assert joined.reply() == (1, 8 | disk_full, b"")
         assert joined.kinds() == ["keys_received"] + ["store_failed"] * disk_full
         assert (joined.store.holdings.keys[DOOR][0].id == 5) != disk_full
+
+    def test_the_reply_waits_for_a_slow_disk(self, joined, slow_disk):
+        sent = len(joined.outbox)
+        assert joined.page(1, Order.KEYS, door_key(5))
+        assert len(joined.outbox) == sent
+        slow_disk.wait()
+        assert (len(joined.outbox), joined.reply()) == (sent + 1, (1, 8, b""))
+
+    def test_but_a_revocation_does_not(self, joined, slow_disk):
+        joined.page(1, Order.KEYS, door_key(5))
+        assert joined.page(1, Order.KEYS, door_key(5))
+        assert (joined.reply(), len(slow_disk.writes)) == ((1, 9, b""), 1)
+        assert joined.page(2, Order.REVOKE, messages.REVOKE.pack(bytes(16), 1, HEAD))
+        assert (joined.reply(), joined.wallet.held(DOOR)) == ((2, 9, b""), ())
+        sent = len(joined.outbox)
+        slow_disk.wait()
+        assert (len(joined.outbox), joined.store.holdings.revocations) == (sent, 1)
+        joined.page(3, Order.KEYS)
+        assert joined.reply() == (3, 8, b"")
+
+    @pytest.mark.parametrize(("reason", "kept"), [(Reason.REVOKED, False), (Reason.SUPERSEDED, True)])
+    def test_a_stop_during_a_write_is_not_answered(self, joined, slow_disk, reason, kept):
+        joined.page(1, Order.KEYS, door_key(5))
+        sent = len(joined.outbox)
+        assert joined.page(1, Order.STOP, bytes([reason]))
+        assert slow_disk.busy == kept
+        slow_disk.wait()
+        assert (len(joined.outbox), DOOR in joined.store.holdings.keys) == (sent, kept)
 
     def test_an_entry_with_no_new_key_is_no_news(self, joined):
         joined.page(1, Order.KEYS, messages.pack_entry((subject_code(DOOR), [(5, b"")])))

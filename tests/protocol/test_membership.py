@@ -14,7 +14,7 @@ from keymgmt.session.time.sleep import SleepOrder
 from secoc.core.session import working_keys
 from secoc.core.session.bus_time import BusTime
 from tests.protocol.bench import TOML
-from tests.protocol.key_parts import is_destroyed
+from tests.protocol.key_parts import SlowDisk, is_destroyed
 
 pytestmark = pytest.mark.python_only
 
@@ -121,6 +121,16 @@ class TestReadiness:
             {"no_key": 1},
             False,
         )
+
+    def test_a_node_is_busy_while_its_reply_waits_for_the_disk(self, bench):
+        b = bench("SB", toml=STORED)
+        disk = b["B"].machine.membership.wallet._disk = SlowDisk()
+        b.rotate()
+        b.wait(0.2)
+        assert b["B"].machine.busy
+        disk.wait()
+        b.wait(0.2)
+        assert not b["B"].machine.busy
 
     def test_a_node_that_has_joined_and_is_idle_is_not_busy(self, bench):
         assert not bench("SB", toml=STORED)["B"].machine.busy

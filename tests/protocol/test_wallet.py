@@ -1,6 +1,5 @@
 """Which keys a node needs, holds and opens."""
 
-from functools import partial
 from hashlib import sha256
 from itertools import count
 from types import SimpleNamespace
@@ -12,13 +11,22 @@ from dbc.errors import InputError
 from keymgmt.hsm import Use
 from keymgmt.records import StoredKey
 from keymgmt.session.derivation import clearance_prefix, clearance_subject, owner_code, subject_code
-from keymgmt.session.errands import AT_ONCE
 from keymgmt.session.messages import NO_AGREEMENT, Item, kind_of, pack_items, unpack_items
 from keymgmt.session.needs import Files, Need, _grants, _one_for_each_subject, needs_of
 from keymgmt.session.owners import check_owners, usurpation
 from keymgmt.session.wallet import Wallet
-from tests.protocol.key_parts import DBC, DOOR, LOCK, STORED, VOLATILE, Stores, is_destroyed, vehicle_of
-from tests.support import KEY
+from tests.protocol.key_parts import (
+    DBC,
+    DOOR,
+    LOCK,
+    STORED,
+    VOLATILE,
+    SlowDisk,
+    Stores,
+    is_destroyed,
+    vehicle_of,
+)
+from tests.support import KEY, quiet
 
 VEHICLE = vehicle_of(STORED + VOLATILE)
 MESSAGES = VEHICLE.buses["pt"].messages
@@ -140,7 +148,7 @@ class TestWallet:
         wallet.save(pytest.fail)
         assert (wallet.holdings.generation, stores.hardware["A"].store_writes) == (9, writes)
         give(wallet, DOOR, 1)
-        wallet.save(pytest.fail)
+        wallet.save(quiet)
         assert (ids(wallet_of(stores), DOOR), ids(wallet_of(stores), SECRET)) == ([1], [])
 
     def test_a_failed_write_is_reported_and_the_keys_work(self, stores, wallet):
@@ -149,11 +157,12 @@ class TestWallet:
         wallet.save(failures.append)
         assert (len(failures), wallet.unstored, ids(wallet, DOOR)) == (1, True, [1])
 
-    def test_its_last_write_comes_after_one_that_is_under_way(self, stores, wallet, monkeypatch):
+    def test_a_change_that_is_undone_during_its_write_is_written_too(self, stores, wallet):
+        wallet._disk = SlowDisk()
         give(wallet, DOOR, 1)
-        late_write = partial(wallet._store.set_holdings, wallet.holdings)
-        monkeypatch.setattr(AT_ONCE, "wait", late_write)
+        wallet.save(quiet)
         wallet.erase_all()
+        assert wallet.unstored
         wallet.save_last()
         assert ids(wallet_of(stores), DOOR) == []
 

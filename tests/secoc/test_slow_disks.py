@@ -10,7 +10,7 @@ from gateway.daemons.control import Request, ask
 from keymgmt.storage import envelope
 from keymgmt.storage.folder import open_store
 from tests.garage import REQUEST
-from tests.support import PATIENCE_S, arrives
+from tests.support import PATIENCE_S, arrives, until
 
 
 @pytest.fixture
@@ -35,17 +35,27 @@ def disk_ready(garage, monkeypatch):
     ready.set()
 
 
-def stored_keys(garage):
+def holdings(garage):
     with open_store(load_vehicle(garage.file), "Brake", "read") as store:
-        return store.holdings.keys
+        return store.holdings
 
 
 def test_frames_flow_meanwhile_and_the_rotation_waits(garage, disk_ready):
-    brake, before = garage.running["Brake"], stored_keys(garage)
+    brake, before = garage.running["Brake"], holdings(garage).keys
     assert not brake.status()["can_start_alone"]
     assert arrives(garage.running["Cruise"], brake, REQUEST)
     assert garage.status()["rotating"]
     disk_ready.set()
     garage.settle()
     assert brake.status()["can_start_alone"]
-    assert stored_keys(garage) != before
+    assert holdings(garage).keys != before
+
+
+def test_a_revocation_does_not_wait_for_the_write_and_is_stored_after_it(garage, disk_ready):
+    wallet = garage.running["Brake"]._live.station.membership.wallet
+    garage.run("revoke", "Cruise")
+    until(lambda: wallet.holdings.revocations)
+    assert holdings(garage).revocations == 0
+    disk_ready.set()
+    garage.stop("Brake")
+    assert holdings(garage).revocations == 1

@@ -80,7 +80,7 @@ TARGETS = {
     **each_of("keymgmt/session/time", "runs clock timekeeper member sleep", TIME + TIME_ON_THE_BENCH),
     **each_of(
         "keymgmt/session",
-        "agent wallet keyring needs admission service peers pages issuer changes owners countdown",
+        "agent wallet disk keyring needs admission service peers pages issuer changes owners countdown",
         KEYS + KEYS_ON_THE_BENCH,
     ),
 }

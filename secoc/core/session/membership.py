@@ -12,6 +12,7 @@ from dbc.version import version_of
 from keymgmt.events import Event, Report
 from keymgmt.session.agent import Agent, Step
 from keymgmt.session.derivation import moves_subject, sync_subject
+from keymgmt.session.disk import Disk
 from keymgmt.session.errands import Errands
 from keymgmt.session.needs import needs_of
 from keymgmt.session.reports import Reporter, subject_of
@@ -49,7 +50,7 @@ class Membership:
         report: Report,
         on_failure: Callable[[SecocError], None],
         errands: Errands,
-        disk: Errands,
+        disk: Disk,
         on_keys: Callable[[], None],
     ) -> None:
         self._on_keys = on_keys
@@ -152,7 +153,7 @@ class Membership:
         """Whether closing now would leave others waiting."""
         if any(domain.messages.waiting or domain.time.taking_over for domain in self.domains.values()):
             return True
-        return self.agent.joined and self._channels.sending(self._node)
+        return self.agent.joined and (self.wallet.storing or self._channels.sending(self._node))
 
     def status(self) -> MembershipStatus:
         times = {bus: domain.time.status() for bus, domain in self.domains.items()}
@@ -211,6 +212,18 @@ class Membership:
     def wake(self) -> None:
         for domain in self.domains.values():
             domain.time.wake()
+
+    def converse(self, step: Callable[[], object]) -> object:
+        """Returns the result of the agent's step, or None if it was not taken or has failed."""
+        if all(domain.time.ordered_asleep for domain in self.domains.values()):
+            return None
+        try:
+            return step()
+        except SecocError as error:
+            self._on_failure(error)
+            return None
+        finally:
+            self._timer.set(self.agent.next_tick)
 
     def keys_changed(self, now: float) -> None:
         self._progress_at = now
@@ -313,15 +326,7 @@ class Membership:
         (time.need_to_send if to_send else time.need_to_receive)(now)
 
     def _receive(self, node: str, route: int, message: bytes, now: float) -> bool:
-        if all(domain.time.ordered_asleep for domain in self.domains.values()):
-            return True
-        try:
-            return self.agent.receive(route, message, now)
-        except SecocError as error:
-            self._on_failure(error)
-            return True
-        finally:
-            self._timer.set(self.agent.next_tick)
+        return self.converse(partial(self.agent.receive, route, message, now)) is not False
 
     def _tick(self, now: float) -> None:
         if any(domain.time.awake for domain in self.domains.values()):
