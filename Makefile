@@ -15,7 +15,8 @@ test: $(VENV)/.test bytecode
 
 # One of these installs the released commit, so it needs git and pip's index.
 test-slow: $(VENV)/.test bytecode
-	$(BIN)/pytest -q -n 4 --dist worksteal -m "slow and not vcan"
+	$(BIN)/pytest -q -n 4 --dist worksteal -m "slow and not vcan and not alone"
+	$(BIN)/pytest -q -m alone
 
 test-faults: $(VENV)/.test bytecode
 	$(BIN)/pytest -q -n 3 --dist worksteal -m faults

@@ -16,7 +16,7 @@ from tests.manual.chatter import TICKS_PER_S
 from tests.manual.pages import blocks, shell
 from tests.support import QUIET, ROOT, cli_json, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 OBSERVE, ENFORCE = "vehicle/observe.toml", "vehicle/vehicle.toml"
 UNWRITTEN_S = 1.5  # a program that is killed has not printed its latest ticks

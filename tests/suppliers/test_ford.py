@@ -12,7 +12,7 @@ from tests.suppliers.mixed import plan_ford
 from tests.suppliers.workbench import Workbench
 from tests.support import until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 STOCK = "ABS_ESC", "PSCM", "IPMA_ADAS", "TCCM"
 FROM_ABS, FROM_PCM = "WheelSpeed", "EngVehicleSpThrottle"  # every keyed ECU hears these
