@@ -64,12 +64,14 @@ class Ecu:
         port.transmit = lambda can_id, data, flags: records.append(
             FD_FRAME.pack(can_id, len(data), flags, data)
         )
-        while self.sent < FRAMES_PER_S * (now - self._began) and len(records) < 2 * FRAMES_PER_S * TICK_S:
-            sender = self._senders[self.sent % MESSAGES]
-            sender.send(sender.message.id, self.sent.to_bytes(8), sender.message.flags, now)
-            self.sent += 1
-        port.transmit = transmit
-        write_all(self._attachment.link, b"".join(records))
+        try:
+            while self.sent < FRAMES_PER_S * (now - self._began) and len(records) < 2 * FRAMES_PER_S * TICK_S:
+                sender = self._senders[self.sent % MESSAGES]
+                sender.send(sender.message.id, self.sent.to_bytes(8), sender.message.flags, now)
+                self.sent += 1
+        finally:  # a send before the first sync raises
+            port.transmit = transmit
+            write_all(self._attachment.link, b"".join(records))
         return self.sending
 
     def verified(self):
