@@ -43,6 +43,7 @@ class Protection:
         self._listeners: dict[tuple[str, int], list[Port]] = defaultdict(list)
         self._in_flight: deque[tuple[Port, int, bytes, int]] = deque()
         self._senders: dict[Secured, Sender] = {}
+        self._lacking: dict[Secured, str] = {}  # the revoked node without which a message cannot be sent
         self._forwarding: tuple[Secured, Secured, int] | None = None
         self._counts = {"protected": 0, "unsecured": 0, "frames": 0}
         self._earliest = -math.inf
@@ -136,7 +137,12 @@ class Protection:
             report=_drop,
         )
         self._listen(ports)
-        stations = [self._station(_session_part(role), stores[role.name]) for role in vehicle.session_roles]
+        roles, revoked = list(map(_session_part, vehicle.session_roles)), store.contents.revoked
+        stations = [self._station(role, stores[role.name]) for role in roles if role.name not in revoked]
+        for role in (role for role in roles if role.name in revoked):
+            unsent = [m for m in role.sends if m not in self._senders]
+            unanswered = [m for m in role.receives if m.flow_control_id is not None]
+            self._lacking |= dict.fromkeys(unsent + unanswered, role.name)
         self._relay_time()
         for station in stations:  # a pause in the log must not hold up the frame after it
             assert station.membership
@@ -168,17 +174,25 @@ class Protection:
                 near.listen(near_id, partial(_relay, far, far_id))
             self._listen({route.source: near})
 
+    def _sender_of(self, message: Secured) -> Sender:
+        """A forwarded message is secured by its origin's sender."""
+        if message.forwarded:
+            message = next(m for m in (*self._senders, *self._lacking) if m.origin == message.origin)
+        if node := self._lacking.get(message):
+            raise InputError(f"{message.name} needs {node}, which is revoked; run `secoc keys replace`")
+        return self._senders[message]
+
     def _send(self, message: Secured, can_id: int, data: bytes, flags: int) -> None:
         self._start_sync(message.bus)
-        if message.forwarded:  # secured by its origin's sender, and recorded on this bus
-            origin = next(each for each in self._senders if each.origin == message.origin)
+        sender = self._sender_of(message)
+        if message.forwarded:  # it is recorded on this bus
+            origin = sender.message
             if origin.within:
-                pdu = self._senders[origin].sealed_pdu(data, self._time.now)
+                pdu = sender.sealed_pdu(data, self._time.now)
                 self._counts["protected"] += 1
                 return self._record(message.bus, can_id, pdu.ljust(padded(len(pdu)), b"\0"), message.flags)
-            self._forwarding = origin, message, can_id
-            message, can_id = origin, origin.id
-        self._senders[message].send(can_id, data, flags, self._time.now)
+            self._forwarding, can_id = (origin, message, can_id), origin.id
+        sender.send(can_id, data, flags, self._time.now)
         self._forwarding = None
         self._counts["protected"] += 1
         self._dispatch(self._time.now)
@@ -193,8 +207,7 @@ class Protection:
         for place, pdu in container.split(data):
             member = bus.messages.get(container.slot_at[place].name) if place in container.slot_at else None
             if isinstance(member, Secured):
-                origin = next(each for each in self._senders if each.origin == member.origin)
-                pdu = self._senders[origin].sealed_pdu(pdu, self._time.now)
+                pdu = self._sender_of(member).sealed_pdu(pdu, self._time.now)
             self._counts["protected" if isinstance(member, Secured) else "unsecured"] += 1
             sealed.append((place, pdu))
         data = container.join(sealed)
@@ -207,7 +220,7 @@ class Protection:
         if not transfer.retold and (payload := transfer.pdu) is not None:
             message = self._vehicle.buses[bus].message_at(transfer.can_id)
             assert isinstance(message, Secured)
-            sender = self._senders[message]
+            sender = self._sender_of(message)
             assert isinstance(sender, TransportSender)
             self._start_sync(bus)
             transfer.retell(sender.pdu(sender.fitted(payload), transfer.can_id))

@@ -259,6 +259,25 @@ def test_a_pdu_longer_than_any_frame(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("revoked", "refused"), [("A", {"Door", "Long"}), ("B", {"Long"}), ("C", {"Horn"}), ("D", set())]
+)
+def test_a_revoked_node_stops_only_the_messages_that_need_it(tmp_path, revoked, refused):
+    dbc = message(receivers="B,D") + message("Horn", 0x101, 4, "C", "B,D") + message("Long", 0x102, 8)
+    toml = 'secured = true\n[buses.pt.messages.Long]\ncarrier = "isotp"\n'
+    path, secured = write_vehicle(tmp_path, toml, dbc, 'key_service.node = "D"'), tmp_path / "secured.log"
+    cli("provision", path)
+    cli("keys", "revoke", path, revoked)
+    cli("provision", path)
+    for name, sent in {"Door": "100#01020304", "Horn": "101#01020304", "Long": "102#" + "11" * 8}.items():
+        status = 2 if name in refused else 0
+        result = cli("protect", path, "-", "-o", secured, stdin=lines([sent, sent]), status=status)
+        if name in refused:
+            assert f":1: {name} needs {revoked}, which is revoked" in result.output
+        else:
+            assert counts(cli_json("verify", path, secured)) == (2, 0, 0)
+
+
 def test_a_plugged_in_timestamp_scheme(door, tmp_path, plugins):
     write_vehicle(tmp_path, DOOR.replace("autosar-1", "timestamp"))
     secured = door("protect", "-", "-o", "-", stdin=PLAIN).stdout
